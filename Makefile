@@ -1,0 +1,49 @@
+PYTHON ?= python3
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+# A folder of public data sets for the tests that compare with pandas: see docs/development.md.
+TEST_DATA ?= ../shared/data
+# Arguments for benches/run.py, such as the names of the sections to run.
+BENCH ?=
+
+# Expands to a shell command that sets `python` to an interpreter with these requirements.
+with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
+
+.PHONY: demo test lint bench fuzz libtorch release
+
+demo: libtorch
+	cargo build --locked --release --bin colfeed --example make_wide_csv
+	test -f "$(TARGET)/demo.csv" || { rm -f "$(TARGET)/demo.partial" \
+		&& "$(TARGET)/release/examples/make_wide_csv" "$(TARGET)/demo.partial" \
+		&& mv "$(TARGET)/demo.partial" "$(TARGET)/demo.csv"; }
+	"$(TARGET)/release/colfeed" train sql/wide_no_leak.sql --table "data=$(TARGET)/demo.csv" \
+		--batch-size 100 --shuffle-window 10000 --epochs 5 --device auto
+
+test: libtorch
+ifeq ($(wildcard $(TEST_DATA)/housing.data),)
+	cargo test --locked
+else
+	$(call with,tests/requirements.txt) && COLFEED_TEST_PYTHON="$$python" \
+		COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" cargo test --locked -- --include-ignored
+endif
+
+lint: libtorch
+	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
+	cargo clippy --locked --all-targets -- -D warnings
+	$(call with,tests/requirements.txt) && "$$python" -m ruff check && "$$python" -m ruff format --check \
+		&& "$$python" -m mypy
+
+bench: release
+	$(call with,benches/requirements.txt) && "$$python" benches/run.py \
+		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" $(BENCH)
+
+# Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
+FUZZ_SECONDS ?= 600
+fuzz:
+	RUSTC_BOOTSTRAP=1 cargo fuzz run parser -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=fuzz/csv.dict
+
+release: libtorch
+	cargo build --locked --release
+
+libtorch:
+	$(PYTHON) scripts/set_up.py libtorch

@@ -1,0 +1,65 @@
+"""Runs colfeed and its peers as processes, and prints tables."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from workloads import Workload
+
+Result = dict[str, float]
+ROUNDS = 7
+
+
+def median(results: Iterable[Result]) -> Result:
+    results = list(results)
+    return {key: statistics.median(result[key] for result in results) for key in results[0]}
+
+
+def output_of(command: Sequence[str | Path]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def peer(name: str, job: Workload, runs: int) -> list[Result]:
+    script = Path(__file__).with_name("peers.py")
+    return json.loads(output_of([sys.executable, script, name, job.path, str(runs)]).splitlines()[-1])
+
+
+@dataclass
+class Bench:
+    colfeed: Path
+    folder: Path
+
+    def command(self, sql: str, path: Path, flags: Sequence[str]) -> list[str | Path]:
+        return [self.colfeed, "bench", sql, "--table", f"data={path}", "--json", *flags]
+
+    def epochs(self, sql: str, path: Path, *flags: str) -> list[Result]:
+        """A fresh process, so the first epoch includes opening the file and planning."""
+        return [json.loads(line) for line in output_of(self.command(sql, path, flags)).splitlines()]
+
+    def typical(self, sql: str, path: Path, *flags: str) -> Result:
+        return median(self.epochs(sql, path, *flags)[0] for _ in range(ROUNDS))
+
+    def peak_megabytes(self, sql: str, path: Path, *flags: str) -> float:
+        def peak() -> float:
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(self.command(sql, path, flags), stdout=quiet, stderr=quiet)
+            _, status, usage = os.wait4(process.pid, 0)
+            if status != 0:
+                sys.exit(f"colfeed bench failed on {sql}")
+            return usage.ru_maxrss * 1024 / 1e6
+
+        return statistics.median(peak() for _ in range(3))
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,0 +1,113 @@
+"""Times another library on colfeed's job: a CSV file to row-major float32 batches of 100 rows.
+
+peers.py PEER FILE RUNS
+
+It prints one JSON line. Each peer is told the column types, may end a chunk with a short batch,
+and has been imported before its clock starts. With 0 runs, it makes one pass for the checksum.
+"""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from workloads import Workload
+
+BATCH_ROWS = 100
+
+# Features and labels, for any number of rows.
+Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+def arrow_blocks(batches: Iterable[Any], job: Workload) -> Blocks:
+    features = job.feature_names
+    return ((np.asarray(batch.select(features).to_tensor(row_major=True)), batch[job.label].to_numpy()) for batch in batches)
+
+
+def with_polars(polars: Any, job: Workload) -> Blocks:
+    # Its streaming engine is faster on these files than read_csv.
+    scan = polars.scan_csv(job.path, schema={name: polars.Float32 for name in job.names})
+    features = job.feature_names
+    for frame in scan.select(job.used_names).collect_batches():
+        yield frame.select(features).to_numpy(order="c"), frame.get_column(job.label).to_numpy()
+
+
+def with_pyarrow(csv: Any, job: Workload) -> Blocks:
+    types = csv.ConvertOptions(include_columns=job.used_names, column_types={name: "float32" for name in job.used_names})
+    # With the default block of 1 MB, wide rows make its chunks too short.
+    return arrow_blocks(csv.read_csv(job.path, csv.ReadOptions(block_size=2**24), None, types).to_batches(), job)
+
+
+def with_duckdb(duckdb: Any, job: Workload) -> Blocks:
+    table = duckdb.read_csv(str(job.path), header=True, auto_detect=False, columns={name: "FLOAT" for name in job.names})
+    return arrow_blocks(table.select(*job.used_names).to_arrow_reader(2048), job)
+
+
+def with_datafusion(datafusion: Any, job: Workload) -> Blocks:
+    import pyarrow
+
+    schema = pyarrow.schema({name: pyarrow.float32() for name in job.names})
+    frame = datafusion.SessionContext().read_csv(job.path, schema=schema)
+    stream = frame.select(*(f'"{name}"' for name in job.used_names)).execute_stream()
+    return arrow_blocks((batch.to_pyarrow() for batch in stream), job)
+
+
+def with_pandas(pandas: Any, job: Workload) -> Blocks:
+    frame = pandas.read_csv(job.path, dtype="float32", usecols=job.used_names)
+    yield frame[job.feature_names].to_numpy(), frame[job.label].to_numpy()
+
+
+def with_numpy(numpy: Any, job: Workload) -> Blocks:
+    cells = numpy.loadtxt(job.path, "float32", delimiter=",", skiprows=1)
+    yield cells[:, job.features], cells[:, job.names.index(job.label)]
+
+
+def with_tensorflow(tf: Any, job: Workload) -> Blocks:
+    def parse(lines: Any) -> tuple[Any, Any]:
+        cells = tf.io.decode_csv(lines, [0.0 for _ in job.names])
+        return tf.stack(cells[job.features], 1), cells[job.names.index(job.label)]
+
+    # Lines are batched before they are parsed, which is tf.data's fast way.
+    batched = tf.data.TextLineDataset(str(job.path)).skip(1).batch(BATCH_ROWS)
+    return batched.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
+
+
+# Each with the module that it is given.
+PEERS: dict[str, tuple[str, Callable[[Any, Workload], Blocks]]] = {
+    "Polars": ("polars", with_polars),
+    "pyarrow": ("pyarrow.csv", with_pyarrow),
+    "DuckDB": ("duckdb", with_duckdb),
+    "DataFusion": ("datafusion", with_datafusion),
+    "pandas": ("pandas", with_pandas),
+    "numpy": ("numpy", with_numpy),
+    "tf.data": ("tensorflow", with_tensorflow),
+}
+
+
+def one_pass(blocks: Callable[[], Blocks], add_up: bool) -> dict[str, float]:
+    start = time.perf_counter()
+    first, rows, checksum, adding = 0.0, 0, 0.0, 0.0
+    for features, labels in blocks():
+        for at in range(0, len(labels), BATCH_ROWS):
+            batch = np.ascontiguousarray(features[at : at + BATCH_ROWS])
+            ready = time.perf_counter()
+            first, rows = first or ready - start, rows + len(batch)
+            if add_up:
+                checksum += float(np.sum(batch, dtype=np.float64))
+                adding += time.perf_counter() - ready
+    return {"seconds": time.perf_counter() - start - adding, "first_batch_seconds": first, "rows": rows, "checksum": checksum}
+
+
+def main() -> None:
+    name, path, runs = sys.argv[1:]
+    module_name, peer = PEERS[name]
+    module, job = importlib.import_module(module_name), Workload.at(Path(path))
+    print(json.dumps([one_pass(lambda: peer(module, job), runs == "0") for _ in range(max(int(runs), 1))]))
+
+
+if __name__ == "__main__":
+    main()

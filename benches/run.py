@@ -1,0 +1,120 @@
+"""The benchmark. It prints the tables of docs/performance.md, and fails if checksums disagree."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import workloads
+from measure import ROUNDS, Bench, Result, median, peer, table
+from peers import PEERS
+from workloads import Workload
+
+# Keeps about half of wide-int's rows.
+WHERE = "WHERE Col2 > 1000"
+# A peer that is this much slower than the best on its first pass is not timed again.
+CONTENDER = 1.5
+
+
+def best_of_peers(job: Workload, ours: Result) -> dict[str, Result]:
+    results = {name: peer(name, job, 0)[0] for name in PEERS}
+    for name, result in results.items():
+        # pandas and tf.data do not round every decimal correctly, so the last digits may differ.
+        if result["rows"] != ours["rows"] or not math.isclose(result["checksum"], ours["checksum"], rel_tol=1e-6):
+            sys.exit(f"{job.path.name}: {name} got {result}, and colfeed {ours}")
+    keys = ("seconds", "first_batch_seconds")
+    best = {key: min(result[key] for result in results.values()) for key in keys}
+    contenders = [name for name in PEERS if any(results[name][key] < CONTENDER * best[key] for key in keys)]
+    return results | {name: median(peer(name, job, 3)) for name in contenders}
+
+
+def plain_read_seconds(path: Path) -> float:
+    buffer, start = bytearray(512 << 10), time.perf_counter()
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+    return time.perf_counter() - start
+
+
+def scan(bench: Bench) -> None:
+    jobs = [workloads.wide(bench.folder, name) for name in workloads.WIDE_VALUES]
+    if fashion := workloads.fashion(bench.folder):
+        jobs.append(fashion)
+    else:
+        print("fashion is left out: it needs Debian's dataset-fashion-mnist", file=sys.stderr)
+    totals, firsts, all_peers = [], [], []
+    for job in jobs:
+        name, megabytes = job.path.stem, job.path.stat().st_size / 1e6
+        peers = best_of_peers(job, bench.epochs(job.sql(), job.path, "--checksum")[0])
+        ours, alone = bench.typical(job.sql(), job.path), bench.typical(job.sql(), job.path, "--threads", "1")
+        seconds, read = ours["seconds"], min(plain_read_seconds(job.path) for _ in range(3))
+        theirs, fastest = min((result["seconds"], name) for name, result in peers.items())
+        ratios = [f"**{theirs / seconds:.1f}x**", f"{read / seconds:.0%}", f"{alone['seconds'] / seconds:.2f}x"]
+        totals.append([name, f"{megabytes:.0f}", f"{seconds:.3f}", f"{theirs:.2f} ({fastest})", *ratios])
+        all_peers.append([name, *(f"{result['seconds']:.2f}" for result in peers.values())])
+
+        theirs, quickest = min((result["first_batch_seconds"], name) for name, result in peers.items())
+        filtered = [(f"{name}, `{WHERE}`", bench.typical(job.sql(WHERE), job.path))] if name == "wide-int" else []
+        for title, result in [(name, ours), *filtered]:
+            first = result["first_batch_seconds"]
+            firsts.append([title, f"{first * 1e3:.0f}", f"{theirs * 1e3:.0f} ({quickest})", f"{theirs / first:.1f}x"])
+    header = ["Workload", "MB", "colfeed, s", "Fastest peer, s", "Ratio", "Share of plain read", "Gain from threads"]
+    table("CSV to batches of 100", header, totals)
+    table("Every peer, in seconds", ["Workload", *PEERS], all_peers)
+    table("First batch", ["Workload", "colfeed, ms", "Quickest peer, ms", "Ratio"], firsts)
+
+
+def memory(bench: Bench) -> None:
+    job = workloads.wide(bench.folder, "wide-int")
+    idle = bench.peak_megabytes("SELECT 1 AS features", job.path)
+    paths = [job.path, workloads.ten_times(job).path]
+    cases = [("file order", "", []), (f"`{WHERE}`", WHERE, []), ("window of 10,000", "", ["--shuffle-window", "10000"])]
+    rows = (
+        [title, *(f"{bench.peak_megabytes(job.sql(tail), path, *flags) - idle:.0f}" for path in paths)]
+        for title, tail, flags in cases
+    )
+    table(f"Peak memory above the idle process ({idle:.0f} MB)", ["Case", "wide-int, MB", "10 times as long, MB"], rows)
+
+
+def dialects(bench: Bench) -> None:
+    jobs = workloads.dialects(bench.folder)
+    sums = {form: bench.epochs(job.sql(), job.path, "--checksum")[0]["checksum"] for form, job in jobs.items() if "missing" not in form}
+    if len(set(sums.values())) != 1:
+        sys.exit(f"the dialects disagree: {sums}")
+    # Taking turns spreads the machine's noise over all of them.
+    rounds = [{form: bench.epochs(job.sql(), job.path)[0] for form, job in jobs.items()} for _ in range(ROUNDS)]
+    cost = {form: median(one[form] for one in rounds)["seconds"] / job.path.stat().st_size for form, job in jobs.items()}
+    rows = ([form, f"{cost[form] * 1e9:.2f}", f"{cost[form] / cost['clean']:.2f}x"] for form in jobs)
+    table("Dialects of wide-int", ["Form", "ns a byte", "Against clean"], rows)
+
+
+def planning(bench: Bench) -> None:
+    def rows() -> Iterator[list[str]]:
+        for columns in (1_000, 10_000, 100_000):
+            path = workloads.three_rows(bench.folder, columns)
+            seconds = bench.typical("SELECT tensor(*) AS features FROM data", path)["first_batch_seconds"]
+            yield [f"{columns:,}", f"{seconds * 1e3:.0f}", f"{seconds / columns * 1e6:.1f}"]
+
+    table("Planning: `tensor(*)` over three rows", ["Columns", "First batch, ms", "µs a column"], rows())
+
+
+SECTIONS: dict[str, Callable[[Bench], None]] = {section.__name__: section for section in (scan, memory, dialects, planning)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
+    parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for name in args.sections or SECTIONS:
+        SECTIONS[name](Bench(args.colfeed, args.folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The benchmark's files. Each is made once, from a fixed seed."""
+
+import gzip
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+ROWS = 30_000
+ROWS_AT_ONCE = 5_000
+WIDE_NAMES = [f"Col{number}" for number in range(1, 1624)]
+FASHION_NAMES = ["label"] + [f"pixel{number}" for number in range(1, 785)]
+FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+
+Shape = tuple[int, int]
+WIDE_VALUES: dict[str, Callable[[np.random.Generator, Shape], np.ndarray]] = {
+    # Lengths from 1 to 6 in random order, which no branch predictor can follow.
+    "wide-int": lambda random, shape: np.power(10, random.uniform(0, 6, shape)).astype(np.int64),
+    "wide-decimal": lambda random, shape: random.normal(0, 100, shape).round(4),
+    # Every digit of a float64.
+    "wide-repr": lambda random, shape: random.normal(0, 1, shape),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    path: Path
+    names: list[str]
+    features: slice
+    label: str
+
+    @staticmethod
+    def at(path: Path) -> "Workload":
+        if path.stem == "fashion":
+            return Workload(path, FASHION_NAMES, slice(1, 785), "label")
+        return Workload(path, WIDE_NAMES, slice(3, 1620), "Col29")
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self.names[self.features]
+
+    @property
+    def used_names(self) -> list[str]:
+        return self.feature_names if self.label in self.feature_names else [self.label, *self.feature_names]
+
+    def sql(self, tail: str = "") -> str:
+        first, *_, last = self.feature_names
+        return f"SELECT tensor({first} .. {last}) AS features, {self.label} AS label FROM data {tail}"
+
+
+def made(path: Path, content: Callable[[], Iterator[bytes]]) -> Workload:
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        with partial.open("wb") as out:
+            out.writelines(content())
+        partial.rename(path)
+    return Workload.at(path)
+
+
+def as_csv(names: list[str], blocks: Iterator[np.ndarray], missing: float = 0) -> Iterator[bytes]:
+    yield ",".join(names).encode() + b"\n"
+    random = np.random.default_rng(1)
+    for block in blocks:
+        gaps = random.random(block.T.shape) < missing
+        columns = [pa.array(values, mask=mask) for values, mask in zip(block.T.copy(), gaps, strict=True)]
+        sink = pa.BufferOutputStream()
+        csv.write_csv(pa.table(columns, names), sink, csv.WriteOptions(include_header=False))
+        yield sink.getvalue().to_pybytes()
+
+
+def wide_blocks(name: str) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(7)
+    for _ in range(ROWS // ROWS_AT_ONCE):
+        yield WIDE_VALUES[name](random, (ROWS_AT_ONCE, len(WIDE_NAMES)))
+
+
+def wide(folder: Path, name: str) -> Workload:
+    return made(folder / f"{name}.csv", lambda: as_csv(WIDE_NAMES, wide_blocks(name)))
+
+
+def fashion(folder: Path) -> Workload | None:
+    """Fashion-MNIST's training set (Xiao, Rasul and Vollgraf), from Debian's dataset-fashion-mnist."""
+
+    def idx(name: str, header_bytes: int) -> np.ndarray:
+        with gzip.open(FASHION_FOLDER / f"train-{name}-ubyte.gz") as file:
+            return np.frombuffer(file.read()[header_bytes:], np.uint8)
+
+    def content() -> Iterator[bytes]:
+        labels = idx("labels-idx1", 8)[:, None]
+        table = np.hstack([labels, idx("images-idx3", 16).reshape(len(labels), -1)])
+        return as_csv(FASHION_NAMES, iter(np.split(table, len(table) // ROWS_AT_ONCE)))
+
+    return made(folder / "fashion.csv", content) if FASHION_FOLDER.is_dir() else None
+
+
+def rewritten(source: Workload, suffix: str, change: Callable[[bytes], bytes]) -> Workload:
+    """`source` with each line changed. `change` gets it without its line end."""
+
+    def content() -> Iterator[bytes]:
+        with source.path.open("rb") as lines:
+            yield from (change(line.rstrip(b"\n")) + b"\n" for line in lines)
+
+    return made(source.path.with_stem(f"{source.path.stem}-{suffix}"), content)
+
+
+def dialects(folder: Path) -> dict[str, Workload]:
+    """wide-int as people save it."""
+    clean = wide(folder, "wide-int")
+    return {
+        "clean": clean,
+        "CRLF": rewritten(clean, "crlf", lambda line: line + b"\r"),
+        "semicolon": rewritten(clean, "semicolon", lambda line: line.replace(b",", b";")),
+        "tab": rewritten(clean, "tab", lambda line: line.replace(b",", b"\t")),
+        "all quoted": rewritten(clean, "quoted", lambda line: b'"' + line.replace(b",", b'","') + b'"'),
+        "5% missing": made(folder / "wide-int-missing.csv", lambda: as_csv(WIDE_NAMES, wide_blocks("wide-int"), 0.05)),
+    }
+
+
+def ten_times(source: Workload) -> Workload:
+    def content() -> Iterator[bytes]:
+        header, rows = source.path.read_bytes().split(b"\n", 1)
+        return iter([header + b"\n"] + [rows] * 10)
+
+    return made(source.path.with_stem(f"{source.path.stem}-10x"), content)
+
+
+def three_rows(folder: Path, columns: int) -> Path:
+    lines = [[f"c{at}" for at in range(columns)]] + [[str(at + row) for at in range(columns)] for row in range(3)]
+    return made(folder / f"columns-{columns}.csv", lambda: (",".join(line).encode() + b"\n" for line in lines)).path

@@ -1,0 +1,73 @@
+"""Fetches what the Makefile needs into the user's cache folder.
+
+set_up.py libtorch              finds or installs libtorch, and tells cargo where it is
+set_up.py python REQUIREMENTS   installs a requirements file, and prints the Python that has it
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# The one release that the tch in Cargo.lock builds against.
+TORCH_VERSION = "2.11.0"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "colfeed-build"
+CARGO_CONFIG = Path(__file__).resolve().parents[1] / ".cargo" / "config.toml"
+HEADING = "# Written by scripts/set_up.py, so that cargo finds libtorch.\n"
+
+
+def environment(name: str, requirements: list[str]) -> Path:
+    """The Python of a virtual environment that has `requirements`."""
+    folder = CACHE / name
+    python = folder / "bin" / "python"
+    installed = folder / ("installed-" + hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:16])
+    if not installed.exists():
+        print(f"Installing {', '.join(requirements)} into {folder}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True, stdout=sys.stderr)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr)
+        installed.touch()
+    return python
+
+
+def own_libtorch() -> Path | None:
+    if "LIBTORCH" in os.environ:
+        return Path(os.environ["LIBTORCH"]).resolve()
+    try:
+        torch = importlib.metadata.distribution("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    folder = Path(str(torch.locate_file("torch")))
+    fits = torch.version.split("+")[0] == TORCH_VERSION and (folder / "include" / "ATen").is_dir()
+    return folder if fits else None
+
+
+def set_up_libtorch() -> None:
+    folder = own_libtorch()
+    if folder is None:
+        python = environment(f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}"])
+        folder = next(python.parents[1].glob("lib/python*/site-packages/torch"))
+    setting = f"[env]\nLIBTORCH = {json.dumps(str(folder), ensure_ascii=False)}\n"
+    old = CARGO_CONFIG.read_text(encoding="utf-8") if CARGO_CONFIG.exists() else HEADING
+    if old.startswith(HEADING):
+        CARGO_CONFIG.parent.mkdir(exist_ok=True)
+        CARGO_CONFIG.write_text(HEADING + setting, encoding="utf-8")
+    elif "LIBTORCH" not in old:
+        sys.exit(f"{CARGO_CONFIG} is your own, so it was left alone. Add this to it:\n{setting}")
+
+
+def main() -> None:
+    match sys.argv[1:]:
+        case ["libtorch"]:
+            set_up_libtorch()
+        case ["python", requirements]:
+            lines = Path(requirements).read_text(encoding="utf-8").splitlines()
+            print(environment("tools", [line for line in lines if line and not line.startswith("#")]))
+        case _:
+            sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()

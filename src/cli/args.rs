@@ -1,0 +1,105 @@
+//! The arguments that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use colfeed::{Device, LoaderBuilder, Query, Session, Shuffle, Transfer};
+
+use super::Outcome;
+
+#[derive(clap::Args)]
+pub struct QueryArgs {
+    /// SQL text, or the path of a .sql file
+    #[arg(allow_hyphen_values = true, value_parser = query_text)]
+    query: String,
+    /// Bind a table name to a file, folder or pattern, or to standard input as -
+    #[arg(long, value_name = "NAME=PATH", value_parser = binding)]
+    table: Vec<(String, PathBuf)>,
+    /// Threads that parse [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Memory for sorts, joins and aggregates, such as 2GB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    memory_limit: Option<u64>,
+}
+
+/// SQL may start with a `--` comment, but a mistyped flag is not SQL.
+fn query_text(text: &str) -> Result<String, &'static str> {
+    match text.starts_with('-') && !text.contains('\n') {
+        true => Err("there is no such flag"),
+        false => Ok(text.to_owned()),
+    }
+}
+
+fn binding(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let (name, path) = text
+        .split_once('=')
+        .filter(|(name, path)| !name.is_empty() && !path.is_empty())
+        .ok_or("expected NAME=PATH")?;
+    Ok((name.to_owned(), path.into()))
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size::parse_size(text).map_err(|_| "expected a size such as 512MB or 2GiB")
+}
+
+impl QueryArgs {
+    pub fn plan(&self) -> Outcome<Query> {
+        let mut session = Session::new();
+        for (name, path) in &self.table {
+            session = session.table(name, path);
+        }
+        if let Some(threads) = self.threads {
+            session = session.threads(threads.get());
+        }
+        if let Some(bytes) = self.memory_limit {
+            session = session.memory_limit(bytes.try_into()?);
+        }
+        Ok(session.sql(&self.sql()?)?)
+    }
+
+    fn sql(&self) -> Outcome<String> {
+        let path = Path::new(&self.query);
+        let named_like_a_file =
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("sql"));
+        if named_like_a_file && (path.exists() || !self.query.contains(char::is_whitespace)) {
+            return Ok(std::fs::read_to_string(path).map_err(|cause| format!("{}: {cause}", self.query))?);
+        }
+        Ok(self.query.clone())
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Loader")]
+pub struct LoaderArgs {
+    /// Rows in a batch
+    #[arg(long, value_name = "N", default_value = "100")]
+    batch_size: NonZeroUsize,
+    /// Leave out a last batch that is not full
+    #[arg(long)]
+    drop_last: bool,
+    /// Shuffle while streaming, N rows at a time
+    #[arg(long, value_name = "N")]
+    shuffle_window: Option<NonZeroUsize>,
+    /// Decides the shuffled order, and a model's first weights
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    pub seed: u64,
+    /// cpu, cuda, cuda:N or auto
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    pub device: Device,
+    /// How batches reach a GPU: copy or mapped
+    #[arg(long, value_name = "MODE", default_value = "copy")]
+    transfer: Transfer,
+}
+
+impl LoaderArgs {
+    pub fn apply(&self, query: &Query) -> LoaderBuilder {
+        (query.loader())
+            .batch_size(self.batch_size.get())
+            .drop_last(self.drop_last)
+            .shuffle(self.shuffle_window.map_or(Shuffle::Off, |rows| Shuffle::Window(rows.get())))
+            .seed(self.seed)
+            .device(self.device)
+            .transfer(self.transfer)
+    }
+}

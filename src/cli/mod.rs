@@ -1,0 +1,70 @@
+//! Arguments and printing. Each command has a file.
+
+mod args;
+mod bench;
+mod export;
+mod inspect;
+mod query;
+#[cfg(feature = "torch")]
+mod train;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+/// SQL over wide CSV files, straight into tensors.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a query and print its result
+    Query(query::Args),
+    /// Show a file's dialect, columns and types, and a query to start from
+    Inspect(inspect::Args),
+    /// Write a query's result to a Parquet file
+    Export(export::Args),
+    /// Pull every batch through the loader, and time it
+    Bench(bench::Args),
+    /// Train a small model to predict `label` from `features`
+    #[cfg(feature = "torch")]
+    Train(train::Args),
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Query(args) => query::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Export(args) => export::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        #[cfg(feature = "torch")]
+        Command::Train(args) => train::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            note(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Prints to standard error, where a failure to print has nowhere to be reported.
+fn note(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}

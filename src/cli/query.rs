@@ -1,0 +1,132 @@
+//! `colfeed query`.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use colfeed::Query;
+use colfeed::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use colfeed::arrow::util::display::{ArrayFormatter, FormatOptions};
+use colfeed::arrow::util::pretty::pretty_format_batches_with_options;
+use colfeed::arrow::{csv, json};
+
+use super::args::QueryArgs;
+use super::{Outcome, note};
+
+/// A table is for reading. The other formats print everything.
+const TABLE_ROWS: usize = 1000;
+const TABLE_ELEMENTS: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: QueryArgs,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Table,
+    Csv,
+    Jsonl,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let query = args.query.plan()?;
+    let mut out = io::stdout().lock();
+    if args.format == Format::Table {
+        return print_table(&query, &mut out);
+    }
+    let mut first = true;
+    for batch in query.batches() {
+        out.write_all(&encode(&batch?, args.format, std::mem::take(&mut first))?)?;
+    }
+    if first {
+        out.write_all(&encode(&RecordBatch::new_empty(query.schema()), args.format, true)?)?;
+    }
+    Ok(out.flush()?)
+}
+
+fn encode(batch: &RecordBatch, format: Format, first: bool) -> Outcome<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if format == Format::Csv {
+        csv::WriterBuilder::new()
+            .with_header(first)
+            .build(&mut bytes)
+            .write(&lists_as_text(batch, usize::MAX)?)?;
+    } else {
+        let mut writer = json::WriterBuilder::new()
+            .with_explicit_nulls(true)
+            .build::<_, json::writer::LineDelimited>(&mut bytes);
+        writer.write(batch)?;
+        writer.finish()?;
+    }
+    Ok(bytes)
+}
+
+fn print_table(query: &Query, out: &mut impl Write) -> Outcome {
+    let (mut shown, rows) = loop {
+        match first_rows(query) {
+            Err(error) if error.can_restart() => {}
+            outcome => break outcome?,
+        }
+    };
+    if shown.is_empty() {
+        shown.push(RecordBatch::new_empty(query.schema()));
+    }
+    let shown: Vec<_> =
+        shown.iter().map(|batch| lists_as_text(batch, TABLE_ELEMENTS)).collect::<Outcome<_>>()?;
+    writeln!(
+        out,
+        "{}",
+        pretty_format_batches_with_options(&shown, &FormatOptions::new().with_null("NULL"))?
+    )?;
+    if rows > TABLE_ROWS {
+        note(format_args!("showing {TABLE_ROWS} of {rows} rows. For all of them, use --format csv or jsonl"));
+    }
+    Ok(())
+}
+
+/// The rows that a table shows, and how many there are in all.
+fn first_rows(query: &Query) -> colfeed::Result<(Vec<RecordBatch>, usize)> {
+    let (mut shown, mut rows) = (Vec::new(), 0);
+    for batch in query.batches() {
+        let batch = batch?;
+        if rows < TABLE_ROWS {
+            shown.push(batch.slice(0, batch.num_rows().min(TABLE_ROWS - rows)));
+        }
+        rows += batch.num_rows();
+    }
+    Ok((shown, rows))
+}
+
+/// Writes nested values as text, with at most `most` elements of a tensor.
+fn lists_as_text(batch: &RecordBatch, most: usize) -> Outcome<RecordBatch> {
+    let options = FormatOptions::new().with_null("NULL");
+    let as_text = |column: &ArrayRef| -> Outcome<ArrayRef> {
+        if !column.data_type().is_nested() {
+            return Ok(column.clone());
+        }
+        let long = column.as_fixed_size_list_opt().filter(|tensor| tensor.value_length() as usize > most);
+        let values = ArrayFormatter::try_new(long.map_or(column, |tensor| tensor.values()), &options)?;
+        let text = |row: usize| match long.map(|tensor| tensor.value_length() as usize) {
+            Some(width) => {
+                let first: Vec<String> =
+                    (0..4).map(|at| values.value(row * width + at).to_string()).collect();
+                format!("[{}, ... {width} values]", first.join(", "))
+            }
+            None => values.value(row).to_string(),
+        };
+        Ok(Arc::new(
+            (0..column.len()).map(|row| column.is_valid(row).then(|| text(row))).collect::<StringArray>(),
+        ))
+    };
+    let schema = batch.schema();
+    let columns = schema
+        .fields()
+        .iter()
+        .zip(batch.columns())
+        .map(|(field, column)| Ok((field.name(), as_text(column)?, true)));
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<Outcome<Vec<_>>>()?)?)
+}

@@ -1,0 +1,114 @@
+//! The AVX2 kernels. This file finds separators; `decimals` parses numbers.
+
+mod decimals;
+
+use std::arch::x86_64::*;
+
+use super::simd::{Cells, Masks, Pass, Simd};
+
+/// Proof that the CPU has AVX2 and the bit instructions that come with it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Avx2(());
+
+/// For each byte value, the positions of its set bits.
+static BIT_POSITIONS: [[u8; 8]; 256] = {
+    let mut table = [[0; 8]; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        let (mut bits, mut found) = (byte, 0);
+        while bits != 0 {
+            table[byte][found] = bits.trailing_zeros() as u8;
+            bits &= bits - 1;
+            found += 1;
+        }
+        byte += 1;
+    }
+    table
+};
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("popcnt");
+        present.then_some(Self(()))
+    }
+
+    pub fn run<P: Pass>(self, pass: P) -> P::Output {
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+        fn with_features<P: Pass>(pass: P, avx2: Avx2) -> P::Output {
+            pass.run(avx2)
+        }
+        // SAFETY: `self` shows that the CPU has these features.
+        unsafe { with_features(pass, self) }
+    }
+
+    /// Returns how many cells it looked at: all but the last few.
+    pub fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+        // SAFETY: `self` shows that the CPU has AVX2.
+        unsafe { decimals::parse_f32(cells, point, out, declined) }
+    }
+
+    /// Returns how many cells it looked at: all but the last few.
+    pub fn parse_f64(
+        self,
+        cells: Cells,
+        point: Option<u8>,
+        out: &mut [f64],
+        declined: &mut Vec<u32>,
+    ) -> usize {
+        // SAFETY: `self` shows that the CPU has AVX2.
+        unsafe { decimals::parse_f64(cells, point, out, declined) }
+    }
+}
+
+impl Simd for Avx2 {
+    #[inline(always)]
+    fn masks(self, block: &[u8; 64], [one, other]: [u8; 2]) -> Masks {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn either(halves: [__m256i; 2], one: u8, other: u8) -> u64 {
+            let hits = |half| {
+                let one = _mm256_cmpeq_epi8(half, _mm256_set1_epi8(one as i8));
+                let other = _mm256_cmpeq_epi8(half, _mm256_set1_epi8(other as i8));
+                u64::from(_mm256_movemask_epi8(_mm256_or_si256(one, other)) as u32)
+            };
+            hits(halves[0]) | hits(halves[1]) << 32
+        }
+        // SAFETY: `self` shows that the CPU has AVX2, and any 64 bytes are two valid vectors.
+        unsafe {
+            let halves = std::mem::transmute::<[u8; 64], [__m256i; 2]>(*block);
+            Masks {
+                delimiter: either(halves, one, other),
+                line_end: either(halves, b'\r', b'\n'),
+                quote: either(halves, b'"', b'"'),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn positions(self, mut bits: u64, base: u32, out: &mut [u32; 72]) {
+        if bits.count_ones() <= 5 {
+            for slot in &mut out[..5] {
+                *slot = base + bits.trailing_zeros();
+                bits &= bits.wrapping_sub(1);
+            }
+            return;
+        }
+        // A table has no branch to mispredict, however unevenly the separators fall.
+        let mut found = 0;
+        for (index, byte) in bits.to_le_bytes().into_iter().enumerate() {
+            let packed = i64::from_le_bytes(BIT_POSITIONS[usize::from(byte)]);
+            // SAFETY: `self` shows that the CPU has AVX2. Seven bytes have at most 56 set bits, so
+            // the eight values stored end inside `out`.
+            unsafe {
+                let offsets = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(packed));
+                let base =
+                    _mm256_add_epi32(_mm256_set1_epi32(base as i32), _mm256_set1_epi32(8 * index as i32));
+                _mm256_storeu_si256(out.as_mut_ptr().add(found).cast(), _mm256_add_epi32(offsets, base));
+            }
+            found += byte.count_ones() as usize;
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Walks text 64 bytes at a time, and works out which bytes are inside quotes.
+
+use super::Delimiter;
+use super::simd::{Masks, Simd, set_bits};
+use super::text::{MARGIN, Text};
+
+/// Bit `i` of each mask stands for the byte at `start + i`.
+pub(super) struct Block {
+    pub start: usize,
+    /// Delimiters and line ends that end a cell.
+    pub separators: u64,
+    /// Every CR and LF, in quotes or not.
+    pub line_ends: u64,
+    pub has_quote: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Blocks {
+    delimiter: Delimiter,
+    pub next: usize,
+    /// All ones when the next block starts inside quotes.
+    quoted: u64,
+    /// Whether the byte before the next block is a delimiter or line end: 0 or 1.
+    after_separator: u64,
+    /// Whether that byte is a quote that opened or closed a cell: 0 or 1.
+    after_quote: u64,
+}
+
+impl Blocks {
+    /// For text that starts at the start of a row.
+    pub fn new(delimiter: Delimiter) -> Self {
+        Self { delimiter, next: MARGIN, quoted: 0, after_separator: 1, after_quote: 0 }
+    }
+
+    pub fn in_quotes(&self) -> bool {
+        self.quoted != 0
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, simd: impl Simd, text: &Text) -> Block {
+        let start = self.next;
+        let bytes = text.padded()[start..].first_chunk().expect("the margin is a block long");
+        let mut masks = simd.masks(bytes, self.delimiter.bytes());
+        if text.end() - start < 64 {
+            let present = (1 << (text.end() - start)) - 1;
+            masks.delimiter &= present;
+            masks.line_end &= present;
+            masks.quote &= present;
+        }
+        let separating = masks.delimiter | masks.line_end;
+        let after_separator = separating << 1 | self.after_separator;
+        let mut quoted = self.quoted;
+        let mut quotes = 0;
+        if masks.quote != 0 && self.delimiter != Delimiter::None {
+            quotes = masks.quote;
+            let opening = quotes & (prefix_xor(quotes) ^ quoted);
+            if opening & !(after_separator | quotes << 1 | self.after_quote) != 0 {
+                quotes = self.real_quotes(masks, &text.padded()[..start + 64]);
+            }
+            quoted ^= prefix_xor(quotes);
+        }
+        if self.delimiter == Delimiter::Spaces {
+            masks.delimiter &= !after_separator;
+        }
+        self.next += 64;
+        self.quoted = ((quoted as i64) >> 63) as u64;
+        self.after_separator = separating >> 63;
+        self.after_quote = quotes >> 63;
+        Block {
+            start,
+            separators: (masks.delimiter | masks.line_end) & !quoted,
+            line_ends: masks.line_end,
+            has_quote: quotes != 0,
+        }
+    }
+
+    /// The quotes that open or close a cell, for a block where counting them is not enough: one
+    /// has spaces before it, or stands in the middle of a cell. `text` ends with that block.
+    #[cold]
+    fn real_quotes(self, masks: Masks, text: &[u8]) -> u64 {
+        let start = text.len() - 64;
+        let (mut real, mut quoted) = (0u64, self.in_quotes());
+        for bit in set_bits(masks.quote) {
+            let doubled = (real << 1 | self.after_quote) >> bit & 1 == 1;
+            if quoted || doubled || starts_cell(&text[..start + bit], self.delimiter) {
+                real |= 1 << bit;
+                quoted = !quoted;
+            }
+        }
+        real
+    }
+}
+
+/// Whether only padding stands between the end of `before` and the start of its last cell.
+pub(super) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
+    let separates = |byte: &u8| delimiter.bytes().contains(byte) || matches!(byte, b'\r' | b'\n');
+    let last = (before.iter().rev()).find(|byte| separates(byte) || !matches!(byte, b' ' | b'\t'));
+    last.is_none_or(separates)
+}
+
+/// Whether the CR or LF at `at` completes a line end, as the CR of a CRLF does not.
+#[inline(always)]
+pub(super) fn ends_line(text: &[u8], at: usize) -> bool {
+    text[at] == b'\n' || text[at + 1] != b'\n'
+}
+
+/// Bit `i` of the result is the parity of bits 0 to `i`.
+#[inline(always)]
+fn prefix_xor(bits: u64) -> u64 {
+    [1, 2, 4, 8, 16, 32].iter().fold(bits, |bits, shift| bits ^ bits << shift)
+}

@@ -1,0 +1,121 @@
+//! Reads one cell: takes off its padding and quotes, and parses what is left.
+
+use std::borrow::Cow;
+
+use arrow::compute::kernels::cast_utils::string_to_datetime;
+use chrono::{DateTime, NaiveDate, Utc};
+
+use super::{Dialect, NOT_UTF8};
+use crate::error::excerpt;
+use crate::tensor::{Element, Entry, parse_number};
+
+/// The cell's text. Spaces inside its quotes are kept.
+#[inline]
+pub(super) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
+    match written.trim_ascii() {
+        [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => Cow::Borrowed(inner),
+        [b'"', rest @ ..] => Cow::Owned(unescape(rest).0),
+        plain => Cow::Borrowed(plain),
+    }
+}
+
+/// Takes what follows an opening quote. Also returns whether text follows the closing one.
+fn unescape(mut rest: &[u8]) -> (Vec<u8>, bool) {
+    let mut text = Vec::with_capacity(rest.len());
+    while let Some(quote) = memchr::memchr(b'"', rest) {
+        text.extend_from_slice(&rest[..quote]);
+        rest = &rest[quote + 1..];
+        let Some(after_pair) = rest.strip_prefix(b"\"") else {
+            break;
+        };
+        text.push(b'"');
+        rest = after_pair;
+    }
+    text.extend_from_slice(rest);
+    (text, !rest.is_empty())
+}
+
+/// Whether a cell spans lines and goes on after its closing quote. That is how a quote that was
+/// never closed looks, once it has taken in the rows up to the next quote.
+pub(super) fn is_runaway(written: &[u8]) -> bool {
+    match written.trim_ascii() {
+        [b'"', rest @ ..] => memchr::memchr2(b'\r', b'\n', rest).is_some() && unescape(rest).1,
+        _ => false,
+    }
+}
+
+/// The cell's text for any type but text, where spaces inside quotes are padding too.
+#[inline]
+pub(super) fn bare(written: &[u8]) -> &[u8] {
+    match written.trim_ascii() {
+        [b'"', inner @ .., b'"'] => inner.trim_ascii(),
+        plain => plain,
+    }
+}
+
+#[inline]
+pub(super) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> Entry<T> {
+    if dialect.is_null(cell) {
+        Entry::Missing
+    } else if dialect.decimal == b'.' {
+        parse_number(cell)
+    } else {
+        // Swapped, not replaced: `1.234` may mean a thousand here, so it must fail.
+        let swap = |byte: &u8| match *byte {
+            b'.' => b',',
+            b',' => b'.',
+            other => other,
+        };
+        parse_number(&cell.iter().map(swap).collect::<Vec<u8>>())
+    }
+}
+
+pub(super) fn boolean(cell: &[u8]) -> Option<bool> {
+    let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
+    (is(b"true") || is(b"false")).then(|| is(b"true"))
+}
+
+/// `2024-01-31`, as days since 1970.
+pub(super) fn date(cell: &[u8]) -> Option<i32> {
+    let [year @ .., b'-', m1, m2, b'-', d1, d2] = cell else {
+        return None;
+    };
+    let step = |sum: u32, byte: &u8| Some(sum * 10 + char::from(*byte).to_digit(10)?);
+    let value = |digits: &[u8]| digits.iter().try_fold(0, step);
+    let year = value(year.first_chunk::<4>().filter(|_| year.len() == 4)?)?;
+    let date = NaiveDate::from_ymd_opt(year as i32, value(&[*m1, *m2])?, value(&[*d1, *d2])?)?;
+    Some((date - DateTime::UNIX_EPOCH.date_naive()).num_days() as i32)
+}
+
+/// An ISO date, or date and time. A time with an offset is moved to UTC.
+pub(super) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
+    date(cell.get(..10)?)?;
+    let text = std::str::from_utf8(cell).ok()?;
+    // Arrow insists on seconds, which spreadsheets leave out.
+    match text.len() {
+        16 => string_to_datetime(&Utc, &format!("{text}:00")).ok(),
+        _ => string_to_datetime(&Utc, text).ok(),
+    }
+}
+
+/// Says that `cell` is not `expected`, and what can be done about it.
+pub(super) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
+    let shown = excerpt(cell);
+    if std::str::from_utf8(cell).is_err() {
+        return format!("{shown} {NOT_UTF8}");
+    }
+    let other_mark = if dialect.decimal == b'.' { b',' } else { b'.' };
+    let with_other_mark = Dialect { decimal: other_mark, ..Dialect::new(dialect.delimiter) };
+    if cell.contains(&other_mark) && number::<f64>(cell, &with_other_mark) != Entry::NotANumber {
+        let mark = char::from(other_mark);
+        return format!(
+            "{shown} is not {expected}: its '{mark}' may mark decimals or thousands. For \
+             decimals use read_csv(..., decimal => '{mark}'); for thousands, remove it with \
+             replace()"
+        );
+    }
+    format!(
+        "{shown} is not {expected}. Correct it, call it missing with read_csv(..., nulls => \
+         [{shown}]), or drop such rows with on_bad_row => 'skip'"
+    )
+}

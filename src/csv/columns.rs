@@ -1,0 +1,250 @@
+//! The builders that a chunk's cells go into: one for each column or tensor that is wanted.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder, StringBuilder,
+};
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
+
+use super::cell::{self, bare, unquote};
+use super::index::Index;
+use super::numbers::{Numbers, Parse, Selection};
+use super::{Dialect, Kind};
+use crate::error::{Result, excerpt};
+use crate::memory::{Block, Pool};
+use crate::tensor::{Entry, Notes, Packed, Packing, TensorType, parse_integer, primitive, with_element};
+
+/// The rows of one step, with what it takes to read them.
+pub(super) struct Step<'a> {
+    pub index: &'a Index<'a>,
+    pub dialect: &'a Dialect,
+    /// Rows of the chunk that came before these.
+    pub rows_before: usize,
+}
+
+pub(super) trait Builder {
+    /// Fails with the position, in the step, of a row whose cell is not of the column's type.
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize>;
+    fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
+}
+
+pub(super) fn column_builder<'a>(
+    selection: &'a Selection,
+    kind: Kind,
+    declared: bool,
+    rows: usize,
+    pool: &Pool,
+) -> Result<Box<dyn Builder + 'a>> {
+    let column = selection.columns[0];
+    Ok(match kind {
+        Kind::Integer => {
+            // A late `3.0` widens a guessed type, as it would have in the sample.
+            let parse = move |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
+                Entry::Value(value) if declared || parse_integer(cell).is_some() => Some(value),
+                _ => None,
+            };
+            NumberColumn::<i64, _>::boxed(selection, rows, pool, parse)?
+        }
+        Kind::Float => {
+            let parse = |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
+                Entry::Value(value) | Entry::Rounded(value) => Some(value),
+                Entry::Missing => Some(f64::NAN),
+                Entry::DoesNotFit | Entry::NotANumber => None,
+            };
+            NumberColumn::<f64, _>::boxed(selection, rows, pool, parse)?
+        }
+        Kind::Boolean => Box::new(BooleanColumn(column, BooleanBuilder::with_capacity(rows))),
+        Kind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
+        Kind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
+            let time = cell::timestamp(cell)?;
+            (time.timestamp_subsec_nanos() % 1000 == 0).then(|| time.timestamp_micros())
+        }),
+        Kind::FineTimestamp => TimeColumn::<TimestampNanosecondType>::boxed(column, rows, |cell| {
+            cell::timestamp(cell)?.timestamp_nanos_opt()
+        }),
+        Kind::Text => Box::new(TextColumn {
+            column,
+            keeps_empty: declared,
+            values: StringBuilder::with_capacity(rows, 8 * rows),
+        }),
+    })
+}
+
+/// `booleans` says which elements come from boolean columns.
+pub(super) fn tensor_builder<'a>(
+    selection: &'a Selection,
+    booleans: &'a [bool],
+    packing: &Packing,
+    rows: usize,
+    pool: &Pool,
+) -> Result<Box<dyn Builder + 'a>> {
+    Ok(with_element!(packing.dtype, T => Box::new(Tensor::<T> {
+        selection,
+        booleans,
+        values: pool.block(rows * selection.columns.len())?,
+        notes: packing.notes(),
+    })))
+}
+
+struct Tensor<'a, T> {
+    selection: &'a Selection,
+    booleans: &'a [bool],
+    values: Block<T>,
+    notes: Notes<T>,
+}
+
+impl<T: Parse> Builder for Tensor<'_, T> {
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize> {
+        let width = self.selection.columns.len();
+        let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
+        numbers.parse(step.index, self.selection, out);
+        for at in &numbers.declined {
+            let (row, element) = ((at / width as u32) as usize, (at % width as u32) as usize);
+            let cell = bare(step.index.cell(&step.index.rows[row], self.selection.columns[element]));
+            let mut entry = cell::number(cell, step.dialect);
+            if entry == Entry::NotANumber && self.booleans[element] {
+                entry = cell::boolean(cell).map_or(entry, |truth| T::from_integer(truth.into()));
+            }
+            let describe = || match entry {
+                Entry::NotANumber => cell::complain(cell, "a number", step.dialect),
+                _ => excerpt(cell),
+            };
+            out[*at as usize] = self.notes.settle(entry, (step.rows_before + row, element), describe);
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
+        let width = self.selection.columns.len();
+        let packed =
+            Packed { elements: primitive(self.values.freeze(rows * width)), notes: self.notes.finish(rows) };
+        packed.into_column(&TensorType::flat(T::DTYPE, width))
+    }
+}
+
+struct NumberColumn<'a, T, F> {
+    selection: &'a Selection,
+    values: Block<T>,
+    present: BooleanBufferBuilder,
+    parse: F,
+}
+
+impl<'a, T: Parse, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<'a, T, F> {
+    fn boxed(selection: &'a Selection, rows: usize, pool: &Pool, parse: F) -> Result<Box<dyn Builder + 'a>> {
+        Ok(Box::new(Self {
+            selection,
+            values: pool.block(rows)?,
+            present: BooleanBufferBuilder::new(rows),
+            parse,
+        }))
+    }
+}
+
+impl<T: Parse, F: Fn(&[u8], &Dialect) -> Option<T>> Builder for NumberColumn<'_, T, F> {
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize> {
+        let out = &mut self.values[step.rows_before..][..step.index.rows.len()];
+        numbers.parse(step.index, self.selection, out);
+        self.present.append_n(out.len(), true);
+        for row in numbers.declined.iter().map(|row| *row as usize) {
+            let cell = bare(step.index.cell(&step.index.rows[row], self.selection.columns[0]));
+            out[row] = if step.dialect.is_null(cell) {
+                self.present.set_bit(step.rows_before + row, false);
+                T::default()
+            } else {
+                (self.parse)(cell, step.dialect).ok_or(row)?
+            };
+        }
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>, rows: usize) -> ArrayRef {
+        let nulls = Some(NullBuffer::new(self.present.finish())).filter(|nulls| nulls.null_count() > 0);
+        Arc::new(PrimitiveArray::<T::Arrow>::new(self.values.freeze(rows), nulls))
+    }
+}
+
+/// Parses each cell of `column` that is not missing.
+fn each_cell<T>(
+    step: &Step,
+    column: usize,
+    parse: impl Fn(&[u8]) -> Option<T>,
+    mut append: impl FnMut(Option<T>),
+) -> Result<(), usize> {
+    for (at, row) in step.index.rows.iter().enumerate() {
+        let cell = bare(step.index.cell(row, column));
+        append(match step.dialect.is_null(cell) {
+            true => None,
+            false => Some(parse(cell).ok_or(at)?),
+        });
+    }
+    Ok(())
+}
+
+struct BooleanColumn(usize, BooleanBuilder);
+
+impl Builder for BooleanColumn {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+        let parse = |cell: &[u8]| match cell {
+            b"0" | b"1" => Some(cell == b"1"),
+            _ => cell::boolean(cell),
+        };
+        each_cell(step, self.0, parse, |value| self.1.append_option(value))
+    }
+
+    fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
+        Arc::new(self.1.finish())
+    }
+}
+
+struct TimeColumn<T: ArrowPrimitiveType> {
+    column: usize,
+    values: PrimitiveBuilder<T>,
+    parse: fn(&[u8]) -> Option<T::Native>,
+}
+
+impl<T: ArrowPrimitiveType> TimeColumn<T> {
+    fn boxed(column: usize, rows: usize, parse: fn(&[u8]) -> Option<T::Native>) -> Box<dyn Builder> {
+        let values = PrimitiveBuilder::with_capacity(rows);
+        Box::new(Self { column, values, parse })
+    }
+}
+
+impl<T: ArrowPrimitiveType> Builder for TimeColumn<T> {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+        each_cell(step, self.column, self.parse, |value| self.values.append_option(value))
+    }
+
+    fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
+        Arc::new(self.values.finish())
+    }
+}
+
+struct TextColumn {
+    column: usize,
+    /// Whether `""` is the empty text. Otherwise it is missing, so that a file whose every cell
+    /// is quoted reads like one with no quotes.
+    keeps_empty: bool,
+    values: StringBuilder,
+}
+
+impl Builder for TextColumn {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+        for (at, row) in step.index.rows.iter().enumerate() {
+            let written = step.index.cell(row, self.column);
+            let text = unquote(written);
+            let empty = text.is_empty() && !(self.keeps_empty && written.contains(&b'"'));
+            if empty || step.dialect.is_named_null(&text) {
+                self.values.append_null();
+            } else {
+                self.values.append_value(std::str::from_utf8(&text).map_err(|_| at)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
+        Arc::new(self.values.finish())
+    }
+}

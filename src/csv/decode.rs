@@ -1,0 +1,215 @@
+//! Turns one chunk into Arrow arrays. Columns that nobody wants are never parsed.
+
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+
+use super::cell::{self, bare};
+use super::columns::{Builder, Step, column_builder, tensor_builder};
+use super::index::Index;
+use super::numbers::{Numbers, Selection};
+use super::profile::Look;
+use super::simd::Kernels;
+use super::{Chunk, Dropped, Kind, Layout, Profile, Reason};
+use crate::error::{Error, Location, Result, excerpt};
+use crate::memory::Pool;
+use crate::tensor::{Entry, Packing};
+
+/// One output, by column position.
+#[derive(Clone)]
+pub(crate) enum Wanted {
+    Column(usize),
+    /// Comes out as a `Packed` column.
+    Tensor(Vec<usize>, Packing),
+}
+
+impl Wanted {
+    pub fn columns(&self) -> &[usize] {
+        match self {
+            Self::Column(column) => std::slice::from_ref(column),
+            Self::Tensor(columns, _) => columns,
+        }
+    }
+}
+
+/// How a column is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ColumnType {
+    pub kind: Kind,
+    pub basis: Basis,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Basis {
+    Declared,
+    Sampled,
+    /// Every sampled cell was missing.
+    Unknown,
+}
+
+pub(crate) struct Decoded {
+    pub arrays: Vec<ArrayRef>,
+    pub lines: Vec<u64>,
+    pub dropped: Vec<Dropped>,
+}
+
+/// A chunk's first error. If a wider type would hold the cell, it comes with the cell's column
+/// and a tally of that one cell.
+pub(crate) type Failure = (Error, Option<Box<(usize, Profile)>>);
+
+enum Output {
+    Column(Selection),
+    Tensor(Selection, Vec<bool>, Packing),
+}
+
+pub(crate) struct Decoder {
+    pub layout: Arc<Layout>,
+    types: Vec<ColumnType>,
+    outputs: Vec<Output>,
+    /// With `on_bad_row => 'skip'`: the typed columns that the kernels can check, and the rest.
+    checked: Option<(Selection, Vec<usize>)>,
+    pub(super) kernels: Kernels,
+}
+
+impl Decoder {
+    pub fn new(layout: Arc<Layout>, types: Vec<ColumnType>, wanted: Vec<Wanted>) -> Self {
+        let output = |wanted| match wanted {
+            Wanted::Column(column) => Output::Column(Selection::new(vec![column])),
+            Wanted::Tensor(columns, packing) => {
+                let booleans = columns.iter().map(|at| types[*at].kind == Kind::Boolean).collect();
+                Output::Tensor(Selection::new(columns), booleans, packing)
+            }
+        };
+        // Every typed column is checked, wanted or not, so that all queries see the same rows.
+        let checked = layout.skip_bad_rows.then(|| {
+            let typed = (0..types.len())
+                .filter(|at| types[*at].kind != Kind::Text && types[*at].basis != Basis::Unknown);
+            let (numeric, others) = typed.partition(|at| {
+                let ColumnType { kind, basis } = types[*at];
+                kind == Kind::Float || kind == Kind::Integer && basis == Basis::Sampled
+            });
+            (Selection::new(numeric), others)
+        });
+        Self {
+            outputs: wanted.into_iter().map(output).collect(),
+            layout,
+            types,
+            checked,
+            kernels: Kernels::best(),
+        }
+    }
+
+    pub fn kernel_name() -> &'static str {
+        Kernels::best().name()
+    }
+
+    pub fn decode(&self, chunk: &Chunk, pool: &Pool) -> Result<Decoded, Failure> {
+        let plain = |error| (error, None);
+        let dialect = &self.layout.dialect;
+        // A whole row has a byte for each column, so short rows cannot ask for a huge buffer.
+        let most_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
+        let mut builders = self.builders(most_rows, pool).map_err(plain)?;
+        let mut numbers = Numbers::new(dialect, self.kernels);
+        let mut index = Index::new(chunk, dialect.delimiter, self.kernels);
+        let (mut lines, mut dropped) = (Vec::with_capacity(most_rows), Vec::new());
+        while index.step() {
+            self.layout.sift(&mut index, &mut dropped).map_err(plain)?;
+            self.drop_bad_rows(&mut index, &mut numbers, &mut dropped);
+            let step = Step { index: &index, dialect, rows_before: lines.len() };
+            let misfits = builders.iter_mut().zip(&self.outputs).filter_map(|(builder, output)| {
+                let (Output::Column(selection) | Output::Tensor(selection, ..)) = output;
+                Some((builder.append(&step, &mut numbers).err()?, selection.columns[0]))
+            });
+            if let Some((row, column)) = misfits.min() {
+                let row = &index.rows[row];
+                return Err(self.misfit(bare(index.cell(row, column)), row.line, column));
+            }
+            lines.extend(index.rows.iter().map(|row| row.line));
+        }
+        dropped.sort_by_key(|dropped| dropped.line);
+        let arrays = builders.into_iter().map(|builder| builder.finish(lines.len())).collect();
+        Ok(Decoded { arrays, lines, dropped })
+    }
+
+    fn builders<'a>(&'a self, rows: usize, pool: &Pool) -> Result<Vec<Box<dyn Builder + 'a>>> {
+        let builder = |output: &'a Output| match output {
+            Output::Column(selection) => {
+                let ColumnType { kind, basis } = self.types[selection.columns[0]];
+                column_builder(selection, kind, basis == Basis::Declared, rows, pool)
+            }
+            Output::Tensor(selection, booleans, packing) => {
+                tensor_builder(selection, booleans, packing, rows, pool)
+            }
+        };
+        self.outputs.iter().map(builder).collect()
+    }
+
+    fn drop_bad_rows(&self, index: &mut Index, numbers: &mut Numbers, dropped: &mut Vec<Dropped>) {
+        let Some((numeric, others)) = &self.checked else {
+            return;
+        };
+        let (rows, width) = (index.rows.len(), numeric.columns.len());
+        numbers.parse(index, numeric, &mut vec![0f32; rows * width]);
+        let declined = numbers.declined.iter().map(|at| *at as usize);
+        let suspects = (declined.map(|at| (at / width, numeric.columns[at % width])))
+            .chain((0..rows).flat_map(|row| others.iter().map(move |column| (row, *column))));
+        let mut bad = vec![false; rows];
+        for (at, column) in suspects {
+            let cell = bare(index.cell(&index.rows[at], column));
+            if !bad[at] && self.is_bad(cell, self.types[column]) {
+                bad[at] = true;
+                let (name, expected) = (&self.layout.names[column], self.types[column].kind.noun());
+                let reason = Reason::Bad(format!("{} in column {name} is not {expected}", excerpt(cell)));
+                dropped.push(Dropped { line: index.rows[at].line, reason });
+            }
+        }
+        let mut bad = bad.into_iter();
+        index.rows.retain(|_| bad.next() == Some(false));
+    }
+
+    /// Whether the cell is outside the column's type, and any wider one that it may be given.
+    fn is_bad(&self, cell: &[u8], ColumnType { kind, basis }: ColumnType) -> bool {
+        let dialect = &self.layout.dialect;
+        match (Look::of(cell, dialect), kind) {
+            (Look::Missing, _) => false,
+            (_, Kind::Integer) if basis == Basis::Declared => {
+                !matches!(cell::number::<i64>(cell, dialect), Entry::Value(_))
+            }
+            (look, Kind::Integer | Kind::Float) => !look.is_number(),
+            (_, Kind::Boolean) if matches!(cell, b"0" | b"1") => false,
+            (Look::Is(found), _) if basis == Basis::Declared => kind.join(found) != kind,
+            (Look::Is(found), _) => kind.join(found) == Kind::Text,
+            _ => true,
+        }
+    }
+
+    fn misfit(&self, cell: &[u8], line: u64, column: usize) -> Failure {
+        let Layout { file, dialect, names, .. } = &*self.layout;
+        let ColumnType { kind, basis } = self.types[column];
+        let name = &names[column];
+        let location = Location::new(file, line, Some(name));
+        if basis == Basis::Declared || kind == Kind::Text {
+            return (Error::data(cell::complain(cell, kind.noun(), dialect)).at(location), None);
+        }
+        let mut tally = Profile::default();
+        tally.add(cell, &self.layout, line, column);
+        let wider = match basis {
+            Basis::Unknown => tally.kind(false),
+            _ => kind.join(tally.kind(false)),
+        };
+        let fix = format!("read_csv(..., types => {{'{name}': '{}'}})", wider.sql_name());
+        let message = match wider {
+            Kind::Text => format!(
+                "{}. To keep the column as text, use {fix}",
+                cell::complain(cell, kind.noun(), dialect)
+            ),
+            _ => format!(
+                "{} is not {}, and earlier rows were already handed out as {}. Declare the type: {fix}",
+                excerpt(cell),
+                kind.noun(),
+                kind.sql_name()
+            ),
+        };
+        (Error::data(message).at(location), Some(Box::new((column, tally))))
+    }
+}

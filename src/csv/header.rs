@@ -1,0 +1,167 @@
+//! Finds where the table starts, and whether its first row is names.
+
+use std::ops::RangeInclusive;
+
+use super::cell::{bare, number};
+use super::profile::Look;
+use super::sniff::{SampleRow, mode};
+use super::{Delimiter, Dialect, Kind};
+use crate::error::{Error, Result, excerpt};
+use crate::tensor::Entry;
+
+const YEARS: RangeInclusive<f64> = 1800.0..=2200.0;
+/// Rows under a cell that are looked at to tell whether it is like them.
+const ROWS_COMPARED: usize = 32;
+
+pub(super) struct Guess {
+    pub header: bool,
+    pub sure: bool,
+}
+
+/// The position of the table's first row. Rows before it are titles.
+pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<usize> {
+    let look = |cell: &[u8]| Look::of(bare(cell), dialect);
+    // Counted from the end, so that on a tie the table outweighs its titles.
+    let usual_cells = mode(rows.iter().rev().map(|row| row.cells.len()));
+    let usual_filled = mode(rows.iter().rev().map(SampleRow::filled));
+    let is_remark = |row: &SampleRow| row.text.starts_with(b"# ") || row.text == b"#";
+    let fits = |row: &SampleRow| (usual_filled..=usual_cells).contains(&row.filled());
+    let Some(mut start) = rows.iter().position(fits) else {
+        return Ok(0);
+    };
+    // A remark of the right width is the header, as numpy writes it, unless names follow it.
+    let all_names = |row: &SampleRow| row.cells.iter().all(|cell| look(cell).is_text());
+    while is_remark(&rows[start])
+        && rows.get(start + 1).is_some_and(|next| is_remark(next) || all_names(next))
+    {
+        start += 1;
+    }
+    let (titles, first, body) = (&rows[..start], &rows[start], &rows[start + 1..]);
+    if titles.is_empty() || body.is_empty() || titles.iter().any(|row| look(row.cells[0]).is_number()) {
+        return Ok(0);
+    }
+    let lone_cells = titles.iter().all(|row| row.filled() == 1 || is_remark(row));
+    if find_header(first, body, dialect).is_ok_and(|guess| guess.header) {
+        // Over rows of text alone, a wide first row may be a header with a name missing.
+        let typed = body
+            .iter()
+            .flat_map(|row| &row.cells)
+            .any(|cell| !look(cell).is_text() && look(cell) != Look::Missing);
+        let one_name_short =
+            titles[0].cells.len() == first.cells.len() && titles[0].filled() + 1 == first.filled();
+        return Ok(if typed || lone_cells && !one_name_short { start } else { 0 });
+    }
+    if !lone_cells || titles.iter().any(|row| row.cells.len() == usual_cells && usual_cells == 2) {
+        return Ok(0);
+    }
+    let pairs = rows[start..].iter().all(|row| {
+        row.cells.len() <= 2 && row.cells.iter().all(|cell| look(cell) == Look::Is(Kind::Integer))
+    });
+    if pairs && dialect.delimiter == Delimiter::Byte(b',') && !is_remark(&titles[start - 1]) {
+        return Err(Error::data(format!(
+            "{} is either the name of one column with decimal commas, or a title above two \
+             columns. Use read_csv(..., decimal => ',') or read_csv(..., skip => {})",
+            excerpt(titles[start - 1].text),
+            first.line - 1
+        )));
+    }
+    Ok(start)
+}
+
+/// How the cells of a first row compare with the cells under them.
+#[derive(Default)]
+struct Comparison {
+    /// Text above numbers, dates or booleans.
+    names: usize,
+    /// Dates and booleans above their like.
+    alike: usize,
+    /// Numbers above numbers.
+    numbers: Vec<f64>,
+    /// Whether all of those numbers are years, and the cells under them are not.
+    years: bool,
+    /// Whether some of those numbers are integers above decimals alone.
+    whole_over_decimals: bool,
+}
+
+fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparison {
+    let value = |cell: &[u8]| match number::<f64>(bare(cell), dialect) {
+        Entry::Value(value) | Entry::Rounded(value) => Some(value),
+        _ => None,
+    };
+    let mut found = Comparison { years: true, ..Comparison::default() };
+    for (column, cell) in first.cells.iter().enumerate() {
+        let look = Look::of(bare(cell), dialect);
+        let under = || body.iter().take(ROWS_COMPARED).filter_map(|row| row.cells.get(column).copied());
+        let looks =
+            || under().map(|cell| Look::of(bare(cell), dialect)).filter(|look| *look != Look::Missing);
+        let is_typed = |look: Look| look != Look::Is(Kind::Text);
+        // Looking further only when the first cell is text keeps a wide, clean table quick.
+        let typed_under = looks().next().is_none_or(is_typed)
+            || 2 * looks().filter(|look| is_typed(*look)).count() >= looks().count();
+        match value(cell) {
+            _ if look == Look::Missing || !typed_under => {}
+            Some(number) => {
+                found.numbers.push(number);
+                let is_year = |number: f64| YEARS.contains(&number) && number.fract() == 0.0;
+                found.years = found.years && is_year(number) && !under().filter_map(value).all(is_year);
+                found.whole_over_decimals = found.whole_over_decimals
+                    || look == Look::Is(Kind::Integer)
+                        && looks().next().is_some()
+                        && looks().all(|look| look == Look::Is(Kind::Float));
+            }
+            None if is_typed(look) => found.alike += 1,
+            None => found.names += usize::from(looks().next().is_some() || body.is_empty()),
+        }
+    }
+    found
+}
+
+pub(super) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<Guess> {
+    let Comparison { names, alike, numbers, years, whole_over_decimals } = compare(first, body, dialect);
+    let guess = |header, sure| Ok(Guess { header, sure });
+    let ordered = numbers.is_sorted_by(|a, b| a < b) || numbers.is_sorted_by(|a, b| a > b);
+    let counts_from_zero =
+        numbers.len() > 1 && numbers.iter().zip(0..).all(|(number, at)| *number == f64::from(at));
+    let years = years && ordered && !numbers.is_empty();
+    let values = numbers.len() + alike;
+    if values == 0 {
+        return guess(true, true);
+    }
+    if body.is_empty() {
+        return guess(names > 0, names == 0);
+    }
+    if names > 0 {
+        if names >= values || ordered {
+            return guess(true, names > values || years || counts_from_zero || alike > numbers.len());
+        }
+        return Err(Error::data(format!(
+            "cannot tell whether {} is names or data: it mixes text and numbers above numbers. \
+             Use read_csv(..., header => true) or header => false",
+            excerpt(first.text)
+        )));
+    }
+    let unnamed_index = bare(first.cells[0]).is_empty();
+    if counts_from_zero && alike == 0 && numbers.len() + usize::from(unnamed_index) == first.filled() {
+        let sure = whole_over_decimals || unnamed_index || numbers.len() > 4;
+        // `0,1` above integers is a common first row of data.
+        return guess(sure || numbers.len() > 2, sure);
+    }
+    if is_position_list(first) {
+        return guess(true, true);
+    }
+    if years && alike == 0 {
+        return guess(numbers.len() > 1 || whole_over_decimals, numbers.len() > 1 && whole_over_decimals);
+    }
+    // Wavelengths and the like: a long, ordered first row, above rows that are not ordered.
+    let second_is_ordered = || {
+        let second = compare(&body[0], &body[1..], dialect).numbers;
+        second.is_sorted() || second.is_sorted_by(|a, b| a >= b)
+    };
+    guess(false, !ordered || numbers.len() < 8 || second_is_ordered())
+}
+
+/// `0,1,2` as pandas writes it, even where some columns hold text.
+fn is_position_list(row: &SampleRow) -> bool {
+    let cells = row.cells[..row.filled()].iter().map(|cell| bare(cell)).skip_while(|cell| cell.is_empty());
+    cells.clone().count() > 1 && cells.enumerate().all(|(at, cell)| cell == at.to_string().as_bytes())
+}

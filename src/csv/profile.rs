@@ -1,0 +1,264 @@
+//! Column types: what each cell looks like, and the type that a column's cells add up to.
+
+use arrow::datatypes::{DataType, TimeUnit};
+
+use super::cell::{self, bare};
+use super::index::Index;
+use super::simd::Kernels;
+use super::{Chunk, Dialect, Layout};
+use crate::error::{Location, Result, excerpt};
+use crate::tensor::{Entry, parse_integer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    Integer,
+    Float,
+    Boolean,
+    Date,
+    Timestamp,
+    /// A timestamp with digits past the microsecond. It reaches only from 1677 to 2262.
+    FineTimestamp,
+    Text,
+}
+
+impl Kind {
+    pub fn data_type(self) -> DataType {
+        match self {
+            Self::Integer => DataType::Int64,
+            Self::Float => DataType::Float64,
+            Self::Boolean => DataType::Boolean,
+            Self::Date => DataType::Date32,
+            Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
+            Self::FineTimestamp => DataType::Timestamp(TimeUnit::Nanosecond, None),
+            Self::Text => DataType::Utf8,
+        }
+    }
+
+    pub fn sql_name(self) -> &'static str {
+        match self {
+            Self::Integer => "BIGINT",
+            Self::Float => "DOUBLE",
+            Self::Boolean => "BOOLEAN",
+            Self::Date => "DATE",
+            Self::Timestamp => "TIMESTAMP",
+            Self::FineTimestamp => "TIMESTAMP_NS",
+            Self::Text => "VARCHAR",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name.trim().to_uppercase().as_str() {
+            "BIGINT" | "INT" | "INTEGER" | "SMALLINT" | "TINYINT" | "INT64" => Self::Integer,
+            "DOUBLE" | "FLOAT" | "REAL" | "DOUBLE PRECISION" | "FLOAT64" => Self::Float,
+            "BOOLEAN" | "BOOL" => Self::Boolean,
+            "DATE" => Self::Date,
+            "TIMESTAMP" | "DATETIME" => Self::Timestamp,
+            "TIMESTAMP_NS" => Self::FineTimestamp,
+            "VARCHAR" | "TEXT" | "STRING" => Self::Text,
+            _ => return None,
+        })
+    }
+
+    /// For "this cell is not ...".
+    pub(super) fn noun(self) -> &'static str {
+        match self {
+            Self::Integer => "an integer",
+            Self::Float => "a number",
+            Self::Boolean => "true or false",
+            Self::Date => "a date such as 2024-01-31",
+            Self::Timestamp | Self::FineTimestamp => "a time such as 2024-01-31 12:00:00",
+            Self::Text => "text",
+        }
+    }
+
+    /// The narrowest type that holds both.
+    pub(super) fn join(self, other: Self) -> Self {
+        use Kind::*;
+        match (self, other) {
+            _ if self == other => self,
+            (Integer | Float, Integer | Float) => Float,
+            (Date | Timestamp, Date | Timestamp) => Timestamp,
+            (Date | Timestamp | FineTimestamp, Date | Timestamp | FineTimestamp) => FineTimestamp,
+            _ => Text,
+        }
+    }
+}
+
+/// What one cell looks like.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Look {
+    Missing,
+    Is(Kind),
+    /// Past int64. As floats, two such ids could become one.
+    HugeInteger,
+    /// Text such as `1,234` or `12%`.
+    LikeNumber,
+    /// Text that `to_date` reads with this format.
+    LikeDate(&'static str),
+}
+
+impl Look {
+    pub fn of(cell: &[u8], dialect: &Dialect) -> Self {
+        if dialect.is_null(cell) {
+            Self::Missing
+        } else if let Some(integer) = parse_integer(cell) {
+            i64::try_from(integer).map_or(Self::HugeInteger, |_| Self::Is(Kind::Integer))
+        } else if cell.iter().all(u8::is_ascii_digit) {
+            Self::HugeInteger
+        } else if matches!(cell::number::<f64>(cell, dialect), Entry::Value(_) | Entry::Missing) {
+            Self::Is(Kind::Float)
+        } else if cell::boolean(cell).is_some() {
+            Self::Is(Kind::Boolean)
+        } else if cell::date(cell).is_some() {
+            Self::Is(Kind::Date)
+        } else if let Some(time) = cell::timestamp(cell) {
+            let fine = time.timestamp_subsec_nanos() % 1000 != 0 && time.timestamp_nanos_opt().is_some();
+            Self::Is(if fine { Kind::FineTimestamp } else { Kind::Timestamp })
+        } else {
+            super::lookalike::resemblance(cell)
+        }
+    }
+
+    pub fn is_number(self) -> bool {
+        matches!(self, Self::Is(Kind::Integer | Kind::Float) | Self::HugeInteger)
+    }
+
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Is(Kind::Text) | Self::LikeNumber | Self::LikeDate(_))
+    }
+}
+
+/// Why a text column may not be meant as text.
+#[derive(Clone, Debug)]
+pub(crate) enum Caveat {
+    /// It is mostly numbers. This is the first cell that is not one, and what to do about it.
+    Numbers(Location, String),
+    /// It is mostly dates, such as this one, which the format reads.
+    Dates { example: String, format: String },
+}
+
+/// A tally of one column's cells.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Profile {
+    empty: u64,
+    /// Cells such as `NA`, which a text column keeps as text.
+    spelled_missing: u64,
+    present: u64,
+    /// For numbers, booleans and times: how many cells, and the type that holds them.
+    families: [(u64, Option<Kind>); 3],
+    huge: u64,
+    like_numbers: u64,
+    like_dates: u64,
+    first_non_number: Option<Box<(Location, String)>>,
+    date_spelling: Option<Box<(String, &'static str)>>,
+}
+
+impl Profile {
+    pub(crate) fn add(&mut self, cell: &[u8], layout: &Layout, line: u64, column: usize) {
+        let look = Look::of(cell, &layout.dialect);
+        let mut count = |family: usize, kind: Kind| {
+            let (cells, widest) = &mut self.families[family];
+            (*cells, *widest) = (*cells + 1, Some(widest.map_or(kind, |widest| widest.join(kind))));
+        };
+        match look {
+            Look::Missing if cell.is_empty() => return self.empty += 1,
+            Look::Missing => return self.spelled_missing += 1,
+            Look::Is(kind @ (Kind::Integer | Kind::Float)) => count(0, kind),
+            Look::Is(Kind::Boolean) => count(1, Kind::Boolean),
+            Look::Is(Kind::Text) => {}
+            Look::Is(time) => count(2, time),
+            Look::HugeInteger => {
+                count(0, Kind::Integer);
+                self.huge += 1;
+            }
+            Look::LikeNumber => self.like_numbers += 1,
+            Look::LikeDate(format) => {
+                self.like_dates += 1;
+                // Until a day past the 12th shows up, month-first is only a guess.
+                let settles = |known: &str| known.starts_with("%m") && format.starts_with("%d");
+                if self.date_spelling.as_ref().is_none_or(|known| settles(known.1)) {
+                    self.date_spelling = Some(Box::new((excerpt(cell), format)));
+                }
+            }
+        }
+        self.present += 1;
+        if !matches!(look, Look::Is(Kind::Integer | Kind::Float)) && self.first_non_number.is_none() {
+            let location = Location::new(&layout.file, line, Some(&layout.names[column]));
+            let complaint = match look {
+                Look::HugeInteger => format!(
+                    "{} is too large for BIGINT. To round it, use read_csv(..., types => {{'{}': 'DOUBLE'}})",
+                    excerpt(cell),
+                    layout.names[column]
+                ),
+                _ => cell::complain(cell, "a number", &layout.dialect),
+            };
+            self.first_non_number = Some(Box::new((location, complaint)));
+        }
+    }
+
+    /// Adds the tally of later cells.
+    pub fn merge(&mut self, later: Self) {
+        self.empty += later.empty;
+        self.spelled_missing += later.spelled_missing;
+        self.present += later.present;
+        self.huge += later.huge;
+        self.like_numbers += later.like_numbers;
+        self.like_dates += later.like_dates;
+        for ((cells, widest), (more, kind)) in self.families.iter_mut().zip(later.families) {
+            *cells += more;
+            *widest = widest.iter().copied().chain(kind).reduce(Kind::join);
+        }
+        self.first_non_number = self.first_non_number.take().or(later.first_non_number);
+        self.date_spelling = self.date_spelling.take().or(later.date_spelling);
+    }
+
+    pub fn missing(&self) -> u64 {
+        self.empty + if self.kind(false) == Kind::Text { 0 } else { self.spelled_missing }
+    }
+
+    /// Whether every cell so far was missing.
+    pub fn is_blank(&self) -> bool {
+        self.present == 0
+    }
+
+    /// With `skip_bad_rows`, a minority of odd cells does not make a column text: their rows go.
+    pub fn kind(&self, skip_bad_rows: bool) -> Kind {
+        let needed = if skip_bad_rows { self.present.div_ceil(2) } else { self.present };
+        let family = self.families.iter().find(|(cells, _)| *cells >= needed);
+        match family.map(|(_, kind)| kind.unwrap_or(Kind::Float)) {
+            Some(Kind::Integer) if self.huge > 0 => Kind::Text,
+            kind => kind.unwrap_or(Kind::Text),
+        }
+    }
+
+    /// For a column whose kind is text.
+    pub fn caveat(&self) -> Option<Caveat> {
+        let mostly = |cells: u64| 2 * cells >= self.present;
+        if mostly(self.families[0].0 + self.like_numbers) {
+            let (location, complaint) = self.first_non_number.as_deref()?.clone();
+            return Some(Caveat::Numbers(location, complaint));
+        }
+        let (example, format) = self.date_spelling.as_deref()?.clone();
+        let format = format.to_owned();
+        mostly(self.families[2].0 + self.like_dates).then_some(Caveat::Dates { example, format })
+    }
+}
+
+/// Tallies every column of a chunk, and counts its rows. Rows of the wrong shape are an error
+/// only if `strict`: a sample leaves them for the scan to report.
+pub(crate) fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Result<(Vec<Profile>, u64)> {
+    let mut profiles = vec![Profile::default(); layout.names.len()];
+    let mut index = Index::new(chunk, layout.dialect.delimiter, Kernels::best());
+    let lenient = (!strict).then(|| Layout { skip_bad_rows: true, ..layout.clone() });
+    let mut rows = 0;
+    while index.step() {
+        lenient.as_ref().unwrap_or(layout).sift(&mut index, &mut Vec::new())?;
+        rows += index.rows.len() as u64;
+        for row in &index.rows {
+            for (column, (profile, cell)) in profiles.iter_mut().zip(index.cells(row)).enumerate() {
+                profile.add(bare(cell), layout, row.line, column);
+            }
+        }
+    }
+    Ok((profiles, rows))
+}

@@ -1,0 +1,127 @@
+//! Tells the table's rows from the other lines of a file.
+
+use super::cell::{bare, is_runaway, unquote};
+use super::index::{Index, Row};
+use super::{Dialect, MOST_COLUMNS};
+use crate::error::{Error, Location, Result, counted, excerpt};
+
+/// What has been found out about one file.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub file: String,
+    pub dialect: Dialect,
+    /// Title and header lines.
+    pub lines_before_data: u64,
+    pub names: Vec<String>,
+    pub has_header: bool,
+    /// The header's cells, if a row that repeats them could not be data.
+    pub(super) repeatable_header: Option<Vec<Vec<u8>>>,
+    pub skip_bad_rows: bool,
+    /// Guesses that the user should hear of.
+    pub doubts: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Reason {
+    RepeatedHeader,
+    OnlySeparators,
+    /// The cause, for `on_bad_row => 'skip'`.
+    Bad(String),
+}
+
+/// A line that is left out, and is worth a word to the user.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Dropped {
+    pub line: u64,
+    pub reason: Reason,
+}
+
+impl Layout {
+    /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
+    pub(super) fn sift(&self, index: &mut Index, dropped: &mut Vec<Dropped>) -> Result<()> {
+        let mut kept = 0;
+        for at in 0..index.rows.len() {
+            let row = index.rows[at];
+            let line = index.line(&row);
+            if Some(line[0]) == self.dialect.comment {
+                continue;
+            }
+            let reason = if index.cells(&row).all(|cell| bare(cell).is_empty()) {
+                match row.cells {
+                    // `""` is how a table of one column writes a missing value.
+                    1 if self.names.len() == 1 && line.contains(&b'"') => None,
+                    1 => continue,
+                    _ => Some(Reason::OnlySeparators),
+                }
+            } else if self.repeats_header(index, &row) {
+                Some(Reason::RepeatedHeader)
+            } else {
+                self.check_shape(index, &row)?.map(Reason::Bad)
+            };
+            match reason {
+                Some(reason) => dropped.push(Dropped { line: row.line, reason }),
+                None => {
+                    index.rows[kept] = row;
+                    kept += 1;
+                }
+            }
+        }
+        index.rows.truncate(kept);
+        Ok(())
+    }
+
+    #[inline]
+    fn repeats_header(&self, index: &Index, row: &Row) -> bool {
+        self.repeatable_header.as_ref().is_some_and(|header| {
+            // Files joined with `cat` bring their byte-order marks along.
+            let cells = index.cells(row).map(|cell| cell.strip_prefix(b"\xef\xbb\xbf").unwrap_or(cell));
+            row.cells >= header.len()
+                && cells.zip(header).all(|(cell, name)| unquote(cell).trim_ascii() == name)
+        })
+    }
+
+    /// Returns why the row is skipped, if it is.
+    #[inline]
+    fn check_shape(&self, index: &Index, row: &Row) -> Result<Option<String>> {
+        let width = self.names.len();
+        if row.cells == width && row.line == row.last_line {
+            return Ok(None);
+        }
+        let at =
+            |column: usize| Location::new(&self.file, row.line, self.names.get(column).map(String::as_str));
+        if row.cells > MOST_COLUMNS {
+            return Err(too_many_columns().at(at(width)));
+        }
+        let runaway = (row.line != row.last_line).then(|| index.cells(row).position(is_runaway));
+        if let Some(column) = runaway.flatten() {
+            let cell = excerpt(index.cell(row, column));
+            let last = row.last_line;
+            let message = format!(
+                "the quote that opens {cell} runs on to line {last}, and is probably never \
+                 closed. Close it or remove it"
+            );
+            return Err(Error::data(message).at(at(column)));
+        }
+        let extra = || (width..row.cells).all(|column| bare(index.cell(row, column)).is_empty());
+        if row.cells >= width && extra() {
+            return Ok(None);
+        }
+        let cause = format!(
+            "expected {} but found {} in {}",
+            counted(width as u64, "cell"),
+            row.cells,
+            excerpt(index.line(row))
+        );
+        match self.skip_bad_rows {
+            true => Ok(Some(cause)),
+            false => Err(Error::data(format!(
+                "{cause}. Correct the row, or drop such rows with read_csv(..., on_bad_row => 'skip')"
+            ))
+            .at(at(row.cells))),
+        }
+    }
+}
+
+pub(super) fn too_many_columns() -> Error {
+    Error::data(format!("the row has more than the limit of {MOST_COLUMNS} columns"))
+}

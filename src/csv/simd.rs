@@ -1,0 +1,122 @@
+//! The operations that have a vector form, their portable twins, and the choice between them.
+
+#[cfg(target_arch = "x86_64")]
+use super::avx2::Avx2;
+
+/// Where the special bytes are in a block of 64: bit `i` stands for byte `i`.
+#[derive(Clone, Copy)]
+pub(super) struct Masks {
+    pub delimiter: u64,
+    pub line_end: u64,
+    pub quote: u64,
+}
+
+/// Cells of one text. Cell `i` lies strictly between offsets `before[i]` and `after[i]`.
+#[derive(Clone, Copy)]
+pub(super) struct Cells<'a> {
+    pub text: &'a [u8],
+    pub before: &'a [u32],
+    pub after: &'a [u32],
+}
+
+pub(super) trait Simd: Copy {
+    fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
+
+    /// Writes `base` plus the position of each set bit to the front of `out`. The rest is scratch.
+    fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]);
+}
+
+/// A loop over text, compiled once for each instruction set.
+pub(super) trait Pass {
+    type Output;
+
+    /// Implementations are `#[inline(always)]`, so that they take on the caller's CPU features.
+    fn run(self, simd: impl Simd) -> Self::Output;
+}
+
+#[derive(Clone, Copy)]
+struct Portable;
+
+impl Simd for Portable {
+    #[inline(always)]
+    fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks {
+        let either = |[one, other]: [u8; 2]| {
+            let hits = block.map(|byte| u8::from(byte == one || byte == other));
+            // The product gathers the low bit of each byte into the top byte.
+            let gather = |word: &[u8; 8]| u64::from_le_bytes(*word).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+            (hits.as_chunks().0.iter().rev()).fold(0, |mask, word| mask << 8 | gather(word))
+        };
+        Masks { delimiter: either(delimiters), line_end: either(*b"\r\n"), quote: either([b'"'; 2]) }
+    }
+
+    #[inline(always)]
+    fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]) {
+        for (slot, bit) in out.iter_mut().zip(set_bits(bits)) {
+            *slot = base + bit as u32;
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kernels {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+}
+
+impl Kernels {
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = Avx2::detect() {
+            return Self::Avx2(avx2);
+        }
+        Self::Portable
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+        }
+    }
+
+    pub fn run<P: Pass>(self, pass: P) -> P::Output {
+        match self {
+            Self::Portable => pass.run(Portable),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(avx2) => avx2.run(pass),
+        }
+    }
+
+    /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.
+    /// Integers that float32 may not hold are declined too.
+    pub fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
+        let done = match self {
+            Self::Portable => 0,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(avx2) => avx2.parse_f32(cells, point, out, declined),
+        };
+        declined.extend(done as u32..out.len() as u32);
+    }
+
+    /// The same for float64. With no `point`, it takes only integers.
+    pub fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
+        let done = match self {
+            Self::Portable => 0,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(avx2) => avx2.parse_f64(cells, point, out, declined),
+        };
+        declined.extend(done as u32..out.len() as u32);
+    }
+}

@@ -1,0 +1,179 @@
+//! Works out a file's layout and column types from its first rows.
+
+use std::io::Read;
+
+use super::cell::{bare, unquote};
+use super::delimiter::{find_decimal_mark, find_delimiter};
+use super::header::{find_header, find_table_start};
+use super::index::Index;
+use super::profile::Look;
+use super::rows::too_many_columns;
+use super::simd::Kernels;
+use super::{
+    Chunk, Cut, Delimiter, Dialect, Layout, MOST_COLUMNS, NOT_UTF8, Options, Profile, Splitter, profile_chunk,
+};
+use crate::error::{Error, Location, Result, counted, excerpt};
+use crate::names::distinct_names;
+
+/// Rows that the layout is judged on. Types are judged on the whole sample.
+const LAYOUT_ROWS: usize = 128;
+
+/// A row of the sample, with its cells as they are written.
+pub(super) struct SampleRow<'a> {
+    pub cells: Vec<&'a [u8]>,
+    pub text: &'a [u8],
+    pub line: u64,
+    last_line: u64,
+}
+
+impl SampleRow<'_> {
+    /// Cells up to the last one that is not empty.
+    pub fn filled(&self) -> usize {
+        self.cells.iter().rposition(|cell| !bare(cell).is_empty()).map_or(0, |last| last + 1)
+    }
+}
+
+/// The first rows that hold anything but separators and comments.
+pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
+    let mut index = Index::new(chunk, dialect.delimiter, Kernels::best());
+    let mut rows = Vec::new();
+    while rows.len() < most && index.step() {
+        let sampled = index.rows.iter().map(|row| SampleRow {
+            cells: index.cells(row).collect(),
+            text: index.line(row),
+            line: row.line,
+            last_line: row.last_line,
+        });
+        let is_content = |row: &SampleRow| {
+            row.cells.len() > MOST_COLUMNS || row.filled() > 0 && Some(row.text[0]) != dialect.comment
+        };
+        rows.extend(sampled.filter(is_content).take(most - rows.len()));
+    }
+    rows
+}
+
+/// The most common value; of several, the one that comes first.
+pub(super) fn mode(values: impl Iterator<Item = usize>) -> usize {
+    let values: Vec<usize> = values.collect();
+    let count = |value: &&usize| values.iter().filter(|other| other == value).count();
+    values.iter().rev().max_by_key(count).copied().unwrap_or(0)
+}
+
+/// Opens the file's text from its start.
+pub(crate) type Open<'a> = &'a dyn Fn() -> Result<Box<dyn Read + Send>>;
+
+/// The first chunk after `skip` lines that has a row in it.
+fn first_chunk(open: Open, file: &str, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
+    // However wide the rows are, a few of them are needed.
+    let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(8) };
+    let mut splitter = Splitter::new(open()?, file, dialect, cut);
+    splitter.skip_lines(skip)?;
+    while let Some(chunk) = splitter.next_chunk()? {
+        if !sample_rows(&chunk, dialect, 1).is_empty() {
+            return Ok(Some(chunk));
+        }
+    }
+    Ok(None)
+}
+
+/// Returns `None` for a file with no rows and no header.
+pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
+    let mut dialect =
+        Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
+    let mut skip = options.skip.unwrap_or(0);
+    let Some(lines) = first_chunk(open, file, &dialect, skip, 32 << 10)? else {
+        return Ok(None);
+    };
+    let first = sample_rows(&lines, &dialect, 1).remove(0);
+    if first.text.contains(&0) {
+        let message = format!("{} {NOT_UTF8}", excerpt(first.text));
+        return Err(Error::data(message).at(Location::new(file, first.line, None)));
+    }
+    let announced = match first.text.trim_ascii_start() {
+        [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte] | [b'"', b's', b'e', b'p', b'=', byte, b'"'] => {
+            skip = first.line;
+            Some(Delimiter::Byte(*byte))
+        }
+        _ => None,
+    };
+    dialect.delimiter = (options.delimiter.or(announced)).unwrap_or_else(|| find_delimiter(&lines, options));
+
+    let Some(sample) = first_chunk(open, file, &dialect, skip, 1 << 20)? else {
+        return Ok(None);
+    };
+    let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
+    let layout = lay_out(&rows, file, dialect, options)?;
+    let data = first_chunk(open, file, &layout.dialect, layout.lines_before_data, 1 << 20)?;
+    let profiles = match data {
+        Some(data) => profile_chunk(&data, &layout, false)?.0,
+        None => vec![Profile::default(); layout.names.len()],
+    };
+    Ok(Some((layout, profiles)))
+}
+
+fn lay_out(rows: &[SampleRow], file: &str, mut dialect: Dialect, options: &Options) -> Result<Layout> {
+    let at = |row: &SampleRow| Location::new(file, row.line, None);
+    if let Some(row) = rows.iter().find(|row| row.cells.len() > MOST_COLUMNS) {
+        return Err(too_many_columns().at(at(row)));
+    }
+    dialect.decimal = options.decimal.unwrap_or_else(|| find_decimal_mark(rows, dialect.delimiter));
+
+    let mut doubts = Vec::new();
+    let start = match options.skip {
+        Some(_) => 0,
+        None => find_table_start(rows, &dialect).map_err(|error| error.at(at(&rows[0])))?,
+    };
+    let (first, body) = (&rows[start], &rows[start + 1..]);
+    if start > 0 {
+        doubts.push(format!(
+            "{file}: took the {} above line {} as a title, starting with {}. To choose where the \
+             table starts, use read_csv(..., skip => {})",
+            counted(start as u64, "row"),
+            first.line,
+            excerpt(rows[0].text),
+            first.line - 1
+        ));
+    }
+    let has_header = match options.header {
+        Some(has_header) => has_header,
+        None => {
+            let guess = find_header(first, body, &dialect).map_err(|error| error.at(at(first)))?;
+            if !guess.sure {
+                let (taken, other) = if guess.header { ("names", "data") } else { ("data", "names") };
+                doubts.push(format!(
+                    "{}: took {} as {taken}. If it is {other}, use read_csv(..., header => {})",
+                    at(first),
+                    excerpt(first.text),
+                    !guess.header
+                ));
+            }
+            guess.header
+        }
+    };
+
+    // Trailing separators make columns with no name and no values.
+    let used = body.iter().map(SampleRow::filled).filter(|filled| *filled <= first.cells.len());
+    let width = used.fold(first.filled(), usize::max);
+    let mut header = vec![Vec::new(); width];
+    if has_header {
+        header = first.cells[..width].iter().map(|cell| unquote(cell).trim_ascii().to_vec()).collect();
+    }
+    let names = header.iter().map(|name| {
+        std::str::from_utf8(name)
+            .map_err(|_| Error::data(format!("{} {NOT_UTF8}", excerpt(name))).at(at(first)))
+    });
+    let is_name = |cell: &[u8]| Look::of(cell, &dialect).is_text();
+    // In one column of text, a cell that equals the name is as likely to be data.
+    let repeatable = header.iter().any(|name| is_name(name))
+        && (width > 1 || body.iter().any(|row| Look::of(bare(row.cells[0]), &dialect).is_number()));
+    Ok(Layout {
+        file: file.to_owned(),
+        lines_before_data: if has_header { first.last_line } else { first.line - 1 },
+        names: distinct_names(&names.collect::<Result<Vec<_>>>()?),
+        has_header,
+        repeatable_header: repeatable.then_some(header),
+        skip_bad_rows: options.skip_bad_rows,
+        dialect,
+        doubts,
+    })
+}

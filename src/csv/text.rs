@@ -1,0 +1,91 @@
+//! A buffer of text with a margin on each side, so that kernels can load whole vectors.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+/// Offsets count from the start of the front margin, which is made of line ends.
+pub(super) const MARGIN: usize = 64;
+
+/// Larger buffers come from rare long rows, and are not worth keeping.
+const LARGEST_SPARE: usize = 16 << 20;
+
+/// Buffers that finished chunks have given back.
+pub(super) type Spares = Arc<Mutex<Vec<Vec<u8>>>>;
+
+pub(super) struct Text {
+    /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
+    bytes: Vec<u8>,
+    end: usize,
+    spares: Spares,
+}
+
+impl Text {
+    pub fn new(spares: &Spares) -> Self {
+        let spare = spares.lock().pop();
+        Self { bytes: spare.unwrap_or_else(|| vec![b'\n'; 2 * MARGIN]), end: MARGIN, spares: spares.clone() }
+    }
+
+    /// The text with both margins.
+    #[inline]
+    pub fn padded(&self) -> &[u8] {
+        &self.bytes[..self.end + MARGIN]
+    }
+
+    pub fn content(&self) -> &[u8] {
+        &self.bytes[MARGIN..self.end]
+    }
+
+    pub fn content_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[MARGIN..self.end]
+    }
+
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
+    fn room(&mut self, bytes: usize) -> &mut [u8] {
+        let needed = self.end + bytes + MARGIN;
+        if self.bytes.len() < needed {
+            self.bytes.resize(needed, 0);
+        }
+        &mut self.bytes[self.end..][..bytes]
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) {
+        self.room(bytes.len()).copy_from_slice(bytes);
+        self.end += bytes.len();
+    }
+
+    /// Appends up to `most` bytes, and returns how many. Zero means that the input has ended.
+    pub fn read_from(&mut self, input: &mut dyn Read, most: usize) -> io::Result<usize> {
+        loop {
+            match input.read(self.room(most)) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+                Ok(read) => {
+                    self.end += read;
+                    return Ok(read);
+                }
+            }
+        }
+    }
+
+    /// Moves everything from offset `at` into a new buffer.
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let mut rest = Self::new(&self.spares);
+        rest.append(&self.bytes[at..self.end]);
+        self.end = at;
+        rest
+    }
+}
+
+impl Drop for Text {
+    fn drop(&mut self) {
+        if self.bytes.len() <= LARGEST_SPARE {
+            self.spares.lock().push(std::mem::take(&mut self.bytes));
+        }
+    }
+}

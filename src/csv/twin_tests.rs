@@ -1,0 +1,210 @@
+//! The fast path against its slow twins: csv-core for cells, and `str::parse` for numbers.
+
+use std::io::{Cursor, Read};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::cell::unquote;
+use super::index::Index;
+use super::numbers::{Numbers, Parse, Selection};
+use super::simd::Kernels;
+use super::*;
+use crate::memory::Pool;
+use crate::tensor::{Element, Packing, RowNote, elements_of};
+
+fn config(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1623), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+fn all_kernels() -> [Kernels; 2] {
+    [Kernels::Portable, Kernels::best()]
+}
+
+/// Gives a few bytes at a time, so that reads end everywhere.
+struct Trickle(Cursor<Vec<u8>>, usize);
+
+impl Read for Trickle {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let most = self.1.min(buffer.len());
+        self.0.read(&mut buffer[..most])
+    }
+}
+
+fn chunks(text: &[u8], bytes: usize, kernels: Kernels) -> crate::Result<Vec<Chunk>> {
+    let input = Box::new(Trickle(Cursor::new(text.to_vec()), bytes + 7));
+    let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
+    let mut splitter = Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut);
+    splitter.kernels = kernels;
+    std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
+}
+
+fn fast_rows(text: &[u8], bytes: usize, kernels: Kernels) -> Option<Vec<Vec<Vec<u8>>>> {
+    let mut rows = Vec::new();
+    for chunk in chunks(text, bytes, kernels).ok()? {
+        let mut index = Index::new(&chunk, Delimiter::Byte(b','), kernels);
+        let before = rows.len();
+        while index.step() {
+            rows.extend(index.rows.iter().map(|row| index.cells(row).map(|cell| unquote(cell).to_vec()).collect()));
+        }
+        assert_eq!(rows.len() - before, chunk.rows);
+    }
+    Some(rows)
+}
+
+/// `None` if the text ends inside quotes.
+fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
+    use csv_core::ReadFieldResult::*;
+    let text = [text, b"\n"].concat();
+    let (mut reader, mut rest) = (csv_core::Reader::new(), &text[..]);
+    let (mut rows, mut row, mut cell) = (Vec::new(), Vec::new(), vec![0; text.len()]);
+    while !rest.is_empty() {
+        let (result, read, written) = reader.read_field(rest, &mut cell);
+        rest = &rest[read..];
+        match result {
+            Field { record_end } => {
+                row.push(cell[..written].to_vec());
+                rows.extend(record_end.then(|| std::mem::take(&mut row)));
+            }
+            _ if written > 0 => return None,
+            _ => {}
+        }
+    }
+    Some(rows)
+}
+
+/// Parses `cells` as rows of `width` into a tensor, with `None` for a cell's row if it has a fault.
+fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec<Option<Vec<T>>> {
+    let text: String = cells.chunks_exact(width).map(|row| format!("x,{}\n", row.join(","))).collect();
+    let layout = Layout {
+        file: "test".into(),
+        dialect: Dialect::new(Delimiter::Byte(b',')),
+        lines_before_data: 0,
+        names: vec![String::new(); width + 1],
+        has_header: false,
+        repeatable_header: None,
+        skip_bad_rows: false,
+        doubts: Vec::new(),
+    };
+    let types = vec![ColumnType { kind: Kind::Float, basis: Basis::Sampled }; width + 1];
+    let wanted = Wanted::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
+    let mut decoder = Decoder::new(Arc::new(layout), types, vec![wanted]);
+    decoder.kernels = kernels;
+    let mut rows = Vec::new();
+    for chunk in chunks(text.as_bytes(), 3000, kernels).unwrap() {
+        let decoded = decoder.decode(&chunk, &Pool::default()).map_err(|failure| failure.0).unwrap();
+        let packed = decoded.arrays[0].as_struct();
+        let values = elements_of(packed.column(0)).as_primitive::<T::Arrow>().values();
+        let notes = packed.column(1).as_binary::<i32>();
+        let is_sound = |row| notes.is_null(row) || RowNote::from_bytes(notes.value(row)).fault.is_none();
+        rows.extend(values.chunks(width).zip(0..).map(|(values, row)| is_sound(row).then(|| values.to_vec())));
+    }
+    rows
+}
+
+fn check_floats<T: Element + FromStr>(cells: &[String], width: usize) {
+    let bits = |row: Vec<T>| row.into_iter().map(|value| value.to_f64().to_bits()).collect::<Vec<_>>();
+    let slow = |cell: &String| match cell.trim_matches('"') {
+        "" => T::NAN,
+        text => text.parse().ok().filter(|value: &T| value.to_f64().is_finite()),
+    };
+    let expected: Vec<_> = cells.chunks_exact(width).map(|row| row.iter().map(slow).collect::<Option<_>>().map(bits)).collect();
+    for kernels in all_kernels() {
+        let found: Vec<_> = parse_as::<T>(cells, width, kernels).into_iter().map(|row| row.map(bits)).collect();
+        for ((found, expected), row) in found.iter().zip(&expected).zip(cells.chunks(width)) {
+            assert_eq!(found, expected, "{row:?} with {kernels:?}");
+        }
+        assert_eq!(found.len(), expected.len());
+    }
+}
+
+/// Exactly halfway between two float32s, cut off after some digits: where a second rounding shows.
+fn near_halfway() -> impl Strategy<Value = String> {
+    (1e-3f32..1e7, 6..28usize).prop_map(|(low, length)| {
+        let exact = format!("{:.40}", (f64::from(low) + f64::from(low.next_up())) / 2.0);
+        exact[..length].to_owned()
+    })
+}
+
+/// Cells of one kind, since a kernel is kept for as long as it fits, with a few of any kind.
+fn number_cells() -> impl Strategy<Value = Vec<String>> {
+    let pattern = |pattern: &str| proptest::string::string_regex(pattern).unwrap().boxed();
+    let kinds = vec![
+        pattern("[0-9]{1,8}"),
+        pattern("-?[0-9]{1,4}\\.[0-9]{0,3}"),
+        pattern("-?[0-9]{0,8}\\.?[0-9]{1,8}"),
+        pattern("-?[0-9]{1,3}\\.[0-9]{10,22}"),
+        pattern("[-+]?[0-9]{1,26}"),
+        pattern("-?[0-9]\\.[0-9]{1,17}[eE][-+]?[0-9]{1,2}"),
+        pattern("\"-?[0-9]{0,9}(\\.[0-9]{1,9})?\""),
+        pattern("[-0-9.:/]{0,26}"),
+        pattern("1677721[4-9]|900719925474099[1-4]"),
+        near_halfway().boxed(),
+    ];
+    let any = proptest::strategy::Union::new(kinds.clone()).boxed();
+    prop::sample::select(kinds).prop_flat_map(move |kind| prop::collection::vec(prop_oneof![40 => kind, 1 => any.clone()], 0..300))
+}
+
+proptest! {
+    #![proptest_config(config(1500))]
+
+    #[test]
+    fn cells_match_csv_core(
+        text in prop_oneof!["[a1,\"\r\n]{0,300}", "(([a1]{0,90}|\"([a,\n\r]|\"\"){0,90}\")(,|\n|\r\n)){0,12}"],
+        bytes in 1..200usize,
+    ) {
+        for kernels in all_kernels() {
+            prop_assert_eq!(fast_rows(text.as_bytes(), bytes, kernels), slow_rows(text.as_bytes()));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(400))]
+
+    #[test]
+    fn floats_match_str_parse_bit_for_bit(cells in number_cells(), width in prop_oneof![Just(1), 1..20usize]) {
+        check_floats::<f32>(&cells, width);
+        check_floats::<f64>(&cells, width);
+    }
+
+    #[test]
+    fn other_dtypes_are_the_same_on_every_kernel(cells in number_cells()) {
+        fn same<T: Element>(cells: &[String]) -> Vec<Option<Vec<T>>> {
+            let [slow, fast] = all_kernels().map(|kernels| parse_as::<T>(cells, 1, kernels));
+            assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
+            fast
+        }
+        same::<half::f16>(&cells);
+        same::<u8>(&cells);
+        same::<i32>(&cells);
+        for (found, cell) in same::<i64>(&cells).into_iter().zip(&cells) {
+            if let Ok(expected) = cell.parse::<i64>() {
+                prop_assert_eq!(found, Some(vec![expected]));
+            }
+        }
+    }
+}
+
+/// Without this, the tests above would pass with kernels that decline everything.
+#[test]
+fn vector_kernels_take_ordinary_numbers_themselves() {
+    fn declined<T: Parse>(cell: &str) -> usize {
+        let text = format!("{}\n", [cell; 64].join(","));
+        let chunk = chunks(text.as_bytes(), usize::MAX / 2, Kernels::best()).unwrap().remove(0);
+        let mut index = Index::new(&chunk, Delimiter::Byte(b','), Kernels::best());
+        index.step();
+        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), Kernels::best());
+        numbers.parse(&index, &Selection::new((0..64).collect()), &mut [T::default(); 64]);
+        numbers.declined.len()
+    }
+    let expected = if matches!(Kernels::best(), Kernels::Portable) { 64 } else { 0 };
+    for cell in ["7", "123456", "-123.4567", "\"42\"", " 42", "12345.678901", "-0.0012345678901234567"] {
+        assert_eq!(declined::<f32>(cell), expected, "{cell}");
+    }
+    assert_eq!(declined::<f64>("-12345.678901"), expected);
+    assert_eq!(declined::<i64>("-123456789012"), expected);
+}

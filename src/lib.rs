@@ -1,0 +1,49 @@
+//! SQL over wide CSV files, straight into libtorch tensors.
+//!
+//! A [`Session`] plans SQL into a [`Query`]. A query gives Arrow batches, a Parquet file, or a
+//! [`Loader`] for a training loop.
+//!
+//! ```no_run
+//! # fn main() -> colfeed::Result<()> {
+//! use colfeed::{Session, Shuffle};
+//!
+//! let sql = "SELECT tensor(Col4 .. Col1620 EXCLUDE (Col29)) AS features, Col29 AS label FROM data";
+//! let query = Session::new().table("data", "dataset.csv").sql(sql)?;
+//! let mut loader = query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).build()?;
+//! for batch in loader.epoch() {
+//!     println!("{:?}", batch?["features"]);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+
+mod csv;
+mod error;
+mod export;
+mod loader;
+mod memory;
+mod names;
+mod query;
+mod run;
+mod scan;
+mod session;
+mod sql;
+mod tensor;
+#[cfg(feature = "torch")]
+mod torch;
+
+pub use arrow;
+#[cfg(feature = "torch")]
+pub use tch;
+
+pub use error::{Error, ErrorKind, Location, Result};
+pub use export::Export;
+pub use loader::{Column, Device, Epoch, Loader, LoaderBuilder, Shuffle, Stats, Transfer};
+pub use query::{Batches, Query, QueryStream};
+pub use scan::Inspection;
+pub use session::Session;
+pub use tensor::Dtype;
+#[cfg(feature = "torch")]
+pub use torch::Batch;

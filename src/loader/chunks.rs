@@ -1,0 +1,99 @@
+//! Puts a batch together from parsed rows, copying each row at most once.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
+use arrow::buffer::Buffer;
+use arrow::compute::{cast, interleave};
+
+use crate::error::Result;
+use crate::memory::Pool;
+use crate::tensor::{TensorType, elements_of};
+
+/// Consecutive rows.
+pub(super) struct Chunk {
+    pub rows: Range<u64>,
+    pub batch: RecordBatch,
+    /// The bytes of each numeric column.
+    bytes: Vec<Option<Buffer>>,
+}
+
+impl Chunk {
+    pub fn new(first_row: u64, batch: RecordBatch) -> Self {
+        let bytes = batch
+            .columns()
+            .iter()
+            .map(|column| TensorType::of_any_rank(column.data_type()).map(|_| bytes_of(column)));
+        Self { rows: first_row..first_row + batch.num_rows() as u64, bytes: bytes.collect(), batch }
+    }
+
+    /// The rows with no copy, if that leaves the batch as the only one to refer to its numbers.
+    pub fn lend(&self, rows: Range<u64>, pool: &Pool) -> Option<RecordBatch> {
+        let numeric = || self.bytes.iter().flatten();
+        let mut spans: Vec<_> = numeric().map(|bytes| bytes.as_ptr_range()).collect();
+        spans.sort_unstable_by_key(|span| span.start);
+        let apart = spans.windows(2).all(|pair| pair[0].end <= pair[1].start);
+        let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
+        (inside && apart && numeric().all(|bytes| pool.lease_of(bytes).is_some())).then(|| {
+            self.batch.slice((rows.start - self.rows.start) as usize, (rows.end - rows.start) as usize)
+        })
+    }
+}
+
+/// The elements of a numeric column.
+pub(crate) fn bytes_of(column: &ArrayRef) -> Buffer {
+    let data = elements_of(column).to_data();
+    let size = data.data_type().primitive_width().expect("a numeric type");
+    data.buffers()[0].slice_with_length(data.offset() * size, data.len() * size)
+}
+
+/// Copies `rows` out of `chunks`, which are consecutive and hold them all.
+pub(super) fn gather(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Pool) -> Result<RecordBatch> {
+    let locate = |row: &u64| {
+        let at = chunks.partition_point(|chunk| chunk.rows.end <= *row);
+        (at, (row - chunks[at].rows.start) as usize)
+    };
+    let places: Vec<(usize, usize)> = rows.iter().map(locate).collect();
+    let schema = chunks[0].batch.schema();
+    let column = |at: usize| match TensorType::of_any_rank(schema.field(at).data_type()) {
+        Some(tensor) => {
+            let source = |chunk: usize| chunks[chunk].bytes[at].as_deref().expect("a numeric column");
+            Ok(cast(&gather_numbers(&tensor, source, &places, pool)?, schema.field(at).data_type())?)
+        }
+        None => {
+            let arrays: Vec<&dyn Array> =
+                chunks.iter().map(|chunk| chunk.batch.column(at).as_ref()).collect();
+            Ok(interleave(&arrays, &places)?)
+        }
+    };
+    let columns = (0..schema.fields().len()).map(column).collect::<Result<_>>()?;
+    Ok(RecordBatch::try_new(schema, columns)?)
+}
+
+/// Arrow's own kernels build an index for every element of a list, where whole rows will do.
+fn gather_numbers<'a>(
+    tensor: &TensorType,
+    source: impl Fn(usize) -> &'a [u8],
+    places: &[(usize, usize)],
+    pool: &Pool,
+) -> Result<ArrayRef> {
+    let element = tensor.dtype.data_type();
+    let size = tensor.width() * element.primitive_width().expect("a numeric type");
+    let mut block = pool.block::<u8>(places.len() * size)?;
+    let mut copy = |size: usize| {
+        for (out, (chunk, row)) in block.chunks_exact_mut(size).zip(places) {
+            out.copy_from_slice(&source(*chunk)[row * size..][..size]);
+        }
+    };
+    // With a constant size, the copy is one instruction and not a call.
+    match size {
+        4 => copy(4),
+        8 => copy(8),
+        _ => copy(size),
+    }
+    let bytes = block.freeze(places.len() * size).into_inner();
+    let elements =
+        ArrayData::builder(element).len(places.len() * tensor.width()).add_buffer(bytes).build()?;
+    Ok(tensor.array(make_array(elements), None))
+}

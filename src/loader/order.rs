@@ -1,0 +1,123 @@
+//! Row order, as a pure function of seed, epoch and position. Saved states depend on it, so it
+//! must never change.
+
+use std::ops::Range;
+
+/// The order of an epoch's rows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// The query's order.
+    #[default]
+    Off,
+    /// Streams, and permutes each run of this many rows.
+    Window(usize),
+}
+
+/// Which row stands at each position of one epoch.
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    /// Rows are permuted within runs of this many.
+    window: u64,
+    key: u64,
+}
+
+impl Order {
+    pub fn new(shuffle: Shuffle, seed: u64, epoch: u64) -> Self {
+        let window = match shuffle {
+            Shuffle::Off => 1,
+            Shuffle::Window(rows) => rows as u64,
+        };
+        Self { window, key: combine(combine(0, seed), epoch) }
+    }
+
+    /// How many rows must have been read to serve the positions before `end`.
+    pub fn rows_needed(self, end: u64) -> u64 {
+        end.checked_next_multiple_of(self.window).unwrap_or(u64::MAX)
+    }
+
+    /// The first row that `position` or any later one can stand for.
+    pub fn oldest_row(self, position: u64) -> u64 {
+        position - position % self.window
+    }
+
+    pub fn is_sequential(self) -> bool {
+        self.window == 1
+    }
+
+    /// `known` is the number of rows, or at least `rows_needed(positions.end)`.
+    pub fn rows(self, positions: Range<u64>, known: u64) -> Vec<u64> {
+        if self.is_sequential() {
+            return positions.collect();
+        }
+        let mut rows = Vec::with_capacity((positions.end - positions.start) as usize);
+        let mut next = positions.start;
+        while next < positions.end {
+            let first = self.oldest_row(next);
+            let size = self.window.min(known - first);
+            let permutation = Permutation::new(size, combine(self.key, first));
+            let end = positions.end.min(first + size);
+            rows.extend((next..end).map(|position| first + permutation.apply(position - first)));
+            next = end;
+        }
+        rows
+    }
+}
+
+/// The finaliser of SplitMix64.
+fn mix(value: u64) -> u64 {
+    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ value >> 31
+}
+
+/// Hashes `value` into `key`. A sum would give seed 1, epoch 0 the order of seed 0, epoch 1.
+fn combine(key: u64, value: u64) -> u64 {
+    mix(mix(key.wrapping_add(0x9e37_79b9_7f4a_7c15)) ^ value)
+}
+
+/// Maps a hash evenly onto `0..bound`.
+fn reduce(hash: u64, bound: u64) -> u64 {
+    ((u128::from(hash) * u128::from(bound)) >> 64) as u64
+}
+
+/// A keyed bijection of `0..size` that needs no memory: a Feistel network on a grid that is just
+/// large enough, applied again until the result is in range.
+struct Permutation {
+    size: u64,
+    sides: [u64; 2],
+    keys: [[u64; 2]; 3],
+}
+
+impl Permutation {
+    /// On a smaller grid, six rounds leave some permutations likelier than others.
+    const SHORTEST_SIDE: u64 = 16;
+
+    fn new(size: u64, key: u64) -> Self {
+        let side = size.isqrt().max(Self::SHORTEST_SIDE);
+        Self {
+            size,
+            sides: [side, size.div_ceil(side).max(Self::SHORTEST_SIDE)],
+            keys: [[0, 1], [2, 3], [4, 5]].map(|rounds| rounds.map(|round| combine(key, round))),
+        }
+    }
+
+    #[inline]
+    fn apply(&self, index: u64) -> u64 {
+        let [width, height] = self.sides;
+        let shift = |value: u64, by: u64, side: u64| {
+            let sum = value + reduce(mix(by), side);
+            sum.min(sum.wrapping_sub(side))
+        };
+        let (mut x, mut y) = (index % width, index / width);
+        loop {
+            for [first, second] in self.keys {
+                x = shift(x, y ^ first, width);
+                y = shift(y, x ^ second, height);
+            }
+            if y * width + x < self.size {
+                return y * width + x;
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Answers "is my GPU starved?".
+
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crate::run::Meters;
+
+/// Counts and times of one epoch. Its `Display` form is a one-line summary.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Rows that the consumer has taken.
+    pub rows: u64,
+    /// Batches that the consumer has taken.
+    pub batches: u64,
+    /// Rows that `on_bad_row => 'skip'` has dropped.
+    pub skipped_rows: u64,
+    /// Time that the consumer spent waiting for a batch.
+    pub waited: Duration,
+    /// Time that the consumer spent between batches.
+    pub worked: Duration,
+    /// Time spent reading, decompressing and finding rows.
+    pub read: Duration,
+    /// Time spent parsing, added up over threads.
+    pub parse: Duration,
+    /// Time spent copying rows into batches, added up over threads.
+    pub gather: Duration,
+    /// Time spent making tensors and starting their transfer, added up over threads.
+    pub transfer: Duration,
+}
+
+impl Stats {
+    /// The share of the epoch, from 0 to 1, in which the consumer waited for data.
+    pub fn wait_share(&self) -> f64 {
+        self.waited.as_secs_f64() / (self.waited + self.worked).as_secs_f64().max(f64::MIN_POSITIVE)
+    }
+
+    /// The stage that took the most time: `read`, `parse`, `gather` or `transfer`.
+    pub fn slowest_stage(&self) -> &'static str {
+        self.stages().into_iter().max_by_key(|(_, time)| *time).map_or("read", |(stage, _)| stage)
+    }
+
+    fn stages(&self) -> [(&'static str, Duration); 4] {
+        [("read", self.read), ("parse", self.parse), ("gather", self.gather), ("transfer", self.transfer)]
+    }
+}
+
+impl fmt::Display for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stages = self.stages().map(|(stage, time)| format!("{stage} {:.3} s", time.as_secs_f64()));
+        write!(
+            f,
+            "waited {:.3} s for data ({:.1}%), worked {:.3} s; slowest stage: {} ({})",
+            self.waited.as_secs_f64(),
+            100.0 * self.wait_share(),
+            self.worked.as_secs_f64(),
+            self.slowest_stage(),
+            stages.join(", ")
+        )
+    }
+}
+
+/// Keeps an epoch's stats up to date.
+pub(super) struct Clock {
+    /// When the consumer last got control.
+    returned: Instant,
+    /// The stages' totals when the epoch began.
+    before: [Duration; 4],
+}
+
+fn totals(meters: &Meters) -> [Duration; 4] {
+    [&meters.read, &meters.parse, &meters.gather, &meters.transfer].map(|stage| stage.total())
+}
+
+impl Clock {
+    pub fn start(meters: &Meters) -> Self {
+        Self { returned: Instant::now(), before: totals(meters) }
+    }
+
+    /// For a request made at `asked` that is answered now, with a batch of `rows` or with none.
+    pub fn record(&mut self, asked: Instant, rows: Option<usize>, meters: &Meters, stats: &mut Stats) {
+        stats.worked += asked - self.returned;
+        self.returned = Instant::now();
+        stats.waited += self.returned - asked;
+        stats.rows += rows.unwrap_or(0) as u64;
+        stats.batches += u64::from(rows.is_some());
+        stats.skipped_rows = meters.skipped_rows.load(Ordering::Relaxed);
+        let now = totals(meters);
+        [stats.read, stats.parse, stats.gather, stats.transfer] =
+            std::array::from_fn(|at| now[at] - self.before[at]);
+    }
+}

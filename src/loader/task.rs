@@ -1,0 +1,58 @@
+//! Work that a pool may do ahead of time, and that its owner does itself if the pool has not.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rayon::ThreadPool;
+
+use crate::error::{Result, catch_panic};
+use crate::run::Job;
+
+enum State<T> {
+    Waiting(Job<T>),
+    Done(Result<T>),
+    Taken,
+}
+
+impl<T> State<T> {
+    fn take(&mut self) -> Option<Result<T>> {
+        match std::mem::replace(self, Self::Taken) {
+            Self::Waiting(job) => Some(catch_panic(job)),
+            Self::Done(result) => Some(result),
+            Self::Taken => None,
+        }
+    }
+}
+
+/// Dropping it cancels the work, if that has not begun.
+pub(super) struct Task<T>(Arc<Mutex<State<T>>>);
+
+impl<T: Send + 'static> Task<T> {
+    pub fn new(job: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(State::Waiting(Box::new(job)))))
+    }
+
+    pub fn start_on(&self, workers: &ThreadPool) {
+        let task = Arc::downgrade(&self.0);
+        workers.spawn_fifo(move || {
+            if let Some(task) = task.upgrade() {
+                Self(task).run_if_free();
+            }
+        });
+    }
+
+    /// Returns false if another thread is at it.
+    pub fn run_if_free(&self) -> bool {
+        let Some(mut state) = self.0.try_lock() else {
+            return false;
+        };
+        if let Some(result) = state.take() {
+            *state = State::Done(result);
+        }
+        true
+    }
+
+    pub fn finish(self) -> Result<T> {
+        self.0.lock().take().expect("only the owner takes the result")
+    }
+}

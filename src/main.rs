@@ -1,0 +1,9 @@
+//! The `colfeed` command. It is built on the library's public API alone.
+
+mod cli;
+#[cfg(feature = "torch")]
+mod train;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

@@ -1,0 +1,200 @@
+//! Output buffers: reused, because fresh pages cost as much as parsing, and optionally pinned.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::panic::RefUnwindSafe;
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use arrow::buffer::{Buffer, MutableBuffer, ScalarBuffer};
+use arrow::datatypes::ArrowNativeType;
+use parking_lot::Mutex;
+
+use crate::error::Result;
+
+/// Enough for every chunk that a scan has in flight, and small beside a shuffle window.
+const MOST_IDLE_BYTES: usize = 32 << 20;
+
+/// A stretch of memory, and the value whose drop frees it.
+pub(crate) struct Region {
+    start: NonNull<u8>,
+    bytes: usize,
+    owner: Box<dyn Any + Send + Sync>,
+}
+
+// SAFETY: a region is plain memory with a `Send + Sync` owner. It is written only through the one
+// `Block` that holds it.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    /// `start` must be aligned to 8, and valid for reads and writes of `bytes` bytes by the
+    /// holder alone until `owner` is dropped.
+    pub unsafe fn new(start: NonNull<u8>, bytes: usize, owner: impl Any + Send + Sync) -> Self {
+        let owner = Box::new(owner);
+        Self { start, bytes, owner }
+    }
+
+    fn on_heap(bytes: usize) -> Self {
+        let mut buffer = MutableBuffer::from_len_zeroed(bytes);
+        let start = NonNull::from(buffer.as_slice_mut()).cast();
+        // SAFETY: arrow aligns its buffers to at least 32, and moving one does not move its bytes.
+        unsafe { Self::new(start, bytes, buffer) }
+    }
+}
+
+/// Supplies memory, and does its own caching.
+pub(crate) type Allocator = Arc<dyn Fn(usize) -> Result<Region> + Send + Sync>;
+
+/// Hands out buffers, and knows which ones are its own.
+#[derive(Clone, Default)]
+pub(crate) struct Pool {
+    allocator: Option<Allocator>,
+    shelves: Arc<Mutex<Shelves>>,
+}
+
+#[derive(Default)]
+struct Shelves {
+    idle: HashMap<usize, Vec<Region>>,
+    idle_bytes: usize,
+    /// By start address, with each one's size.
+    lent: BTreeMap<usize, (usize, Weak<Lease>)>,
+}
+
+/// A region on loan. Arrow buffers share it, and the last one returns it.
+pub(crate) struct Lease {
+    region: Option<Region>,
+    pool: Pool,
+}
+
+// A panic cannot leave a lease half-changed: only its drop changes it.
+impl RefUnwindSafe for Lease {}
+
+impl Lease {
+    fn region(&self) -> &Region {
+        self.region.as_ref().expect("taken only on drop")
+    }
+
+    /// The owner that the pool's allocator gave with this memory.
+    #[cfg_attr(not(feature = "torch"), expect(dead_code))]
+    pub fn owner<T: Any>(&self) -> Option<&T> {
+        self.region().owner.downcast_ref()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let Some(region) = self.region.take() else {
+            return;
+        };
+        let mut shelves = self.pool.shelves.lock();
+        shelves.lent.remove(&region.start.addr().get());
+        if self.pool.allocator.is_none() && shelves.idle_bytes + region.bytes <= MOST_IDLE_BYTES {
+            shelves.idle_bytes += region.bytes;
+            shelves.idle.entry(region.bytes).or_default().push(region);
+        }
+    }
+}
+
+impl Pool {
+    #[cfg_attr(not(feature = "torch"), expect(dead_code))]
+    pub fn with_allocator(allocator: Allocator) -> Self {
+        Self { allocator: Some(allocator), shelves: Arc::default() }
+    }
+
+    /// Room for `len` values. It holds whatever its last user left there.
+    pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<Block<T>> {
+        const { assert!(align_of::<T>() <= 8) };
+        let bytes = size_class(len * size_of::<T>());
+        let region = match &self.allocator {
+            Some(allocate) => allocate(bytes)?,
+            None => self.reuse(bytes).unwrap_or_else(|| Region::on_heap(bytes)),
+        };
+        assert!(region.bytes / size_of::<T>() >= len);
+        let address = region.start.addr().get();
+        let lease = Arc::new(Lease { region: Some(region), pool: self.clone() });
+        let entry = (bytes, Arc::downgrade(&lease));
+        self.shelves.lock().lent.insert(address, entry);
+        Ok(Block { lease, len, values: PhantomData })
+    }
+
+    fn reuse(&self, bytes: usize) -> Option<Region> {
+        let mut shelves = self.shelves.lock();
+        let region = shelves.idle.get_mut(&bytes)?.pop()?;
+        shelves.idle_bytes -= bytes;
+        Some(region)
+    }
+
+    /// The lease behind `buffer`, if its memory came from this pool.
+    pub fn lease_of(&self, buffer: &Buffer) -> Option<Arc<Lease>> {
+        let address = buffer.as_ptr().addr();
+        let shelves = self.shelves.lock();
+        let (start, (bytes, lease)) = shelves.lent.range(..=address).next_back()?;
+        (address < start + bytes).then(|| lease.upgrade())?
+    }
+}
+
+/// Four sizes for each power of two, so that chunks of about one size share buffers.
+fn size_class(bytes: usize) -> usize {
+    let bytes = bytes.max(64);
+    bytes.next_multiple_of(bytes.next_power_of_two() / 8)
+}
+
+/// A buffer that is still being written.
+pub(crate) struct Block<T> {
+    lease: Arc<Lease>,
+    len: usize,
+    values: PhantomData<T>,
+}
+
+impl<T: ArrowNativeType> Block<T> {
+    /// The first `len` values, as an Arrow buffer over the same memory.
+    pub fn freeze(self, len: usize) -> ScalarBuffer<T> {
+        let bytes = size_of_val(&self[..len]);
+        let start = self.lease.region().start;
+        // SAFETY: the slice above shows that `bytes` is in bounds, the buffer keeps the lease
+        // alive, and the only way to write to the region ends with `self`.
+        unsafe { Buffer::from_custom_allocation(start, bytes, self.lease) }.into()
+    }
+}
+
+impl<T: ArrowNativeType> Deref for Block<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: `Pool::block` checked size and alignment, and any bits are a valid `T`.
+        unsafe { std::slice::from_raw_parts(self.lease.region().start.cast().as_ptr(), self.len) }
+    }
+}
+
+impl<T: ArrowNativeType> DerefMut for Block<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        let start = self.lease.region().start.cast();
+        // SAFETY: as for `deref`, and no buffer over this region exists before `freeze`.
+        unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_reused_only_after_its_last_slice_is_dropped() {
+        let pool = Pool::default();
+        let whole = pool.block::<f32>(1000).unwrap().freeze(1000);
+        let address = whole.as_ptr();
+        let tail = whole.slice(990, 10);
+        drop(whole);
+        assert!(pool.lease_of(tail.inner()).is_some());
+        let other = pool.block::<f32>(1000).unwrap();
+        assert_ne!(other.as_ptr(), address);
+        drop(tail);
+        assert_eq!(pool.block::<f32>(1000).unwrap().as_ptr(), address);
+        assert!(pool.lease_of(&Buffer::from_vec(vec![1u8])).is_none());
+    }
+}

@@ -1,0 +1,78 @@
+//! How a name that the user typed finds a column or a table.
+
+use std::collections::{HashMap, HashSet};
+
+/// The exact match or, for an unquoted name, the only match in another letter case.
+pub(crate) fn find_name<'a>(
+    typed: &str,
+    quoted: bool,
+    names: impl Iterator<Item = &'a str> + Clone,
+) -> Option<usize> {
+    let exact = names.clone().position(|name| name == typed);
+    if exact.is_some() || quoted {
+        return exact;
+    }
+    let typed = typed.to_lowercase();
+    let mut matches = names.enumerate().filter(|(_, name)| name.to_lowercase() == typed);
+    matches.next().filter(|_| matches.next().is_none()).map(|(position, _)| position)
+}
+
+/// The end of a message about an unknown name: the closest one, or a few of those that exist.
+pub(crate) fn suggestion<'a>(typed: &str, names: impl Iterator<Item = &'a str> + Clone) -> String {
+    let lower = typed.to_lowercase();
+    let distance = |name: &str| strsim::damerau_levenshtein(&lower, &name.to_lowercase());
+    let near = names.clone().filter(|name| name.len().abs_diff(typed.len()) < 8);
+    let closest = near.map(|name| (distance(name), name)).min_by_key(|(distance, _)| *distance);
+    if let Some((_, name)) = closest.filter(|(distance, _)| *distance <= typed.len().div_ceil(3)) {
+        return format!(". Did you mean {}?", as_sql(name));
+    }
+    let names: Vec<String> = names.map(as_sql).collect();
+    match &names[..] {
+        [] => String::new(),
+        [first, second, .., last] if names.len() > 8 => {
+            format!(". The names are {first}, {second}, ..., {last}")
+        }
+        all => format!(". The names are {}", all.join(", ")),
+    }
+}
+
+/// The name as it has to be written in a query.
+pub(crate) fn as_sql(name: &str) -> String {
+    const RESERVED: &str = "all and array as between by case cast distinct else end except exclude \
+        false from group having in interval is join like limit not null on or order select then \
+        true union when where with user current_date current_time current_timestamp";
+    let plain = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && !RESERVED.split(' ').any(|word| word.eq_ignore_ascii_case(name));
+    match plain {
+        true => name.to_owned(),
+        false => format!("\"{}\"", name.replace('"', "\"\"")),
+    }
+}
+
+/// Whether an output column is a target: `label` or `label_*`.
+pub(crate) fn is_label(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name == "label" || name.starts_with("label_")
+}
+
+/// Names an empty cell by its position, and gives a repeated name a suffix that no other has.
+pub(crate) fn distinct_names(written: &[&str]) -> Vec<String> {
+    let reserved: HashSet<&str> = written.iter().copied().collect();
+    let mut taken = HashSet::with_capacity(written.len());
+    let mut suffixes = HashMap::new();
+    let name = |(position, written): (usize, &&str)| {
+        let base = match *written {
+            "" => format!("Col{}", position + 1),
+            written => written.to_owned(),
+        };
+        let mut name = base.clone();
+        while name != *written && reserved.contains(name.as_str()) || !taken.insert(name.clone()) {
+            let suffix = suffixes.entry(base.clone()).or_insert(0);
+            *suffix += 1;
+            name = format!("{base}_{suffix}");
+        }
+        name
+    };
+    written.iter().enumerate().map(name).collect()
+}

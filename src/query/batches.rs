@@ -1,0 +1,112 @@
+//! The consumer's end of a run: a queue that is bounded in bytes.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::task::{Context, Poll};
+use std::thread::JoinHandle;
+
+use arrow::array::RecordBatch;
+use futures::Stream;
+use futures::future::{AbortHandle, Abortable};
+use futures::task::AtomicWaker;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{Query, Request};
+use crate::error::{Error, Result};
+
+enum Message {
+    /// With its share of the queue, which is given back when the batch is taken.
+    Batch(RecordBatch, OwnedSemaphorePermit),
+    End(Result<()>),
+}
+
+/// The batches of one run, in order. It ends after an error.
+pub struct Batches {
+    receiver: Option<Receiver<Message>>,
+    waker: Arc<AtomicWaker>,
+    abort: AbortHandle,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Query {
+    pub(crate) fn start(&self, request: Request) -> Batches {
+        let (sender, receiver) = mpsc::channel();
+        let (abort, registration) = AbortHandle::new_pair();
+        let waker = Arc::new(AtomicWaker::new());
+        let send = {
+            let waker = waker.clone();
+            move |message| {
+                // An error here means only that the consumer has gone.
+                let _ = sender.send(message);
+                waker.wake();
+            }
+        };
+        let (query, send_batch, send_end) = (self.clone(), send.clone(), send.clone());
+        let produce = async move || {
+            let room = request.prefetch_bytes.clamp(1, u32::MAX as usize);
+            let queue = Arc::new(Semaphore::new(room));
+            let emit = async |batch: RecordBatch| {
+                let bytes = batch.get_array_memory_size().clamp(room.div_ceil(1024), room) as u32;
+                let share = queue.clone().acquire_many_owned(bytes).await.expect("never closed");
+                send_batch(Message::Batch(batch, share));
+            };
+            Abortable::new(query.drive(&request, emit), registration).await.unwrap_or(Ok(()))
+        };
+        let thread = self.0.engine.spawn(produce, move |outcome| send_end(Message::End(outcome)));
+        let thread = thread.map_err(|error| send(Message::End(Err(error)))).ok();
+        Batches { receiver: Some(receiver), waker, abort, thread }
+    }
+}
+
+impl Batches {
+    /// The next item if it is there already.
+    pub(crate) fn poll(&mut self) -> Poll<Option<Result<RecordBatch>>> {
+        match self.receiver.as_ref().map(Receiver::try_recv) {
+            None => Poll::Ready(None),
+            Some(Err(TryRecvError::Empty)) => Poll::Pending,
+            Some(message) => Poll::Ready(self.open(message.ok())),
+        }
+    }
+
+    fn open(&mut self, message: Option<Message>) -> Option<Result<RecordBatch>> {
+        let outcome = match message {
+            Some(Message::Batch(batch, _share)) => return Some(Ok(batch)),
+            Some(Message::End(outcome)) => outcome,
+            None => Err(Error::data("the query's thread stopped")),
+        };
+        self.receiver = None;
+        outcome.err().map(Err)
+    }
+}
+
+impl Iterator for Batches {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let message = self.receiver.as_ref()?.recv().ok();
+        self.open(message)
+    }
+}
+
+impl Drop for Batches {
+    fn drop(&mut self) {
+        self.abort.abort();
+        // Waiting lets the run give its warnings before the program moves on, or exits.
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The batches of one run, as an async stream.
+pub struct QueryStream(pub(super) Batches);
+
+impl Stream for QueryStream {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.waker.register(context.waker());
+        self.0.poll()
+    }
+}

@@ -1,0 +1,77 @@
+//! A query's threads. They are its own, because a global pool does not survive a fork.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::runtime::{self, Runtime};
+
+use crate::error::{Error, Result, catch_panic};
+
+/// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
+const STACK_BYTES: usize = 128 << 20;
+const MOST_THREADS: usize = 1024;
+
+pub(crate) struct Engine {
+    pub workers: Arc<ThreadPool>,
+    runtime: Option<Runtime>,
+}
+
+fn no_thread(cause: impl std::fmt::Display) -> Error {
+    Error::io("cannot start a thread", cause)
+}
+
+impl Engine {
+    pub fn new(threads: Option<usize>) -> Result<Arc<Self>> {
+        let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
+        if !(1..=MOST_THREADS).contains(&threads) {
+            return Err(Error::setting(format!("threads must be from 1 to {MOST_THREADS}, not {threads}")));
+        }
+        let workers = ThreadPoolBuilder::new().num_threads(threads).thread_name(|at| format!("colfeed-{at}"));
+        let mut runtime = runtime::Builder::new_multi_thread();
+        runtime.worker_threads(1).thread_name("colfeed-io").thread_stack_size(STACK_BYTES).enable_all();
+        Ok(Arc::new(Self {
+            workers: Arc::new(workers.build().map_err(no_thread)?),
+            runtime: Some(runtime.build().map_err(no_thread)?),
+        }))
+    }
+
+    fn run<T, F: Future<Output = Result<T>>>(&self, work: impl FnOnce() -> F) -> Result<T> {
+        catch_panic(|| self.runtime.as_ref().expect("taken only on drop").block_on(work()))
+    }
+
+    fn thread() -> thread::Builder {
+        thread::Builder::new().name("colfeed-query".to_owned()).stack_size(STACK_BYTES)
+    }
+
+    /// Waits for `work`. It runs on another thread, so the caller may be inside a runtime of its own.
+    pub fn block_on<T: Send, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce() -> F + Send,
+    ) -> Result<T> {
+        thread::scope(|scope| {
+            let thread = Self::thread().spawn_scoped(scope, || self.run(work)).map_err(no_thread)?;
+            thread.join().expect("`run` catches panics")
+        })
+    }
+
+    /// Runs `work` in the background, and gives its result to `then`.
+    pub fn spawn<F: Future<Output = Result<()>>>(
+        self: &Arc<Self>,
+        work: impl FnOnce() -> F + Send + 'static,
+        then: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let engine = self.clone();
+        Self::thread().spawn(move || then(engine.run(work))).map_err(no_thread)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A plain drop waits, which panics inside the caller's own runtime.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! One or more CSV files as a table, with column types that can widen.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use futures::executor::block_on_stream;
+use parking_lot::Mutex;
+
+use super::files::InputFile;
+use super::inspect::{ColumnFacts, Inspection};
+use super::{Piece, Table, each_file, match_columns};
+use crate::csv::{
+    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kind, Layout, Options, Profile, Splitter, Wanted,
+    profile_chunk, sniff,
+};
+use crate::error::{Error, Result};
+use crate::names::{find_name, suggestion};
+use crate::run::{Job, Jobs, Run, in_order};
+
+/// Files whose first rows decide the types. The rest are looked at when the scan reaches them.
+const FILES_SAMPLED: usize = 8;
+/// Each widening costs a restart, so after this many the whole input is surveyed in one pass.
+const WIDENINGS_BEFORE_A_SURVEY: usize = 2;
+/// About a quarter of a gigabyte, which keeps `inspect` to a few seconds.
+const CHUNKS_INSPECTED: usize = 512;
+
+/// A file's layout, and where it has each of the table's columns.
+#[derive(Clone)]
+struct Matched {
+    layout: Arc<Layout>,
+    positions: Arc<[usize]>,
+}
+
+struct Shared {
+    files: Arc<[InputFile]>,
+    options: Options,
+    first: Arc<Layout>,
+    /// For the files that were sampled. An empty file has none.
+    sampled: Vec<Option<Matched>>,
+    declared: Vec<Option<Kind>>,
+    known: Mutex<Knowledge>,
+}
+
+struct Knowledge {
+    profiles: Vec<Profile>,
+    widenings: usize,
+}
+
+/// The table with the types that were known at one time.
+pub(super) struct CsvTable {
+    shared: Arc<Shared>,
+    types: Vec<ColumnType>,
+}
+
+impl CsvTable {
+    pub fn open(files: Arc<[InputFile]>, options: Options, warnings: &mut Vec<String>) -> Result<Self> {
+        let mut sampled: Vec<Option<Matched>> = Vec::new();
+        let mut found: Option<(Arc<Layout>, Vec<Profile>)> = None;
+        for file in files.iter() {
+            if found.is_some() && sampled.len() >= FILES_SAMPLED {
+                break;
+            }
+            let first = found.as_ref().map(|(first, _)| &**first);
+            let Some((matched, sample)) = look_at(file, &options, first)? else {
+                sampled.push(None);
+                continue;
+            };
+            warnings.extend(matched.layout.doubts.iter().cloned());
+            match &mut found {
+                Some((_, profiles)) => merge(profiles, sample, &matched),
+                None => found = Some((matched.layout.clone(), sample)),
+            }
+            sampled.push(Some(matched));
+        }
+        let (first, profiles) =
+            found.ok_or_else(|| Error::data(format!("{}: the file is empty", files[0].name)))?;
+        let shared = Shared {
+            declared: declared_kinds(&options, &first)?,
+            known: Mutex::new(Knowledge { profiles, widenings: 0 }),
+            files,
+            options,
+            first,
+            sampled,
+        };
+        Ok(Self::as_now_known(&Arc::new(shared)))
+    }
+
+    fn as_now_known(shared: &Arc<Shared>) -> Self {
+        let known = shared.known.lock();
+        let column_type = |(profile, declared): (&Profile, &Option<Kind>)| match *declared {
+            Some(kind) => ColumnType { kind, basis: Basis::Declared },
+            None => ColumnType {
+                kind: profile.kind(shared.options.skip_bad_rows),
+                basis: if profile.is_blank() { Basis::Unknown } else { Basis::Sampled },
+            },
+        };
+        Self {
+            types: known.profiles.iter().zip(&shared.declared).map(column_type).collect(),
+            shared: shared.clone(),
+        }
+    }
+
+    /// Takes in a cell that did not fit `column`. Returns whether that changed its type.
+    fn widen(&self, column: usize, cell: Profile, run: &Run) -> Result<bool> {
+        let mut known = self.shared.known.lock();
+        known.widenings += 1;
+        if known.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
+            known.profiles = self.shared.survey(usize::MAX, false, run)?.0;
+        }
+        known.profiles[column].merge(cell);
+        Ok(known.profiles[column].kind(self.shared.options.skip_bad_rows) != self.types[column].kind)
+    }
+
+    fn decoder(&self, matched: &Matched, wanted: &[Wanted]) -> Decoder {
+        let at = |column: &usize| matched.positions[*column];
+        let mut types = self.types.clone();
+        for (position, column_type) in matched.positions.iter().zip(&self.types) {
+            types[*position] = *column_type;
+        }
+        let wanted = wanted.iter().map(|wanted| match wanted {
+            Wanted::Column(column) => Wanted::Column(at(column)),
+            Wanted::Tensor(columns, packing) => {
+                Wanted::Tensor(columns.iter().map(at).collect(), packing.clone())
+            }
+        });
+        Decoder::new(matched.layout.clone(), types, wanted.collect())
+    }
+}
+
+impl Shared {
+    /// A job for each chunk. `prepare` is called once a file, and gives the work for its chunks.
+    fn jobs<T, W>(
+        self: &Arc<Self>,
+        run: &Run,
+        prepare: impl Fn(usize, Matched) -> W + Send + 'static,
+    ) -> Jobs<T>
+    where
+        T: 'static,
+        W: Fn(Chunk) -> Result<T> + Send + Sync + 'static,
+    {
+        let (shared, run) = (self.clone(), run.clone());
+        let rows_before = Arc::new(Mutex::new(0));
+        each_file(self.files.len(), move |at| {
+            let file = &shared.files[at];
+            let matched = match shared.sampled.get(at) {
+                Some(matched) => matched.clone(),
+                None => look_at(file, &shared.options, Some(&shared.first))?.map(|(matched, _)| matched),
+            };
+            let Some(matched) = matched else {
+                return Ok(Box::new(std::iter::empty()));
+            };
+            let layout = matched.layout.clone();
+            layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
+            let cut = Cut::at_multiples_of(run.row_multiple);
+            let mut splitter =
+                Splitter::new(file.open_text(shared.options.encoding)?, &file.name, &layout.dialect, cut);
+            splitter.skip_lines(layout.lines_before_data)?;
+            splitter.rows_before = *rows_before.lock();
+            let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
+            Ok(Box::new(std::iter::from_fn(move || {
+                let chunk = splitter.next_chunk().transpose()?;
+                *rows_before.lock() = splitter.rows_before;
+                let work = work.clone();
+                Some(chunk.map(|chunk| Box::new(move || work(chunk)) as Job<T>))
+            })))
+        })
+    }
+
+    /// Tallies every cell of up to `most_chunks`. Also returns the rows, and whether that was all.
+    fn survey(
+        self: &Arc<Self>,
+        most_chunks: usize,
+        strict: bool,
+        run: &Run,
+    ) -> Result<(Vec<Profile>, u64, bool)> {
+        let jobs = self.jobs(run, move |_, matched| {
+            move |chunk| Ok((profile_chunk(&chunk, &matched.layout, strict)?, matched.clone()))
+        });
+        let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
+        let (mut profiles, mut rows) = (vec![Profile::default(); self.first.names.len()], 0);
+        for chunk in chunks.by_ref().take(most_chunks) {
+            let ((tallies, more_rows), matched) = chunk?;
+            merge(&mut profiles, tallies, &matched);
+            rows += more_rows;
+        }
+        Ok((profiles, rows, chunks.next().is_none()))
+    }
+}
+
+fn merge(profiles: &mut [Profile], mut of_file: Vec<Profile>, matched: &Matched) {
+    for (profile, position) in profiles.iter_mut().zip(&*matched.positions) {
+        profile.merge(std::mem::take(&mut of_file[*position]));
+    }
+}
+
+/// Sniffs a file, and matches its columns with those of the `first` one.
+fn look_at(
+    file: &InputFile,
+    options: &Options,
+    first: Option<&Layout>,
+) -> Result<Option<(Matched, Vec<Profile>)>> {
+    let mut options = options.clone();
+    options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
+    let Some((layout, profiles)) = sniff(&|| file.open_text(options.encoding), &file.name, &options)? else {
+        return Ok(None);
+    };
+    let first = first.unwrap_or(&layout);
+    let positions = match_columns((&first.file, &first.names), (&layout.file, &layout.names))?.into();
+    Ok(Some((Matched { layout: Arc::new(layout), positions }, profiles)))
+}
+
+fn declared_kinds(options: &Options, layout: &Layout) -> Result<Vec<Option<Kind>>> {
+    let mut kinds = vec![options.all_text.then_some(Kind::Text); layout.names.len()];
+    for (name, kind) in &options.types {
+        let names = || layout.names.iter().map(String::as_str);
+        let column = find_name(name, false, names()).ok_or_else(|| {
+            Error::sql(format!(
+                "types names a column {name}, which {} does not have{}",
+                layout.file,
+                suggestion(name, names())
+            ))
+        })?;
+        kinds[column] = Some(*kind);
+    }
+    Ok(kinds)
+}
+
+impl Table for CsvTable {
+    fn format(&self) -> String {
+        format!("csv, kernel={}", Decoder::kernel_name())
+    }
+
+    fn file_names(&self) -> Vec<&str> {
+        self.shared.files.iter().map(|file| file.name.as_str()).collect()
+    }
+
+    fn names(&self) -> &[String] {
+        &self.shared.first.names
+    }
+
+    fn data_type(&self, column: usize) -> DataType {
+        self.types[column].kind.data_type()
+    }
+
+    fn can_pack(&self, column: usize) -> bool {
+        match self.types[column] {
+            // A declared integer has to be checked as one.
+            ColumnType { kind: Kind::Integer, basis } => basis != Basis::Declared,
+            ColumnType { kind, .. } => matches!(kind, Kind::Float | Kind::Boolean | Kind::Text),
+        }
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece> {
+        let own_run = run.clone();
+        self.shared.clone().jobs(run, move |file, matched| {
+            let (decoder, table, run) = (self.decoder(&matched, &wanted), self.clone(), own_run.clone());
+            move |chunk| match decoder.decode(&chunk, &run.pool) {
+                Ok(decoded) => {
+                    Ok(Piece { file, arrays: decoded.arrays, lines: decoded.lines, dropped: decoded.dropped })
+                }
+                Err((error, None)) => Err(error),
+                Err((error, Some(misfit))) => {
+                    let (position, cell) = *misfit;
+                    let column = matched
+                        .positions
+                        .iter()
+                        .position(|at| *at == position)
+                        .expect("every column is matched");
+                    let (table, run) = (table.clone(), Run::new(&run.workers));
+                    Err(error.with_remedy(move || table.widen(column, cell.clone(), &run)))
+                }
+            }
+        })
+    }
+
+    fn widened(&self) -> Option<Arc<dyn Table>> {
+        Some(Arc::new(Self::as_now_known(&self.shared)))
+    }
+
+    fn caveat(&self, column: usize) -> Option<Caveat> {
+        let guessed_text = self.types[column] == ColumnType { kind: Kind::Text, basis: Basis::Sampled };
+        guessed_text.then(|| self.shared.known.lock().profiles[column].caveat())?
+    }
+
+    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+        let (profiles, rows, complete) = self.shared.survey(CHUNKS_INSPECTED, true, run)?;
+        let missing: Vec<u64> = profiles.iter().map(Profile::missing).collect();
+        self.shared.known.lock().profiles = profiles;
+        let table = Self::as_now_known(&self.shared);
+        let facts = |(column, missing): (usize, u64)| ColumnFacts {
+            type_name: table.types[column].kind.sql_name().to_owned(),
+            ..ColumnFacts::of(&table, column, missing)
+        };
+        let columns = missing.into_iter().enumerate().map(facts).collect();
+        Ok(Inspection::new(&table, Some(&self.shared.first), rows, complete, columns))
+    }
+}

@@ -1,0 +1,189 @@
+//! A summary of a table for a person: what was detected, and a query to start from.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures::executor::block_on_stream;
+
+use super::Table;
+use crate::csv::{Caveat, Delimiter, Layout, Wanted};
+use crate::error::{Result, counted, shorten};
+use crate::names::as_sql;
+use crate::run::{Run, in_order};
+use crate::tensor::list_item;
+
+/// With the lines around them, this many fit a screen.
+const MOST_RUNS_SHOWN: usize = 24;
+/// Names that people give to the column to be learned.
+const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "y", "labels"];
+
+pub(super) struct ColumnFacts {
+    pub name: String,
+    pub type_name: String,
+    pub numeric: bool,
+    pub missing: u64,
+    pub caveat: Option<Caveat>,
+}
+
+impl ColumnFacts {
+    pub fn of(table: &dyn Table, column: usize, missing: u64) -> Self {
+        let data_type = table.data_type(column);
+        let item = list_item(&data_type).unwrap_or(&data_type);
+        Self {
+            name: table.names()[column].clone(),
+            type_name: shorten(&data_type.to_string(), 40),
+            numeric: item.is_numeric() || *item == arrow::datatypes::DataType::Boolean,
+            missing,
+            caveat: table.caveat(column),
+        }
+    }
+}
+
+/// What colfeed finds in a file. Its `Display` form is what `colfeed inspect` prints.
+pub struct Inspection {
+    pub(crate) source: String,
+    files: usize,
+    format: String,
+    rows: u64,
+    complete: bool,
+    columns: Vec<ColumnFacts>,
+}
+
+impl Inspection {
+    pub(super) fn new(
+        table: &dyn Table,
+        layout: Option<&Layout>,
+        rows: u64,
+        complete: bool,
+        columns: Vec<ColumnFacts>,
+    ) -> Self {
+        let files = table.file_names();
+        Self {
+            source: files[0].to_owned(),
+            files: files.len(),
+            format: layout.map_or_else(|| table.format(), describe),
+            rows,
+            complete,
+            columns,
+        }
+    }
+
+    pub(super) fn by_reading(table: Arc<dyn Table>, run: &Run) -> Result<Self> {
+        const PIECES_INSPECTED: usize = 128;
+        let width = table.names().len();
+        let jobs = table.clone().read((0..width).map(Wanted::Column).collect(), run);
+        let mut pieces = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
+        let (mut rows, mut missing) = (0, vec![0; width]);
+        for piece in pieces.by_ref().take(PIECES_INSPECTED) {
+            let piece = piece?;
+            rows += piece.lines.len() as u64;
+            for (missing, array) in missing.iter_mut().zip(&piece.arrays) {
+                *missing += array.logical_null_count() as u64;
+            }
+        }
+        let columns = (0..width).map(|column| ColumnFacts::of(&*table, column, missing[column])).collect();
+        Ok(Self::new(&*table, None, rows, pieces.next().is_none(), columns))
+    }
+
+    /// A query that packs the numeric columns, and takes a likely one as the label.
+    pub fn query(&self) -> String {
+        let from = format!("FROM '{}'", self.source.replace('\'', "''"));
+        let numeric: Vec<usize> = (0..self.columns.len()).filter(|at| self.columns[*at].numeric).collect();
+        let named = |at: &usize| LABEL_NAMES.contains(&self.columns[*at].name.to_lowercase().as_str());
+        let Some(label) =
+            numeric.iter().copied().find(named).or(numeric.last().copied()).filter(|_| numeric.len() > 1)
+        else {
+            return format!("SELECT * {from}");
+        };
+        let features: Vec<usize> = numeric.into_iter().filter(|at| *at != label).collect();
+        let ranges = features.chunk_by(|left, right| left + 1 == *right);
+        let ranges: Vec<String> =
+            ranges.map(|run| span(&self.columns[run[0]..=run[run.len() - 1]])).collect();
+        let label = as_sql(&self.columns[label].name);
+        format!("SELECT tensor({}) AS features, {label} AS label {from}", ranges.join(", "))
+    }
+
+    /// Runs of like columns. If those are too many, integers and floats count as alike.
+    fn runs(&self) -> Vec<&[ColumnFacts]> {
+        let plain = |one: &ColumnFacts, other: &ColumnFacts| one.caveat.is_none() && other.caveat.is_none();
+        let mut runs: Vec<_> = self.columns.chunks(1).collect();
+        if runs.len() > MOST_RUNS_SHOWN {
+            runs = self
+                .columns
+                .chunk_by(|one, other| plain(one, other) && one.type_name == other.type_name)
+                .collect();
+        }
+        if runs.len() > MOST_RUNS_SHOWN {
+            let alike = |one: &ColumnFacts, other: &ColumnFacts| {
+                one.type_name == other.type_name || one.numeric && other.numeric
+            };
+            runs = self.columns.chunk_by(|one, other| plain(one, other) && alike(one, other)).collect();
+        }
+        runs
+    }
+}
+
+fn span(run: &[ColumnFacts]) -> String {
+    match run {
+        [first, .., last] => format!("{} .. {}", as_sql(&first.name), as_sql(&last.name)),
+        _ => as_sql(&run[0].name),
+    }
+}
+
+fn describe(layout: &Layout) -> String {
+    let delimiter = match layout.dialect.delimiter {
+        Delimiter::Byte(b',') => "comma".to_owned(),
+        Delimiter::Byte(b';') => "semicolon".to_owned(),
+        Delimiter::Byte(b'\t') => "tab".to_owned(),
+        Delimiter::Byte(b'|') => "pipe".to_owned(),
+        Delimiter::Byte(other) => format!("'{}'", char::from(other)),
+        Delimiter::Spaces | Delimiter::None => "spaces".to_owned(),
+    };
+    format!(
+        "csv, delimiter {delimiter}, decimal mark '{}', {}, data from line {}",
+        char::from(layout.dialect.decimal),
+        if layout.has_header { "header" } else { "no header" },
+        layout.lines_before_data + 1
+    )
+}
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}, {}", self.source, counted(self.files as u64, "file"), self.format)?;
+        let (columns, rows) = (counted(self.columns.len() as u64, "column"), counted(self.rows, "row"));
+        match self.complete {
+            true => writeln!(f, "{columns}, {rows}\n")?,
+            false => writeln!(f, "{columns}. The figures are for the first {rows}\n")?,
+        }
+        let runs = self.runs();
+        let shown = &runs[..runs.len().min(MOST_RUNS_SHOWN)];
+        let name = |run: &[ColumnFacts]| match run.len() {
+            1 => shorten(&span(run), 50),
+            n => format!("{} ({n})", shorten(&span(run), 50)),
+        };
+        let width = shown.iter().map(|run| name(run).chars().count()).fold(6, usize::max);
+        writeln!(f, "{:width$}  {:14}  missing", "column", "type")?;
+        for run in shown {
+            let mut types: Vec<&str> = run.iter().map(|column| column.type_name.as_str()).collect();
+            types.sort_unstable();
+            types.dedup();
+            let missing: u64 = run.iter().map(|column| column.missing).sum();
+            write!(f, "{:width$}  {:14}  {missing}", name(run), types.join(", "))?;
+            match &run[0].caveat {
+                Some(Caveat::Numbers(at, complaint)) => {
+                    let cause = complaint.split(". ").next().unwrap_or(complaint);
+                    writeln!(f, "  mostly numbers, but on line {}, {cause}", at.line)?;
+                }
+                Some(Caveat::Dates { format, .. }) => {
+                    writeln!(f, "  dates: use to_date({}, '{format}')", span(run))?
+                }
+                None => writeln!(f)?,
+            }
+        }
+        let hidden: usize = runs[shown.len()..].iter().map(|run| run.len()).sum();
+        if hidden > 0 {
+            writeln!(f, "and {}", counted(hidden as u64, "more column"))?;
+        }
+        write!(f, "\nA query to start from:\n  {}", self.query())
+    }
+}

@@ -1,0 +1,212 @@
+//! A table as DataFusion sees it: only the columns that the query names, with each packed range as
+//! one more. Planning then costs the same for 10 columns as for 100,000.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringArray, UInt64Array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Statistics;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::datasource::TableType;
+use datafusion::datasource::source::{DataSource, DataSourceExec};
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::Expr;
+use datafusion::physical_expr::projection::ProjectionExprs;
+use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
+use futures::StreamExt;
+
+use super::{Piece, Place, Table};
+use crate::csv::{Reason, Wanted};
+use crate::error::shorten;
+use crate::run::{Run, Topic, in_order};
+use crate::tensor::{Packed, TensorType};
+
+#[derive(Clone)]
+pub(crate) enum Output {
+    Cells(Wanted),
+    File,
+    Line,
+    Place,
+}
+
+/// One use of a table in a query.
+#[derive(Clone)]
+pub(crate) struct ScanTable {
+    /// Different for each use.
+    pub name: String,
+    pub table: Arc<dyn Table>,
+    pub outputs: Vec<Output>,
+    schema: SchemaRef,
+}
+
+impl ScanTable {
+    pub fn new(name: String, table: Arc<dyn Table>, outputs: Vec<(String, Output)>) -> Self {
+        let field = |(name, output): &(String, Output)| {
+            let data_type = match output {
+                Output::Cells(Wanted::Column(column)) => table.data_type(*column),
+                Output::Cells(Wanted::Tensor(columns, packing)) => {
+                    DataType::Struct(Packed::fields(&TensorType::flat(packing.dtype, columns.len())))
+                }
+                Output::File => DataType::Utf8,
+                Output::Line => DataType::Int64,
+                Output::Place => DataType::UInt64,
+            };
+            Field::new(name, data_type, true)
+        };
+        let schema = Arc::new(Schema::new(outputs.iter().map(field).collect::<Vec<_>>()));
+        let outputs = outputs.into_iter().map(|(_, output)| output).collect();
+        Self { name, table, outputs, schema }
+    }
+
+    fn batch(&self, piece: Piece, file: &str) -> Result<RecordBatch> {
+        let rows = piece.lines.len();
+        let lines = || piece.lines.iter().copied();
+        let mut arrays = piece.arrays.into_iter();
+        let column = |output: &Output| -> ArrayRef {
+            match output {
+                Output::Cells(_) => arrays.next().expect("one array for each thing wanted"),
+                Output::File => Arc::new(StringArray::from(vec![file; rows])),
+                Output::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
+                Output::Place => Arc::new(UInt64Array::from_iter_values(
+                    lines().map(|line| Place::new(piece.file, line).0),
+                )),
+            }
+        };
+        let columns = self.outputs.iter().map(column).collect();
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
+    }
+
+    fn report_dropped(&self, piece: &Piece, file: &str, run: &Run) {
+        for dropped in &piece.dropped {
+            let (scan, at) = (self.name.clone(), || format!("{file}, line {}", dropped.line));
+            match &dropped.reason {
+                Reason::RepeatedHeader => run.report.count(Topic::RepeatedHeaders(scan), 1, at),
+                Reason::OnlySeparators => run.report.count(Topic::SeparatorRows(scan), 1, at),
+                Reason::Bad(cause) => {
+                    run.meters.skipped_rows.fetch_add(1, Ordering::Relaxed);
+                    run.report.count(Topic::BadRows(scan), 1, || format!("{}: {cause}", at()));
+                }
+            }
+        }
+    }
+
+    fn wanted(&self) -> impl Iterator<Item = &Wanted> {
+        self.outputs.iter().filter_map(|output| match output {
+            Output::Cells(wanted) => Some(wanted),
+            _ => None,
+        })
+    }
+}
+
+impl fmt::Debug for ScanTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.fmt_as(DisplayFormatType::Default, f)
+    }
+}
+
+#[async_trait]
+impl TableProvider for ScanTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut scan = self.clone();
+        if let Some(projection) = projection {
+            scan.schema = Arc::new(self.schema.project(projection)?);
+            scan.outputs = projection.iter().map(|at| self.outputs[*at].clone()).collect();
+        }
+        Ok(DataSourceExec::from_data_source(scan))
+    }
+}
+
+/// One partition, because DataFusion merges several in no fixed order. The parallelism is inside.
+impl DataSource for ScanTable {
+    fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let run = Run::of(context.session_config().options())?.clone();
+        let jobs = self.table.clone().read(self.wanted().cloned().collect(), &run);
+        let files: Vec<String> = self.table.file_names().into_iter().map(str::to_owned).collect();
+        let scan = self.clone();
+        let batches = in_order(jobs, &run).map(move |piece| {
+            let piece = piece?;
+            let file = &files[piece.file];
+            scan.report_dropped(&piece, file, &run);
+            scan.batch(piece, file)
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches)))
+    }
+
+    fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
+        let (names, files) = (self.table.names(), self.table.file_names());
+        let (mut columns, mut fused) = (Vec::new(), Vec::new());
+        for wanted in self.wanted() {
+            match wanted {
+                Wanted::Column(column) => columns.push(names[*column].as_str()),
+                Wanted::Tensor(cells, packing) => {
+                    let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
+                    fused.push(format!(
+                        "tensor({first} .. {last}) {}",
+                        TensorType::flat(packing.dtype, cells.len())
+                    ));
+                }
+            }
+        }
+        let more = if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
+        let mut facts = vec![
+            format!("file={}{more}", files[0]),
+            format!("format={}", self.table.format()),
+            format!("columns=[{}]", shorten(&columns.join(", "), 200)),
+        ];
+        facts.extend((!fused.is_empty()).then(|| format!("fused=[{}]", fused.join(", "))));
+        f.write_str(&facts.join(if format == DisplayFormatType::TreeRender { "\n" } else { ", " }))
+    }
+
+    fn output_partitioning(&self) -> Partitioning {
+        Partitioning::UnknownPartitioning(1)
+    }
+
+    fn eq_properties(&self) -> EquivalenceProperties {
+        EquivalenceProperties::new(self.schema.clone())
+    }
+
+    fn partition_statistics(&self, _: Option<usize>) -> Result<Arc<Statistics>> {
+        Ok(Arc::new(Statistics::new_unknown(&self.schema)))
+    }
+
+    fn with_fetch(&self, _: Option<usize>) -> Option<Arc<dyn DataSource>> {
+        None
+    }
+
+    fn fetch(&self) -> Option<usize> {
+        None
+    }
+
+    fn try_swapping_with_projection(&self, _: &ProjectionExprs) -> Result<Option<Arc<dyn DataSource>>> {
+        Ok(None)
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+}

@@ -1,0 +1,87 @@
+//! Opens the tables that a query names, each of them once.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use encoding_rs::Encoding;
+
+use super::Table;
+use super::columnar::ColumnarTable;
+use super::csv_table::CsvTable;
+use super::files::{Format, InputFile, list};
+use super::text_table::TextTable;
+use crate::csv::Options;
+use crate::error::{Error, Result};
+
+/// What a table's name is bound to.
+#[derive(Clone)]
+pub(crate) enum Data {
+    Path(PathBuf),
+    Batches(SchemaRef, Vec<RecordBatch>),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Reader {
+    ByExtension,
+    Csv(Options),
+    Text(Option<&'static Encoding>),
+}
+
+#[derive(Default)]
+pub(crate) struct Tables {
+    listed: HashMap<PathBuf, Arc<[InputFile]>>,
+    opened: HashMap<(PathBuf, Reader), Arc<dyn Table>>,
+    /// What opening the tables had to say.
+    pub warnings: Vec<String>,
+}
+
+impl Tables {
+    pub fn in_memory(name: &str, schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Arc<dyn Table>> {
+        Ok(Arc::new(ColumnarTable::in_memory(name, schema, batches)?))
+    }
+
+    pub fn open(&mut self, path: &Path, reader: Reader) -> Result<Arc<dyn Table>> {
+        let key = (path.to_owned(), reader);
+        if let Some(table) = self.opened.get(&key) {
+            return Ok(table.widened().unwrap_or_else(|| table.clone()));
+        }
+        let files = match self.listed.get(path) {
+            Some(files) => files.clone(),
+            None => list(path, &mut self.warnings)?.into(),
+        };
+        self.listed.insert(path.to_owned(), files.clone());
+        let table: Arc<dyn Table> = match &key.1 {
+            Reader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
+            Reader::Csv(options) => Arc::new(CsvTable::open(files, options.clone(), &mut self.warnings)?),
+            Reader::ByExtension => match one_format(&files)? {
+                Format::Csv => Arc::new(CsvTable::open(files, Options::default(), &mut self.warnings)?),
+                Format::Parquet | Format::Ipc => Arc::new(ColumnarTable::open(files)?),
+            },
+        };
+        self.opened.insert(key, table.clone());
+        Ok(table)
+    }
+
+    /// The listed file, if any, that is the same file as `path`.
+    pub fn reads(&self, path: &Path) -> Option<&str> {
+        let path = path.canonicalize().ok()?;
+        let mut files = self.listed.values().flat_map(|files| files.iter());
+        files
+            .find(|file| file.path.canonicalize().is_ok_and(|own| own == path))
+            .map(|file| file.name.as_str())
+    }
+}
+
+fn one_format(files: &[InputFile]) -> Result<Format> {
+    let first = &files[0];
+    match files.iter().find(|file| file.format() != first.format()) {
+        None => Ok(first.format()),
+        Some(other) => Err(Error::data(format!(
+            "{} and {} are of different formats. Choose one with a pattern, such as '*.csv'",
+            first.name, other.name
+        ))),
+    }
+}

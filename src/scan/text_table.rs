@@ -1,0 +1,82 @@
+//! `read_text`: one row for each line, blank ones too.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use arrow::datatypes::DataType;
+use encoding_rs::Encoding;
+
+use super::files::InputFile;
+use super::{Inspection, Piece, Table, each_file};
+use crate::csv::{Chunk, Cut, Delimiter, Dialect, Splitter, Wanted};
+use crate::error::{Error, Location, Result, excerpt};
+use crate::run::{Job, Jobs, Run};
+
+pub(super) struct TextTable {
+    files: Arc<[InputFile]>,
+    encoding: Option<&'static Encoding>,
+    names: [String; 1],
+}
+
+impl TextTable {
+    pub fn new(files: Arc<[InputFile]>, encoding: Option<&'static Encoding>) -> Self {
+        let names = ["line".to_owned()];
+        Self { files, encoding, names }
+    }
+
+    fn decode(&self, file: usize, chunk: &Chunk, copies: usize) -> Result<Piece> {
+        let decode = |(text, line)| {
+            std::str::from_utf8(text).map_err(|_| {
+                let fix = "Name the file's encoding, such as read_text(..., encoding => 'windows-1252')";
+                let location = Location::new(&self.files[file].name, line, None);
+                Error::data(format!("{} is not UTF-8. {fix}", excerpt(text))).at(location)
+            })
+        };
+        let texts = chunk.lines().zip(chunk.first_line..).map(decode).collect::<Result<Vec<_>>>()?;
+        Ok(Piece {
+            file,
+            lines: (chunk.first_line..).take(texts.len()).collect(),
+            arrays: vec![Arc::new(StringArray::from(texts)) as ArrayRef; copies],
+            dropped: Vec::new(),
+        })
+    }
+}
+
+impl Table for TextTable {
+    fn format(&self) -> String {
+        "text".to_owned()
+    }
+
+    fn file_names(&self) -> Vec<&str> {
+        self.files.iter().map(|file| file.name.as_str()).collect()
+    }
+
+    fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    fn data_type(&self, _: usize) -> DataType {
+        DataType::Utf8
+    }
+
+    fn can_pack(&self, _: usize) -> bool {
+        false
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, _: &Run) -> Jobs<Piece> {
+        let copies = wanted.len();
+        each_file(self.files.len(), move |at| {
+            let (table, file) = (self.clone(), &self.files[at]);
+            let (dialect, cut) = (Dialect::new(Delimiter::None), Cut::at_multiples_of(1));
+            let mut splitter = Splitter::new(file.open_text(self.encoding)?, &file.name, &dialect, cut);
+            Ok(Box::new(std::iter::from_fn(move || {
+                let (chunk, table) = (splitter.next_chunk().transpose()?, table.clone());
+                Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))
+            })))
+        })
+    }
+
+    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+        Inspection::by_reading(self, run)
+    }
+}

@@ -1,0 +1,93 @@
+//! The settings and tables that queries are planned with.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+
+use crate::error::Result;
+use crate::query::{Engine, Query};
+use crate::run::{Run, Warner};
+use crate::scan::{Data, Inspection, Reader, Tables};
+use crate::sql::Catalog;
+
+/// Plans SQL. It holds only settings, so it is cheap to make and to clone.
+#[derive(Clone)]
+#[must_use]
+pub struct Session {
+    tables: Vec<(String, Data)>,
+    threads: Option<usize>,
+    memory_limit: Option<usize>,
+    on_warning: Arc<dyn Fn(&str) + Send + Sync>,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Session {
+    /// A session with no tables, that uses every core and prints warnings to standard error.
+    pub fn new() -> Self {
+        Self {
+            tables: Vec::new(),
+            threads: None,
+            memory_limit: None,
+            on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
+        }
+    }
+
+    /// Binds a table name to a file, folder or pattern, or to standard input as `-`.
+    pub fn table(self, name: &str, path: impl Into<PathBuf>) -> Self {
+        self.bind(name, Data::Path(path.into()))
+    }
+
+    /// Binds a table name to batches in memory. They are never changed.
+    pub fn batches(self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        self.bind(name, Data::Batches(schema, batches))
+    }
+
+    fn bind(mut self, name: &str, data: Data) -> Self {
+        self.tables.retain(|(known, _)| known != name);
+        self.tables.push((name.to_owned(), data));
+        self
+    }
+
+    /// The number of threads that parse and gather. Results do not depend on it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Bounds the memory of sorts, joins and aggregates. Past it they spill to disk or fail.
+    pub fn memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = Some(bytes);
+        self
+    }
+
+    /// Sends warnings to `handler`, once each for a query. It may be called from any thread.
+    pub fn on_warning(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        self.on_warning = Arc::new(handler);
+        self
+    }
+
+    /// Plans `sql`: one query, or several statements with the query last.
+    pub fn sql(&self, sql: &str) -> Result<Query> {
+        let catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
+        Query::plan(Engine::new(self.threads)?, catalog, Warner::new(self.on_warning.clone()), sql)
+    }
+
+    /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.
+    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<Inspection> {
+        let (engine, path) = (Engine::new(self.threads)?, path.as_ref());
+        let mut tables = Tables::default();
+        let table = tables.open(path, Reader::ByExtension)?;
+        tables.warnings.iter().for_each(|warning| (self.on_warning)(warning));
+        let mut inspection = engine.block_on(|| async { table.inspect(&Run::new(&engine.workers)) })?;
+        inspection.source = path.to_string_lossy().into_owned();
+        Ok(inspection)
+    }
+}

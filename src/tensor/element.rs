@@ -1,0 +1,260 @@
+//! Element types, and the exact rules for converting a number to each.
+
+use std::fmt;
+
+use arrow::datatypes::{
+    ArrowNativeType, ArrowPrimitiveType, DataType, Float16Type, Float32Type, Float64Type, Int32Type,
+    Int64Type, UInt8Type,
+};
+use half::f16;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the names say it all")]
+pub enum Dtype {
+    // In order of promotion: arithmetic on two dtypes gives the later one.
+    /// Only a plain boolean column has this type.
+    Bool,
+    UInt8,
+    Int32,
+    Int64,
+    Float16,
+    Float32,
+    Float64,
+}
+
+impl Dtype {
+    /// Those that `tensor()` can make.
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Float32, Self::Float64, Self::Float16, Self::Int64, Self::Int32, Self::UInt8];
+
+    pub(crate) fn of(data_type: &DataType) -> Option<Self> {
+        (Self::ALL.into_iter()).find(|dtype| dtype.data_type() == *data_type)
+    }
+
+    pub(crate) fn data_type(self) -> DataType {
+        with_element!(self, T => <T as Element>::Arrow::DATA_TYPE)
+    }
+
+    pub(crate) fn is_float(self) -> bool {
+        self >= Self::Float16
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Evaluates `$body` with `$T` as the Rust type of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::tensor::with_element!(@each $dtype, $T, $body,
+            Bool u8, UInt8 u8, Int32 i32, Int64 i64, Float16 half::f16, Float32 f32, Float64 f64)
+    };
+    (@each $dtype:expr, $T:ident, $body:expr, $($name:ident $native:ty),*) => {
+        match $dtype {
+            $($crate::tensor::Dtype::$name => {
+                type $T = $native;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_element;
+
+/// What a cell turns out to be, for one element type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Entry<T> {
+    Value(T),
+    /// An integer that the float type cannot hold exactly.
+    Rounded(T),
+    Missing,
+    DoesNotFit,
+    NotANumber,
+}
+
+/// The value that stands in for a missing cell, as the user wrote it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Fill(pub String);
+
+impl Fill {
+    pub fn value<T: Element>(&self) -> Option<T> {
+        match super::parse_number(self.0.as_bytes()) {
+            Entry::Value(value) | Entry::Rounded(value) => Some(value),
+            Entry::Missing => T::NAN,
+            Entry::DoesNotFit | Entry::NotANumber => None,
+        }
+    }
+}
+
+pub(crate) trait Element: ArrowNativeType {
+    type Arrow: ArrowPrimitiveType<Native = Self>;
+    const DTYPE: Dtype;
+    const NAN: Option<Self>;
+
+    fn from_integer(value: i128) -> Entry<Self>;
+    fn from_float(value: f64) -> Entry<Self>;
+    /// Rounds `text` once. `nearest` is its nearest f64, and is finite.
+    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self>;
+    fn to_f64(self) -> f64;
+}
+
+macro_rules! integer_element {
+    ($native:ty, $arrow:ty, $dtype:ident) => {
+        impl Element for $native {
+            type Arrow = $arrow;
+            const DTYPE: Dtype = Dtype::$dtype;
+            const NAN: Option<Self> = None;
+
+            #[inline]
+            fn from_integer(value: i128) -> Entry<Self> {
+                Self::try_from(value).map_or(Entry::DoesNotFit, Entry::Value)
+            }
+
+            #[inline]
+            fn from_float(value: f64) -> Entry<Self> {
+                let whole = value as i64;
+                if value.is_nan() {
+                    Entry::Missing
+                } else if whole as f64 == value && whole != i64::MAX {
+                    Self::from_integer(whole.into())
+                } else {
+                    Entry::DoesNotFit
+                }
+            }
+
+            fn from_decimal(text: &[u8], _: f64) -> Entry<Self> {
+                super::number::exact_integer(text).map_or(Entry::DoesNotFit, Self::from_integer)
+            }
+
+            #[inline]
+            fn to_f64(self) -> f64 {
+                self as f64
+            }
+        }
+    };
+}
+
+integer_element!(u8, UInt8Type, UInt8);
+integer_element!(i32, Int32Type, Int32);
+integer_element!(i64, Int64Type, Int64);
+
+/// Judges `rounded`, the nearest float to `value`.
+#[inline]
+fn float_entry<T: Element>(value: f64, rounded: T) -> Entry<T> {
+    if value.is_nan() {
+        Entry::Missing
+    } else if rounded.to_f64().is_infinite() && value.is_finite() {
+        Entry::DoesNotFit
+    } else {
+        Entry::Value(rounded)
+    }
+}
+
+/// Rounds an integer with `small` where that is cheap, and with `large` otherwise.
+#[inline]
+fn integer_entry<T: Element>(value: i128, small: fn(i32) -> T, large: fn(i128) -> T) -> Entry<T> {
+    let (rounded, exact) = match i32::try_from(value) {
+        Ok(value) => (small(value), small(value).to_f64() == f64::from(value)),
+        Err(_) => (large(value), large(value).to_f64() as i128 == value),
+    };
+    match exact {
+        true => Entry::Value(rounded),
+        false if rounded.to_f64().is_finite() => Entry::Rounded(rounded),
+        false => Entry::DoesNotFit,
+    }
+}
+
+impl Element for f64 {
+    type Arrow = Float64Type;
+    const DTYPE: Dtype = Dtype::Float64;
+    const NAN: Option<Self> = Some(Self::NAN);
+
+    #[inline]
+    fn from_integer(value: i128) -> Entry<Self> {
+        integer_entry(value, Self::from, |large| large as Self)
+    }
+
+    #[inline]
+    fn from_float(value: f64) -> Entry<Self> {
+        float_entry(value, value)
+    }
+
+    fn from_decimal(_: &[u8], nearest: f64) -> Entry<Self> {
+        Entry::Value(nearest)
+    }
+
+    #[inline]
+    fn to_f64(self) -> f64 {
+        self
+    }
+}
+
+impl Element for f32 {
+    type Arrow = Float32Type;
+    const DTYPE: Dtype = Dtype::Float32;
+    const NAN: Option<Self> = Some(Self::NAN);
+
+    #[inline]
+    fn from_integer(value: i128) -> Entry<Self> {
+        integer_entry(value, |small| small as Self, |large| large as Self)
+    }
+
+    #[inline]
+    fn from_float(value: f64) -> Entry<Self> {
+        float_entry(value, value as Self)
+    }
+
+    #[inline]
+    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self> {
+        // Rounding twice goes wrong only when the first lands halfway between two f32s.
+        let halfway = nearest.to_bits() & ((1 << 29) - 1) == 1 << 28;
+        if halfway || nearest.abs() < f64::from(Self::MIN_POSITIVE) {
+            return fast_float2::parse(text).map_or(Entry::NotANumber, |once| float_entry(nearest, once));
+        }
+        Self::from_float(nearest)
+    }
+
+    #[inline]
+    fn to_f64(self) -> f64 {
+        self.into()
+    }
+}
+
+impl Element for f16 {
+    type Arrow = Float16Type;
+    const DTYPE: Dtype = Dtype::Float16;
+    const NAN: Option<Self> = Some(Self::NAN);
+
+    fn from_integer(value: i128) -> Entry<Self> {
+        integer_entry(value, |small| round_to_half(small.into()).0, |_| Self::INFINITY)
+    }
+
+    fn from_float(value: f64) -> Entry<Self> {
+        float_entry(value, round_to_half(value).0)
+    }
+
+    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self> {
+        match round_to_half(nearest) {
+            (_, true) => Self::from_float(super::number::nudge_toward(text, nearest)),
+            (rounded, false) => float_entry(nearest, rounded),
+        }
+    }
+
+    fn to_f64(self) -> f64 {
+        self.into()
+    }
+}
+
+/// The nearest f16, and whether `value` lay halfway between two. `f16::from_f64` goes through f32
+/// on x86, which rounds twice.
+pub(crate) fn round_to_half(value: f64) -> (f16, bool) {
+    let exponent = ((value.to_bits() >> 52) & 0x7ff).clamp(1023 - 14, 1023 + 16);
+    let spacing = f64::from_bits((exponent - 10) << 52);
+    let steps = value / spacing;
+    let rounded = steps.round_ties_even();
+    (f16::from_f64(rounded * spacing), (steps - rounded).abs() == 0.5)
+}

@@ -1,0 +1,122 @@
+//! How a tensor column is laid out in Arrow: a `FixedSizeList`, with its shape on the item field.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, PrimitiveArray};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::datatypes::{DataType, Field, FieldRef};
+
+use super::{Dtype, Element};
+
+/// Results and files have the shape in the item field's metadata, under this key. Inside a plan it
+/// follows the item's name instead, because DataFusion's scalar values drop the metadata.
+const SHAPE_KEY: &str = "colfeed.shape";
+const ITEM: &str = Field::LIST_FIELD_DEFAULT_NAME;
+
+/// The dtype and shape of one row. With an empty shape, the column is a plain Arrow array.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TensorType {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl TensorType {
+    pub fn flat(dtype: Dtype, width: usize) -> Self {
+        let shape = vec![width];
+        Self { dtype, shape }
+    }
+
+    pub fn of(data_type: &DataType) -> Option<Self> {
+        let DataType::FixedSizeList(item, width) = data_type else {
+            return None;
+        };
+        let width = *width as usize;
+        let holds_width = |shape: &Vec<usize>| {
+            !shape.is_empty()
+                && shape.iter().try_fold(1, |n: usize, side| n.checked_mul(*side)) == Some(width)
+        };
+        let shape = (item.metadata().get(SHAPE_KEY).map(String::as_str).or(item.name().strip_prefix(ITEM)))
+            .and_then(|shape| serde_json::from_str(shape).ok())
+            .filter(holds_width)
+            .unwrap_or_else(|| vec![width]);
+        Dtype::of(item.data_type()).map(|dtype| Self { dtype, shape })
+    }
+
+    /// Like [`Self::of`], but a plain column of an element type counts too.
+    pub fn of_any_rank(data_type: &DataType) -> Option<Self> {
+        let shape = Vec::new();
+        Self::of(data_type).or_else(|| Dtype::of(data_type).map(|dtype| Self { dtype, shape }))
+    }
+
+    pub fn width(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    fn shape_text(&self) -> Option<String> {
+        (self.shape.len() > 1).then(|| format!("{:?}", self.shape))
+    }
+
+    fn item(&self) -> FieldRef {
+        let name = ITEM.to_owned() + &self.shape_text().unwrap_or_default();
+        Arc::new(Field::new(name, self.dtype.data_type(), true))
+    }
+
+    /// The type that a column has in a plan.
+    pub fn inside_plan(data_type: &DataType) -> DataType {
+        Self::of(data_type).map_or_else(|| data_type.clone(), |tensor| tensor.data_type())
+    }
+
+    /// The type that a column has in a result.
+    pub fn outside_plan(data_type: &DataType) -> DataType {
+        let Some(tensor) = Self::of(data_type) else {
+            return data_type.clone();
+        };
+        let metadata = HashMap::from_iter(tensor.shape_text().map(|shape| (SHAPE_KEY.to_owned(), shape)));
+        let item = Field::new(ITEM, tensor.dtype.data_type(), true).with_metadata(metadata);
+        DataType::FixedSizeList(Arc::new(item), tensor.width() as i32)
+    }
+
+    pub fn data_type(&self) -> DataType {
+        match self.shape.is_empty() {
+            true => self.dtype.data_type(),
+            false => DataType::FixedSizeList(self.item(), self.width() as i32),
+        }
+    }
+
+    /// A column over `elements`, with no copy. Only a shaped column can have `nulls`.
+    pub fn array(&self, elements: ArrayRef, nulls: Option<NullBuffer>) -> ArrayRef {
+        if self.shape.is_empty() {
+            return elements;
+        }
+        let width = self.width() as i32;
+        Arc::new(FixedSizeListArray::new(self.item(), width, elements, nulls))
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+/// The elements of a tensor column in row-major order, or a plain column itself.
+pub(crate) fn elements_of(column: &ArrayRef) -> &ArrayRef {
+    (column.as_fixed_size_list_opt()).map_or(column, FixedSizeListArray::values)
+}
+
+pub(crate) fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
+    Arc::new(PrimitiveArray::<T::Arrow>::new(values, None))
+}
+
+/// About how many bytes one value of this type takes, for sizing batches.
+pub(crate) fn row_bytes(data_type: &DataType) -> usize {
+    match data_type {
+        DataType::FixedSizeList(item, width) => row_bytes(item.data_type()) * *width as usize,
+        DataType::Struct(fields) => fields.iter().map(|field| row_bytes(field.data_type())).sum(),
+        // Lists here are mostly embeddings, whose length the type does not give.
+        DataType::List(item) | DataType::LargeList(item) => row_bytes(item.data_type()) * 512,
+        other => other.primitive_width().unwrap_or(16),
+    }
+}

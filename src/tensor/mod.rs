@@ -1,0 +1,14 @@
+//! Tensors as Arrow arrays: their types, and how a value becomes an element.
+
+mod element;
+mod layout;
+mod notes;
+mod number;
+mod pack;
+
+pub use element::Dtype;
+pub(crate) use element::{Element, Entry, Fill, round_to_half, with_element};
+pub(crate) use layout::{TensorType, elements_of, primitive, row_bytes};
+pub(crate) use notes::{Notes, RowNote};
+pub(crate) use number::{is_usual_null, parse_integer, parse_number};
+pub(crate) use pack::{Packed, Packing, is_packable, list_item, pack};

@@ -1,0 +1,73 @@
+//! A batch of tensors.
+
+use std::fmt;
+use std::ops::Index;
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::SchemaRef;
+use tch::Tensor;
+
+use crate::names::find_name;
+
+#[derive(Debug)]
+pub(super) enum Value {
+    Tensor(Tensor),
+    Array(ArrayRef),
+}
+
+/// One tensor for each numeric column, and one Arrow array for each other. They belong to the
+/// caller: they can be kept, or changed in place.
+pub struct Batch {
+    pub(super) schema: SchemaRef,
+    pub(super) rows: usize,
+    pub(super) values: Vec<Value>,
+}
+
+impl Batch {
+    /// The size of the first dimension of every tensor.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The tensor of this name, which is matched as in SQL. `batch[name]` is the same, but panics.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        match self.value(name)? {
+            Value::Tensor(tensor) => Some(tensor),
+            Value::Array(_) => None,
+        }
+    }
+
+    /// The column of this name, if it is text, dates or anything else that is not a tensor.
+    pub fn array(&self, name: &str) -> Option<&ArrayRef> {
+        match self.value(name)? {
+            Value::Array(array) => Some(array),
+            Value::Tensor(_) => None,
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.schema.fields().iter().map(|field| field.name().as_str())
+    }
+
+    fn value(&self, name: &str) -> Option<&Value> {
+        find_name(name, false, self.names()).map(|at| &self.values[at])
+    }
+}
+
+impl Index<&str> for Batch {
+    type Output = Tensor;
+
+    fn index(&self, name: &str) -> &Tensor {
+        self.tensor(name).unwrap_or_else(|| panic!("the batch has no tensor named {name}: {self:?}"))
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |value: &Value| match value {
+            Value::Tensor(tensor) => format!("{:?}{:?}", tensor.kind(), tensor.size()),
+            Value::Array(array) => array.data_type().to_string(),
+        };
+        f.debug_map().entries(self.names().zip(self.values.iter().map(describe))).finish()
+    }
+}

@@ -1,0 +1,156 @@
+//! Arrow batches as libtorch tensors.
+
+mod batch;
+mod device;
+mod shim;
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::buffer::Buffer;
+use tch::Tensor;
+
+pub use batch::Batch;
+use batch::Value;
+use shim::{Pinned, Stream};
+
+use crate::error::Result;
+use crate::loader::{Delivery, Handover, Loader, LoaderBuilder, Transfer, bytes_of};
+use crate::memory::Pool;
+use crate::tensor::{Dtype, TensorType};
+
+impl LoaderBuilder {
+    /// A loader of tensors.
+    pub fn build(self) -> Result<Loader<Batch>> {
+        let (device, choice) = self.settings.device.choose()?;
+        choice.iter().for_each(|choice| self.query.warn(choice));
+        let delivery = match (device, self.settings.transfer) {
+            (tch::Device::Cuda(gpu), transfer) => AsTensors {
+                pool: Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu))),
+                route: match transfer {
+                    Transfer::Copy => Route::Copy(Stream::new(gpu)?),
+                    Transfer::Mapped => Route::Mapped(gpu),
+                },
+            },
+            _ => AsTensors { pool: Pool::default(), route: Route::Cpu },
+        };
+        self.build_with(delivery)
+    }
+}
+
+enum Route {
+    Cpu,
+    Copy(Stream),
+    Mapped(usize),
+}
+
+struct AsTensors {
+    pool: Pool,
+    route: Route,
+}
+
+impl AsTensors {
+    /// The column's bytes, dtype and sizes, unless it is text or the like.
+    fn numbers(&self, column: &ArrayRef) -> Result<Option<(Buffer, Dtype, Vec<i64>)>> {
+        let rows = column.len();
+        // Arrow has a bit for each boolean, and libtorch a byte.
+        if let Some(bits) = column.as_boolean_opt() {
+            let mut block = self.pool.block::<u8>(rows)?;
+            block.iter_mut().zip(bits.values()).for_each(|(byte, bit)| *byte = bit.into());
+            return Ok(Some((block.freeze(rows).into_inner(), Dtype::Bool, vec![rows as i64])));
+        }
+        Ok(TensorType::of_any_rank(column.data_type()).map(|TensorType { dtype, shape }| {
+            let sizes = [rows].into_iter().chain(shape).map(|size| size as i64).collect();
+            (bytes_of(column), dtype, sizes)
+        }))
+    }
+
+    fn send(&self, bytes: Buffer, dtype: Dtype, sizes: &[i64]) -> Result<Handover<Tensor>> {
+        let lease = self.pool.lease_of(&bytes).expect("batches are put together in the pool");
+        let mapped_on = if let Route::Mapped(gpu) = self.route { Some(gpu) } else { None };
+        // SAFETY: the loader hands each row of a pool buffer to one batch, and never reads it again.
+        let tensor = unsafe { shim::adopt(bytes, dtype, sizes, mapped_on) }?;
+        const PINNED: &str = "a GPU's pool is pinned";
+        Ok(match self.route {
+            Route::Cpu => Box::new(|| Ok(tensor)),
+            Route::Copy(ref stream) => {
+                let upload = stream.upload(&tensor, lease.owner().expect(PINNED))?;
+                Box::new(|| upload.receive())
+            }
+            Route::Mapped(gpu) => {
+                Box::new(move || lease.owner::<Pinned>().expect(PINNED).receive_mapped(gpu).map(|()| tensor))
+            }
+        })
+    }
+}
+
+impl Delivery<Batch> for AsTensors {
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    fn stages_ahead(&self) -> bool {
+        matches!(self.route, Route::Copy(_))
+    }
+
+    fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
+        let stage = |column: &ArrayRef| -> Result<Handover<Value>> {
+            let Some((bytes, dtype, sizes)) = self.numbers(column)? else {
+                let array = column.clone();
+                return Ok(Box::new(|| Ok(Value::Array(array))));
+            };
+            let handover = self.send(bytes, dtype, &sizes)?;
+            Ok(Box::new(|| handover().map(Value::Tensor)))
+        };
+        let staged: Vec<_> = batch.columns().iter().map(stage).collect::<Result<_>>()?;
+        let (schema, rows) = (batch.schema(), batch.num_rows());
+        Ok(Box::new(move || {
+            let values = staged.into_iter().map(|handover| handover()).collect::<Result<_>>()?;
+            Ok(Batch { schema, rows, values })
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+    use crate::Session;
+
+    /// Reports where each Arrow batch has its features, on its way to becoming tensors.
+    struct Spy(AsTensors, mpsc::Sender<usize>);
+
+    impl Delivery<Batch> for Spy {
+        fn pool(&self) -> &Pool {
+            self.0.pool()
+        }
+
+        fn stages_ahead(&self) -> bool {
+            false
+        }
+
+        fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
+            self.1.send(bytes_of(batch.column(0)).as_ptr().addr()).unwrap();
+            self.0.stage(batch)
+        }
+    }
+
+    #[test]
+    fn tensors_in_file_order_are_the_buffer_that_the_scan_wrote() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("t.csv");
+        std::fs::write(&path, "a,b,c\n1,2,3\n4,5,6\n7,8,9\n10,11,12\n").unwrap();
+        let query = Session::new().table("t", path).sql("SELECT tensor(a .. c) AS features FROM t").unwrap();
+        let (sender, arrow_addresses) = mpsc::channel();
+        let spy = Spy(AsTensors { pool: Pool::default(), route: Route::Cpu }, sender);
+        let mut loader = query.loader().batch_size(2).build_with(spy).unwrap();
+        let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
+
+        let addresses: Vec<usize> = batches.iter().map(|batch| batch["features"].data_ptr().addr()).collect();
+        assert_eq!(addresses, arrow_addresses.try_iter().collect::<Vec<_>>());
+        assert_eq!(addresses[1] - addresses[0], 2 * 3 * size_of::<f32>(), "both are slices of one chunk");
+        assert!(loader.stats().gather.is_zero());
+        assert_eq!(batches[1]["features"].double_value(&[1, 2]), 12.0);
+    }
+}

@@ -1,0 +1,121 @@
+// What tch lacks: tensors that own foreign memory, pinned memory, streams and events.
+//
+// It uses only libtorch's device-neutral interfaces, so it builds with no CUDA toolkit.
+// A function that can fail returns null, or an error message that the caller copies at once.
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <memory>
+#include <string>
+
+namespace {
+
+template <typename Work>
+const char* attempt(Work&& work) noexcept {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  } catch (...) {
+    message = "unknown C++ exception";
+  }
+  return message.c_str();
+}
+
+c10::Device gpu(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
+
+c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(c10::kCUDA); }
+
+// The pinned block is not reused until what `stream` has queued, when the block is freed, is done.
+void hold_for(const at::DataPtr& pinned, c10::Stream stream) {
+  const bool known = at::getHostAllocator(at::kCUDA)->record_event(pinned.get(), pinned.get_context(), stream);
+  TORCH_CHECK(known, "the buffer is not from the pinned allocator");
+}
+
+}  // namespace
+
+extern "C" {
+
+// With `device` >= 0, `data` is pinned memory and the tensor is that GPU's view of it.
+// `release(owner)` is called exactly once: after the last view is gone, or on failure.
+const char* colfeed_adopt(void* data, const int64_t* sizes, size_t rank, int scalar_type, int device,
+                          void* owner, void (*release)(void*), at::Tensor** out) {
+  return attempt([&] {
+    std::unique_ptr<void, void (*)(void*)> held(owner, release);
+    const c10::Device place = device < 0 ? c10::Device(c10::kCPU) : gpu(device);
+    const auto options = at::TensorOptions(static_cast<c10::ScalarType>(scalar_type)).device(place);
+    auto maker = at::for_blob(data, at::IntArrayRef(sizes, rank));
+    maker.options(options).target_device(place).context(held.release(), release);
+    *out = new at::Tensor(maker.make_tensor());
+  });
+}
+
+const char* colfeed_current_gpu(int* out) {
+  return attempt([&] {
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    *out = cuda().getDevice().index();
+  });
+}
+
+const char* colfeed_pin(size_t bytes, int device, at::DataPtr** pinned, void** data) {
+  return attempt([&] {
+    // Otherwise a worker thread would open a context on GPU 0.
+    const c10::DeviceGuard guard(gpu(device));
+    *pinned = new at::DataPtr(at::getHostAllocator(at::kCUDA)->allocate(bytes));
+    *data = (*pinned)->get();
+  });
+}
+
+void colfeed_unpin(at::DataPtr* pinned) {
+  attempt([&] { delete pinned; });
+}
+
+const char* colfeed_new_stream(int device, c10::Stream** out) {
+  return attempt([&] { *out = new c10::Stream(cuda().getStreamFromGlobalPool(gpu(device))); });
+}
+
+void colfeed_drop_stream(c10::Stream* stream) { delete stream; }
+
+// Queues a copy of `host`, which lies in `pinned`, on `stream`. `done` marks the end of the copy.
+const char* colfeed_upload(const at::Tensor* host, const at::DataPtr* pinned, const c10::Stream* stream,
+                           at::Tensor** out, c10::Event** done) {
+  return attempt([&] {
+    const c10::StreamGuard guard(*stream);
+    hold_for(*pinned, *stream);
+    auto copy = std::make_unique<at::Tensor>(host->to(host->options().device(stream->device()), /*non_blocking=*/true));
+    auto event = std::make_unique<c10::Event>(c10::kCUDA);
+    event->record(*stream);
+    *out = copy.release();
+    *done = event.release();
+  });
+}
+
+// Makes the calling thread's stream wait for an upload, and tells the allocator who uses it now.
+const char* colfeed_receive_upload(const at::Tensor* tensor, const c10::Event* done) {
+  return attempt([&] {
+    const c10::Stream current = cuda().getStream(tensor->device());
+    done->block(current);
+    tensor->record_stream(current);
+  });
+}
+
+void colfeed_drop_event(c10::Event* event) {
+  attempt([&] { delete event; });
+}
+
+// Keeps `pinned` from being reused while the calling thread's stream may still read it.
+const char* colfeed_receive_mapped(const at::DataPtr* pinned, int device) {
+  return attempt([&] { hold_for(*pinned, cuda().getStream(gpu(device))); });
+}
+}

@@ -1,0 +1,211 @@
+//! Safe wrappers around `shim.cpp`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{self, NonNull};
+
+use arrow::buffer::Buffer;
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+use crate::tensor::Dtype;
+
+type Failure = *const c_char;
+type Handle = *mut c_void;
+
+unsafe extern "C" {
+    fn colfeed_adopt(
+        data: *const u8,
+        sizes: *const i64,
+        rank: usize,
+        scalar_type: c_int,
+        device: c_int,
+        owner: Handle,
+        release: unsafe extern "C" fn(Handle),
+        out: &mut *mut C_tensor,
+    ) -> Failure;
+    safe fn colfeed_current_gpu(out: &mut c_int) -> Failure;
+    safe fn colfeed_pin(bytes: usize, device: c_int, pinned: &mut Handle, data: &mut *mut u8) -> Failure;
+    fn colfeed_unpin(pinned: Handle);
+    safe fn colfeed_new_stream(device: c_int, out: &mut Handle) -> Failure;
+    fn colfeed_drop_stream(stream: Handle);
+    fn colfeed_upload(
+        host: *const C_tensor,
+        pinned: Handle,
+        stream: Handle,
+        out: &mut *mut C_tensor,
+        done: &mut Handle,
+    ) -> Failure;
+    fn colfeed_receive_upload(tensor: *const C_tensor, done: Handle) -> Failure;
+    fn colfeed_drop_event(event: Handle);
+    fn colfeed_receive_mapped(pinned: Handle, device: c_int) -> Failure;
+}
+
+fn check(failure: Failure) -> Result<()> {
+    if failure.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the shim returned a C string that lasts until this thread's next failure.
+    Err(Error::new(ErrorKind::Device, unsafe { CStr::from_ptr(failure) }.to_string_lossy()))
+}
+
+/// A C++ object on the heap, and the function that deletes it.
+struct Owned(Handle, unsafe extern "C" fn(Handle));
+
+// SAFETY: libtorch's streams, events and pinned blocks may be used and freed on any thread, and
+// the shim does not change them once they are made.
+unsafe impl Send for Owned {}
+// SAFETY: as above.
+unsafe impl Sync for Owned {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the handle came from the shim with this deleter, and is not used again.
+        unsafe { self.1(self.0) }
+    }
+}
+
+/// A block from libtorch's pinned allocator.
+pub(super) struct Pinned(Owned);
+pub(super) struct Stream(Owned);
+
+/// A tensor whose values are on their way to a GPU.
+pub(super) struct Upload {
+    tensor: Tensor,
+    done: Owned,
+}
+
+/// A tensor over `bytes`, with no copy, that keeps them alive until its last view is dropped. With
+/// `mapped_on`, they are pinned memory and the tensor is on that GPU.
+///
+/// # Safety
+/// Tensors are writable, so nothing else may read `bytes` from now on.
+pub(super) unsafe fn adopt(
+    bytes: Buffer,
+    dtype: Dtype,
+    sizes: &[i64],
+    mapped_on: Option<usize>,
+) -> Result<Tensor> {
+    unsafe extern "C" fn release(owner: Handle) {
+        // SAFETY: `owner` is the box made below, and the shim calls this once.
+        drop(unsafe { Box::from_raw(owner.cast::<Buffer>()) });
+    }
+    // The numbers of c10::ScalarType.
+    let (scalar_type, size) = match dtype {
+        Dtype::UInt8 => (0, 1),
+        Dtype::Int32 => (3, 4),
+        Dtype::Int64 => (4, 8),
+        Dtype::Float16 => (5, 2),
+        Dtype::Float32 => (6, 4),
+        Dtype::Float64 => (7, 8),
+        Dtype::Bool => (11, 1),
+    };
+    assert_eq!(sizes.iter().product::<i64>() * size, bytes.len() as i64);
+    let (data, device) = (bytes.as_ptr(), mapped_on.map_or(-1, |gpu| gpu as c_int));
+    let (owner, mut tensor) = (Box::into_raw(Box::new(bytes)).cast(), ptr::null_mut());
+    // SAFETY: the sizes cover exactly the buffer, which `owner` keeps alive. On success the shim
+    // has made a new tensor, which tch frees with `delete` as it does its own.
+    unsafe {
+        check(colfeed_adopt(
+            data,
+            sizes.as_ptr(),
+            sizes.len(),
+            scalar_type,
+            device,
+            owner,
+            release,
+            &mut tensor,
+        ))?;
+        Ok(Tensor::from_ptr(tensor))
+    }
+}
+
+pub(super) fn current_gpu() -> Result<usize> {
+    let mut gpu = 0;
+    check(colfeed_current_gpu(&mut gpu)).map(|()| gpu as usize)
+}
+
+pub(super) fn pin(bytes: usize, gpu: usize) -> Result<Region> {
+    let (mut pinned, mut data) = (ptr::null_mut(), ptr::null_mut());
+    check(colfeed_pin(bytes, gpu as c_int, &mut pinned, &mut data))?;
+    let pinned = Pinned(Owned(pinned, colfeed_unpin));
+    let data =
+        NonNull::new(data).ok_or_else(|| Error::new(ErrorKind::Device, "there is no pinned memory left"))?;
+    // SAFETY: CUDA aligns host allocations to at least 256, and the block is ours until `pinned` drops.
+    Ok(unsafe { Region::new(data, bytes, pinned) })
+}
+
+impl Pinned {
+    /// Call it on the thread that will use a tensor mapped from this block.
+    pub fn receive_mapped(&self, gpu: usize) -> Result<()> {
+        // SAFETY: the handle is a live pinned block.
+        check(unsafe { colfeed_receive_mapped(self.0.0, gpu as c_int) })
+    }
+}
+
+impl Stream {
+    pub fn new(gpu: usize) -> Result<Self> {
+        let mut stream = ptr::null_mut();
+        check(colfeed_new_stream(gpu as c_int, &mut stream))
+            .map(|()| Self(Owned(stream, colfeed_drop_stream)))
+    }
+
+    /// `host` lies in `pinned`.
+    pub fn upload(&self, host: &Tensor, pinned: &Pinned) -> Result<Upload> {
+        let (mut tensor, mut done) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: all three handles are live. On success the shim has made a new tensor and event.
+        unsafe {
+            check(colfeed_upload(host.as_ptr(), pinned.0.0, self.0.0, &mut tensor, &mut done))?;
+            Ok(Upload { tensor: Tensor::from_ptr(tensor), done: Owned(done, colfeed_drop_event) })
+        }
+    }
+}
+
+impl Upload {
+    /// Call it on the thread that will use the tensor. It does not block.
+    pub fn receive(self) -> Result<Tensor> {
+        // SAFETY: both handles are live.
+        check(unsafe { colfeed_receive_upload(self.tensor.as_ptr(), self.done.0) })?;
+        Ok(self.tensor)
+    }
+}
+
+/// The linker drops libtorch's CUDA half, since nothing names a symbol in it, and CUDA then looks
+/// absent. This loads it for good.
+pub(super) fn load_cuda_library() -> Result<(), libloading::Error> {
+    // SAFETY: the library's initialisers only register its kernels with the libtorch that is
+    // loaded already, and it is never unloaded.
+    unsafe { libloading::Library::new(libloading::library_filename("torch_cuda")) }.map(std::mem::forget)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[test]
+    fn a_tensor_shares_its_buffer_and_frees_it_after_the_last_view() {
+        let values = Arc::new(vec![1f32, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        let (address, alive) = (values.as_ptr(), Arc::downgrade(&values));
+        // SAFETY: the buffer owns `values`, and the test never writes to the tensor.
+        let tensor = unsafe {
+            let bytes = Buffer::from_custom_allocation(NonNull::from(&values[..]).cast(), 24, values);
+            adopt(bytes, Dtype::Float32, &[2, 3], None).unwrap()
+        };
+        assert_eq!(tensor.data_ptr().addr(), address.addr());
+
+        let view = tensor.select(0, 1);
+        drop(tensor);
+        assert!(alive.upgrade().is_some());
+        let weight = Tensor::ones([3], tch::kind::FLOAT_CPU).set_requires_grad(true);
+        let loss = weight.dot(&view);
+        drop(view);
+        assert!(alive.upgrade().is_some(), "autograd still holds the view");
+        loss.backward();
+        assert_eq!(Vec::<f32>::try_from(weight.grad()).unwrap(), [4.0, 5.0, 6.0]);
+        drop(loss);
+        assert!(alive.upgrade().is_none());
+    }
+}

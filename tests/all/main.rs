@@ -1,0 +1,15 @@
+//! One test binary, because linking DataFusion is slow.
+
+mod cli;
+mod dialects;
+mod export;
+mod faults;
+mod limits;
+mod loader;
+mod real_files;
+mod sources;
+mod sql_files;
+mod streams;
+mod support;
+#[cfg(feature = "torch")]
+mod tensors;

@@ -1,0 +1,101 @@
+//! Batches as libtorch tensors, and who owns their memory.
+
+use std::sync::Arc;
+
+use colfeed::arrow::array::{ArrayRef, AsArray, Float32Array, RecordBatch};
+use colfeed::tch::{Kind, Tensor};
+use colfeed::{Batch, Device, ErrorKind, Query, Session, Shuffle, Transfer};
+
+use crate::support::{Folder, assert_has, counting, numbers};
+
+fn values(tensor: &Tensor) -> Vec<f64> {
+    Vec::try_from(tensor.to_kind(Kind::Double).flatten(0, -1)).unwrap()
+}
+
+#[test]
+fn each_column_has_its_kind_and_shape() {
+    let folder = Folder::with("a,b,s\n1,2,x\n3,4,y\n");
+    let sql = "SELECT tensor(a, b, shape => [1, 2, 1]) AS x, a AS label, a / 2.0 AS f, a > 1 AS flag, s,
+        tensor(a, dtype => 'float16') AS h, tensor(a, dtype => 'float64') AS d, tensor(a, dtype => 'int32') AS i,
+        tensor(a, dtype => 'uint8') AS u FROM t";
+    let batch = folder.sql(sql).unwrap().loader().build().unwrap().epoch().next().unwrap().unwrap();
+    for (name, kind, size, expected) in [
+        ("x", Kind::Float, vec![2, 1, 2, 1], vec![1.0, 2.0, 3.0, 4.0]),
+        ("label", Kind::Int64, vec![2], vec![1.0, 3.0]),
+        ("f", Kind::Float, vec![2], vec![0.5, 1.5]),
+        ("flag", Kind::Bool, vec![2], vec![0.0, 1.0]),
+        ("h", Kind::Half, vec![2, 1], vec![1.0, 3.0]),
+        ("d", Kind::Double, vec![2, 1], vec![1.0, 3.0]),
+        ("i", Kind::Int, vec![2, 1], vec![1.0, 3.0]),
+        ("u", Kind::Uint8, vec![2, 1], vec![1.0, 3.0]),
+    ] {
+        assert_eq!((batch[name].kind(), batch[name].size(), values(&batch[name])), (kind, size, expected), "{name}");
+    }
+    assert_eq!(batch.array("s").unwrap().as_string::<i32>().value(1), "y");
+    assert!(batch.tensor("s").is_none());
+}
+
+#[test]
+fn kept_batches_outlive_the_loader() {
+    let folder = Folder::with(counting(150_000));
+    let query = folder.sql("SELECT tensor(id, a) AS x FROM t").unwrap();
+    let mut loader = query.loader().batch_size(1000).build().unwrap();
+    let views: Vec<Tensor> = loader.epoch().map(|batch| batch.unwrap()["x"].select(1, 0)).collect();
+    loader.epoch().for_each(|batch| drop(batch.unwrap()["x"].shallow_clone().fill_(-1)));
+    drop((loader, query));
+    assert!(values(&Tensor::cat(&views, 0)).into_iter().eq((0..150_000).map(f64::from)));
+}
+
+/// Overwrites each tensor as soon as it has been read, for two epochs.
+fn read_and_overwrite(query: &Query) -> Vec<f64> {
+    let mut loader = query.loader().batch_size(2).build().unwrap();
+    let mut seen = Vec::new();
+    for _ in 0..2 {
+        for batch in loader.epoch().map(Result::unwrap) {
+            for name in ["x", "y"] {
+                seen.extend(values(&batch[name]));
+                let _ = batch[name].shallow_clone().fill_(-1);
+            }
+        }
+    }
+    seen
+}
+
+#[test]
+fn changing_a_batch_in_place_changes_nothing_else() {
+    let column: ArrayRef = Arc::new(Float32Array::from(vec![1.0, 2.0]));
+    let table = RecordBatch::try_from_iter([("a", column.clone())]).unwrap();
+    let folder = Folder::with("a\n1\n2\n");
+    let session: Session = folder.session().batches("m", table.schema(), vec![table]);
+    for sql in [
+        "SELECT a AS x, a AS y FROM m",
+        "SELECT a AS x, a AS y FROM t",
+        "SELECT x, x AS y FROM (SELECT tensor(a) AS x FROM t)",
+        "SELECT r.a AS x, tensor(r.a) AS y FROM t l CROSS JOIN t r",
+    ] {
+        let seen = read_and_overwrite(&session.sql(sql).unwrap());
+        assert!(seen.len() >= 8 && seen.iter().all(|value| *value > 0.0), "{sql}: {seen:?}");
+    }
+    assert_eq!(numbers(&column), [1.0, 2.0]);
+}
+
+#[test]
+fn cuda_gives_the_same_values_or_a_clear_error() {
+    let folder = Folder::with(counting(5000));
+    let builder = folder.sql("SELECT tensor(a, b) AS x FROM t").unwrap().loader().shuffle(Shuffle::Window(999));
+    let all = |batches: Vec<Batch>| batches.iter().flat_map(|batch| values(&batch["x"])).collect::<Vec<_>>();
+    let on_cpu = all(builder.clone().build().unwrap().epoch().map(Result::unwrap).collect());
+    let has_gpu = Device::Auto.resolve().unwrap().is_cuda();
+    for transfer in [Transfer::Copy, Transfer::Mapped] {
+        match builder.clone().device(Device::Cuda(None)).transfer(transfer).build() {
+            Ok(mut loader) => {
+                let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
+                assert!(batches[0]["x"].device().is_cuda());
+                assert_eq!(all(batches), on_cpu);
+            }
+            Err(error) => assert_eq!((error.kind(), has_gpu), (ErrorKind::Device, false), "{error}"),
+        }
+    }
+    builder.device(Device::Auto).build().unwrap();
+    assert_has(folder.warnings().concat(), &[if has_gpu { "auto chose cuda" } else { "auto chose cpu" }]);
+}
