@@ -12,7 +12,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().nth(1).ok_or("usage: train FILE.csv")?;
     let query = Session::new().table("data", path).sql(include_str!("../sql/wide_no_leak.sql"))?;
     let device = Device::cuda_if_available().resolve()?;
-    let mut loader = query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).device(device).build()?;
+    let mut loader =
+        query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).device(device).build()?;
 
     let inputs = loader.schema()[0].shape[0] as i64;
     let weights = nn::VarStore::new(device);

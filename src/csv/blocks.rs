@@ -36,6 +36,35 @@ impl Blocks {
         self.quoted != 0
     }
 
+    /// Walks on before `limit` while blocks have no quote or line end, which is most of a wide
+    /// row. `visit` gets each one's start and separators, and says whether it wants another.
+    #[inline(always)]
+    pub fn advance_while_plain(
+        &mut self,
+        simd: impl Simd,
+        text: &Text,
+        limit: usize,
+        mut visit: impl FnMut(usize, u64) -> bool,
+    ) {
+        let (Delimiter::Byte(delimiter), 0) = (self.delimiter, self.quoted) else {
+            return;
+        };
+        let mut next = self.next;
+        for bytes in text.padded().get(next..limit).unwrap_or_default().as_chunks().0 {
+            let Some(separators) = simd.plain_mask(bytes, delimiter) else {
+                break;
+            };
+            next += 64;
+            if !visit(next - 64, separators) {
+                break;
+            }
+        }
+        if next > self.next {
+            (self.next, self.after_quote) = (next, 0);
+            self.after_separator = u64::from(text.padded()[next - 1] == delimiter);
+        }
+    }
+
     #[inline(always)]
     pub fn advance(&mut self, simd: impl Simd, text: &Text) -> Block {
         let start = self.next;

@@ -68,7 +68,7 @@ pub(crate) struct Decoder {
     outputs: Vec<Output>,
     /// With `on_bad_row => 'skip'`: the typed columns that the kernels can check, and the rest.
     checked: Option<(Selection, Vec<usize>)>,
-    pub(super) kernels: Kernels,
+    pub kernels: Kernels,
 }
 
 impl Decoder {
@@ -97,10 +97,6 @@ impl Decoder {
             checked,
             kernels: Kernels::best(),
         }
-    }
-
-    pub fn kernel_name() -> &'static str {
-        Kernels::best().name()
     }
 
     pub fn decode(&self, chunk: &Chunk, pool: &Pool) -> Result<Decoded, Failure> {

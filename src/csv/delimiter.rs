@@ -1,6 +1,8 @@
 //! Finds the delimiter and the decimal mark.
 
 use super::cell::bare;
+use super::index::Index;
+use super::simd::Kernels;
 use super::sniff::{SampleRow, mode, sample_rows};
 use super::{Chunk, Delimiter, Dialect, Options};
 use crate::tensor::{Entry, parse_number};
@@ -93,14 +95,18 @@ fn decimals_after(mark: u8, cell: &[u8]) -> Option<bool> {
     (!fraction.is_empty() && is_number(&[whole, b".", fraction].concat())).then_some(!groups_thousands)
 }
 
-pub(super) fn find_decimal_mark(rows: &[SampleRow], delimiter: Delimiter) -> u8 {
-    if delimiter == Delimiter::Byte(b',') {
+pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> u8 {
+    const MARKED_CELLS_JUDGED: usize = 4096;
+    if delimiter == Delimiter::Byte(b',') || memchr::memchr(b',', sample.text.content()).is_none() {
         return b'.';
     }
-    let evidence = |mark: u8| {
-        let cells = rows.iter().flat_map(|row| &row.cells);
-        cells.filter_map(|cell| decimals_after(mark, bare(cell))).max()
-    };
+    let mut index = Index::new(sample, delimiter, Kernels::best());
+    let mut marked = Vec::new();
+    while marked.len() < MARKED_CELLS_JUDGED && index.step() {
+        let cells = index.rows.iter().flat_map(|row| index.cells(row));
+        marked.extend(cells.filter(|cell| cell.contains(&b',') || cell.contains(&b'.')).map(bare));
+    }
+    let evidence = |mark: u8| marked.iter().filter_map(|cell| decimals_after(mark, cell)).max();
     let Some(comma_is_sure) = evidence(b',') else {
         return b'.';
     };

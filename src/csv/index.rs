@@ -105,14 +105,37 @@ impl Pass for &mut Index<'_> {
 
     #[inline(always)]
     fn run(self, simd: impl Simd) {
+        const ROOM: &str = "`step` made room";
         let text = self.text;
         let separators = &mut self.separators[..];
         let (mut blocks, mut found, mut open) = (self.blocks, self.found, self.open);
         let mut has_quotes = false;
         let enough = found + CELLS_A_STEP;
-        while found < enough && blocks.next < text.end() {
+        let mut expect_plain = true;
+        while found < enough {
+            if expect_plain {
+                blocks.advance_while_plain(
+                    simd,
+                    text,
+                    text.end(),
+                    #[inline(always)]
+                    |start, bits| {
+                        simd.positions(
+                            bits,
+                            start as u32,
+                            separators[found..].first_chunk_mut().expect(ROOM),
+                        );
+                        found += bits.count_ones() as usize;
+                        found < enough
+                    },
+                );
+            }
+            if found >= enough || blocks.next >= text.end() {
+                break;
+            }
             let block = blocks.advance(simd, text);
-            let out = separators[found..].first_chunk_mut().expect("`step` made room");
+            expect_plain = !block.has_quote;
+            let out = separators[found..].first_chunk_mut().expect(ROOM);
             simd.positions(block.separators, block.start as u32, out);
             has_quotes |= block.has_quote;
             for bit in set_bits(block.line_ends) {

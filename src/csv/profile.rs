@@ -4,6 +4,7 @@ use arrow::datatypes::{DataType, TimeUnit};
 
 use super::cell::{self, bare};
 use super::index::Index;
+use super::numbers::{Numbers, Selection};
 use super::simd::Kernels;
 use super::{Chunk, Dialect, Layout};
 use crate::error::{Location, Result, excerpt};
@@ -250,15 +251,33 @@ pub(crate) fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Res
     let mut profiles = vec![Profile::default(); layout.names.len()];
     let mut index = Index::new(chunk, layout.dialect.delimiter, Kernels::best());
     let lenient = (!strict).then(|| Layout { skip_bad_rows: true, ..layout.clone() });
-    let mut rows = 0;
+    let width = profiles.len();
+    let every_column = Selection::new((0..width).collect());
+    let mut numbers = Numbers::new(&layout.dialect, Kernels::best());
+    let (mut rows, mut scratch, mut has_fraction) = (0, Vec::new(), vec![false; width]);
     while index.step() {
         lenient.as_ref().unwrap_or(layout).sift(&mut index, &mut Vec::new())?;
         rows += index.rows.len() as u64;
-        for row in &index.rows {
-            for (column, (profile, cell)) in profiles.iter_mut().zip(index.cells(row)).enumerate() {
-                profile.add(bare(cell), layout, row.line, column);
+        // What the kernels take is a plain number, and only its decimal mark matters.
+        scratch.resize(index.rows.len() * width, 0f32);
+        numbers.parse(&index, &every_column, &mut scratch);
+        let mut declined = numbers.declined.iter().map(|at| *at as usize).peekable();
+        for (row, first) in index.rows.iter().zip((0..).step_by(width)) {
+            let any_fraction = memchr::memchr(layout.dialect.decimal, index.line(row)).is_some();
+            for (column, has_fraction) in has_fraction.iter_mut().enumerate() {
+                if declined.next_if_eq(&(first + column)).is_some() {
+                    profiles[column].add(bare(index.cell(row, column)), layout, row.line, column);
+                } else if any_fraction && !*has_fraction {
+                    *has_fraction = index.cell(row, column).contains(&layout.dialect.decimal);
+                }
             }
         }
+    }
+    for (profile, has_fraction) in profiles.iter_mut().zip(has_fraction) {
+        let plain = rows - profile.present - profile.empty - profile.spelled_missing;
+        let kind = (plain > 0).then_some(if has_fraction { Kind::Float } else { Kind::Integer });
+        let families = [(plain, kind), (0, None), (0, None)];
+        profile.merge(Profile { present: plain, families, ..Profile::default() });
     }
     Ok((profiles, rows))
 }

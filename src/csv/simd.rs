@@ -22,6 +22,13 @@ pub(super) struct Cells<'a> {
 pub(super) trait Simd: Copy {
     fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
 
+    /// Where `delimiter` is, unless the block has a quote or a line end.
+    #[inline(always)]
+    fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
+        let masks = self.masks(block, [delimiter; 2]);
+        (masks.quote | masks.line_end == 0).then_some(masks.delimiter)
+    }
+
     /// Writes `base` plus the position of each set bit to the front of `out`. The rest is scratch.
     fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]);
 }
@@ -68,7 +75,7 @@ pub(super) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Kernels {
+pub(crate) enum Kernels {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
@@ -91,7 +98,7 @@ impl Kernels {
         }
     }
 
-    pub fn run<P: Pass>(self, pass: P) -> P::Output {
+    pub(super) fn run<P: Pass>(self, pass: P) -> P::Output {
         match self {
             Self::Portable => pass.run(Portable),
             #[cfg(target_arch = "x86_64")]
@@ -101,7 +108,7 @@ impl Kernels {
 
     /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.
     /// Integers that float32 may not hold are declined too.
-    pub fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
+    pub(super) fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
@@ -111,7 +118,7 @@ impl Kernels {
     }
 
     /// The same for float64. With no `point`, it takes only integers.
-    pub fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
+    pub(super) fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]

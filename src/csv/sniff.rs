@@ -17,6 +17,9 @@ use crate::names::distinct_names;
 
 /// Rows that the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
+/// Wide rows are judged on fewer, so that the first batch does not wait for them.
+const LAYOUT_CELLS: usize = 16 << 10;
+const FEWEST_ROWS: usize = 8;
 
 /// A row of the sample, with its cells as they are written.
 pub(super) struct SampleRow<'a> {
@@ -36,8 +39,11 @@ impl SampleRow<'_> {
 /// The first rows that hold anything but separators and comments.
 pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
     let mut index = Index::new(chunk, dialect.delimiter, Kernels::best());
-    let mut rows = Vec::new();
-    while rows.len() < most && index.step() {
+    let mut rows: Vec<SampleRow> = Vec::new();
+    let has_enough = |rows: &[SampleRow]| {
+        rows.len() >= FEWEST_ROWS && rows.iter().map(|row| row.cells.len()).sum::<usize>() >= LAYOUT_CELLS
+    };
+    while rows.len() < most && !has_enough(&rows) && index.step() {
         let sampled = index.rows.iter().map(|row| SampleRow {
             cells: index.cells(row).collect(),
             text: index.line(row),
@@ -64,8 +70,7 @@ pub(crate) type Open<'a> = &'a dyn Fn() -> Result<Box<dyn Read + Send>>;
 
 /// The first chunk after `skip` lines that has a row in it.
 fn first_chunk(open: Open, file: &str, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
-    // However wide the rows are, a few of them are needed.
-    let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(8) };
+    let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(FEWEST_ROWS) };
     let mut splitter = Splitter::new(open()?, file, dialect, cut);
     splitter.skip_lines(skip)?;
     while let Some(chunk) = splitter.next_chunk()? {
@@ -101,6 +106,7 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
     let Some(sample) = first_chunk(open, file, &dialect, skip, 1 << 20)? else {
         return Ok(None);
     };
+    dialect.decimal = options.decimal.unwrap_or_else(|| find_decimal_mark(&sample, dialect.delimiter));
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
     let layout = lay_out(&rows, file, dialect, options)?;
     let data = first_chunk(open, file, &layout.dialect, layout.lines_before_data, 1 << 20)?;
@@ -111,12 +117,11 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
     Ok(Some((layout, profiles)))
 }
 
-fn lay_out(rows: &[SampleRow], file: &str, mut dialect: Dialect, options: &Options) -> Result<Layout> {
+fn lay_out(rows: &[SampleRow], file: &str, dialect: Dialect, options: &Options) -> Result<Layout> {
     let at = |row: &SampleRow| Location::new(file, row.line, None);
     if let Some(row) = rows.iter().find(|row| row.cells.len() > MOST_COLUMNS) {
         return Err(too_many_columns().at(at(row)));
     }
-    dialect.decimal = options.decimal.unwrap_or_else(|| find_decimal_mark(rows, dialect.delimiter));
 
     let mut doubts = Vec::new();
     let start = match options.skip {

@@ -58,7 +58,7 @@ pub(crate) struct Splitter {
     delimiter: Delimiter,
     comment: Option<u8>,
     cut: Cut,
-    pub(super) kernels: Kernels,
+    pub kernels: Kernels,
     /// What has been read and not yet handed out. It starts at the start of a row.
     text: Text,
     ended: bool,
@@ -191,8 +191,16 @@ impl Pass for FindCut<'_> {
         // Until the input ends, a block needs one byte after it, to tell CR from CRLF.
         let limit = text.end() - if splitter.ended { 0 } else { 64 };
         let mut blocks = search.blocks;
-        while blocks.next < limit {
+        let mut expect_plain = true;
+        loop {
+            if expect_plain {
+                blocks.advance_while_plain(simd, text, limit, |_, _| true);
+            }
+            if blocks.next >= limit {
+                break;
+            }
             let block = blocks.advance(simd, text);
+            expect_plain = !block.has_quote;
             for bit in set_bits(block.line_ends) {
                 let at = block.start + bit;
                 if !ends_line(text.padded(), at) {

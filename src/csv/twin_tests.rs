@@ -17,7 +17,12 @@ use crate::memory::Pool;
 use crate::tensor::{Element, Packing, RowNote, elements_of};
 
 fn config(cases: u32) -> ProptestConfig {
-    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1623), failure_persistence: None, ..ProptestConfig::default() }
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1623),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
 }
 
 fn all_kernels() -> [Kernels; 2] {
@@ -48,7 +53,9 @@ fn fast_rows(text: &[u8], bytes: usize, kernels: Kernels) -> Option<Vec<Vec<Vec<
         let mut index = Index::new(&chunk, Delimiter::Byte(b','), kernels);
         let before = rows.len();
         while index.step() {
-            rows.extend(index.rows.iter().map(|row| index.cells(row).map(|cell| unquote(cell).to_vec()).collect()));
+            rows.extend(
+                index.rows.iter().map(|row| index.cells(row).map(|cell| unquote(cell).to_vec()).collect()),
+            );
         }
         assert_eq!(rows.len() - before, chunk.rows);
     }
@@ -100,7 +107,9 @@ fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec
         let values = elements_of(packed.column(0)).as_primitive::<T::Arrow>().values();
         let notes = packed.column(1).as_binary::<i32>();
         let is_sound = |row| notes.is_null(row) || RowNote::from_bytes(notes.value(row)).fault.is_none();
-        rows.extend(values.chunks(width).zip(0..).map(|(values, row)| is_sound(row).then(|| values.to_vec())));
+        rows.extend(
+            values.chunks(width).zip(0..).map(|(values, row)| is_sound(row).then(|| values.to_vec())),
+        );
     }
     rows
 }
@@ -111,9 +120,11 @@ fn check_floats<T: Element + FromStr>(cells: &[String], width: usize) {
         "" => T::NAN,
         text => text.parse().ok().filter(|value: &T| value.to_f64().is_finite()),
     };
-    let expected: Vec<_> = cells.chunks_exact(width).map(|row| row.iter().map(slow).collect::<Option<_>>().map(bits)).collect();
+    let expected: Vec<_> =
+        cells.chunks_exact(width).map(|row| row.iter().map(slow).collect::<Option<_>>().map(bits)).collect();
     for kernels in all_kernels() {
-        let found: Vec<_> = parse_as::<T>(cells, width, kernels).into_iter().map(|row| row.map(bits)).collect();
+        let found: Vec<_> =
+            parse_as::<T>(cells, width, kernels).into_iter().map(|row| row.map(bits)).collect();
         for ((found, expected), row) in found.iter().zip(&expected).zip(cells.chunks(width)) {
             assert_eq!(found, expected, "{row:?} with {kernels:?}");
         }
@@ -145,7 +156,8 @@ fn number_cells() -> impl Strategy<Value = Vec<String>> {
         near_halfway().boxed(),
     ];
     let any = proptest::strategy::Union::new(kinds.clone()).boxed();
-    prop::sample::select(kinds).prop_flat_map(move |kind| prop::collection::vec(prop_oneof![40 => kind, 1 => any.clone()], 0..300))
+    prop::sample::select(kinds)
+        .prop_flat_map(move |kind| prop::collection::vec(prop_oneof![40 => kind, 1 => any.clone()], 0..300))
 }
 
 proptest! {

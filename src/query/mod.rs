@@ -90,7 +90,7 @@ impl Query {
         engine.block_on(|| async {
             let script = script().await?;
             warner.give(run.report.warnings(true));
-            let plan = Mutex::new(Arc::new(script.plan()?));
+            let plan = Mutex::new(Arc::new(script.plan(true)?));
             let query = Self(Arc::new(Shared { engine: engine.clone(), warner, script, plan }));
             query.settled(&Form::AsQueried).await.map(|_| query)
         })

@@ -33,6 +33,7 @@ impl Query {
         let plan = self.0.plan.lock().clone();
         match form {
             Form::AsQueried => Ok(plan),
+            Form::Tensors if plan.has_bundles() => Ok(Arc::new(self.0.script.plan(false)?.for_tensors()?)),
             Form::Tensors => Ok(Arc::new(plan.for_tensors()?)),
         }
     }
@@ -57,7 +58,7 @@ impl Query {
     fn recover(&self, plan: &Plan, error: &Error) -> Result<()> {
         match error.remedy() {
             Some(remedy) if remedy()? => {
-                *self.0.plan.lock() = Arc::new(self.0.script.plan()?);
+                *self.0.plan.lock() = Arc::new(self.0.script.plan(true)?);
                 Ok(())
             }
             _ => Err(plan.explain(error.clone())),

@@ -10,8 +10,8 @@ use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::{Piece, Table, each_file, match_columns};
 use crate::csv::{
-    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kind, Layout, Options, Profile, Splitter, Wanted,
-    profile_chunk, sniff,
+    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kernels, Kind, Layout, Options, Profile, Splitter,
+    Wanted, profile_chunk, sniff,
 };
 use crate::error::{Error, Result};
 use crate::names::{find_name, suggestion};
@@ -227,7 +227,7 @@ fn declared_kinds(options: &Options, layout: &Layout) -> Result<Vec<Option<Kind>
 
 impl Table for CsvTable {
     fn format(&self) -> String {
-        format!("csv, kernel={}", Decoder::kernel_name())
+        format!("csv, kernel={}", Kernels::best().name())
     }
 
     fn file_names(&self) -> Vec<&str> {

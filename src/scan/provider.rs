@@ -5,8 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringArray, UInt64Array};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::array::{
+    ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringArray, StructArray, UInt64Array,
+};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Statistics;
@@ -31,6 +33,8 @@ use crate::tensor::{Packed, TensorType};
 #[derive(Clone)]
 pub(crate) enum Output {
     Cells(Wanted),
+    /// Many columns as one struct.
+    Bundle(Vec<usize>),
     File,
     Line,
     Place,
@@ -54,6 +58,10 @@ impl ScanTable {
                 Output::Cells(Wanted::Tensor(columns, packing)) => {
                     DataType::Struct(Packed::fields(&TensorType::flat(packing.dtype, columns.len())))
                 }
+                Output::Bundle(columns) => {
+                    let field = |at: &usize| Field::new(&table.names()[*at], table.data_type(*at), true);
+                    DataType::Struct(columns.iter().map(field).collect())
+                }
                 Output::File => DataType::Utf8,
                 Output::Line => DataType::Int64,
                 Output::Place => DataType::UInt64,
@@ -69,8 +77,18 @@ impl ScanTable {
         let rows = piece.lines.len();
         let lines = || piece.lines.iter().copied();
         let mut arrays = piece.arrays.into_iter();
-        let column = |output: &Output| -> ArrayRef {
+        let column = |(output, field): (&Output, &FieldRef)| -> ArrayRef {
             match output {
+                Output::Bundle(columns) => {
+                    let DataType::Struct(fields) = field.data_type() else {
+                        unreachable!("`new` made it a struct")
+                    };
+                    Arc::new(StructArray::new(
+                        fields.clone(),
+                        arrays.by_ref().take(columns.len()).collect(),
+                        None,
+                    ))
+                }
                 Output::Cells(_) => arrays.next().expect("one array for each thing wanted"),
                 Output::File => Arc::new(StringArray::from(vec![file; rows])),
                 Output::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
@@ -79,7 +97,7 @@ impl ScanTable {
                 )),
             }
         };
-        let columns = self.outputs.iter().map(column).collect();
+        let columns = self.outputs.iter().zip(self.schema.fields()).map(column).collect();
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
@@ -98,11 +116,13 @@ impl ScanTable {
         }
     }
 
-    fn wanted(&self) -> impl Iterator<Item = &Wanted> {
-        self.outputs.iter().filter_map(|output| match output {
-            Output::Cells(wanted) => Some(wanted),
-            _ => None,
-        })
+    fn wanted(&self) -> Vec<Wanted> {
+        let wanted = |output: &Output| match output {
+            Output::Cells(wanted) => vec![wanted.clone()],
+            Output::Bundle(columns) => columns.iter().copied().map(Wanted::Column).collect(),
+            Output::File | Output::Line | Output::Place => Vec::new(),
+        };
+        self.outputs.iter().flat_map(wanted).collect()
     }
 }
 
@@ -142,7 +162,7 @@ impl TableProvider for ScanTable {
 impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = Run::of(context.session_config().options())?.clone();
-        let jobs = self.table.clone().read(self.wanted().cloned().collect(), &run);
+        let jobs = self.table.clone().read(self.wanted(), &run);
         let files: Vec<String> = self.table.file_names().into_iter().map(str::to_owned).collect();
         let scan = self.clone();
         let batches = in_order(jobs, &run).map(move |piece| {
@@ -157,7 +177,7 @@ impl DataSource for ScanTable {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let (names, files) = (self.table.names(), self.table.file_names());
         let (mut columns, mut fused) = (Vec::new(), Vec::new());
-        for wanted in self.wanted() {
+        for wanted in &self.wanted() {
             match wanted {
                 Wanted::Column(column) => columns.push(names[*column].as_str()),
                 Wanted::Tensor(cells, packing) => {

@@ -8,38 +8,59 @@ const NO_LEAK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/wide_no_leak.sql
 
 /// Col29 is a class, and each other column is 1 for one class.
 fn learnable() -> Folder {
-    Folder::with(wide(250, 1623, |row, column| if column == 29 { row % 3 } else { usize::from(row % 3 == column % 3) }))
+    Folder::with(wide(
+        250,
+        1623,
+        |row, column| if column == 29 { row % 3 } else { usize::from(row % 3 == column % 3) },
+    ))
 }
 
 #[test]
 fn query_prints_each_format() {
     let folder = Folder::with("a,s\n1,\"x,y\"\n,\n2,\n,z\n");
-    let print = |format| folder.run(&["query", "SELECT tensor(a, 2) AS x, s FROM 't.csv'", "--format", format]);
+    let print =
+        |format| folder.run(&["query", "SELECT tensor(a, 2) AS x, s FROM 't.csv'", "--format", format]);
     assert_eq!(print("csv").out, "x,s\n\"[1.0, 2.0]\",\"x,y\"\n\"[2.0, 2.0]\",\n\"[NaN, 2.0]\",z\n");
     let jsonl = print("jsonl");
-    assert_eq!(jsonl.out, "{\"x\":[1.0,2.0],\"s\":\"x,y\"}\n{\"x\":[2.0,2.0],\"s\":null}\n{\"x\":[null,2.0],\"s\":\"z\"}\n");
+    assert_eq!(
+        jsonl.out,
+        "{\"x\":[1.0,2.0],\"s\":\"x,y\"}\n{\"x\":[2.0,2.0],\"s\":null}\n{\"x\":[null,2.0],\"s\":\"z\"}\n"
+    );
     assert_has(jsonl.err, &["warning: 1 missing cell"]);
     assert_has(print("table").out, &["| [2.0, 2.0] | NULL |"]);
-    assert_eq!(folder.run(&["query", "-- none\nSELECT a FROM 't.csv' LIMIT 0", "--format", "csv"]).out, "a\n");
+    assert_eq!(
+        folder.run(&["query", "-- none\nSELECT a FROM 't.csv' LIMIT 0", "--format", "csv"]).out,
+        "a\n"
+    );
 }
 
 #[test]
 fn failures_exit_with_1_and_bad_usage_with_2() {
     let folder = learnable();
     let typo = folder.run(&["query", "SELECT Col29x FROM 't.csv'"]);
-    assert_eq!((typo.status, &*typo.out, &*typo.err), (Some(1), "", "error: there is no column Col29x. Did you mean Col29?\n"));
+    assert_eq!(
+        (typo.status, &*typo.out, &*typo.err),
+        (Some(1), "", "error: there is no column Col29x. Did you mean Col29?\n")
+    );
     let absent = folder.run(&["query", "absent.sql"]);
     assert_eq!(absent.status, Some(1));
     assert_has(absent.err, &["absent.sql: No such file"]);
-    for args in [&["query"][..], &["query", "--tabel"], &["bench", WIDE, "--batch-size", "0"], &["query", WIDE, "--table", "data"]] {
+    for args in [
+        &["query"][..],
+        &["query", "--tabel"],
+        &["bench", WIDE, "--batch-size", "0"],
+        &["query", WIDE, "--table", "data"],
+    ] {
         assert_eq!(folder.run(args).status, Some(2), "{args:?}");
     }
 }
 
 #[test]
 fn bench_reports_each_epoch_and_the_leak() {
-    let ran = learnable().run(&["bench", WIDE, "--table", "data=t.csv", "--epochs", "2", "--checksum", "--json"]);
-    let cell = |row: usize, column: usize| if column == 29 { row % 3 } else { usize::from(row % 3 == column % 3) };
+    let ran =
+        learnable().run(&["bench", WIDE, "--table", "data=t.csv", "--epochs", "2", "--checksum", "--json"]);
+    let cell =
+        |row: usize, column: usize| if column == 29 { row % 3 } else { usize::from(row % 3 == column % 3) };
     let checksum: usize = (0..250).flat_map(|row| (4..=1620).map(move |column| cell(row, column))).sum();
     let lines = ran.json();
     assert_eq!(lines.len(), 2);
@@ -62,7 +83,15 @@ fn inspect_folds_a_wide_table_and_gives_a_query_that_runs() {
     }));
     let out = folder.run(&["inspect", "t.csv"]).out;
     assert!(out.lines().count() < 25, "{out}");
-    assert_has(&out, &["delimiter comma", "1623 columns, 5 rows", "Col3 .. Col899 (897)", "on line 5, 'oops' is not a number"]);
+    assert_has(
+        &out,
+        &[
+            "delimiter comma",
+            "1623 columns, 5 rows",
+            "Col3 .. Col899 (897)",
+            "on line 5, 'oops' is not a number",
+        ],
+    );
     assert_eq!(folder.run(&["query", out.lines().last().unwrap(), "--format", "jsonl"]).json().len(), 5);
 }
 
@@ -70,7 +99,10 @@ fn inspect_folds_a_wide_table_and_gives_a_query_that_runs() {
 fn export_writes_one_file() {
     let folder = learnable();
     assert_eq!(folder.run(&["export", WIDE, "--table", "data=t.csv", "-o", "out.parquet"]).status, Some(0));
-    assert_eq!(folder.text("SELECT count(*) AS n, max(array_length(features)) AS w FROM out"), "n | w\n250 | 1617");
+    assert_eq!(
+        folder.text("SELECT count(*) AS n, max(array_length(features)) AS w FROM out"),
+        "n | w\n250 | 1617"
+    );
 }
 
 #[cfg(feature = "torch")]
@@ -78,7 +110,17 @@ fn export_writes_one_file() {
 fn both_models_learn() {
     let folder = learnable();
     for (model, task) in [("linear", "auto"), ("mlp", "auto"), ("mlp", "regression")] {
-        let common = ["--table", "data=t.csv", "--batch-size", "10", "--shuffle-window", "100", "--epochs", "4", "--json"];
+        let common = [
+            "--table",
+            "data=t.csv",
+            "--batch-size",
+            "10",
+            "--shuffle-window",
+            "100",
+            "--epochs",
+            "4",
+            "--json",
+        ];
         let ran = folder.run(&[&["train", NO_LEAK, "--model", model, "--task", task][..], &common].concat());
         let losses: Vec<f64> = ran.json().iter().map(|line| line["train_loss"].as_f64().unwrap()).collect();
         assert!(losses.len() == 4 && losses[3] < losses[0] / 5.0, "{model}: {losses:?}");

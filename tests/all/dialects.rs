@@ -59,7 +59,10 @@ fn an_ambiguous_file_gets_the_option_that_settles_it() {
     ] {
         assert_has(Folder::with(content).error("SELECT tensor(*) FROM t"), &parts);
     }
-    assert_eq!(Folder::with("x\n1,5\n2,25\n").text("SELECT * FROM read_csv(t, decimal => ',')"), "x\n1.5\n2.25");
+    assert_eq!(
+        Folder::with("x\n1,5\n2,25\n").text("SELECT * FROM read_csv(t, decimal => ',')"),
+        "x\n1.5\n2.25"
+    );
     let folder = Folder::with("0,1,2\n3,4,5\n");
     folder.text("SELECT * FROM t");
     assert_has(folder.warnings().concat(), &["took '0,1,2' as names", "header => false"]);
@@ -67,7 +70,10 @@ fn an_ambiguous_file_gets_the_option_that_settles_it() {
 
 #[test]
 fn a_header_with_too_few_names_is_not_taken_for_a_title() {
-    assert_has(Folder::with("a,b\nr1,1,2\nr2,3,4\n").error("SELECT * FROM t"), &["line 2", "expected 2 cells but found 3"]);
+    assert_has(
+        Folder::with("a,b\nr1,1,2\nr2,3,4\n").error("SELECT * FROM t"),
+        &["line 2", "expected 2 cells but found 3"],
+    );
 }
 
 #[test]
@@ -87,7 +93,10 @@ fn encodings() {
 #[test]
 fn a_quote_that_is_never_closed_is_an_error() {
     assert_has(Folder::with("a,b\n1,x\n2,\"y\n3,z\n").error("SELECT a FROM t"), &["line 3", "never closed"]);
-    assert_has(Folder::with("a,b\n1,\"x\n2,y\n3,\"z\"\n").error("SELECT a FROM t"), &["line 2, column b", "line 4"]);
+    assert_has(
+        Folder::with("a,b\n1,\"x\n2,y\n3,\"z\"\n").error("SELECT a FROM t"),
+        &["line 2, column b", "line 4"],
+    );
     assert_eq!(Folder::with("a,b\n1,5\" pipe\n2,y\n").text("SELECT b FROM t"), "b\n5\" pipe\ny");
 }
 
@@ -107,29 +116,38 @@ fn styles() -> impl Strategy<Value = Style> {
     let delimiters = select(vec![",", ";", "\t", "|", ", ", "   "]);
     let line_ends = prop::collection::vec(select(vec!["\n", "\r\n", "\r", "\n\n"]), 1..3);
     let preambles = select(vec!["", "\u{feff}", "\n", "Results\n\n"]);
-    (delimiters, line_ends, preambles, any::<[bool; 4]>()).prop_map(|(delimiter, line_ends, preamble, flags)| Style {
-        delimiter,
-        line_ends,
-        preamble,
-        quote_all: flags[0],
-        trailing_separator: flags[1],
-        last_line_end: flags[2],
-        decimal_comma: flags[3] && delimiter == ";",
-    })
+    (delimiters, line_ends, preambles, any::<[bool; 4]>()).prop_map(
+        |(delimiter, line_ends, preamble, flags)| Style {
+            delimiter,
+            line_ends,
+            preamble,
+            quote_all: flags[0],
+            trailing_separator: flags[1],
+            last_line_end: flags[2],
+            decimal_comma: flags[3] && delimiter == ";",
+        },
+    )
 }
 
 type Row = (String, Vec<Option<f32>>);
 
 fn tables() -> impl Strategy<Value = Vec<Row>> {
-    let value = prop_oneof![(-99_999..99_999).prop_map(|cents| cents as f32 / 100.0), -1e9f32..1e9, Just(7.0)];
+    let value =
+        prop_oneof![(-99_999..99_999).prop_map(|cents| cents as f32 / 100.0), -1e9f32..1e9, Just(7.0)];
     (3..14usize).prop_flat_map(move |width| {
-        let row = ("[k-m]([k-mé ,;|\t\"\n]{0,9}[k-m])?", prop::collection::vec(prop::option::weighted(0.9, value.clone()), width));
+        let row = (
+            "[k-m]([k-mé ,;|\t\"\n]{0,9}[k-m])?",
+            prop::collection::vec(prop::option::weighted(0.9, value.clone()), width),
+        );
         prop::collection::vec(row, 3..40)
     })
 }
 
 fn save(table: &[Row], style: &Style) -> String {
-    let cell = |text: String| match style.quote_all || text.contains([' ', ';', '|', '\t', '"', '\n']) || text.contains(',') && style.delimiter != ";" {
+    let cell = |text: String| match style.quote_all
+        || text.contains([' ', ';', '|', '\t', '"', '\n'])
+        || text.contains(',') && style.delimiter != ";"
+    {
         true => format!("\"{}\"", text.replace('"', "\"\"")),
         false => text,
     };
@@ -137,8 +155,11 @@ fn save(table: &[Row], style: &Style) -> String {
         Some(value) => format!("{value:?}").replace('.', if style.decimal_comma { "," } else { "." }),
         None => if style.delimiter == "   " { "NA" } else { "" }.to_owned(),
     };
-    let header = ["name".to_owned()].into_iter().chain((0..table[0].1.len()).map(|at| format!("v{at}"))).collect();
-    let rows = table.iter().map(|(name, values)| [name.clone()].into_iter().chain(values.iter().map(number)).collect());
+    let header =
+        ["name".to_owned()].into_iter().chain((0..table[0].1.len()).map(|at| format!("v{at}"))).collect();
+    let rows = table
+        .iter()
+        .map(|(name, values)| [name.clone()].into_iter().chain(values.iter().map(number)).collect());
     let mut text = style.preamble.to_owned();
     for (cells, end) in [header].into_iter().chain(rows).zip(style.line_ends.iter().cycle()) {
         text += &Vec::into_iter(cells).map(cell).collect::<Vec<_>>().join(style.delimiter);

@@ -20,7 +20,10 @@ fn a_file_of_format_version_1_opens() {
     let folder = Folder::new();
     folder.write("old.parquet", include_bytes!("../formats/export-v1.parquet"));
     assert_eq!(folder.text("SELECT * FROM old"), "features | label\n[1.0, 2.5, 3.0, 4.0] | 7");
-    assert_eq!(folder.sql("SELECT * FROM old").unwrap().loader().build_arrow().unwrap().schema()[0].shape, [2, 2]);
+    assert_eq!(
+        folder.sql("SELECT * FROM old").unwrap().loader().build_arrow().unwrap().schema()[0].shape,
+        [2, 2]
+    );
 }
 
 #[test]
@@ -30,7 +33,10 @@ fn nothing_is_lost() {
     let query = folder.sql("SELECT * FROM t").unwrap();
     assert_has(query.export(&old).write().unwrap_err().to_string(), &["exists", "--overwrite"]);
     assert_has(query.export(&old).overwrite(true).write().unwrap_err().to_string(), &["line 100002"]);
-    assert_has(query.export(folder.path("t.csv")).overwrite(true).write().unwrap_err().to_string(), &["its own input"]);
+    assert_has(
+        query.export(folder.path("t.csv")).overwrite(true).write().unwrap_err().to_string(),
+        &["its own input"],
+    );
     assert_eq!(std::fs::read_to_string(&old).unwrap(), "old");
     assert_eq!(folder.names(), ["out.parquet", "t.csv"]);
 

@@ -42,7 +42,9 @@ fn a_late_decimal_stops_a_stream_that_has_handed_out_integers() {
 #[test]
 fn a_late_decimal_that_changes_nothing_handed_out_lets_a_stream_go_on() {
     let folder = late(PAST_THE_SAMPLE, "0.25");
-    let rows = |sql| folder.sql(sql).unwrap().batches().map(|batch| Ok(batch?.num_rows())).sum::<colfeed::Result<usize>>();
+    let rows = |sql| {
+        folder.sql(sql).unwrap().batches().map(|batch| Ok(batch?.num_rows())).sum::<colfeed::Result<usize>>()
+    };
     assert_eq!(rows("SELECT tensor(x) FROM t WHERE x > 0").unwrap(), PAST_THE_SAMPLE + 1);
     // Integer division would have given other values to the rows that are out.
     assert!(rows("SELECT CAST(x / 4 AS DOUBLE) FROM t").is_err());
@@ -133,12 +135,18 @@ fn files_are_matched_by_column_name() {
     let folder = Folder::new();
     folder.write("d/2.csv", "y,f\n1,70\n");
     folder.write("d/1.csv", "f,y\n50,0\n");
-    assert_eq!(folder.text("SELECT f, tensor(f .. y) AS x FROM './d/*.csv'"), "f | x\n50 | [50.0, 0.0]\n70 | [70.0, 1.0]");
+    assert_eq!(
+        folder.text("SELECT f, tensor(f .. y) AS x FROM './d/*.csv'"),
+        "f | x\n50 | [50.0, 0.0]\n70 | [70.0, 1.0]"
+    );
 }
 
 #[test]
 fn a_cut_off_last_row_is_an_error() {
-    assert_has(Folder::with("a,b,y\n1,2,0\n3,4").error("SELECT a FROM t"), &["t.csv, line 3, column y", "'3,4'"]);
+    assert_has(
+        Folder::with("a,b,y\n1,2,0\n3,4").error("SELECT a FROM t"),
+        &["t.csv, line 3, column y", "'3,4'"],
+    );
 }
 
 #[test]

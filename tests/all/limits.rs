@@ -30,7 +30,8 @@ fn too_many_columns_are_refused() {
 #[test]
 fn deep_sql_runs_up_to_the_limit_and_is_refused_past_it() {
     let folder = Folder::with("a\n1\n");
-    let nested = |depth: usize| format!("SELECT a FROM {}t{}", "(SELECT * FROM ".repeat(depth), ")".repeat(depth));
+    let nested =
+        |depth: usize| format!("SELECT a FROM {}t{}", "(SELECT * FROM ".repeat(depth), ")".repeat(depth));
     let chain = |terms: usize| format!("SELECT {} AS s FROM t", vec!["a"; terms].join(" + "));
     assert_eq!(folder.text(&nested(60)), "a\n1");
     assert_eq!(folder.text(&chain(300)), "s\n300");
@@ -38,14 +39,23 @@ fn deep_sql_runs_up_to_the_limit_and_is_refused_past_it() {
     for terms in [3_000, 1_000_000] {
         assert_has(folder.error(&chain(terms)), &["limit of 2000 operators"]);
     }
-    assert_has(folder.error(&vec!["SELECT 1, 2"; 5_000].join(" UNION ALL ")), &["limit of 1000 set operations"]);
-    let doubling: String = (0..40).map(|at| format!(", v{} AS (SELECT * FROM v{at} UNION ALL SELECT * FROM v{at})", at + 1)).collect();
-    assert_has(folder.error(&format!("WITH v0 AS (SELECT * FROM t){doubling} SELECT * FROM v40")), &["limit of 500 times"]);
+    assert_has(
+        folder.error(&vec!["SELECT 1, 2"; 5_000].join(" UNION ALL ")),
+        &["limit of 1000 set operations"],
+    );
+    let doubling: String = (0..40)
+        .map(|at| format!(", v{} AS (SELECT * FROM v{at} UNION ALL SELECT * FROM v{at})", at + 1))
+        .collect();
+    assert_has(
+        folder.error(&format!("WITH v0 AS (SELECT * FROM t){doubling} SELECT * FROM v40")),
+        &["limit of 500 times"],
+    );
 }
 
 #[test]
 fn a_file_that_changes_during_a_read_is_an_error() {
-    let changes: [fn(File); 2] = [|file| file.set_len(1000).unwrap(), |mut file| file.write_all(b"1,2,3\n").unwrap()];
+    let changes: [fn(File); 2] =
+        [|file| file.set_len(1000).unwrap(), |mut file| file.write_all(b"1,2,3\n").unwrap()];
     for change in changes {
         let folder = Folder::with(counting(600_000));
         let query = folder.session().threads(1).sql("SELECT id FROM t").unwrap();
@@ -60,5 +70,8 @@ fn a_file_that_changes_during_a_read_is_an_error() {
 #[test]
 fn an_empty_or_binary_file_is_a_clear_error() {
     assert_has(Folder::with("\n\n").error("SELECT * FROM t"), &["t.csv: the file is empty"]);
-    assert_has(Folder::with(b"PK\x03\x04\x14\x00\x06\x00\xff\xfe").error("SELECT * FROM t"), &["t.csv, line 1", "is not UTF-8"]);
+    assert_has(
+        Folder::with(b"PK\x03\x04\x14\x00\x06\x00\xff\xfe").error("SELECT * FROM t"),
+        &["t.csv, line 1", "is not UTF-8"],
+    );
 }

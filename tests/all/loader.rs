@@ -20,7 +20,9 @@ fn every_batch_is_full_but_the_last() {
         assert!(batches.concat().into_iter().eq(0..55_555));
     }
     assert_eq!((loader.stats().rows, loader.stats().batches), (55_555, 56));
-    assert!(epoch_ids(&mut builder.drop_last(true).build_arrow().unwrap()).concat().into_iter().eq(0..55_000));
+    assert!(
+        epoch_ids(&mut builder.drop_last(true).build_arrow().unwrap()).concat().into_iter().eq(0..55_000)
+    );
 }
 
 #[test]
@@ -30,7 +32,10 @@ fn a_filter_does_not_change_batch_sizes() {
     let batches = epoch_ids(&mut query.loader().batch_size(5000).build_arrow().unwrap());
     assert_eq!(batches.iter().map(Vec::len).collect::<Vec<_>>(), [5000, 5000, 4286]);
     assert!(batches.concat().into_iter().eq((0..100_000).step_by(7)));
-    assert!(epoch_ids(&mut folder.sql("SELECT id FROM t WHERE b = 9").unwrap().loader().build_arrow().unwrap()).is_empty());
+    assert!(
+        epoch_ids(&mut folder.sql("SELECT id FROM t WHERE b = 9").unwrap().loader().build_arrow().unwrap())
+            .is_empty()
+    );
 }
 
 #[test]
@@ -67,7 +72,8 @@ fn each_epoch_has_its_own_order_and_each_run_the_same_ones() {
 #[test]
 fn a_pass_starts_the_next_epoch_even_after_a_break() {
     let folder = Folder::with(counting(100));
-    let builder = folder.sql("SELECT id FROM t").unwrap().loader().batch_size(10).shuffle(Shuffle::Window(100));
+    let builder =
+        folder.sql("SELECT id FROM t").unwrap().loader().batch_size(10).shuffle(Shuffle::Window(100));
     let (mut broken, mut direct) = (builder.clone().build_arrow().unwrap(), builder.build_arrow().unwrap());
     let mut abandoned = broken.epoch();
     abandoned.next();
@@ -92,11 +98,22 @@ fn the_batch_size_can_change_in_mid_epoch() {
 #[test]
 fn plain_columns_get_the_types_that_models_expect() {
     let folder = Folder::with("i,f,b,s\n1,0.1,true,x\n2,,false,y\n");
-    let query = folder.sql("SELECT CAST(i AS TINYINT), f, b, s, tensor(i, i, shape => [1, 2], dtype => 'uint8') FROM t").unwrap();
+    let query = folder
+        .sql("SELECT CAST(i AS TINYINT), f, b, s, tensor(i, i, shape => [1, 2], dtype => 'uint8') FROM t")
+        .unwrap();
     let mut loader = query.loader().build_arrow().unwrap();
     let schema: Vec<_> = loader.schema().into_iter().map(|column| (column.dtype, column.shape)).collect();
     let plain = |dtype| (Some(dtype), vec![]);
-    assert_eq!(schema, [plain(Dtype::Int64), plain(Dtype::Float32), plain(Dtype::Bool), (None, vec![]), (Some(Dtype::UInt8), vec![1, 2])]);
+    assert_eq!(
+        schema,
+        [
+            plain(Dtype::Int64),
+            plain(Dtype::Float32),
+            plain(Dtype::Bool),
+            (None, vec![]),
+            (Some(Dtype::UInt8), vec![1, 2])
+        ]
+    );
     for _ in 0..2 {
         let batches: Vec<_> = loader.epoch().map(Result::unwrap).collect();
         assert_eq!(rows(&batches), ["1 | 0.1 | true | x | [1, 1]", "2 | NaN | false | y | [2, 2]"]);

@@ -9,6 +9,9 @@ fn public_files_read_as_pandas_and_pyarrow_read_them() {
     let variable = |name| std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set. Run make test"));
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/compare_real_files.py");
     let mut python = Command::new(variable("COLFEED_TEST_PYTHON"));
-    let output = python.args([script, env!("CARGO_BIN_EXE_colfeed"), &variable("COLFEED_TEST_DATA")]).output().unwrap();
+    let output = python
+        .args([script, env!("CARGO_BIN_EXE_colfeed"), &variable("COLFEED_TEST_DATA")])
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -70,7 +70,10 @@ fn parquet_lists_become_tensors() {
     let column: ArrayRef = Arc::new(ListArray::from_iter_primitive::<Float64Type, _, _>(lists));
     let folder = Folder::new();
     folder.write("p.parquet", parquet(&RecordBatch::try_from_iter([("v", column)]).unwrap()));
-    assert_eq!(folder.text("SELECT tensor(v, fill => 0) * 2 AS x FROM p"), "x\n[2.0, 4.0]\n[0.0, 0.0]\n[6.0, 0.0]");
+    assert_eq!(
+        folder.text("SELECT tensor(v, fill => 0) * 2 AS x FROM p"),
+        "x\n[2.0, 4.0]\n[0.0, 0.0]\n[6.0, 0.0]"
+    );
     let mut loader = folder.sql("SELECT v FROM p").unwrap().loader().build_arrow().unwrap();
     assert_eq!(loader.schema()[0].shape, [2]);
     let batches: Vec<_> = loader.epoch().map(Result::unwrap).collect();
@@ -82,7 +85,8 @@ fn parquet_lists_become_tensors() {
 fn parquet_files_are_matched_by_name_and_widened() {
     let folder = Folder::new();
     folder.write("d/1.parquet", parquet(&batch()));
-    let swapped = RecordBatch::try_from_iter([("b", batch().column(0).clone()), ("a", batch().column(1).clone())]);
+    let swapped =
+        RecordBatch::try_from_iter([("b", batch().column(0).clone()), ("a", batch().column(1).clone())]);
     folder.write("d/2.parquet", parquet(&swapped.unwrap()));
     assert_eq!(folder.text("SELECT a FROM d"), "a\n1.0\n2.0\n0.5\n1.5");
 }
@@ -94,7 +98,9 @@ fn a_folder_is_read_in_order_of_name() {
         let content = if part == 11 { "b;a\n0;11,5\n".to_owned() } else { format!("a,b\n{part},0\n") };
         folder.write(&format!("d[1]/part-{part:02}.csv"), content);
     }
-    for (name, content) in [("_SUCCESS", ""), (".hidden.csv", "z\n1\n"), ("empty.csv", ""), ("README.md", "# data")] {
+    for (name, content) in
+        [("_SUCCESS", ""), (".hidden.csv", "z\n1\n"), ("empty.csv", ""), ("README.md", "# data")]
+    {
         folder.write(&format!("d[1]/{name}"), content);
     }
     let expected: Vec<String> = (0..11).map(|part| format!("{part}.0")).chain(["11.5".to_owned()]).collect();
@@ -109,7 +115,14 @@ fn a_folder_is_read_in_order_of_name() {
 #[test]
 fn standard_input_can_be_read_more_than_once() {
     let folder = Folder::new();
-    let mut command = folder.command(&["query", "SELECT a FROM t UNION ALL SELECT a FROM '-'", "--table", "t=-", "--format", "csv"]);
+    let mut command = folder.command(&[
+        "query",
+        "SELECT a FROM t UNION ALL SELECT a FROM '-'",
+        "--table",
+        "t=-",
+        "--format",
+        "csv",
+    ]);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(CSV).unwrap();
     assert_eq!(Ran::from(child.wait_with_output().unwrap()).out, "a\n1\n2\n1\n2\n");

@@ -8,8 +8,10 @@ use crate::support::Folder;
 
 fn run(script: &str) {
     let folder = Folder::new();
-    let sections = script.split("\n== ").skip(1).map(|section| section.split_once('\n').unwrap_or((section, "")));
-    let mut sections = sections.map(|(title, body)| (title, body.split("\n# ").next().unwrap().trim_end())).peekable();
+    let sections =
+        script.split("\n== ").skip(1).map(|section| section.split_once('\n').unwrap_or((section, "")));
+    let mut sections =
+        sections.map(|(title, body)| (title, body.split("\n# ").next().unwrap().trim_end())).peekable();
     let (mut queries, mut failures) = (0, Vec::new());
     while let Some((title, body)) = sections.next() {
         if let Some(name) = title.strip_prefix("file ") {
@@ -31,7 +33,10 @@ fn run(script: &str) {
             None => warnings.is_empty(),
         };
         if !(as_expected && warned) {
-            failures.push(format!("{body}\n-- gave --\n{}\n-- warned --\n{warnings}", outcome.unwrap_or_else(|error| error)));
+            failures.push(format!(
+                "{body}\n-- gave --\n{}\n-- warned --\n{warnings}",
+                outcome.unwrap_or_else(|error| error)
+            ));
         }
     }
     assert!(queries > 0 && failures.is_empty(), "\n{}", failures.join("\n\n"));

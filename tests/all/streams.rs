@@ -60,14 +60,16 @@ fn values_and_order_do_not_depend_on_threads_or_batch_size() {
         };
         assert!(run(1, 1000) == run(7, 333), "{sql}");
     }
-    let batches = folder.session().threads(7).sql("SELECT id FROM t WHERE b <> 3").unwrap().collect().unwrap();
+    let batches =
+        folder.session().threads(7).sql("SELECT id FROM t WHERE b <> 3").unwrap().collect().unwrap();
     assert!(batches.iter().flat_map(ids).eq((0..120_000).filter(|id| id % 7 != 3)));
 }
 
 #[test]
 fn a_sort_spills_under_a_memory_limit() {
     let folder = Folder::with(counting(300_000));
-    let query = folder.session().memory_limit(4 << 20).sql("SELECT id, tensor(a, b) FROM t ORDER BY a DESC").unwrap();
+    let query =
+        folder.session().memory_limit(4 << 20).sql("SELECT id, tensor(a, b) FROM t ORDER BY a DESC").unwrap();
     assert!(query.collect().unwrap().iter().flat_map(ids).eq((0..300_000).rev()));
 }
 
@@ -86,4 +88,27 @@ fn dropping_a_run_stops_a_query_that_would_never_end() {
     let endless = "SELECT id FROM t UNION ALL SELECT sum(value) FROM generate_series(1, 9000000000000000000)";
     let mut loader = folder.sql(endless).unwrap().loader().batch_size(10).build_arrow().unwrap();
     assert_eq!(loader.epoch().next().unwrap().unwrap().num_rows(), 10);
+}
+
+#[test]
+fn a_wide_result_keeps_its_columns() {
+    let folder = Folder::with(wide(2, 3000, |row, column| row * column));
+    let sql = "SELECT k, * EXCLUDE (k, Col9) FROM (VALUES (1), (5)) v(k) LEFT JOIN t ON Col1 = k ORDER BY Col7 DESC";
+    let columns = || (1..=3000).filter(|column| *column != 9);
+    let names: String = columns().map(|column| format!(" | Col{column}")).collect();
+    let cells: String = columns().map(|column| format!(" | {column}")).collect();
+    assert_eq!(folder.text(sql), format!("k{names}\n5{}\n1{cells}", " | NULL".repeat(2999)));
+
+    let folder = Folder::with(wide(2, 100, |row, column| row * column));
+    let batch = folder
+        .sql("SELECT * FROM t")
+        .unwrap()
+        .loader()
+        .build_arrow()
+        .unwrap()
+        .epoch()
+        .next()
+        .unwrap()
+        .unwrap();
+    assert_eq!((batch.num_columns(), numbers(batch.column(99))), (100, vec![0.0, 100.0]));
 }

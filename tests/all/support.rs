@@ -42,7 +42,8 @@ impl Folder {
 
     pub fn names(&self) -> Vec<String> {
         let entries = std::fs::read_dir(self.root.path()).unwrap();
-        let mut names: Vec<String> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        let mut names: Vec<String> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
     }
@@ -50,8 +51,11 @@ impl Folder {
     /// Each file is a table, named by what comes before its first dot.
     pub fn session(&self) -> Session {
         let warnings = self.warnings.clone();
-        let session = Session::new().on_warning(move |warning| warnings.lock().unwrap().push(warning.to_owned()));
-        self.names().iter().fold(session, |session, name| session.table(name.split('.').next().unwrap(), self.path(name)))
+        let session =
+            Session::new().on_warning(move |warning| warnings.lock().unwrap().push(warning.to_owned()));
+        self.names()
+            .iter()
+            .fold(session, |session, name| session.table(name.split('.').next().unwrap(), self.path(name)))
     }
 
     /// `./` at the start of a quoted path stands for the folder.
@@ -124,8 +128,10 @@ impl Ran {
 pub fn rows(batches: &[RecordBatch]) -> Vec<String> {
     let options = FormatOptions::new().with_null("NULL");
     let of_batch = |batch: &RecordBatch| {
-        let columns: Vec<_> = batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
-        let row = |row| columns.iter().map(|column| column.value(row).to_string()).collect::<Vec<_>>().join(" | ");
+        let columns: Vec<_> =
+            batch.columns().iter().map(|column| ArrayFormatter::try_new(column, &options).unwrap()).collect();
+        let row =
+            |row| columns.iter().map(|column| column.value(row).to_string()).collect::<Vec<_>>().join(" | ");
         (0..batch.num_rows()).map(row).collect::<Vec<_>>()
     };
     batches.iter().flat_map(of_batch).collect()

@@ -29,7 +29,11 @@ fn each_column_has_its_kind_and_shape() {
         ("i", Kind::Int, vec![2, 1], vec![1.0, 3.0]),
         ("u", Kind::Uint8, vec![2, 1], vec![1.0, 3.0]),
     ] {
-        assert_eq!((batch[name].kind(), batch[name].size(), values(&batch[name])), (kind, size, expected), "{name}");
+        assert_eq!(
+            (batch[name].kind(), batch[name].size(), values(&batch[name])),
+            (kind, size, expected),
+            "{name}"
+        );
     }
     assert_eq!(batch.array("s").unwrap().as_string::<i32>().value(1), "y");
     assert!(batch.tensor("s").is_none());
@@ -82,7 +86,8 @@ fn changing_a_batch_in_place_changes_nothing_else() {
 #[test]
 fn cuda_gives_the_same_values_or_a_clear_error() {
     let folder = Folder::with(counting(5000));
-    let builder = folder.sql("SELECT tensor(a, b) AS x FROM t").unwrap().loader().shuffle(Shuffle::Window(999));
+    let builder =
+        folder.sql("SELECT tensor(a, b) AS x FROM t").unwrap().loader().shuffle(Shuffle::Window(999));
     let all = |batches: Vec<Batch>| batches.iter().flat_map(|batch| values(&batch["x"])).collect::<Vec<_>>();
     let on_cpu = all(builder.clone().build().unwrap().epoch().map(Result::unwrap).collect());
     let has_gpu = Device::Auto.resolve().unwrap().is_cuda();

@@ -8,22 +8,23 @@ use super::simd::{Cells, Masks, Pass, Simd};
 
 /// Proof that the CPU has AVX2 and the bit instructions that come with it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Avx2(());
+pub(crate) struct Avx2(());
 
 /// For each byte value, the positions of its set bits.
-static BIT_POSITIONS: [[u8; 8]; 256] = {
-    let mut table = [[0; 8]; 256];
+static BIT_POSITIONS: [__m256i; 256] = {
+    let mut table = [[0u32; 8]; 256];
     let mut byte = 0;
     while byte < 256 {
         let (mut bits, mut found) = (byte, 0);
         while bits != 0 {
-            table[byte][found] = bits.trailing_zeros() as u8;
+            table[byte][found] = bits.trailing_zeros();
             bits &= bits - 1;
             found += 1;
         }
         byte += 1;
     }
-    table
+    // SAFETY: any eight u32s are a valid vector.
+    unsafe { std::mem::transmute(table) }
 };
 
 impl Avx2 {
@@ -35,7 +36,7 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
-    pub fn run<P: Pass>(self, pass: P) -> P::Output {
+    pub(super) fn run<P: Pass>(self, pass: P) -> P::Output {
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
         fn with_features<P: Pass>(pass: P, avx2: Avx2) -> P::Output {
             pass.run(avx2)
@@ -45,13 +46,19 @@ impl Avx2 {
     }
 
     /// Returns how many cells it looked at: all but the last few.
-    pub fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+    pub(super) fn parse_f32(
+        self,
+        cells: Cells,
+        point: u8,
+        out: &mut [f32],
+        declined: &mut Vec<u32>,
+    ) -> usize {
         // SAFETY: `self` shows that the CPU has AVX2.
         unsafe { decimals::parse_f32(cells, point, out, declined) }
     }
 
     /// Returns how many cells it looked at: all but the last few.
-    pub fn parse_f64(
+    pub(super) fn parse_f64(
         self,
         cells: Cells,
         point: Option<u8>,
@@ -88,6 +95,25 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
+        // Looked up by a byte's low four bits, this gives the byte itself only for `"`, LF and CR.
+        const SPECIAL: [u8; 16] = *b"\xff\xff\"\xff\xff\xff\xff\xff\xff\xff\n\xff\xff\r\xff\xff";
+        // SAFETY: `self` shows that the CPU has AVX2, and any 32 bytes are a valid vector.
+        unsafe {
+            let [low, high] = std::mem::transmute::<[u8; 64], [__m256i; 2]>(*block);
+            let table = std::mem::transmute::<[[u8; 16]; 2], __m256i>([SPECIAL; 2]);
+            let special = _mm256_or_si256(
+                _mm256_cmpeq_epi8(_mm256_shuffle_epi8(table, low), low),
+                _mm256_cmpeq_epi8(_mm256_shuffle_epi8(table, high), high),
+            );
+            let delimiter = _mm256_set1_epi8(delimiter as i8);
+            let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(low, delimiter)) as u32;
+            let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(high, delimiter)) as u32;
+            (_mm256_movemask_epi8(special) == 0).then_some(u64::from(low) | u64::from(high) << 32)
+        }
+    }
+
+    #[inline(always)]
     fn positions(self, mut bits: u64, base: u32, out: &mut [u32; 72]) {
         if bits.count_ones() <= 5 {
             for slot in &mut out[..5] {
@@ -98,17 +124,16 @@ impl Simd for Avx2 {
         }
         // A table has no branch to mispredict, however unevenly the separators fall.
         let mut found = 0;
-        for (index, byte) in bits.to_le_bytes().into_iter().enumerate() {
-            let packed = i64::from_le_bytes(BIT_POSITIONS[usize::from(byte)]);
-            // SAFETY: `self` shows that the CPU has AVX2. Seven bytes have at most 56 set bits, so
-            // the eight values stored end inside `out`.
-            unsafe {
-                let offsets = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(packed));
-                let base =
-                    _mm256_add_epi32(_mm256_set1_epi32(base as i32), _mm256_set1_epi32(8 * index as i32));
-                _mm256_storeu_si256(out.as_mut_ptr().add(found).cast(), _mm256_add_epi32(offsets, base));
+        // SAFETY: `self` shows that the CPU has AVX2. Seven bytes have at most 56 set bits, so the
+        // eight values of each store end inside `out`.
+        unsafe {
+            let mut base = _mm256_set1_epi32(base as i32);
+            for byte in bits.to_le_bytes() {
+                let offsets = _mm256_add_epi32(base, BIT_POSITIONS[usize::from(byte)]);
+                _mm256_storeu_si256(out.as_mut_ptr().add(found).cast(), offsets);
+                base = _mm256_add_epi32(base, _mm256_set1_epi32(8));
+                found += byte.count_ones() as usize;
             }
-            found += byte.count_ones() as usize;
         }
     }
 }

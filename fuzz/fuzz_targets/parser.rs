@@ -1,0 +1,70 @@
+//! Sniffs and decodes any bytes. Nothing may panic, and the result may not depend on the chunk size
+//! or on the kernels.
+
+#![no_main]
+#![allow(dead_code, unused_imports, unexpected_cfgs, unfulfilled_lint_expectations)]
+
+#[path = "../../src/csv/mod.rs"]
+mod csv;
+#[path = "../../src/error.rs"]
+mod error;
+#[path = "../../src/memory.rs"]
+mod memory;
+#[path = "../../src/names.rs"]
+mod names;
+#[path = "../../src/tensor/mod.rs"]
+mod tensor;
+
+use std::io::{Cursor, Read};
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use csv::{Basis, ColumnType, Cut, Decoder, Kernels, Options, Splitter, Wanted, sniff};
+use tensor::{Dtype, Packing};
+
+/// The rows' lines and columns, or `None` after any error.
+fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Option<(Vec<u64>, Vec<ArrayRef>)> {
+    let mut splitter =
+        Splitter::new(input, "fuzz", &decoder.layout.dialect, Cut { bytes, ..Cut::at_multiples_of(1) });
+    splitter.kernels = decoder.kernels;
+    splitter.skip_lines(decoder.layout.lines_before_data).ok()?;
+    let (mut lines, mut chunks) = (Vec::new(), Vec::new());
+    while let Some(chunk) = splitter.next_chunk().ok()? {
+        let decoded = decoder.decode(&chunk, &memory::Pool::default()).ok()?;
+        lines.extend(decoded.lines);
+        chunks.push(decoded.arrays);
+    }
+    let column = |at: usize| {
+        arrow::compute::concat(&chunks.iter().map(|arrays| &*arrays[at]).collect::<Vec<_>>()).unwrap()
+    };
+    Some((lines, (0..chunks.first().map_or(0, Vec::len)).map(column).collect()))
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let [flags, bytes, text @ ..] = input else {
+        return;
+    };
+    let options = Options {
+        comment: (flags & 1 != 0).then_some(b'#'),
+        skip_bad_rows: flags & 2 != 0,
+        header: (flags & 4 != 0).then_some(false),
+        ..Options::default()
+    };
+    let open = || Box::new(Cursor::new(text.to_vec())) as Box<dyn Read + Send>;
+    let Ok(Some((layout, profiles))) = sniff(&|| Ok(open()), "fuzz", &options) else {
+        return;
+    };
+    let column_type = |profile: &csv::Profile| ColumnType {
+        kind: profile.kind(options.skip_bad_rows),
+        basis: Basis::Sampled,
+    };
+    let packing = Packing { dtype: Dtype::ALL[usize::from(flags >> 3) % Dtype::ALL.len()], fill: None };
+    let columns = 0..profiles.len();
+    let wanted =
+        columns.clone().map(Wanted::Column).take(8).chain([Wanted::Tensor(columns.collect(), packing)]);
+    let mut decoder =
+        Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), wanted.collect());
+    let whole = decode(open(), &decoder, 1 << 20);
+    decoder.kernels = Kernels::Portable;
+    assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));
+});
