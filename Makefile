@@ -35,12 +35,13 @@ lint: libtorch
 
 bench: release
 	$(call with,benches/requirements.txt) && "$$python" benches/run.py \
-		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" $(BENCH)
+		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" \
+		--torch-python "$$($(PYTHON) scripts/set_up.py torch-python)" $(BENCH)
 
 # Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
 FUZZ_SECONDS ?= 600
 fuzz:
-	RUSTC_BOOTSTRAP=1 cargo fuzz run parser -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -dict=fuzz/csv.dict
+	RUSTC_BOOTSTRAP=1 cargo fuzz run parser -- -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -dict=fuzz/csv.dict
 
 release: libtorch
 	cargo build --locked --release

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from workloads import Workload
 
 BATCH_ROWS = 100
@@ -25,7 +26,10 @@ Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
 
 def arrow_blocks(batches: Iterable[Any], job: Workload) -> Blocks:
     features = job.feature_names
-    return ((np.asarray(batch.select(features).to_tensor(row_major=True)), batch[job.label].to_numpy()) for batch in batches)
+    return (
+        (np.asarray(batch.select(features).to_tensor(row_major=True)), batch[job.label].to_numpy())
+        for batch in batches
+    )
 
 
 def with_polars(polars: Any, job: Workload) -> Blocks:
@@ -37,13 +41,19 @@ def with_polars(polars: Any, job: Workload) -> Blocks:
 
 
 def with_pyarrow(csv: Any, job: Workload) -> Blocks:
-    types = csv.ConvertOptions(include_columns=job.used_names, column_types={name: "float32" for name in job.used_names})
+    types = csv.ConvertOptions(
+        include_columns=job.used_names, column_types={name: "float32" for name in job.used_names}
+    )
     # With the default block of 1 MB, wide rows make its chunks too short.
-    return arrow_blocks(csv.read_csv(job.path, csv.ReadOptions(block_size=2**24), None, types).to_batches(), job)
+    return arrow_blocks(
+        csv.read_csv(job.path, csv.ReadOptions(block_size=2**24), None, types).to_batches(), job
+    )
 
 
 def with_duckdb(duckdb: Any, job: Workload) -> Blocks:
-    table = duckdb.read_csv(str(job.path), header=True, auto_detect=False, columns={name: "FLOAT" for name in job.names})
+    table = duckdb.read_csv(
+        str(job.path), header=True, auto_detect=False, columns={name: "FLOAT" for name in job.names}
+    )
     return arrow_blocks(table.select(*job.used_names).to_arrow_reader(2048), job)
 
 
@@ -99,7 +109,12 @@ def one_pass(blocks: Callable[[], Blocks], add_up: bool) -> dict[str, float]:
             if add_up:
                 checksum += float(np.sum(batch, dtype=np.float64))
                 adding += time.perf_counter() - ready
-    return {"seconds": time.perf_counter() - start - adding, "first_batch_seconds": first, "rows": rows, "checksum": checksum}
+    return {
+        "seconds": time.perf_counter() - start - adding,
+        "first_batch_seconds": first,
+        "rows": rows,
+        "checksum": checksum,
+    }
 
 
 def main() -> None:

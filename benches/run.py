@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import workloads
+from cached import epochs, larger_than_memory
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS
 from workloads import Workload
@@ -22,7 +23,9 @@ def best_of_peers(job: Workload, ours: Result) -> dict[str, Result]:
     results = {name: peer(name, job, 0)[0] for name in PEERS}
     for name, result in results.items():
         # pandas and tf.data do not round every decimal correctly, so the last digits may differ.
-        if result["rows"] != ours["rows"] or not math.isclose(result["checksum"], ours["checksum"], rel_tol=1e-6):
+        if result["rows"] != ours["rows"] or not math.isclose(
+            result["checksum"], ours["checksum"], rel_tol=1e-6
+        ):
             sys.exit(f"{job.path.name}: {name} got {result}, and colfeed {ours}")
     keys = ("seconds", "first_batch_seconds")
     best = {key: min(result[key] for result in results.values()) for key in keys}
@@ -51,16 +54,32 @@ def scan(bench: Bench) -> None:
         ours, alone = bench.typical(job.sql(), job.path), bench.typical(job.sql(), job.path, "--threads", "1")
         seconds, read = ours["seconds"], min(plain_read_seconds(job.path) for _ in range(3))
         theirs, fastest = min((result["seconds"], name) for name, result in peers.items())
-        ratios = [f"**{theirs / seconds:.1f}x**", f"{read / seconds:.0%}", f"{alone['seconds'] / seconds:.2f}x"]
+        ratios = [
+            f"**{theirs / seconds:.1f}x**",
+            f"{read / seconds:.0%}",
+            f"{alone['seconds'] / seconds:.2f}x",
+        ]
         totals.append([name, f"{megabytes:.0f}", f"{seconds:.3f}", f"{theirs:.2f} ({fastest})", *ratios])
         all_peers.append([name, *(f"{result['seconds']:.2f}" for result in peers.values())])
 
         theirs, quickest = min((result["first_batch_seconds"], name) for name, result in peers.items())
-        filtered = [(f"{name}, `{WHERE}`", bench.typical(job.sql(WHERE), job.path))] if name == "wide-int" else []
+        filtered = (
+            [(f"{name}, `{WHERE}`", bench.typical(job.sql(WHERE), job.path))] if name == "wide-int" else []
+        )
         for title, result in [(name, ours), *filtered]:
             first = result["first_batch_seconds"]
-            firsts.append([title, f"{first * 1e3:.0f}", f"{theirs * 1e3:.0f} ({quickest})", f"{theirs / first:.1f}x"])
-    header = ["Workload", "MB", "colfeed, s", "Fastest peer, s", "Ratio", "Share of plain read", "Gain from threads"]
+            firsts.append(
+                [title, f"{first * 1e3:.0f}", f"{theirs * 1e3:.0f} ({quickest})", f"{theirs / first:.1f}x"]
+            )
+    header = [
+        "Workload",
+        "MB",
+        "colfeed, s",
+        "Fastest peer, s",
+        "Ratio",
+        "Share of plain read",
+        "Gain from threads",
+    ]
     table("CSV to batches of 100", header, totals)
     table("Every peer, in seconds", ["Workload", *PEERS], all_peers)
     table("First batch", ["Workload", "colfeed, ms", "Quickest peer, ms", "Ratio"], firsts)
@@ -70,22 +89,39 @@ def memory(bench: Bench) -> None:
     job = workloads.wide(bench.folder, "wide-int")
     idle = bench.peak_megabytes("SELECT 1 AS features", job.path)
     paths = [job.path, workloads.ten_times(job).path]
-    cases = [("file order", "", []), (f"`{WHERE}`", WHERE, []), ("window of 10,000", "", ["--shuffle-window", "10000"])]
+    cases = [
+        ("file order", "", []),
+        (f"`{WHERE}`", WHERE, []),
+        ("window of 10,000", "", ["--shuffle-window", "10000"]),
+    ]
     rows = (
         [title, *(f"{bench.peak_megabytes(job.sql(tail), path, *flags) - idle:.0f}" for path in paths)]
         for title, tail, flags in cases
     )
-    table(f"Peak memory above the idle process ({idle:.0f} MB)", ["Case", "wide-int, MB", "10 times as long, MB"], rows)
+    table(
+        f"Peak memory above the idle process ({idle:.0f} MB)",
+        ["Case", "wide-int, MB", "10 times as long, MB"],
+        rows,
+    )
 
 
 def dialects(bench: Bench) -> None:
     jobs = workloads.dialects(bench.folder)
-    sums = {form: bench.epochs(job.sql(), job.path, "--checksum")[0]["checksum"] for form, job in jobs.items() if "missing" not in form}
+    sums = {
+        form: bench.epochs(job.sql(), job.path, "--checksum")[0]["checksum"]
+        for form, job in jobs.items()
+        if "missing" not in form
+    }
     if len(set(sums.values())) != 1:
         sys.exit(f"the dialects disagree: {sums}")
     # Taking turns spreads the machine's noise over all of them.
-    rounds = [{form: bench.epochs(job.sql(), job.path)[0] for form, job in jobs.items()} for _ in range(ROUNDS)]
-    cost = {form: median(one[form] for one in rounds)["seconds"] / job.path.stat().st_size for form, job in jobs.items()}
+    rounds = [
+        {form: bench.epochs(job.sql(), job.path)[0] for form, job in jobs.items()} for _ in range(ROUNDS)
+    ]
+    cost = {
+        form: median(one[form] for one in rounds)["seconds"] / job.path.stat().st_size
+        for form, job in jobs.items()
+    }
     rows = ([form, f"{cost[form] * 1e9:.2f}", f"{cost[form] / cost['clean']:.2f}x"] for form in jobs)
     table("Dialects of wide-int", ["Form", "ns a byte", "Against clean"], rows)
 
@@ -100,20 +136,23 @@ def planning(bench: Bench) -> None:
     table("Planning: `tensor(*)` over three rows", ["Columns", "First batch, ms", "µs a column"], rows())
 
 
-SECTIONS: dict[str, Callable[[Bench], None]] = {section.__name__: section for section in (scan, memory, dialects, planning)}
+SECTIONS: dict[str, Callable[[Bench], None]] = {
+    section.__name__: section for section in (scan, memory, dialects, planning, epochs, larger_than_memory)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
+    parser.add_argument("--torch-python", type=Path, required=True, help="a Python that has torch")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sections or SECTIONS:
-        SECTIONS[name](Bench(args.colfeed, args.folder))
+        SECTIONS[name](Bench(args.colfeed, args.folder, args.torch_python))
 
 
 if __name__ == "__main__":

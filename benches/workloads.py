@@ -13,6 +13,7 @@ ROWS = 30_000
 ROWS_AT_ONCE = 5_000
 WIDE_NAMES = [f"Col{number}" for number in range(1, 1624)]
 FASHION_NAMES = ["label"] + [f"pixel{number}" for number in range(1, 785)]
+NARROW_NAMES = ["label"] + [f"x{number}" for number in range(1, 17)]
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 Shape = tuple[int, int]
@@ -34,6 +35,8 @@ class Workload:
 
     @staticmethod
     def at(path: Path) -> "Workload":
+        if path.stem == "narrow":
+            return Workload(path, NARROW_NAMES, slice(1, 17), "label")
         if path.stem == "fashion":
             return Workload(path, FASHION_NAMES, slice(1, 785), "label")
         return Workload(path, WIDE_NAMES, slice(3, 1620), "Col29")
@@ -81,6 +84,13 @@ def wide(folder: Path, name: str) -> Workload:
     return made(folder / f"{name}.csv", lambda: as_csv(WIDE_NAMES, wide_blocks(name)))
 
 
+def narrow(folder: Path) -> Workload:
+    """10 million rows of a label and 16 features, all below 1,000."""
+    random = np.random.default_rng(7)
+    blocks = (random.integers(0, 1000, (500_000, len(NARROW_NAMES))) for _ in range(20))
+    return made(folder / "narrow.csv", lambda: as_csv(NARROW_NAMES, blocks))
+
+
 def fashion(folder: Path) -> Workload | None:
     """Fashion-MNIST's training set (Xiao, Rasul and Vollgraf), from Debian's dataset-fashion-mnist."""
 
@@ -115,7 +125,9 @@ def dialects(folder: Path) -> dict[str, Workload]:
         "semicolon": rewritten(clean, "semicolon", lambda line: line.replace(b",", b";")),
         "tab": rewritten(clean, "tab", lambda line: line.replace(b",", b"\t")),
         "all quoted": rewritten(clean, "quoted", lambda line: b'"' + line.replace(b",", b'","') + b'"'),
-        "5% missing": made(folder / "wide-int-missing.csv", lambda: as_csv(WIDE_NAMES, wide_blocks("wide-int"), 0.05)),
+        "5% missing": made(
+            folder / "wide-int-missing.csv", lambda: as_csv(WIDE_NAMES, wide_blocks("wide-int"), 0.05)
+        ),
     }
 
 
@@ -128,5 +140,9 @@ def ten_times(source: Workload) -> Workload:
 
 
 def three_rows(folder: Path, columns: int) -> Path:
-    lines = [[f"c{at}" for at in range(columns)]] + [[str(at + row) for at in range(columns)] for row in range(3)]
-    return made(folder / f"columns-{columns}.csv", lambda: (",".join(line).encode() + b"\n" for line in lines)).path
+    lines = [[f"c{at}" for at in range(columns)]] + [
+        [str(at + row) for at in range(columns)] for row in range(3)
+    ]
+    return made(
+        folder / f"columns-{columns}.csv", lambda: (",".join(line).encode() + b"\n" for line in lines)
+    ).path

@@ -1,6 +1,7 @@
 """Fetches what the Makefile needs into the user's cache folder.
 
 set_up.py libtorch              finds or installs libtorch, and tells cargo where it is
+set_up.py torch-python          prints a Python that has torch
 set_up.py python REQUIREMENTS   installs a requirements file, and prints the Python that has it
 """
 
@@ -27,14 +28,14 @@ def environment(name: str, requirements: list[str]) -> Path:
     if not installed.exists():
         print(f"Installing {', '.join(requirements)} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True, stdout=sys.stderr)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr
+        )
         installed.touch()
     return python
 
 
-def own_libtorch() -> Path | None:
-    if "LIBTORCH" in os.environ:
-        return Path(os.environ["LIBTORCH"]).resolve()
+def own_torch() -> Path | None:
     try:
         torch = importlib.metadata.distribution("torch")
     except importlib.metadata.PackageNotFoundError:
@@ -44,11 +45,15 @@ def own_libtorch() -> Path | None:
     return folder if fits else None
 
 
+def torch_python() -> Path:
+    if own_torch():
+        return Path(sys.executable)
+    return environment(f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}"])
+
+
 def set_up_libtorch() -> None:
-    folder = own_libtorch()
-    if folder is None:
-        python = environment(f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}"])
-        folder = next(python.parents[1].glob("lib/python*/site-packages/torch"))
+    given = Path(os.environ["LIBTORCH"]).resolve() if "LIBTORCH" in os.environ else None
+    folder = given or own_torch() or next(torch_python().parents[1].glob("lib/python*/site-packages/torch"))
     setting = f"[env]\nLIBTORCH = {json.dumps(str(folder), ensure_ascii=False)}\n"
     old = CARGO_CONFIG.read_text(encoding="utf-8") if CARGO_CONFIG.exists() else HEADING
     if old.startswith(HEADING):
@@ -62,6 +67,8 @@ def main() -> None:
     match sys.argv[1:]:
         case ["libtorch"]:
             set_up_libtorch()
+        case ["torch-python"]:
+            print(torch_python())
         case ["python", requirements]:
             lines = Path(requirements).read_text(encoding="utf-8").splitlines()
             print(environment("tools", [line for line in lines if line and not line.startswith("#")]))

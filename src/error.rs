@@ -65,7 +65,7 @@ struct Details {
     message: String,
     location: Option<Location>,
     remedy: Option<Remedy>,
-    replanned: bool,
+    restartable: bool,
 }
 
 impl Error {
@@ -75,7 +75,7 @@ impl Error {
             message: message.to_string(),
             location: None,
             remedy: None,
-            replanned: false,
+            restartable: false,
         }))
     }
 
@@ -109,9 +109,9 @@ impl Error {
         self.0.remedy.as_ref()
     }
 
-    pub(crate) fn after_replanning(mut self) -> Self {
+    pub(crate) fn restartable(mut self) -> Self {
         self.0.remedy = None;
-        self.0.replanned = true;
+        self.0.restartable = true;
         self
     }
 
@@ -128,7 +128,7 @@ impl Error {
     /// Whether a late cell widened a column's type after rows had been handed out. The query
     /// now has the wider type, so a caller that can discard those rows can run it again.
     pub fn can_restart(&self) -> bool {
-        self.0.replanned
+        self.0.restartable
     }
 }
 

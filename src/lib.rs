@@ -40,7 +40,10 @@ pub use tch;
 
 pub use error::{Error, ErrorKind, Location, Result};
 pub use export::Export;
-pub use loader::{Column, Device, Epoch, Loader, LoaderBuilder, Shuffle, Stats, Transfer};
+pub use loader::{
+    CacheEntry, CacheMode, Column, Device, DiskCache, Epoch, Loader, LoaderBuilder, Sample, Shuffle, Stats,
+    Transfer,
+};
 pub use query::{Batches, Query, QueryStream};
 pub use scan::Inspection;
 pub use session::Session;

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use colfeed::{Device, LoaderBuilder, Query, Session, Shuffle, Transfer};
+use colfeed::{CacheMode, Device, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
 
 use super::Outcome;
 
@@ -78,28 +78,55 @@ pub struct LoaderArgs {
     /// Leave out a last batch that is not full
     #[arg(long)]
     drop_last: bool,
+    /// Shuffle all the rows
+    #[arg(long, conflicts_with = "shuffle_window")]
+    shuffle: bool,
     /// Shuffle while streaming, N rows at a time
     #[arg(long, value_name = "N")]
     shuffle_window: Option<NonZeroUsize>,
     /// Decides the shuffled order, and a model's first weights
     #[arg(long, value_name = "S", default_value_t = 0)]
     pub seed: u64,
+    /// Where parsed rows are kept: auto, disk, memory or off
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    cache: CacheMode,
+    /// Keep only the rows whose column `split` is NAME
+    #[arg(long, value_name = "NAME")]
+    pub split: Option<String>,
+    /// Draw rows with replacement: weighted (by `weight`) or balanced (by `label`)
+    #[arg(long, value_name = "HOW")]
+    sample: Option<Sample>,
+    /// Rows that an epoch draws [default: as many as the query has]
+    #[arg(long, value_name = "N", requires = "sample")]
+    epoch_rows: Option<u64>,
+    /// This process's number, from 0
+    #[arg(long, value_name = "R", default_value_t = 0, requires = "world_size")]
+    rank: usize,
+    /// Processes that share each epoch
+    #[arg(long, value_name = "W", default_value = "1")]
+    world_size: NonZeroUsize,
     /// cpu, cuda, cuda:N or auto
     #[arg(long, value_name = "D", default_value = "cpu")]
     pub device: Device,
-    /// How batches reach a GPU: copy or mapped
+    /// How batches reach a GPU: copy, mapped or resident
     #[arg(long, value_name = "MODE", default_value = "copy")]
     transfer: Transfer,
 }
 
 impl LoaderArgs {
     pub fn apply(&self, query: &Query) -> LoaderBuilder {
-        (query.loader())
+        let unless_window = if self.shuffle { Shuffle::Global } else { Shuffle::Off };
+        let mut builder = (query.loader())
             .batch_size(self.batch_size.get())
             .drop_last(self.drop_last)
-            .shuffle(self.shuffle_window.map_or(Shuffle::Off, |rows| Shuffle::Window(rows.get())))
+            .shuffle(self.shuffle_window.map_or(unless_window, |rows| Shuffle::Window(rows.get())))
             .seed(self.seed)
+            .cache(self.cache)
+            .rank(self.rank, self.world_size.get())
             .device(self.device)
-            .transfer(self.transfer)
+            .transfer(self.transfer);
+        builder = self.split.iter().fold(builder, |builder, name| builder.split(name));
+        builder = self.sample.into_iter().fold(builder, LoaderBuilder::sample);
+        self.epoch_rows.into_iter().fold(builder, LoaderBuilder::epoch_rows)
     }
 }

@@ -2,6 +2,7 @@
 
 mod args;
 mod bench;
+mod cache;
 mod export;
 mod inspect;
 mod query;
@@ -33,6 +34,9 @@ enum Command {
     Export(export::Args),
     /// Pull every batch through the loader, and time it
     Bench(bench::Args),
+    /// Show or remove parsed tables
+    #[command(subcommand)]
+    Cache(cache::Command),
     /// Train a small model to predict `label` from `features`
     #[cfg(feature = "torch")]
     Train(train::Args),
@@ -44,6 +48,7 @@ pub fn run() -> ExitCode {
         Command::Inspect(args) => inspect::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Cache(command) => cache::run(&command),
         #[cfg(feature = "torch")]
         Command::Train(args) => train::run(&args),
     };

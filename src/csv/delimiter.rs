@@ -50,12 +50,17 @@ impl Split {
         })
     }
 
+    fn is_flawless(&self) -> bool {
+        self.regular == 1.0 && self.first_row_fits
+    }
+
     fn score(&self) -> f64 {
         self.regular + self.numeric + if self.first_row_fits { 0.25 } else { 0.0 }
     }
 }
 
-pub(super) fn find_delimiter(lines: &Chunk, options: &Options) -> Delimiter {
+/// Also returns another delimiter, if one fits just as evenly.
+pub(super) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Option<Delimiter>) {
     let present = |byte: &u8| memchr::memchr(*byte, lines.text.content()).is_some();
     let candidates = CANDIDATES.into_iter().filter(present).map(Delimiter::Byte);
     let mut splits: Vec<(Delimiter, Split)> =
@@ -63,11 +68,15 @@ pub(super) fn find_delimiter(lines: &Chunk, options: &Options) -> Delimiter {
     if options.decimal == Some(b',') {
         // One column of decimal commas splits as neatly as two of integers, but for its header.
         splits.retain(|(delimiter, split)| {
-            *delimiter != Delimiter::Byte(b',') || split.first_row_fits && split.numeric < 1.0
+            *delimiter != Delimiter::Byte(b',')
+                || split.first_row_fits && (split.numeric < 1.0 || present(&b'"'))
         });
     }
+    // A cell that holds a list can be split too, but not in step with the header.
+    let flawless = splits.iter().any(|(_, split)| split.is_flawless());
+    splits.retain(|(_, split)| split.is_flawless() || !flawless);
     // Text has spaces in it, so they separate cells only where that lays bare some numbers.
-    let others_fit = splits.iter().any(|(_, split)| split.regular > 0.5 && split.numeric > 0.0);
+    let others_fit = flawless || splits.iter().any(|(_, split)| split.regular > 0.5 && split.numeric > 0.0);
     let spaces = (present(&b' ') && !others_fit).then(|| Split::of(lines, Delimiter::Spaces, options));
     let convincing = |split: &Split| {
         split.numeric > 0.6
@@ -78,7 +87,8 @@ pub(super) fn find_delimiter(lines: &Chunk, options: &Options) -> Delimiter {
 
     let best = splits.iter().rev().max_by(|one, other| one.1.score().total_cmp(&other.1.score()));
     let unsplit = Delimiter::Byte(if options.decimal == Some(b',') { b';' } else { b',' });
-    best.map_or(unsplit, |(delimiter, _)| *delimiter)
+    let best = best.map_or(unsplit, |(delimiter, _)| *delimiter);
+    (best, splits.iter().map(|(delimiter, _)| *delimiter).find(|other| flawless && *other != best))
 }
 
 fn is_number(cell: &[u8]) -> bool {
@@ -95,10 +105,14 @@ fn decimals_after(mark: u8, cell: &[u8]) -> Option<bool> {
     (!fraction.is_empty() && is_number(&[whole, b".", fraction].concat())).then_some(!groups_thousands)
 }
 
-pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> u8 {
+/// Also returns whether the mark may really group thousands.
+pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bool) {
     const MARKED_CELLS_JUDGED: usize = 4096;
-    if delimiter == Delimiter::Byte(b',') || memchr::memchr(b',', sample.text.content()).is_none() {
-        return b'.';
+    // Semicolons are what spreadsheets write where the comma is the decimal mark.
+    let semicolons = delimiter == Delimiter::Byte(b';');
+    let has = |byte| memchr::memchr(byte, sample.text.content()).is_some();
+    if delimiter == Delimiter::Byte(b',') || !(has(b',') || semicolons && has(b'.')) {
+        return (b'.', false);
     }
     let mut index = Index::new(sample, delimiter, Kernels::best());
     let mut marked = Vec::new();
@@ -107,13 +121,9 @@ pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> u8 {
         marked.extend(cells.filter(|cell| cell.contains(&b',') || cell.contains(&b'.')).map(bare));
     }
     let evidence = |mark: u8| marked.iter().filter_map(|cell| decimals_after(mark, cell)).max();
-    let Some(comma_is_sure) = evidence(b',') else {
-        return b'.';
-    };
-    match (comma_is_sure, evidence(b'.')) {
-        (true, None | Some(false)) => b',',
-        // Semicolons are what spreadsheets write where the comma is the decimal mark.
-        (false, None) if delimiter == Delimiter::Byte(b';') => b',',
-        _ => b'.',
+    match (evidence(b','), evidence(b'.')) {
+        (Some(true), None | Some(false)) => (b',', false),
+        (Some(false), None) if semicolons => (b',', false),
+        (_, points) => (b'.', semicolons && points == Some(false)),
     }
 }

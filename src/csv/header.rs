@@ -75,64 +75,75 @@ struct Comparison {
     names: usize,
     /// Dates and booleans above their like.
     alike: usize,
+    /// Missing cells above numbers and the like, apart from the unnamed index that pandas writes.
+    gaps: usize,
+    /// Text above text, and how many of those come again further down.
+    texts: usize,
+    recurring: usize,
     /// Numbers above numbers.
     numbers: Vec<f64>,
-    /// Whether all of those numbers are years, and the cells under them are not.
-    years: bool,
-    /// Whether some of those numbers are integers above decimals alone.
-    whole_over_decimals: bool,
+    /// How many of those are years above other numbers, and integers above decimals alone.
+    years: usize,
+    whole_over_decimals: usize,
 }
 
 fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparison {
-    let value = |cell: &[u8]| match number::<f64>(bare(cell), dialect) {
+    let value = |cell: &[u8]| match number::<f64>(cell, dialect) {
         Entry::Value(value) | Entry::Rounded(value) => Some(value),
         _ => None,
     };
-    let mut found = Comparison { years: true, ..Comparison::default() };
-    for (column, cell) in first.cells.iter().enumerate() {
-        let look = Look::of(bare(cell), dialect);
-        let under = || body.iter().take(ROWS_COMPARED).filter_map(|row| row.cells.get(column).copied());
-        let looks =
-            || under().map(|cell| Look::of(bare(cell), dialect)).filter(|look| *look != Look::Missing);
-        let is_typed = |look: Look| look != Look::Is(Kind::Text);
-        // Looking further only when the first cell is text keeps a wide, clean table quick.
-        let typed_under = looks().next().is_none_or(is_typed)
-            || 2 * looks().filter(|look| is_typed(*look)).count() >= looks().count();
-        match value(cell) {
-            _ if look == Look::Missing || !typed_under => {}
-            Some(number) => {
-                found.numbers.push(number);
-                let is_year = |number: f64| YEARS.contains(&number) && number.fract() == 0.0;
-                found.years = found.years && is_year(number) && !under().filter_map(value).all(is_year);
-                found.whole_over_decimals = found.whole_over_decimals
-                    || look == Look::Is(Kind::Integer)
-                        && looks().next().is_some()
-                        && looks().all(|look| look == Look::Is(Kind::Float));
-            }
-            None if is_typed(look) => found.alike += 1,
-            None => found.names += usize::from(looks().next().is_some() || body.is_empty()),
+    let is_year = |number: f64| YEARS.contains(&number) && number.fract() == 0.0;
+    let is_typed = |look: &Look| *look != Look::Is(Kind::Text);
+    let others: Vec<&SampleRow> =
+        body.iter().filter(|row| row.text != first.text).take(ROWS_COMPARED).collect();
+    let mut found = Comparison::default();
+    for (column, cell) in first.cells.iter().map(|cell| bare(cell)).enumerate() {
+        let look = Look::of(cell, dialect);
+        let under = || others.iter().filter_map(|row| Some(bare(row.cells.get(column)?)));
+        let looks = || under().map(|cell| Look::of(cell, dialect)).filter(|look| *look != Look::Missing);
+        let next = looks().next();
+        // Looking further only when the next cell is text keeps a wide, clean table quick.
+        if !next.iter().all(is_typed) && 2 * looks().filter(is_typed).count() < looks().count() {
+            found.texts += usize::from(look.is_text());
+            found.recurring += usize::from(look.is_text() && under().any(|other| other == cell));
+        } else if look == Look::Missing {
+            found.gaps += usize::from(next.is_some() && (column > 0 || !cell.is_empty()));
+        } else if let Some(number) = value(cell) {
+            found.numbers.push(number);
+            found.years += usize::from(is_year(number) && !under().filter_map(value).all(is_year));
+            let over_decimals = || next.is_some() && looks().all(|look| look == Look::Is(Kind::Float));
+            found.whole_over_decimals += usize::from(look == Look::Is(Kind::Integer) && over_decimals());
+        } else if is_typed(&look) {
+            found.alike += 1;
+        } else {
+            found.names += usize::from(next.is_some() || others.is_empty());
         }
     }
     found
 }
 
 pub(super) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<Guess> {
-    let Comparison { names, alike, numbers, years, whole_over_decimals } = compare(first, body, dialect);
+    let Comparison { names, alike, gaps, texts, recurring, numbers, years, whole_over_decimals } =
+        compare(first, body, dialect);
     let guess = |header, sure| Ok(Guess { header, sure });
-    let ordered = numbers.is_sorted_by(|a, b| a < b) || numbers.is_sorted_by(|a, b| a > b);
-    let counts_from_zero =
-        numbers.len() > 1 && numbers.iter().zip(0..).all(|(number, at)| *number == f64::from(at));
-    let years = years && ordered && !numbers.is_empty();
     let values = numbers.len() + alike;
     if values == 0 {
-        return guess(true, true);
+        let looks_like_data = names == 0 && gaps + recurring > 0;
+        return guess(!looks_like_data, !looks_like_data);
     }
     if body.is_empty() {
         return guess(names > 0, names == 0);
     }
+    let ordered = numbers.is_sorted_by(|a, b| a < b) || numbers.is_sorted_by(|a, b| a > b);
+    let all_numbers = |count: usize| count == numbers.len() && count > 0 && ordered;
+    let counts_from_zero =
+        !numbers.is_empty() && numbers.iter().zip(0..).all(|(number, at)| *number == f64::from(at));
     if names > 0 {
         if names >= values || ordered {
-            return guess(true, names > values || years || counts_from_zero || alike > numbers.len());
+            return guess(
+                true,
+                names > values || all_numbers(years) || counts_from_zero || alike > numbers.len(),
+            );
         }
         return Err(Error::data(format!(
             "cannot tell whether {} is names or data: it mixes text and numbers above numbers. \
@@ -140,17 +151,25 @@ pub(super) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Diale
             excerpt(first.text)
         )));
     }
+    if alike + recurring + gaps > 0 {
+        return guess(false, true);
+    }
+
+    // What is left has numbers above numbers, which may still be names.
     let unnamed_index = bare(first.cells[0]).is_empty();
-    if counts_from_zero && alike == 0 && numbers.len() + usize::from(unnamed_index) == first.filled() {
-        let sure = whole_over_decimals || unnamed_index || numbers.len() > 4;
+    if counts_from_zero && numbers.len() + usize::from(unnamed_index) > 1 {
+        let sure = whole_over_decimals > 0 || unnamed_index && numbers.len() > 1 || numbers.len() > 4;
         // `0,1` above integers is a common first row of data.
         return guess(sure || numbers.len() > 2, sure);
     }
     if is_position_list(first) {
         return guess(true, true);
     }
-    if years && alike == 0 {
-        return guess(numbers.len() > 1 || whole_over_decimals, numbers.len() > 1 && whole_over_decimals);
+    if all_numbers(years) {
+        return guess(years > 1 || whole_over_decimals > 0, years > 1 && whole_over_decimals > 0);
+    }
+    if all_numbers(whole_over_decimals) && numbers.len() > 2 && body.len() > 1 {
+        return guess(texts > 0, false);
     }
     // Wavelengths and the like: a long, ordered first row, above rows that are not ordered.
     let second_is_ordered = || {

@@ -1,7 +1,7 @@
 //! Recognises text that a person would read as a number or a date. It stays text, because its
 //! meaning is a guess, but using it as if it were sorted or numeric must not pass in silence.
 
-use chrono::NaiveDate;
+use chrono::{NaiveDate, NaiveTime};
 
 use super::Kind;
 use super::profile::Look;
@@ -35,6 +35,25 @@ const DATE_FORMATS: [&str; 24] = [
     "%a, %d %b %Y",
 ];
 
+/// For a month with no day. They read the text after `FIRST_DAY`.
+const MONTH_FORMATS: [&str; 3] = ["%d|%B %Y", "%d|%b-%y", "%d|%m/%Y"];
+const FIRST_DAY: &str = "1|";
+const TIME_FORMATS: [&str; 5] = [" %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p", "T%H:%M:%S%.f"];
+
+/// The SQL that turns `column`, which holds such as `example`, into dates or timestamps.
+pub(crate) fn date_conversion(column: &str, example: &str, format: &str) -> String {
+    if MONTH_FORMATS.contains(&format) {
+        return format!("to_date('{FIRST_DAY}' || {column}, '{format}')");
+    }
+    let time = NaiveDate::parse_and_remainder(example, format).map_or("", |(_, time)| time);
+    match TIME_FORMATS.into_iter().find(|format| NaiveTime::parse_from_str(time, format).is_ok()) {
+        Some(time) => {
+            format!("to_timestamp({column}, '{format}{time}') or to_date({column}, '{format}{time}')")
+        }
+        None => format!("to_date({column}, '{format}')"),
+    }
+}
+
 /// For a cell that is none of the real types.
 pub(super) fn resemblance(cell: &[u8]) -> Look {
     let plain = Look::Is(Kind::Text);
@@ -54,6 +73,11 @@ pub(super) fn resemblance(cell: &[u8]) -> Look {
 fn date_format(text: &str) -> Option<&'static str> {
     // Trying every format is slow, and ids and hashes are common.
     let separators = text.bytes().filter(|byte| b"/.- ".contains(byte)).count();
+    if separators == 1 && !text.contains('.') {
+        let first_day = format!("{FIRST_DAY}{text}");
+        let is_month = |format: &&str| NaiveDate::parse_from_str(&first_day, format).is_ok();
+        return MONTH_FORMATS.into_iter().find(is_month).filter(|_| text.len() > 5);
+    }
     if separators < 2 && !(text.len() == 9 && text.as_bytes()[2].is_ascii_alphabetic()) {
         return None;
     }

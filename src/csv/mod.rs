@@ -26,6 +26,7 @@ mod twin_tests;
 
 pub(crate) use decode::{Basis, ColumnType, Decoder, Wanted};
 pub(crate) use dialect::{Delimiter, Dialect, Options};
+pub(crate) use lookalike::date_conversion;
 pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk};
 pub(crate) use rows::{Dropped, Layout, Reason};
 pub(crate) use simd::Kernels;

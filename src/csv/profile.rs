@@ -135,7 +135,7 @@ pub(crate) enum Caveat {
     /// It is mostly numbers. This is the first cell that is not one, and what to do about it.
     Numbers(Location, String),
     /// It is mostly dates, such as this one, which the format reads.
-    Dates { example: String, format: String },
+    Dates { example: String, format: &'static str },
 }
 
 /// A tally of one column's cells.
@@ -150,6 +150,8 @@ pub(crate) struct Profile {
     huge: u64,
     like_numbers: u64,
     like_dates: u64,
+    /// Cells such as `-`, which spreadsheets write for a missing number.
+    dashes: u64,
     first_non_number: Option<Box<(Location, String)>>,
     date_spelling: Option<Box<(String, &'static str)>>,
 }
@@ -166,7 +168,7 @@ impl Profile {
             Look::Missing => return self.spelled_missing += 1,
             Look::Is(kind @ (Kind::Integer | Kind::Float)) => count(0, kind),
             Look::Is(Kind::Boolean) => count(1, Kind::Boolean),
-            Look::Is(Kind::Text) => {}
+            Look::Is(Kind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
             Look::Is(time) => count(2, time),
             Look::HugeInteger => {
                 count(0, Kind::Integer);
@@ -178,7 +180,7 @@ impl Profile {
                 // Until a day past the 12th shows up, month-first is only a guess.
                 let settles = |known: &str| known.starts_with("%m") && format.starts_with("%d");
                 if self.date_spelling.as_ref().is_none_or(|known| settles(known.1)) {
-                    self.date_spelling = Some(Box::new((excerpt(cell), format)));
+                    self.date_spelling = Some(Box::new((String::from_utf8_lossy(cell).into_owned(), format)));
                 }
             }
         }
@@ -205,6 +207,7 @@ impl Profile {
         self.huge += later.huge;
         self.like_numbers += later.like_numbers;
         self.like_dates += later.like_dates;
+        self.dashes += later.dashes;
         for ((cells, widest), (more, kind)) in self.families.iter_mut().zip(later.families) {
             *cells += more;
             *widest = widest.iter().copied().chain(kind).reduce(Kind::join);
@@ -235,12 +238,13 @@ impl Profile {
     /// For a column whose kind is text.
     pub fn caveat(&self) -> Option<Caveat> {
         let mostly = |cells: u64| 2 * cells >= self.present;
-        if mostly(self.families[0].0 + self.like_numbers) {
+        let numbers = self.families[0].0 + self.like_numbers;
+        if numbers > 0 && mostly(numbers + self.dashes) {
             let (location, complaint) = self.first_non_number.as_deref()?.clone();
             return Some(Caveat::Numbers(location, complaint));
         }
         let (example, format) = self.date_spelling.as_deref()?.clone();
-        let format = format.to_owned();
+
         mostly(self.families[2].0 + self.like_dates).then_some(Caveat::Dates { example, format })
     }
 }

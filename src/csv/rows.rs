@@ -17,6 +17,8 @@ pub(crate) struct Layout {
     /// The header's cells, if a row that repeats them could not be data.
     pub(super) repeatable_header: Option<Vec<Vec<u8>>>,
     pub skip_bad_rows: bool,
+    /// The mean over the sample, if that has rows.
+    pub row_bytes: Option<f64>,
     /// Guesses that the user should hear of.
     pub doubts: Vec<String>,
 }

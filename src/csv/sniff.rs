@@ -101,15 +101,36 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
         }
         _ => None,
     };
-    dialect.delimiter = (options.delimiter.or(announced)).unwrap_or_else(|| find_delimiter(&lines, options));
+    let mut doubts = Vec::new();
+    let runner_up;
+    (dialect.delimiter, runner_up) = options
+        .delimiter
+        .or(announced)
+        .map_or_else(|| find_delimiter(&lines, options), |given| (given, None));
+    if let (Delimiter::Byte(taken), Some(Delimiter::Byte(other))) = (dialect.delimiter, runner_up) {
+        let (taken, other) = (excerpt(&[taken]), excerpt(&[other]));
+        doubts.push(format!(
+            "{file}: took {taken} as the delimiter. If it is {other}, use read_csv(..., delim => {other})"
+        ));
+    }
 
     let Some(sample) = first_chunk(open, file, &dialect, skip, 1 << 20)? else {
         return Ok(None);
     };
-    dialect.decimal = options.decimal.unwrap_or_else(|| find_decimal_mark(&sample, dialect.delimiter));
+    let may_group;
+    (dialect.decimal, may_group) =
+        options.decimal.map_or_else(|| find_decimal_mark(&sample, dialect.delimiter), |given| (given, false));
+    if may_group {
+        doubts.push(format!(
+            "{file}: took '.' as the decimal mark, but three digits always follow it. If it groups thousands, \
+             read those columns as VARCHAR and remove it with replace(). If not, use read_csv(..., decimal => '.')"
+        ));
+    }
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
-    let layout = lay_out(&rows, file, dialect, options)?;
+    let mut layout = lay_out(&rows, &sample, file, dialect, options)?;
+    layout.doubts.append(&mut doubts);
     let data = first_chunk(open, file, &layout.dialect, layout.lines_before_data, 1 << 20)?;
+    layout.row_bytes = data.as_ref().map(|data| data.text.content().len() as f64 / data.rows as f64);
     let profiles = match data {
         Some(data) => profile_chunk(&data, &layout, false)?.0,
         None => vec![Profile::default(); layout.names.len()],
@@ -117,7 +138,13 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
     Ok(Some((layout, profiles)))
 }
 
-fn lay_out(rows: &[SampleRow], file: &str, dialect: Dialect, options: &Options) -> Result<Layout> {
+fn lay_out(
+    rows: &[SampleRow],
+    sample: &Chunk,
+    file: &str,
+    dialect: Dialect,
+    options: &Options,
+) -> Result<Layout> {
     let at = |row: &SampleRow| Location::new(file, row.line, None);
     if let Some(row) = rows.iter().find(|row| row.cells.len() > MOST_COLUMNS) {
         return Err(too_many_columns().at(at(row)));
@@ -156,9 +183,18 @@ fn lay_out(rows: &[SampleRow], file: &str, dialect: Dialect, options: &Options) 
         }
     };
 
-    // Trailing separators make columns with no name and no values.
-    let used = body.iter().map(SampleRow::filled).filter(|filled| *filled <= first.cells.len());
-    let width = used.fold(first.filled(), usize::max);
+    if has_header && body.len() > 1 && body.iter().all(|row| row.filled() > first.cells.len()) {
+        return Err(Error::data(format!(
+            "the header has {}, but the rows have {} cells. Add the missing name, or leave the header out with \
+             read_csv(..., skip => {}, header => false)",
+            counted(first.cells.len() as u64, "name"),
+            body[0].filled(),
+            first.last_line
+        ))
+        .at(at(first)));
+    }
+
+    let width = used_width(first, sample, &dialect);
     let mut header = vec![Vec::new(); width];
     if has_header {
         header = first.cells[..width].iter().map(|cell| unquote(cell).trim_ascii().to_vec()).collect();
@@ -178,7 +214,22 @@ fn lay_out(rows: &[SampleRow], file: &str, dialect: Dialect, options: &Options) 
         has_header,
         repeatable_header: repeatable.then_some(header),
         skip_bad_rows: options.skip_bad_rows,
+        row_bytes: None,
         dialect,
         doubts,
     })
+}
+
+/// Trailing separators make columns with no name and no values. They are not part of the table.
+fn used_width(first: &SampleRow, sample: &Chunk, dialect: &Dialect) -> usize {
+    let mut width = first.filled();
+    let mut index = Index::new(sample, dialect.delimiter, Kernels::best());
+    while width < first.cells.len() && index.step() {
+        for row in index.rows.iter().filter(|row| row.line > first.line) {
+            let last_used =
+                (width..row.cells.min(first.cells.len())).rfind(|at| !bare(index.cell(row, *at)).is_empty());
+            width = last_used.map_or(width, |last| last + 1);
+        }
+    }
+    width
 }

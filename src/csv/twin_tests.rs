@@ -94,6 +94,7 @@ fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec
         has_header: false,
         repeatable_header: None,
         skip_bad_rows: false,
+        row_bytes: None,
         doubts: Vec::new(),
     };
     let types = vec![ColumnType { kind: Kind::Float, basis: Basis::Sampled }; width + 1];

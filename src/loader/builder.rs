@@ -1,94 +1,17 @@
-//! A loader's settings.
+//! Builds a loader.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 
-use super::{AsArrow, Delivery, Loader, Progress, Shared, Shuffle, Stats, checked_batch_size};
+use super::{
+    AsArrow, CacheMode, Delivery, Device, DiskCache, Loader, Progress, Sample, Settings, Shared, Shuffle,
+    Transfer, checked_batch_size,
+};
 use crate::error::{Error, Result};
 use crate::memory::Pool;
-use crate::query::{Form, PREFETCH_BYTES, Query};
-
-/// Where tensors go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// Main memory.
-    #[default]
-    Cpu,
-    /// The GPU with this number, or the current one. It is an error if there is none.
-    Cuda(Option<usize>),
-    /// The current GPU if one works, and otherwise the CPU. The choice is given as a warning.
-    Auto,
-}
-
-impl Device {
-    /// [`Device::Auto`], under the name that `tch` has for it.
-    pub fn cuda_if_available() -> Self {
-        Self::Auto
-    }
-}
-
-impl FromStr for Device {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match (name, name.strip_prefix("cuda:").and_then(|index| index.parse().ok())) {
-            ("cpu", _) => Ok(Self::Cpu),
-            ("auto", _) => Ok(Self::Auto),
-            ("cuda", index) | (_, index @ Some(_)) => Ok(Self::Cuda(index)),
-            _ => Err(Error::setting(format!("the device must be cpu, cuda, cuda:N or auto, not {name}"))),
-        }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("cpu"),
-            Self::Cuda(None) => f.write_str("cuda"),
-            Self::Cuda(Some(index)) => write!(f, "cuda:{index}"),
-            Self::Auto => f.write_str("auto"),
-        }
-    }
-}
-
-/// How batches reach a GPU. On the CPU, `Copy` and `Mapped` both copy nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transfer {
-    /// Batches are put together in pinned memory, and copied on a side stream ahead of their use.
-    #[default]
-    Copy,
-    /// The GPU reads the pinned memory itself. It suits data that a step reads once.
-    Mapped,
-}
-
-impl FromStr for Transfer {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "copy" => Ok(Self::Copy),
-            "mapped" => Ok(Self::Mapped),
-            _ => Err(Error::setting(format!("the transfer must be copy or mapped, not {name}"))),
-        }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    pub batch_size: usize,
-    pub drop_last: bool,
-    pub shuffle: Shuffle,
-    pub seed: u64,
-    pub prefetch_bytes: usize,
-    pub device: Device,
-    pub transfer: Transfer,
-}
+use crate::query::{Form, Query};
 
 /// Collects a loader's settings. Made by [`Query::loader`].
 #[derive(Clone)]
@@ -101,16 +24,7 @@ pub struct LoaderBuilder {
 impl Query {
     /// Starts a loader over this query's rows.
     pub fn loader(&self) -> LoaderBuilder {
-        let settings = Settings {
-            batch_size: 100,
-            drop_last: false,
-            shuffle: Shuffle::Off,
-            seed: 0,
-            prefetch_bytes: PREFETCH_BYTES,
-            device: Device::default(),
-            transfer: Transfer::default(),
-        };
-        LoaderBuilder { query: self.clone(), settings }
+        LoaderBuilder { query: self.clone(), settings: Settings::default() }
     }
 }
 
@@ -123,7 +37,7 @@ impl LoaderBuilder {
 
     /// Whether to leave out a last batch that is not full.
     pub fn drop_last(mut self, drop_last: bool) -> Self {
-        self.settings.drop_last = drop_last;
+        self.settings.ranks.drop_last = drop_last;
         self
     }
 
@@ -136,6 +50,49 @@ impl LoaderBuilder {
     /// With the epoch's number, this decides a shuffled order. The default is 0.
     pub fn seed(mut self, seed: u64) -> Self {
         self.settings.seed = seed;
+        self
+    }
+
+    /// Draws rows with replacement, in place of any shuffle.
+    pub fn sample(mut self, sample: Sample) -> Self {
+        self.settings.sample = Some(sample);
+        self
+    }
+
+    /// How many rows an epoch draws, over all ranks. The default is as many as the query has.
+    pub fn epoch_rows(mut self, rows: u64) -> Self {
+        self.settings.epoch_rows = Some(rows);
+        self
+    }
+
+    /// Keeps only the rows whose column `split` has this value.
+    pub fn split(mut self, name: &str) -> Self {
+        self.settings.split = Some(name.to_owned());
+        self
+    }
+
+    /// Takes this rank's share of each step. Ranks are numbered from 0.
+    pub fn rank(mut self, rank: usize, world_size: usize) -> Self {
+        (self.settings.ranks.rank, self.settings.ranks.world_size) = (rank, world_size);
+        self
+    }
+
+    /// Whether all ranks get the same number of batches, as they do by default. For evaluation,
+    /// `false` keeps the rows of a last step that has too few for every rank.
+    pub fn even(mut self, even: bool) -> Self {
+        self.settings.ranks.even = even;
+        self
+    }
+
+    /// Where parsed rows are kept between epochs.
+    pub fn cache(mut self, mode: CacheMode) -> Self {
+        self.settings.cache = mode;
+        self
+    }
+
+    /// The folder for a cache on disk. The default is [`DiskCache::from_env`].
+    pub fn disk_cache(mut self, cache: DiskCache) -> Self {
+        self.settings.disk_cache = Some(cache);
         self
     }
 
@@ -173,19 +130,21 @@ impl LoaderBuilder {
 
     pub(crate) fn build_with<B>(self, delivery: impl Delivery<B> + 'static) -> Result<Loader<B>> {
         let Self { query, settings } = self;
-        if settings.shuffle == Shuffle::Window(0) {
-            return Err(Error::setting("the shuffle window must be at least 1 row"));
-        }
-        let form = Form::Tensors;
-        let progress = Progress {
-            next_epoch: 0,
-            passes: 0,
-            batch_size: checked_batch_size(settings.batch_size)?,
-            schema: query.schema_in(&form)?,
-            schema_is_fixed: false,
-            stats: Stats::default(),
+        let (cache, batch_size) = (settings.check()?, checked_batch_size(settings.batch_size)?);
+        let form = Form::Tensors { split: settings.split.clone() };
+        let schema = query.schema_in(&form)?;
+        settings.sample.map(|sample| sample.column(&schema)).transpose()?;
+        let shared = Shared {
+            query,
+            form,
+            settings,
+            cache,
+            delivery: Arc::new(delivery),
+            meters: Arc::default(),
+            stored: Mutex::default(),
+            counted_rows: Default::default(),
+            progress: Mutex::new(Progress::new(batch_size, schema)),
         };
-        let (delivery, meters, progress) = (Box::new(delivery), Arc::default(), Mutex::new(progress));
-        Ok(Loader { shared: Arc::new(Shared { query, form, settings, delivery, meters, progress }) })
+        Ok(Loader { shared: Arc::new(shared) })
     }
 }

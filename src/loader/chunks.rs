@@ -1,11 +1,13 @@
 //! Puts a batch together from parsed rows, copying each row at most once.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, interleave};
+use arrow::datatypes::FieldRef;
 
 use crate::error::Result;
 use crate::memory::Pool;
@@ -26,6 +28,11 @@ impl Chunk {
             .iter()
             .map(|column| TensorType::of_any_rank(column.data_type()).map(|_| bytes_of(column)));
         Self { rows: first_row..first_row + batch.num_rows() as u64, bytes: bytes.collect(), batch }
+    }
+
+    pub fn numbers_in_row(&self, row: usize) -> impl Iterator<Item = &[u8]> {
+        let size = |bytes: &Buffer| bytes.len() / self.batch.num_rows();
+        self.bytes.iter().flatten().map(move |bytes| &bytes[row * size(bytes)..][..size(bytes)])
     }
 
     /// The rows with no copy, if that leaves the batch as the only one to refer to its numbers.
@@ -49,33 +56,43 @@ pub(crate) fn bytes_of(column: &ArrayRef) -> Buffer {
 }
 
 /// Copies `rows` out of `chunks`, which are consecutive and hold them all.
-pub(super) fn gather(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Pool) -> Result<RecordBatch> {
+pub(super) fn gather_consecutive(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Pool) -> Result<RecordBatch> {
     let locate = |row: &u64| {
-        let at = chunks.partition_point(|chunk| chunk.rows.end <= *row);
-        (at, (row - chunks[at].rows.start) as usize)
+        let chunk = &*chunks[chunks.partition_point(|chunk| chunk.rows.end <= *row)];
+        (chunk, (row - chunk.rows.start) as usize)
     };
-    let places: Vec<(usize, usize)> = rows.iter().map(locate).collect();
-    let schema = chunks[0].batch.schema();
-    let column = |at: usize| match TensorType::of_any_rank(schema.field(at).data_type()) {
-        Some(tensor) => {
-            let source = |chunk: usize| chunks[chunk].bytes[at].as_deref().expect("a numeric column");
-            Ok(cast(&gather_numbers(&tensor, source, &places, pool)?, schema.field(at).data_type())?)
-        }
-        None => {
-            let arrays: Vec<&dyn Array> =
-                chunks.iter().map(|chunk| chunk.batch.column(at).as_ref()).collect();
-            Ok(interleave(&arrays, &places)?)
-        }
+    gather(&rows.iter().map(locate).collect::<Vec<_>>(), pool)
+}
+
+/// Copies one row from each of `places`, of which there is at least one.
+pub(super) fn gather(places: &[(&Chunk, usize)], pool: &Pool) -> Result<RecordBatch> {
+    let schema = places[0].0.batch.schema();
+    let column = |(at, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
+        Some(tensor) => Ok(cast(&gather_numbers(&tensor, at, places, pool)?, field.data_type())?),
+        None => gather_others(at, places),
     };
-    let columns = (0..schema.fields().len()).map(column).collect::<Result<_>>()?;
+    let columns = schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?;
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
+fn gather_others(column: usize, places: &[(&Chunk, usize)]) -> Result<ArrayRef> {
+    let (mut arrays, mut positions) = (Vec::<&dyn Array>::new(), HashMap::new());
+    let mut position = |chunk: &'_ Chunk, array| {
+        *positions.entry(chunk.rows.start).or_insert_with(|| {
+            arrays.push(array);
+            arrays.len() - 1
+        })
+    };
+    let indices: Vec<_> =
+        places.iter().map(|(chunk, row)| (position(chunk, chunk.batch.column(column)), *row)).collect();
+    Ok(interleave(&arrays, &indices)?)
+}
+
 /// Arrow's own kernels build an index for every element of a list, where whole rows will do.
-fn gather_numbers<'a>(
+fn gather_numbers(
     tensor: &TensorType,
-    source: impl Fn(usize) -> &'a [u8],
-    places: &[(usize, usize)],
+    column: usize,
+    places: &[(&Chunk, usize)],
     pool: &Pool,
 ) -> Result<ArrayRef> {
     let element = tensor.dtype.data_type();
@@ -83,7 +100,9 @@ fn gather_numbers<'a>(
     let mut block = pool.block::<u8>(places.len() * size)?;
     let mut copy = |size: usize| {
         for (out, (chunk, row)) in block.chunks_exact_mut(size).zip(places) {
-            out.copy_from_slice(&source(*chunk)[row * size..][..size]);
+            out.copy_from_slice(
+                &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size],
+            );
         }
     };
     // With a constant size, the copy is one instruction and not a call.

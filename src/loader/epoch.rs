@@ -1,15 +1,19 @@
 //! One pass over a loader.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::chunks::gather;
+use arrow::datatypes::SchemaRef;
+
+use super::chunks::gather_consecutive;
 use super::order::Order;
 use super::stats::Clock;
+use super::stored::Stored;
 use super::streamed::Streamed;
 use super::task::Task;
-use super::{Handover, Shared};
+use super::{CacheMode, Handover, Shared};
 use crate::error::{Error, Result};
 use crate::query::Request;
 use crate::tensor::row_bytes;
@@ -17,24 +21,36 @@ use crate::tensor::row_bytes;
 /// Below this, handing a batch to another thread costs more than putting it together.
 const SMALLEST_SHARED_BYTES: usize = 32 << 10;
 
+enum Source<B> {
+    Streamed(Streamed),
+    /// `None` until the first batch is asked for.
+    Stored(Option<Arc<Stored<B>>>),
+    Ended,
+}
+
 /// A batch that is planned and not yet taken.
 struct Step<B> {
     rows: usize,
     bytes: usize,
-    /// The position after it.
+    /// The position after it, counted over all ranks.
     next: u64,
     task: Task<Handover<B>>,
 }
 
-/// The batches of one epoch. It ends after an error, and when its loader starts another.
+enum Planned {
+    Batch,
+    NotYet,
+    /// With the number of last rows that no rank gets.
+    End(u64),
+}
+
+/// The batches of one epoch. It ends after an error, and when its loader moves to another epoch.
 /// Dropping it stops all work.
 pub struct Epoch<B> {
     shared: Arc<Shared<B>>,
     pass: u64,
     order: Order,
-    /// `None` once the epoch has ended.
-    source: Option<Streamed>,
-    /// How many positions the consumer has taken.
+    source: Source<B>,
     position: u64,
     batch_size: usize,
     ahead: VecDeque<Step<B>>,
@@ -44,65 +60,102 @@ pub struct Epoch<B> {
 impl<B: 'static> Epoch<B> {
     pub(super) fn begin(shared: Arc<Shared<B>>) -> Self {
         let mut progress = shared.progress.lock();
-        let order = Order::new(shared.settings.shuffle, shared.settings.seed, progress.next_epoch);
-        progress.next_epoch = progress.next_epoch.wrapping_add(1);
-        progress.passes += 1;
-        progress.stats = Default::default();
-        let (pass, batch_size) = (progress.passes, progress.batch_size);
+        progress.begin_pass();
+        let order = Order::new(shared.settings.shuffle, shared.settings.seed, progress.epoch);
+        let (pass, position, batch_size) = (progress.passes, progress.position, progress.batch_size);
         drop(progress);
         let clock = Clock::start(&shared.meters);
-        let request = Request {
-            form: shared.form.clone(),
-            pool: shared.delivery.pool().clone(),
-            row_multiple: if order.is_sequential() { batch_size } else { 1 },
-            prefetch_bytes: shared.settings.prefetch_bytes,
-            meters: shared.meters.clone(),
+        let source = if shared.cache == CacheMode::Off {
+            let mut rows = Streamed::new(shared.query.start(Request {
+                pool: shared.delivery.pool().clone(),
+                row_multiple: if order.is_sequential() { batch_size } else { 1 },
+                prefetch_bytes: shared.settings.prefetch_bytes,
+                meters: shared.meters.clone(),
+                ..Request::new(shared.form.clone())
+            }));
+            rows.release_before(order.oldest_row(position));
+            Source::Streamed(rows)
+        } else {
+            Source::Stored(None)
         };
-        let source = Some(Streamed::new(shared.query.start(request)));
-        Self { shared, pass, order, source, position: 0, batch_size, ahead: VecDeque::new(), clock }
+        Self { shared, pass, order, source, position, batch_size, ahead: VecDeque::new(), clock }
     }
 
-    /// Plans the batch after those in `ahead`. Returns false at the end, or if it would have to wait.
-    fn plan(&mut self, wait: bool) -> Result<bool> {
-        let Some(source) = &mut self.source else {
-            return Ok(false);
-        };
-        let (order, shared) = (self.order, self.shared.clone());
-        let start = self.ahead.back().map_or(self.position, |step| step.next);
-        let full = start.saturating_add(self.batch_size as u64);
-        let Some(known) = source.reach(order.rows_needed(full), wait)? else {
-            return Ok(false);
-        };
-        let end = full.min(known);
-        if end <= start || end < full && shared.settings.drop_last {
-            return Ok(false);
+    /// The length of the epoch, or enough of it to serve the positions before `end`.
+    fn known_length(&mut self, end: u64, wait: bool) -> Result<Option<u64>> {
+        match &mut self.source {
+            Source::Streamed(rows) => rows.reach(self.order.rows_needed(end), wait),
+            Source::Stored(stored) => {
+                let stored = match stored {
+                    Some(stored) => stored,
+                    None => stored.insert(self.shared.stored()?),
+                };
+                Ok(Some(self.shared.settings.epoch_rows.unwrap_or(stored.rows)))
+            }
+            Source::Ended => Ok(Some(0)),
         }
-        let chunks = source.holding(order.oldest_row(start)..order.rows_needed(end));
-        let schema = chunks[0].batch.schema();
-        let mut progress = shared.progress.lock();
-        if progress.schema != schema && progress.schema_is_fixed {
-            return Err(Error::data(
-                "a column's type was widened after batches were handed out. Build the loader again",
-            ));
-        }
-        let rows = (end - start) as usize;
-        let bytes = rows * schema.fields().iter().map(|field| row_bytes(field.data_type())).sum::<usize>();
-        (progress.schema, progress.schema_is_fixed) = (schema, true);
-        drop(progress);
+    }
 
-        let lent =
-            order.is_sequential().then(|| chunks[0].lend(start..end, shared.delivery.pool())).flatten();
-        let start_now = shared.delivery.stages_ahead() || lent.is_none() && bytes >= SMALLEST_SHARED_BYTES;
-        let task = Task::new(move || {
-            let copy = || gather(&chunks, &order.rows(start..end, known), shared.delivery.pool());
-            let batch = lent.map_or_else(|| shared.meters.gather.time(copy), Ok)?;
-            shared.meters.transfer.time(|| shared.delivery.stage(batch))
-        });
-        if start_now && !wait {
+    /// Plans the batch after those in `ahead`.
+    fn plan(&mut self, wait: bool) -> Result<Planned> {
+        let ranks = self.shared.settings.ranks;
+        let start = self.ahead.back().map_or(self.position, |step| step.next);
+        let full = start.saturating_add(ranks.full_step(self.batch_size));
+        let Some(known) = self.known_length(full, wait)? else {
+            return Ok(Planned::NotYet);
+        };
+        let next = full.min(known).max(start);
+        let own = match ranks.share(start..next, self.batch_size) {
+            None => return Ok(Planned::End(next - start)),
+            Some(own) if own.is_empty() => return Ok(Planned::End(0)),
+            Some(own) => own,
+        };
+        let rows = (own.end - own.start) as usize;
+        let (task, schema, copies) = self.task(own, known);
+        let bytes = rows * schema.fields().iter().map(|field| row_bytes(field.data_type())).sum::<usize>();
+        self.shared.progress.lock().fix_schema(schema)?;
+        if !wait && (self.shared.delivery.stages_ahead() || copies && bytes >= SMALLEST_SHARED_BYTES) {
             task.start_on(self.shared.query.workers());
         }
-        self.ahead.push_back(Step { rows, bytes, next: end, task });
-        Ok(true)
+        self.ahead.push_back(Step { rows, bytes, next, task });
+        Ok(Planned::Batch)
+    }
+
+    /// The work for the batch at `positions`, its schema, and whether it has to copy rows.
+    fn task(&self, positions: Range<u64>, known: u64) -> (Task<Handover<B>>, SchemaRef, bool) {
+        let (order, meters) = (self.order, self.shared.meters.clone());
+        match &self.source {
+            Source::Streamed(rows) => {
+                let delivery = self.shared.delivery.clone();
+                let chunks =
+                    rows.holding(order.oldest_row(positions.start)..order.rows_needed(positions.end));
+                let lent = order
+                    .is_sequential()
+                    .then(|| chunks[0].lend(positions.clone(), delivery.pool()))
+                    .flatten();
+                let (schema, copies) = (chunks[0].batch.schema(), lent.is_none());
+                let work = move || {
+                    let copy = || gather_consecutive(&chunks, &order.rows(positions, known), delivery.pool());
+                    let batch = lent.map_or_else(|| meters.gather.time(copy), Ok)?;
+                    meters.transfer.time(|| delivery.stage(batch))
+                };
+                (Task::new(work), schema, copies)
+            }
+            Source::Stored(Some(stored)) => {
+                let (schema, stored) = (stored.schema.clone().expect("there is a row"), stored.clone());
+                let work = move || {
+                    let rows = meters.gather.time(|| match &stored.weights {
+                        Some(weights) => {
+                            positions.map(|position| weights.draw(order.uniform(position))).collect()
+                        }
+                        None => order.rows(positions, known),
+                    });
+                    stored.source.fetch(&rows, &meters)
+                };
+                (Task::new(work), schema, true)
+            }
+            Source::Stored(None) | Source::Ended => unreachable!("`known_length` found rows"),
+        }
     }
 
     fn has_room_ahead(&self) -> bool {
@@ -112,10 +165,13 @@ impl<B: 'static> Epoch<B> {
     }
 
     fn advance(&mut self) -> Result<Option<(B, usize)>> {
-        if self.ahead.is_empty() && !self.plan(true)? {
+        if self.ahead.is_empty()
+            && let Planned::End(left_out) = self.plan(true)?
+        {
+            self.shared.progress.lock().finish_epoch(left_out);
             return Ok(None);
         }
-        while self.has_room_ahead() && self.plan(false)? {}
+        while self.has_room_ahead() && matches!(self.plan(false)?, Planned::Batch) {}
         let step = self.ahead.pop_front().expect("planned above");
         // Rather than wait for a worker to finish this batch, work on a later one.
         let mut later = self.ahead.iter().rev();
@@ -123,10 +179,22 @@ impl<B: 'static> Epoch<B> {
         }
         let batch = step.task.finish()?()?;
         self.position = step.next;
-        if let Some(source) = &mut self.source {
-            source.release_before(self.order.oldest_row(self.position));
+        self.shared.progress.lock().position = step.next;
+        if let Source::Streamed(rows) = &mut self.source {
+            rows.release_before(self.order.oldest_row(self.position));
         }
         Ok(Some((batch, step.rows)))
+    }
+
+    /// A damaged cache entry has removed itself, so asking again rebuilds it.
+    fn after_damage(&mut self, error: Error) -> Result<Option<(B, usize)>> {
+        if !matches!(self.source, Source::Stored(_)) || !error.can_restart() {
+            return Err(error);
+        }
+        self.shared.query.warn(&format!("{error}, and is being rebuilt"));
+        self.ahead.clear();
+        (self.source, *self.shared.stored.lock()) = (Source::Stored(None), None);
+        self.advance()
     }
 }
 
@@ -139,19 +207,19 @@ impl<B: 'static> Iterator for Epoch<B> {
             let progress = self.shared.progress.lock();
             (progress.passes, progress.batch_size)
         };
-        if passes != self.pass || self.source.is_none() {
-            self.source = None;
+        if passes != self.pass || matches!(self.source, Source::Ended) {
+            self.source = Source::Ended;
             return None;
         }
         if batch_size != self.batch_size {
             self.batch_size = batch_size;
             self.ahead.clear();
         }
-        let outcome = self.advance().transpose();
+        let outcome = self.advance().or_else(|error| self.after_damage(error)).transpose();
         let rows = outcome.as_ref().and_then(|outcome| Some(outcome.as_ref().ok()?.1));
         if rows.is_none() {
             self.ahead.clear();
-            self.source = None;
+            self.source = Source::Ended;
         }
         self.clock.record(asked, rows, &self.shared.meters, &mut self.shared.progress.lock().stats);
         outcome.map(|outcome| outcome.map(|(batch, _)| batch))

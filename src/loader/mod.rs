@@ -2,32 +2,48 @@
 //! [`Delivery`], which may make tensors of it.
 
 mod builder;
+mod cache;
 mod chunks;
 mod epoch;
 mod order;
+mod preload;
+mod progress;
+mod ranks;
+mod sampling;
 mod schema;
+mod settings;
+mod state;
 mod stats;
+mod stored;
 mod streamed;
+mod table;
 mod task;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 
-pub use builder::{Device, LoaderBuilder, Transfer};
+pub use builder::LoaderBuilder;
+pub use cache::{CacheEntry, DiskCache};
 #[cfg(feature = "torch")]
 pub(crate) use chunks::bytes_of;
 pub use epoch::Epoch;
 pub use order::Shuffle;
+pub use sampling::Sample;
 pub use schema::Column;
+pub use settings::{CacheMode, Device, Transfer};
 pub use stats::Stats;
+pub(crate) use stored::Fetch;
+pub(crate) use table::Table;
 
 use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::query::{Form, Query};
 use crate::run::Meters;
-use builder::Settings;
+use progress::Progress;
+use settings::Settings;
+use stored::Stored;
 
 /// The last step of a delivery, which runs on the consumer's thread.
 pub(crate) type Handover<B> = Box<dyn FnOnce() -> Result<B> + Send>;
@@ -40,6 +56,11 @@ pub(crate) trait Delivery<B>: Send + Sync {
     fn stages_ahead(&self) -> bool;
     /// Each numeric column of `batch` is in `pool`'s memory, and nothing else refers to it.
     fn stage(&self, batch: RecordBatch) -> Result<Handover<B>>;
+
+    /// Takes over the whole table, if this delivery gathers its batches itself.
+    fn reside(self: Arc<Self>, _: &Table) -> Result<Option<Box<dyn Fetch<B>>>> {
+        Ok(None)
+    }
 }
 
 struct AsArrow(Pool);
@@ -67,32 +88,45 @@ struct Shared<B> {
     query: Query,
     form: Form,
     settings: Settings,
-    delivery: Box<dyn Delivery<B>>,
+    /// `settings.cache`, with `Auto` decided.
+    cache: CacheMode,
+    delivery: Arc<dyn Delivery<B>>,
     meters: Arc<Meters>,
+    stored: Mutex<Option<Arc<Stored<B>>>>,
+    counted_rows: OnceLock<u64>,
     progress: Mutex<Progress>,
 }
 
-struct Progress {
-    /// The number of the next pass.
-    next_epoch: u64,
-    /// Passes begun. A pass ends when a later one begins.
-    passes: u64,
-    batch_size: usize,
-    schema: arrow::datatypes::SchemaRef,
-    /// Whether a batch has gone out, after which the types must not change.
-    schema_is_fixed: bool,
-    stats: Stats,
-}
-
 impl<B: 'static> Loader<B> {
-    /// Starts the next epoch, even if the last one was not finished.
+    /// Starts the next epoch, even if the last one was not finished. The first pass after
+    /// [`Self::restore`] finishes the restored epoch instead.
     pub fn epoch(&mut self) -> Epoch<B> {
         Epoch::begin(self.shared.clone())
     }
 
-    /// Makes `epoch` the number of the next pass, which decides its order. The first is 0.
+    /// Makes `epoch` the number of the next pass, which decides its order. The first is 0. A
+    /// restored position in that very epoch is kept.
     pub fn set_epoch(&mut self, epoch: u64) {
-        self.shared.progress.lock().next_epoch = epoch;
+        let mut progress = self.shared.progress.lock();
+        if progress.begun || progress.epoch != epoch {
+            progress.move_to(epoch, 0);
+        }
+    }
+
+    /// The rows in a whole epoch, over all ranks. It may scan the input once, and builds no cache.
+    pub fn rows(&self) -> Result<u64> {
+        let Shared { query, settings, stored, counted_rows, .. } = &*self.shared;
+        let stored = stored.lock().as_ref().map(|stored| stored.rows);
+        match settings.epoch_rows.or(stored).or(counted_rows.get().copied()) {
+            Some(rows) => Ok(rows),
+            None => query.count(settings.split.as_deref()).map(|rows| *counted_rows.get_or_init(|| rows)),
+        }
+    }
+
+    /// This rank's batches in a whole epoch, at the current batch size. See [`Self::rows`].
+    pub fn batches(&self) -> Result<u64> {
+        let rows = self.rows()?;
+        Ok(self.shared.settings.ranks.batches(rows, self.shared.progress.lock().batch_size))
     }
 
     /// Changes the size from the next batch on, also in the middle of an epoch.

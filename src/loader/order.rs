@@ -3,8 +3,11 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 /// The order of an epoch's rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shuffle {
     /// The query's order.
@@ -12,6 +15,8 @@ pub enum Shuffle {
     Off,
     /// Streams, and permutes each run of this many rows.
     Window(usize),
+    /// Permutes all the rows. It needs a cache.
+    Global,
 }
 
 /// Which row stands at each position of one epoch.
@@ -27,6 +32,7 @@ impl Order {
         let window = match shuffle {
             Shuffle::Off => 1,
             Shuffle::Window(rows) => rows as u64,
+            Shuffle::Global => u64::MAX,
         };
         Self { window, key: combine(combine(0, seed), epoch) }
     }
@@ -39,6 +45,11 @@ impl Order {
     /// The first row that `position` or any later one can stand for.
     pub fn oldest_row(self, position: u64) -> u64 {
         position - position % self.window
+    }
+
+    /// A random number for the draw at `position`.
+    pub fn uniform(self, position: u64) -> u64 {
+        combine(self.key, position)
     }
 
     pub fn is_sequential(self) -> bool {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use crate::error::counted;
 use crate::run::Meters;
 
 /// Counts and times of one epoch. Its `Display` form is a one-line summary.
@@ -16,11 +17,13 @@ pub struct Stats {
     pub batches: u64,
     /// Rows that `on_bad_row => 'skip'` has dropped.
     pub skipped_rows: u64,
+    /// Rows at the end of the epoch that no rank got, through `drop_last` or to keep ranks even.
+    pub left_out_rows: u64,
     /// Time that the consumer spent waiting for a batch.
     pub waited: Duration,
     /// Time that the consumer spent between batches.
     pub worked: Duration,
-    /// Time spent reading, decompressing and finding rows.
+    /// Time spent reading files or the cache, decompressing, and finding rows.
     pub read: Duration,
     /// Time spent parsing, added up over threads.
     pub parse: Duration,
@@ -57,7 +60,12 @@ impl fmt::Display for Stats {
             self.worked.as_secs_f64(),
             self.slowest_stage(),
             stages.join(", ")
-        )
+        )?;
+        let notable = [(self.skipped_rows, "skipped"), (self.left_out_rows, "left out")];
+        notable
+            .iter()
+            .filter(|(rows, _)| *rows > 0)
+            .try_for_each(|(rows, what)| write!(f, "; {what} {}", counted(*rows, "row")))
     }
 }
 

@@ -14,13 +14,14 @@ pub(super) struct Streamed {
     batches: Option<Batches>,
     chunks: VecDeque<Arc<Chunk>>,
     rows_read: u64,
+    oldest_needed: u64,
     /// Kept back until the consumer needs a row that lies past it.
     error: Option<Error>,
 }
 
 impl Streamed {
     pub fn new(batches: Batches) -> Self {
-        Self { batches: Some(batches), chunks: VecDeque::new(), rows_read: 0, error: None }
+        Self { batches: Some(batches), chunks: VecDeque::new(), rows_read: 0, oldest_needed: 0, error: None }
     }
 
     /// The rows read, once that is at least `wanted` or all that there are. Without `wait`, it is
@@ -32,7 +33,9 @@ impl Streamed {
                 Poll::Ready(Some(Ok(batch))) => {
                     let chunk = Chunk::new(self.rows_read, batch);
                     self.rows_read = chunk.rows.end;
-                    self.chunks.push_back(Arc::new(chunk));
+                    if chunk.rows.end > self.oldest_needed {
+                        self.chunks.push_back(Arc::new(chunk));
+                    }
                 }
                 Poll::Ready(end) => (self.batches, self.error) = (None, end.and_then(Result::err)),
             }
@@ -50,6 +53,7 @@ impl Streamed {
     }
 
     pub fn release_before(&mut self, row: u64) {
+        self.oldest_needed = row;
         while self.chunks.pop_front_if(|chunk| chunk.rows.end <= row).is_some() {}
     }
 }

@@ -2,13 +2,14 @@
 
 mod batches;
 mod engine;
+mod identity;
 mod retry;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Int64Type, SchemaRef};
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
@@ -17,7 +18,7 @@ pub(crate) use engine::Engine;
 
 use crate::error::Result;
 use crate::memory::Pool;
-use crate::run::{Meters, Run, Warner};
+use crate::run::{Meters, Run, Topic, Warner};
 use crate::sql::{Catalog, Plan, Script};
 
 /// How far a run gets ahead of its consumer, unless it is told otherwise.
@@ -33,13 +34,14 @@ struct Shared {
     script: Script,
     /// Replaced when a late cell widens a type.
     plan: Mutex<Arc<Plan>>,
+    data_fingerprint: OnceLock<u128>,
 }
 
 /// The form in which a run gives its columns.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Form {
     AsQueried,
-    Tensors,
+    Tensors { split: Option<String> },
 }
 
 /// How one run is to go.
@@ -51,6 +53,8 @@ pub(crate) struct Request {
     pub row_multiple: usize,
     pub prefetch_bytes: usize,
     pub meters: Arc<Meters>,
+    /// Gets the warnings of a run that reaches its end.
+    pub warnings: Arc<Mutex<Vec<(Topic, String)>>>,
 }
 
 impl Request {
@@ -61,6 +65,7 @@ impl Request {
             row_multiple: 1,
             prefetch_bytes: PREFETCH_BYTES,
             meters: Arc::default(),
+            warnings: Arc::default(),
         }
     }
 }
@@ -91,7 +96,13 @@ impl Query {
             let script = script().await?;
             warner.give(run.report.warnings(true));
             let plan = Mutex::new(Arc::new(script.plan(true)?));
-            let query = Self(Arc::new(Shared { engine: engine.clone(), warner, script, plan }));
+            let query = Self(Arc::new(Shared {
+                engine: engine.clone(),
+                warner,
+                script,
+                plan,
+                data_fingerprint: OnceLock::new(),
+            }));
             query.settled(&Form::AsQueried).await.map(|_| query)
         })
     }
@@ -124,7 +135,23 @@ impl Query {
         &self.0.engine.workers
     }
 
-    #[cfg_attr(not(feature = "torch"), expect(dead_code))]
+    pub(crate) fn estimated_rows(&self, form: &Form) -> Option<u64> {
+        self.0.plan.lock().estimated_rows().filter(|_| !matches!(form, Form::Tensors { split: Some(_) }))
+    }
+
+    /// Reads only what decides whether a row is in the result.
+    pub(crate) fn count(&self, split: Option<&str>) -> Result<u64> {
+        let filter =
+            split.map(|split| format!("WHERE CAST(split AS VARCHAR) = '{}'", split.replace('\'', "''")));
+        let batches =
+            self.sql(&format!("SELECT count(*) FROM result {}", filter.unwrap_or_default()))?.collect()?;
+        Ok(batches[0].column(0).as_primitive::<Int64Type>().value(0) as u64)
+    }
+
+    pub(crate) fn repeat_warnings(&self, warnings: &[(Topic, String)]) {
+        self.0.warner.give(warnings.iter().cloned());
+    }
+
     pub(crate) fn warn(&self, warning: &str) {
         self.0.warner.remark(warning);
     }

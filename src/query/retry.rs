@@ -33,8 +33,10 @@ impl Query {
         let plan = self.0.plan.lock().clone();
         match form {
             Form::AsQueried => Ok(plan),
-            Form::Tensors if plan.has_bundles() => Ok(Arc::new(self.0.script.plan(false)?.for_tensors()?)),
-            Form::Tensors => Ok(Arc::new(plan.for_tensors()?)),
+            Form::Tensors { split } => {
+                let plan = if plan.has_bundles() { Arc::new(self.0.script.plan(false)?) } else { plan };
+                Ok(Arc::new(plan.for_tensors(split.as_deref())?))
+            }
         }
     }
 
@@ -94,7 +96,7 @@ impl Query {
                     if old.schema != plan.schema
                         || !start_alike(old.execute(&unreported).await?, &mut stream, emitted).await?
                     {
-                        return Err(error.clone().after_replanning());
+                        return Err(error.clone().restartable());
                     }
                 }
                 while let Some(batch) = stream.try_next().await? {
@@ -105,6 +107,7 @@ impl Query {
             };
             let Err(error) = attempt.await else {
                 reporter.complete = true;
+                *request.warnings.lock() = run.report.warnings(true);
                 return Ok(());
             };
             // The counts of a run that failed would be misleading, and a new run counts again.

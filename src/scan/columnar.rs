@@ -12,7 +12,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::files::{Format, InputFile};
-use super::{Inspection, Piece, Table, each_file, match_columns};
+use super::{Inspection, Origin, Piece, Table, each_file, match_columns};
 use crate::csv::Wanted;
 use crate::error::{Error, Result};
 use crate::run::{Job, Jobs, Run};
@@ -167,10 +167,10 @@ impl Table for ColumnarTable {
         .to_owned()
     }
 
-    fn file_names(&self) -> Vec<&str> {
+    fn origin(&self) -> Origin<'_> {
         match &self.store {
-            Store::Files(files) => files.iter().map(|file| file.name.as_str()).collect(),
-            Store::Memory(name, _) => vec![name],
+            Store::Files(files) => Origin::Files(files),
+            Store::Memory(name, batches) => Origin::Memory(name, batches),
         }
     }
 
@@ -194,7 +194,7 @@ impl Table for ColumnarTable {
         let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10);
         let rows = if rows > run.row_multiple { rows - rows % run.row_multiple } else { rows };
         let (wanted, run): (Arc<[Wanted]>, _) = (wanted.into(), run.clone());
-        each_file(self.file_names().len(), move |file| {
+        each_file(self.origin().count(), move |file| {
             let (batches, positions) = self.batches(file, &columns, rows)?;
             let mut found = vec![0; self.names.len()];
             columns.iter().zip(positions).for_each(|(column, position)| found[*column] = position);
@@ -233,6 +233,6 @@ impl ColumnarTable {
         if let Store::Files(files) = &self.store {
             files[file].open()?;
         }
-        batch.map_err(|cause| Error::data(format!("{}: {cause}", self.file_names()[file])))
+        batch.map_err(|cause| Error::data(format!("{}: {cause}", self.origin().name(file))))
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
-use super::{Piece, Table, each_file, match_columns};
+use super::{Origin, Piece, Table, each_file, match_columns};
 use crate::csv::{
     Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kernels, Kind, Layout, Options, Profile, Splitter,
     Wanted, profile_chunk, sniff,
@@ -230,8 +230,18 @@ impl Table for CsvTable {
         format!("csv, kernel={}", Kernels::best().name())
     }
 
-    fn file_names(&self) -> Vec<&str> {
-        self.shared.files.iter().map(|file| file.name.as_str()).collect()
+    fn origin(&self) -> Origin<'_> {
+        Origin::Files(&self.shared.files)
+    }
+
+    fn estimated_rows(&self) -> Option<u64> {
+        let bytes = self
+            .shared
+            .files
+            .iter()
+            .map(|file| (!file.is_compressed()).then(|| file.bytes()))
+            .sum::<Option<u64>>()?;
+        Some((bytes as f64 / self.shared.first.row_bytes?) as u64)
     }
 
     fn names(&self) -> &[String] {

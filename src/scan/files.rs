@@ -42,13 +42,13 @@ impl Stamp {
     }
 }
 
-pub(super) struct InputFile {
+pub(crate) struct InputFile {
     /// As the user would write it.
     pub name: String,
     pub path: PathBuf,
     stamp: Stamp,
     /// A pipe can be read only once, so its content is kept here.
-    _spool: Option<TempPath>,
+    spool: Option<TempPath>,
 }
 
 impl InputFile {
@@ -66,7 +66,7 @@ impl InputFile {
             path: std::path::absolute(path).map_err(failed)?,
             stamp: Stamp::of(&metadata),
             name: name.into_owned(),
-            _spool: None,
+            spool: None,
         })
     }
 
@@ -78,11 +78,23 @@ impl InputFile {
             name: name.to_owned(),
             path: copy.path().to_owned(),
             stamp: Stamp::of(&copy.as_file().metadata().map_err(failed)?),
-            _spool: Some(copy.into_temp_path()),
+            spool: Some(copy.into_temp_path()),
         })
     }
 
-    pub fn format(&self) -> Format {
+    pub fn is_spooled(&self) -> bool {
+        self.spool.is_some()
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        COMPRESSED.contains(&extension(Path::new(&self.name)).as_str())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.stamp.bytes
+    }
+
+    pub(super) fn format(&self) -> Format {
         known_format(Path::new(&self.name)).unwrap_or(Format::Csv)
     }
 

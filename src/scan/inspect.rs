@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::executor::block_on_stream;
 
 use super::Table;
-use crate::csv::{Caveat, Delimiter, Layout, Wanted};
+use crate::csv::{Caveat, Delimiter, Layout, Wanted, date_conversion};
 use crate::error::{Result, counted, shorten};
 use crate::names::as_sql;
 use crate::run::{Run, in_order};
@@ -57,10 +57,10 @@ impl Inspection {
         complete: bool,
         columns: Vec<ColumnFacts>,
     ) -> Self {
-        let files = table.file_names();
+        let files = table.origin();
         Self {
-            source: files[0].to_owned(),
-            files: files.len(),
+            source: files.name(0).to_owned(),
+            files: files.count(),
             format: layout.map_or_else(|| table.format(), describe),
             rows,
             complete,
@@ -174,8 +174,8 @@ impl fmt::Display for Inspection {
                     let cause = complaint.split(". ").next().unwrap_or(complaint);
                     writeln!(f, "  mostly numbers, but on line {}, {cause}", at.line)?;
                 }
-                Some(Caveat::Dates { format, .. }) => {
-                    writeln!(f, "  dates: use to_date({}, '{format}')", span(run))?
+                Some(Caveat::Dates { example, format }) => {
+                    writeln!(f, "  dates: use {}", date_conversion(&span(run), example, format))?
                 }
                 None => writeln!(f)?,
             }

@@ -3,6 +3,7 @@
 mod columnar;
 mod csv_table;
 mod files;
+mod identity;
 mod inspect;
 mod provider;
 mod source;
@@ -11,9 +12,11 @@ mod text_table;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
+use xxhash_rust::xxh3::Xxh3Default;
 
+use files::InputFile;
 pub use inspect::Inspection;
 pub(crate) use provider::{Output, ScanTable};
 pub(crate) use source::{Data, Reader, Tables};
@@ -34,7 +37,7 @@ pub(crate) struct Piece {
 pub(crate) trait Table: Send + Sync {
     /// For `EXPLAIN`.
     fn format(&self) -> String;
-    fn file_names(&self) -> Vec<&str>;
+    fn origin(&self) -> Origin<'_>;
     fn names(&self) -> &[String];
     fn data_type(&self, column: usize) -> DataType;
     /// Whether the scan can put this column straight into a tensor.
@@ -50,7 +53,51 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
+    /// From the sizes of the files and of their first rows.
+    fn estimated_rows(&self) -> Option<u64> {
+        None
+    }
+
     fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection>;
+}
+
+/// Where a table's rows are.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    Files(&'a [InputFile]),
+    Memory(&'a str, &'a [RecordBatch]),
+}
+
+impl<'a> Origin<'a> {
+    /// How many files there are. A table in memory counts as one.
+    pub fn count(self) -> usize {
+        match self {
+            Self::Files(files) => files.len(),
+            Self::Memory(..) => 1,
+        }
+    }
+
+    pub fn name(self, file: usize) -> &'a str {
+        match self {
+            Self::Files(files) => &files[file].name,
+            Self::Memory(name, _) => name,
+        }
+    }
+
+    /// Text that changes whenever the rows may have, or `None` if there is no such thing.
+    pub fn stamps(self) -> Result<Option<String>> {
+        match self {
+            Self::Files(files) => identity::stamps(files),
+            Self::Memory(..) => Ok(None),
+        }
+    }
+
+    pub fn hash_content(self, hash: &mut Xxh3Default) -> Result<()> {
+        match self {
+            Self::Files(files) => identity::hash_content(files, hash),
+            Self::Memory(_, batches) => identity::hash_batches(batches, hash),
+        }
+    }
 }
 
 /// A file and a line in one number, so that a row can carry its origin through a plan.
@@ -65,7 +112,7 @@ impl Place {
     }
 
     pub fn locate(self, table: &dyn Table, column: &str) -> Location {
-        let file = table.file_names()[(self.0 >> Self::LINE_BITS) as usize];
+        let file = table.origin().name((self.0 >> Self::LINE_BITS) as usize);
         Location::new(file, self.0 & ((1 << Self::LINE_BITS) - 1), Some(column))
     }
 }

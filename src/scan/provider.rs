@@ -163,11 +163,11 @@ impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = Run::of(context.session_config().options())?.clone();
         let jobs = self.table.clone().read(self.wanted(), &run);
-        let files: Vec<String> = self.table.file_names().into_iter().map(str::to_owned).collect();
+
         let scan = self.clone();
         let batches = in_order(jobs, &run).map(move |piece| {
             let piece = piece?;
-            let file = &files[piece.file];
+            let file = scan.table.origin().name(piece.file);
             scan.report_dropped(&piece, file, &run);
             scan.batch(piece, file)
         });
@@ -175,7 +175,7 @@ impl DataSource for ScanTable {
     }
 
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        let (names, files) = (self.table.names(), self.table.file_names());
+        let (names, files) = (self.table.names(), self.table.origin());
         let (mut columns, mut fused) = (Vec::new(), Vec::new());
         for wanted in &self.wanted() {
             match wanted {
@@ -189,9 +189,9 @@ impl DataSource for ScanTable {
                 }
             }
         }
-        let more = if files.len() > 1 { format!(" and {} more", files.len() - 1) } else { String::new() };
+        let more = if files.count() > 1 { format!(" and {} more", files.count() - 1) } else { String::new() };
         let mut facts = vec![
-            format!("file={}{more}", files[0]),
+            format!("file={}{more}", files.name(0)),
             format!("format={}", self.table.format()),
             format!("columns=[{}]", shorten(&columns.join(", "), 200)),
         ];

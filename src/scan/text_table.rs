@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use super::{Inspection, Piece, Table, each_file};
+use super::{Inspection, Origin, Piece, Table, each_file};
 use crate::csv::{Chunk, Cut, Delimiter, Dialect, Splitter, Wanted};
 use crate::error::{Error, Location, Result, excerpt};
 use crate::run::{Job, Jobs, Run};
@@ -47,8 +47,8 @@ impl Table for TextTable {
         "text".to_owned()
     }
 
-    fn file_names(&self) -> Vec<&str> {
-        self.files.iter().map(|file| file.name.as_str()).collect()
+    fn origin(&self) -> Origin<'_> {
+        Origin::Files(&self.files)
     }
 
     fn names(&self) -> &[String] {

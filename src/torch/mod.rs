@@ -2,6 +2,7 @@
 
 mod batch;
 mod device;
+mod resident;
 mod shim;
 
 use std::sync::Arc;
@@ -12,10 +13,11 @@ use tch::Tensor;
 
 pub use batch::Batch;
 use batch::Value;
+use resident::Resident;
 use shim::{Pinned, Stream};
 
 use crate::error::Result;
-use crate::loader::{Delivery, Handover, Loader, LoaderBuilder, Transfer, bytes_of};
+use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer, bytes_of};
 use crate::memory::Pool;
 use crate::tensor::{Dtype, TensorType};
 
@@ -24,16 +26,7 @@ impl LoaderBuilder {
     pub fn build(self) -> Result<Loader<Batch>> {
         let (device, choice) = self.settings.device.choose()?;
         choice.iter().for_each(|choice| self.query.warn(choice));
-        let delivery = match (device, self.settings.transfer) {
-            (tch::Device::Cuda(gpu), transfer) => AsTensors {
-                pool: Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu))),
-                route: match transfer {
-                    Transfer::Copy => Route::Copy(Stream::new(gpu)?),
-                    Transfer::Mapped => Route::Mapped(gpu),
-                },
-            },
-            _ => AsTensors { pool: Pool::default(), route: Route::Cpu },
-        };
+        let delivery = AsTensors::new(device, self.settings.transfer)?;
         self.build_with(delivery)
     }
 }
@@ -47,9 +40,25 @@ enum Route {
 struct AsTensors {
     pool: Pool,
     route: Route,
+    device: tch::Device,
+    resident: bool,
 }
 
 impl AsTensors {
+    fn new(device: tch::Device, transfer: Transfer) -> Result<Self> {
+        let resident = transfer == Transfer::Resident;
+        let tch::Device::Cuda(gpu) = device else {
+            return Ok(Self { pool: Pool::default(), route: Route::Cpu, device, resident });
+        };
+        let route = match transfer {
+            // A resident table has only its row numbers to copy.
+            Transfer::Copy | Transfer::Resident => Route::Copy(Stream::new(gpu)?),
+            Transfer::Mapped => Route::Mapped(gpu),
+        };
+        let pool = Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu)));
+        Ok(Self { pool, route, device, resident })
+    }
+
     /// The column's bytes, dtype and sizes, unless it is text or the like.
     fn numbers(&self, column: &ArrayRef) -> Result<Option<(Buffer, Dtype, Vec<i64>)>> {
         let rows = column.len();
@@ -91,6 +100,11 @@ impl Delivery<Batch> for AsTensors {
 
     fn stages_ahead(&self) -> bool {
         matches!(self.route, Route::Copy(_))
+    }
+
+    fn reside(self: Arc<Self>, table: &Table) -> Result<Option<Box<dyn Fetch<Batch>>>> {
+        let resident = self.resident.then(|| Resident::upload(self, table)).transpose()?;
+        Ok(resident.flatten().map(|resident| Box::new(resident) as _))
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
@@ -143,7 +157,7 @@ mod tests {
         std::fs::write(&path, "a,b,c\n1,2,3\n4,5,6\n7,8,9\n10,11,12\n").unwrap();
         let query = Session::new().table("t", path).sql("SELECT tensor(a .. c) AS features FROM t").unwrap();
         let (sender, arrow_addresses) = mpsc::channel();
-        let spy = Spy(AsTensors { pool: Pool::default(), route: Route::Cpu }, sender);
+        let spy = Spy(AsTensors::new(tch::Device::Cpu, Transfer::Copy).unwrap(), sender);
         let mut loader = query.loader().batch_size(2).build_with(spy).unwrap();
         let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
 

@@ -80,7 +80,7 @@ pub(super) struct Upload {
 /// `mapped_on`, they are pinned memory and the tensor is on that GPU.
 ///
 /// # Safety
-/// Tensors are writable, so nothing else may read `bytes` from now on.
+/// Tensors are writable, so either nothing else reads `bytes` from now on, or nothing writes to it.
 pub(super) unsafe fn adopt(
     bytes: Buffer,
     dtype: Dtype,

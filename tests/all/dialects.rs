@@ -43,6 +43,15 @@ fn headers_that_are_numbers() {
         ("2024-01-01,up\n2024-01-02,down\n", "Col1 | Col2"),
         ("name\nAnn Lee\nBob Ray\n", "name"),
         ("a,b\n", "a | b"),
+        ("0,1,2,label\n1.5,2.5,.1,a\n3.5,4.5,.1,b\n", "0 | 1 | 2 | label"),
+        (",0\n0,1.5\n1,2.5\n", "Col1 | 0"),
+        (",name\n0,ann\n1,bob\n", "Col1 | name"),
+        ("sample,400,410,420\nA,1.5,2.5,0.1\nB,3.5,4.5,0.2\n", "sample | 400 | 410 | 420"),
+        ("Al,NY,\nBo,LA,4\n", "Col1 | Col2 | Col3"),
+        ("NA\n1.5\n2.5\n", "Col1"),
+        ("cat,red\ndog,blue\nfox,red\n", "Col1 | Col2"),
+        ("id,tags\n1,3;7\n2,4;9\n", "id | tags"),
+        ("file,box\na.jpg,10 20 30\nb.jpg,11 21 31 41\n", "file | box"),
     ] {
         assert_eq!(Folder::with(content).text("SELECT * FROM t").lines().next(), Some(names), "{content:?}");
     }
@@ -63,16 +72,35 @@ fn an_ambiguous_file_gets_the_option_that_settles_it() {
         Folder::with("x\n1,5\n2,25\n").text("SELECT * FROM read_csv(t, decimal => ',')"),
         "x\n1.5\n2.25"
     );
-    let folder = Folder::with("0,1,2\n3,4,5\n");
-    folder.text("SELECT * FROM t");
-    assert_has(folder.warnings().concat(), &["took '0,1,2' as names", "header => false"]);
+    let quoted = Folder::with("\"1,5\",\"2,5\"\n\"3,25\",\"1,5\"\n");
+    assert_eq!(quoted.text("SELECT Col1 FROM read_csv(t, decimal => ',')"), "Col1\n1.5\n3.25");
+}
+
+#[test]
+fn a_guess_that_could_be_wrong_is_a_warning() {
+    for (content, option) in [
+        ("0,1,2\n3,4,5\n", "header => false"),
+        ("Al,NY,\nBo,LA,4\n", "header => true"),
+        ("Title\na,b\n1,2\n", "skip => 1"),
+        ("1,1|2|3\n2,4|5|6\n", "delim => ','"),
+        ("a;b\n1.234;5\n800;7\n", "groups thousands"),
+    ] {
+        let folder = Folder::with(content);
+        folder.text("SELECT * FROM t");
+        assert_has(folder.warnings().concat(), &[option]);
+    }
+}
+
+#[test]
+fn a_last_column_that_starts_empty_is_kept() {
+    assert_eq!(Folder::with("1,2,\n".repeat(300) + "1,2,3\n").text("SELECT sum(Col3) AS s FROM t"), "s\n3");
 }
 
 #[test]
 fn a_header_with_too_few_names_is_not_taken_for_a_title() {
     assert_has(
         Folder::with("a,b\nr1,1,2\nr2,3,4\n").error("SELECT * FROM t"),
-        &["line 2", "expected 2 cells but found 3"],
+        &["line 1", "2 names, but the rows have 3 cells", "skip => 1"],
     );
 }
 

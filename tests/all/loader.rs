@@ -1,13 +1,8 @@
 //! Batch sizes, order, epochs and prefetch.
 
-use colfeed::arrow::array::RecordBatch;
-use colfeed::{Dtype, Loader, Shuffle};
+use colfeed::{CacheMode, Dtype, Sample, Shuffle};
 
-use crate::support::{Folder, assert_has, counting, ids, numbers, rows};
-
-fn epoch_ids(loader: &mut Loader<RecordBatch>) -> Vec<Vec<u64>> {
-    loader.epoch().map(|batch| ids(&batch.unwrap())).collect()
-}
+use crate::support::{Folder, assert_has, counting, epoch_ids, ids, numbers, rows};
 
 #[test]
 fn every_batch_is_full_but_the_last() {
@@ -150,7 +145,72 @@ fn prefetch_stops_at_its_bound() {
 #[test]
 fn settings_out_of_range_are_refused() {
     let builder = Folder::new().sql("SELECT 1").unwrap().loader();
-    for bad in [builder.clone().batch_size(0), builder.shuffle(Shuffle::Window(0))] {
+    for bad in [
+        builder.clone().batch_size(0),
+        builder.clone().shuffle(Shuffle::Window(0)),
+        builder.clone().shuffle(Shuffle::Global).cache(CacheMode::Off),
+        builder.clone().rank(2, 2),
+        builder.clone().epoch_rows(5),
+        builder.clone().sample(Sample::Weighted),
+        builder.split("train"),
+    ] {
         assert_eq!(bad.build_arrow().err().unwrap().kind(), colfeed::ErrorKind::Setting);
     }
+}
+
+#[test]
+fn a_split_keeps_its_own_rows() {
+    let folder = Folder::with(counting(30));
+    let sql = "SELECT id, CASE b WHEN 0 THEN 'it''s' WHEN 1 THEN 'other' END AS split FROM t";
+    let mut loader = folder.loader(sql).split("it's").batch_size(2).build_arrow().unwrap();
+    assert_eq!((loader.rows().unwrap(), loader.batches().unwrap()), (5, 3));
+    assert_eq!(epoch_ids(&mut loader).concat(), [0, 7, 14, 21, 28]);
+}
+
+#[test]
+fn a_global_shuffle_spreads_every_row_evenly() {
+    let folder = Folder::with(counting(5));
+    let builder = folder.loader("SELECT id FROM t").shuffle(Shuffle::Global).cache(CacheMode::Memory);
+    let mut loader = builder.build_arrow().unwrap();
+    let mut seen = std::collections::HashMap::new();
+    (0..6000).for_each(|_| *seen.entry(epoch_ids(&mut loader)).or_insert(0.0) += 1.0);
+    // With 119 degrees of freedom, chance passes 180 less than once in a thousand times.
+    let chi_squared: f64 = seen.values().map(|count: &f64| (count - 50.0).powi(2) / 50.0).sum();
+    assert!(seen.len() == 120 && chi_squared < 180.0, "{} orders, {chi_squared}", seen.len());
+}
+
+#[test]
+fn sampling_follows_weights_or_balances_labels() {
+    let folder = Folder::with("id,weight,label\n0,0,a\n1,1,a\n2,3,a\n3,4.0,b\n4,0,a\n");
+    for (sample, expected) in
+        [(Sample::Weighted, [0, 1000, 3000, 4000, 0]), (Sample::Balanced, [1000, 1000, 1000, 4000, 1000])]
+    {
+        let builder = folder.loader("SELECT * FROM t").sample(sample);
+        assert_eq!(builder.clone().build_arrow().unwrap().rows().unwrap(), 5);
+        let drawn = epoch_ids(&mut builder.epoch_rows(8000).build_arrow().unwrap()).concat();
+        for (id, expected) in (0..).zip(expected) {
+            let count = drawn.iter().filter(|drawn| **drawn == id).count();
+            assert!(count.abs_diff(expected) <= expected / 10, "{sample:?}: {count} of row {id}");
+        }
+    }
+    for (weight, part) in [("weight - 1", "row 1 of the result is -1"), ("0", "every weight is 0")] {
+        let builder = folder.loader(&format!("SELECT {weight} AS weight FROM t")).sample(Sample::Weighted);
+        assert_has(builder.build_arrow().unwrap().epoch().next().unwrap().unwrap_err().to_string(), &[part]);
+    }
+}
+
+#[test]
+fn stats_tell_waiting_from_working() {
+    let folder = Folder::with(counting(300));
+    let mut loader = folder.loader("SELECT id FROM t").build_arrow().unwrap();
+    let pause = std::time::Duration::from_millis(20);
+    loader.epoch().for_each(|_| std::thread::sleep(pause));
+    let stats = loader.stats();
+    assert!(
+        stats.worked >= 3 * pause
+            && !stats.waited.is_zero()
+            && !stats.parse.is_zero()
+            && stats.gather.is_zero()
+    );
+    assert_has(stats.to_string(), &["waited", "slowest stage: "]);
 }

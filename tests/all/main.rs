@@ -1,12 +1,15 @@
 //! One test binary, because linking DataFusion is slow.
 
+mod cache;
 mod cli;
 mod dialects;
 mod export;
 mod faults;
 mod limits;
 mod loader;
+mod ranks;
 mod real_files;
+mod resume;
 mod sources;
 mod sql_files;
 mod streams;

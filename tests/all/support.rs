@@ -8,7 +8,7 @@ use colfeed::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use colfeed::arrow::compute::cast;
 use colfeed::arrow::datatypes::{DataType, Float64Type};
 use colfeed::arrow::util::display::{ArrayFormatter, FormatOptions};
-use colfeed::{Query, Result, Session};
+use colfeed::{DiskCache, Loader, LoaderBuilder, Query, Result, Session};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
@@ -61,6 +61,15 @@ impl Folder {
     /// `./` at the start of a quoted path stands for the folder.
     pub fn sql(&self, sql: &str) -> Result<Query> {
         self.session().sql(&sql.replace("'./", &format!("'{}", self.path("").display())))
+    }
+
+    pub fn cache(&self) -> DiskCache {
+        DiskCache::new(self.path(".cache"))
+    }
+
+    /// A loader whose cache is in the folder.
+    pub fn loader(&self, sql: &str) -> LoaderBuilder {
+        self.sql(sql).unwrap().loader().disk_cache(self.cache())
     }
 
     pub fn try_text(&self, sql: &str) -> Result<String> {
@@ -147,6 +156,10 @@ pub fn numbers(column: &ArrayRef) -> Vec<f64> {
 /// The first column, as integers.
 pub fn ids(batch: &RecordBatch) -> Vec<u64> {
     numbers(batch.column(0)).into_iter().map(|id| id as u64).collect()
+}
+
+pub fn epoch_ids(loader: &mut Loader<RecordBatch>) -> Vec<Vec<u64>> {
+    loader.epoch().map(|batch| ids(&batch.unwrap())).collect()
 }
 
 /// `id,a,b` with ids from 0, `a` twice the id and `b` its remainder by 7.

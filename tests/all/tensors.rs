@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use colfeed::arrow::array::{ArrayRef, AsArray, Float32Array, RecordBatch};
 use colfeed::tch::{Kind, Tensor};
-use colfeed::{Batch, Device, ErrorKind, Query, Session, Shuffle, Transfer};
+use colfeed::{Batch, CacheMode, Device, ErrorKind, LoaderBuilder, Session, Shuffle, Transfer};
 
 use crate::support::{Folder, assert_has, counting, numbers};
 
@@ -51,8 +51,8 @@ fn kept_batches_outlive_the_loader() {
 }
 
 /// Overwrites each tensor as soon as it has been read, for two epochs.
-fn read_and_overwrite(query: &Query) -> Vec<f64> {
-    let mut loader = query.loader().batch_size(2).build().unwrap();
+fn read_and_overwrite(builder: LoaderBuilder) -> Vec<f64> {
+    let mut loader = builder.batch_size(2).build().unwrap();
     let mut seen = Vec::new();
     for _ in 0..2 {
         for batch in loader.epoch().map(Result::unwrap) {
@@ -77,8 +77,13 @@ fn changing_a_batch_in_place_changes_nothing_else() {
         "SELECT x, x AS y FROM (SELECT tensor(a) AS x FROM t)",
         "SELECT r.a AS x, tensor(r.a) AS y FROM t l CROSS JOIN t r",
     ] {
-        let seen = read_and_overwrite(&session.sql(sql).unwrap());
-        assert!(seen.len() >= 8 && seen.iter().all(|value| *value > 0.0), "{sql}: {seen:?}");
+        let builder = session.sql(sql).unwrap().loader().disk_cache(folder.cache());
+        let cached =
+            [CacheMode::Off, CacheMode::Memory, CacheMode::Disk].map(|cache| builder.clone().cache(cache));
+        for builder in cached.into_iter().chain([builder.transfer(Transfer::Resident)]) {
+            let seen = read_and_overwrite(builder);
+            assert!(seen.len() >= 8 && seen.iter().all(|value| *value > 0.0), "{sql}: {seen:?}");
+        }
     }
     assert_eq!(numbers(&column), [1.0, 2.0]);
 }
@@ -91,7 +96,7 @@ fn cuda_gives_the_same_values_or_a_clear_error() {
     let all = |batches: Vec<Batch>| batches.iter().flat_map(|batch| values(&batch["x"])).collect::<Vec<_>>();
     let on_cpu = all(builder.clone().build().unwrap().epoch().map(Result::unwrap).collect());
     let has_gpu = Device::Auto.resolve().unwrap().is_cuda();
-    for transfer in [Transfer::Copy, Transfer::Mapped] {
+    for transfer in [Transfer::Copy, Transfer::Mapped, Transfer::Resident] {
         match builder.clone().device(Device::Cuda(None)).transfer(transfer).build() {
             Ok(mut loader) => {
                 let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
@@ -103,4 +108,21 @@ fn cuda_gives_the_same_values_or_a_clear_error() {
     }
     builder.device(Device::Auto).build().unwrap();
     assert_has(folder.warnings().concat(), &[if has_gpu { "auto chose cuda" } else { "auto chose cpu" }]);
+}
+
+#[test]
+fn a_resident_table_gives_the_same_batches() {
+    let folder = Folder::with(counting(70_000));
+    let sql = "SELECT tensor(a, b, shape => [2, 1]) AS x, b = 0 AS flag, 'r' || id AS name FROM t";
+    for shuffle in [Shuffle::Off, Shuffle::Global] {
+        let read = |transfer| {
+            let builder = folder.loader(sql).shuffle(shuffle).batch_size(9000).transfer(transfer);
+            let parts = |batch: Batch| {
+                (batch["x"].size(), values(&batch["x"]), values(&batch["flag"]), batch.array("name").cloned())
+            };
+            builder.build().unwrap().epoch().map(|batch| parts(batch.unwrap())).collect::<Vec<_>>()
+        };
+        let resident = read(Transfer::Resident);
+        assert!(resident.len() == 8 && resident == read(Transfer::Copy));
+    }
 }

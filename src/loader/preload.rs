@@ -1,0 +1,102 @@
+//! Runs a query to its end, to fill a [`Table`].
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::cache::{Contents, DiskCache, FORMAT_VERSION, Writer};
+use super::table::Table;
+use crate::error::Result;
+use crate::query::{Form, Query, Request, restarting};
+use crate::run::Meters;
+use crate::tensor::row_bytes;
+
+/// Smaller batches, as a selective filter gives, are joined.
+const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
+
+pub(super) struct Preload<'a> {
+    pub query: &'a Query,
+    pub form: &'a Form,
+    pub meters: &'a Arc<Meters>,
+}
+
+impl Preload<'_> {
+    pub fn into_memory(self) -> Result<Table> {
+        restarting(|| {
+            let mut blocks = Vec::new();
+            self.run(&self.request(), |block| {
+                blocks.push(block);
+                Ok(())
+            })?;
+            Ok(Table::in_memory(blocks))
+        })
+    }
+
+    pub fn onto_disk(self, cache: &DiskCache) -> Result<Table> {
+        let key = self.query.cache_key()?.map(|query| {
+            xxh3_128(
+                format!("{FORMAT_VERSION} {} {:?} {query}", env!("CARGO_PKG_VERSION"), self.form).as_bytes(),
+            )
+        });
+        let file = cache.entry(key, |writer| self.write(writer, cache))?;
+        self.query.repeat_warnings(&file.contents.warnings);
+        self.meters.skipped_rows.store(file.contents.skipped_rows, Ordering::Relaxed);
+        Ok(Table::on_disk(file))
+    }
+
+    fn write(&self, mut writer: Writer, cache: &DiskCache) -> Result<()> {
+        if let Some(rows) = self.query.estimated_rows(self.form) {
+            let schema = self.query.schema_in(self.form)?;
+            let bytes: usize = schema.fields().iter().map(|field| row_bytes(field.data_type())).sum();
+            // The estimate comes from the first rows, so a close call is left to the real sizes.
+            cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;
+        }
+        let request = self.request();
+        restarting(|| {
+            writer.reset()?;
+            self.run(&request, |block| self.meters.gather.time(|| writer.write(&block)))
+        })?;
+        let (warnings, skipped_rows) =
+            (request.warnings.lock().clone(), self.meters.skipped_rows.load(Ordering::Relaxed));
+        writer.finish(Contents::new(self.query.text().to_owned(), warnings, skipped_rows))
+    }
+
+    fn request(&self) -> Request {
+        // A short queue hands each block on while it is still in the CPU's cache.
+        Request { meters: self.meters.clone(), prefetch_bytes: 4 << 20, ..Request::new(self.form.clone()) }
+    }
+
+    fn run(&self, request: &Request, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+        let progress = progress_bar(self.query.estimated_rows(self.form));
+        let mut batches = self.query.start(request.clone()).peekable();
+        let mut waiting: Vec<RecordBatch> = Vec::new();
+        while let Some(batch) = batches.next().transpose()? {
+            progress.inc(batch.num_rows() as u64);
+            let schema = batch.schema();
+            waiting.push(batch);
+            let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
+            let bytes =
+                rows * schema.fields().iter().map(|field| row_bytes(field.data_type())).sum::<usize>();
+            if bytes >= SMALLEST_BLOCK_BYTES || waiting.len() >= 64 || batches.peek().is_none() {
+                keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// It is drawn only when standard error is a terminal.
+fn progress_bar(rows: Option<u64>) -> ProgressBar {
+    let (bar, template) = match rows {
+        Some(rows) => {
+            (ProgressBar::new(rows), "caching {wide_bar} {human_pos} of about {human_len} rows, {eta} left")
+        }
+        None => (ProgressBar::no_length(), "caching {spinner} {human_pos} rows, {elapsed}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,85 @@
+//! A loader's place in its data, as JSON.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Loader, Sample, Shuffle};
+use crate::error::{Error, Result};
+
+const FORMAT_VERSION: u64 = 1;
+
+/// The position counts over all ranks, so it means the same at any world size or batch size.
+#[derive(Serialize, Deserialize)]
+struct State {
+    version: u64,
+    epoch: u64,
+    position: u64,
+    #[serde(flatten)]
+    order: OrderOf,
+}
+
+/// All that decides which row stands at a position.
+#[derive(Serialize, Deserialize)]
+struct OrderOf {
+    query: String,
+    data: String,
+    split: Option<String>,
+    shuffle: Shuffle,
+    seed: u64,
+    sample: Option<Sample>,
+    epoch_rows: Option<u64>,
+}
+
+impl<B: 'static> Loader<B> {
+    fn order_of(&self) -> Result<OrderOf> {
+        let (query, settings) = (&self.shared.query, &self.shared.settings);
+        let (query, data) = query.fingerprints()?;
+        Ok(OrderOf {
+            query: format!("{query:032x}"),
+            data: format!("{data:032x}"),
+            split: settings.split.clone(),
+            shuffle: settings.shuffle,
+            seed: settings.seed,
+            sample: settings.sample,
+            epoch_rows: settings.epoch_rows,
+        })
+    }
+
+    /// A few hundred bytes of JSON that name the next row that the consumer has not taken. All
+    /// ranks have the same state after the same step.
+    pub fn state(&self) -> Result<String> {
+        let order = self.order_of()?;
+        let progress = self.shared.progress.lock();
+        let state =
+            State { version: FORMAT_VERSION, epoch: progress.epoch, position: progress.position, order };
+        Ok(serde_json::to_string(&state).expect("plain data"))
+    }
+
+    /// Makes the next pass finish the epoch that `state` was saved in. The world size and the
+    /// batch size may differ. Other data, another query or another order is refused.
+    pub fn restore(&mut self, state: &str) -> Result<()> {
+        let unreadable = |cause| Error::setting(format!("this is not a loader state: {cause}"));
+        let json: Value = serde_json::from_str(state).map_err(unreadable)?;
+        if let Some(version) = json["version"].as_u64().filter(|version| *version != FORMAT_VERSION) {
+            return Err(Error::setting(format!(
+                "the loader state has format version {version}, and this colfeed reads {FORMAT_VERSION}. Upgrade it"
+            )));
+        }
+        let state: State = serde_json::from_value(json).map_err(unreadable)?;
+        let [saved, own] = [&state.order, &self.order_of()?].map(|order| serde_json::json!(order));
+        if let Some((name, own)) =
+            own.as_object().into_iter().flatten().find(|(name, own)| saved[name] != **own)
+        {
+            return Err(Error::setting(match name.as_str() {
+                "query" => "the loader state was saved for another query".to_owned(),
+                "data" => "the loader state was saved for other data".to_owned(),
+                _ => format!(
+                    "the loader state was saved with {name} {}, and this loader has {own}",
+                    saved[name]
+                ),
+            }));
+        }
+        self.shared.progress.lock().move_to(state.epoch, state.position);
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The `resident` transfer: the whole table is on the device, and batches are gathered there.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::compute::{concat, take};
+use arrow::datatypes::SchemaRef;
+use tch::{TchError, Tensor};
+
+use super::batch::{Batch, Value};
+use super::{AsTensors, shim};
+use crate::error::{Error, ErrorKind, Result};
+use crate::loader::{Fetch, Handover, Table};
+use crate::run::Meters;
+use crate::tensor::Dtype;
+
+pub(super) struct Resident {
+    delivery: Arc<AsTensors>,
+    schema: SchemaRef,
+    /// A `Tensor` cannot be shared between threads by reference.
+    columns: Arc<parking_lot::Mutex<Vec<Value>>>,
+}
+
+fn failed(cause: TchError) -> Error {
+    let cause = cause.to_string();
+    let message = format!(
+        "the resident transfer failed: {}. If the table does not fit, use copy",
+        cause.lines().next().unwrap_or_default()
+    );
+    Error::new(ErrorKind::Device, message)
+}
+
+impl Resident {
+    /// `None` for a table with no rows.
+    pub fn upload(delivery: Arc<AsTensors>, table: &Table) -> Result<Option<Self>> {
+        let blocks: Vec<&RecordBatch> = table.batches().collect::<Result<_>>()?;
+        let Some(schema) = blocks.first().map(|block| block.schema()) else {
+            return Ok(None);
+        };
+        let column = |at: usize| {
+            let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(at)).collect();
+            match whole_tensor(&delivery, &parts, table.rows())? {
+                Some(tensor) => Ok(Value::Tensor(tensor)),
+                // `concat` hands back a lone part itself, which may be the mapped file.
+                None => Ok(Value::Array(concat(
+                    &parts
+                        .iter()
+                        .map(|part| part.as_ref())
+                        .chain([&*parts[0].slice(0, 0)])
+                        .collect::<Vec<_>>(),
+                )?)),
+            }
+        };
+        let columns = (0..schema.fields().len()).map(column).collect::<Result<Vec<_>>>()?;
+        Ok(Some(Self { delivery, schema, columns: Arc::new(columns.into()) }))
+    }
+}
+
+/// `None` for a column that is not numbers.
+fn whole_tensor(delivery: &AsTensors, parts: &[&ArrayRef], rows: u64) -> Result<Option<Tensor>> {
+    let (mut whole, mut filled): (Option<Tensor>, i64) = (None, 0);
+    for part in parts {
+        let Some((bytes, dtype, sizes)) = delivery.numbers(part)? else {
+            return Ok(None);
+        };
+        // SAFETY: the tensor is only read, and is dropped before the table is used again.
+        let part = unsafe { shim::adopt(bytes, dtype, &sizes, None) }?;
+        let whole = match &mut whole {
+            Some(whole) => whole,
+            None => whole.insert(
+                Tensor::f_empty([&[rows as i64], &sizes[1..]].concat(), (part.kind(), delivery.device))
+                    .map_err(failed)?,
+            ),
+        };
+        whole.f_narrow(0, filled, sizes[0]).and_then(|mut rows| rows.f_copy_(&part)).map_err(failed)?;
+        filled += sizes[0];
+    }
+    Ok(whole)
+}
+
+impl Fetch<Batch> for Resident {
+    fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<Batch>> {
+        let mut block = self.delivery.pool.block::<u64>(rows.len())?;
+        block.copy_from_slice(rows);
+        let indices = meters.transfer.time(|| {
+            self.delivery.send(block.freeze(rows.len()).into_inner(), Dtype::Int64, &[rows.len() as i64])
+        })?;
+        let (columns, schema, meters) = (self.columns.clone(), self.schema.clone(), meters.clone());
+        let host_indices = UInt64Array::from(rows.to_vec());
+        // On the consumer's thread, so that it is queued on the consumer's stream.
+        Ok(Box::new(move || {
+            let indices = indices()?;
+            let select = |column: &Value| match column {
+                Value::Tensor(tensor) => {
+                    tensor.f_index_select(0, &indices).map(Value::Tensor).map_err(failed)
+                }
+                Value::Array(array) => Ok(Value::Array(take(array, &host_indices, None)?)),
+            };
+            let values = meters.gather.time(|| columns.lock().iter().map(select).collect::<Result<_>>())?;
+            Ok(Batch { schema, rows: host_indices.len(), values })
+        }))
+    }
+}
