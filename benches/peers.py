@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
 from workloads import Workload
 
 BATCH_ROWS = 100

@@ -107,17 +107,17 @@ def memory(bench: Bench) -> None:
 
 def dialects(bench: Bench) -> None:
     jobs = workloads.dialects(bench.folder)
+    # An integer label must not be missing, and the form with gaps has them in every column.
+    sql = "SELECT tensor(Col4 .. Col1620) AS features, coalesce(Col29, 0) AS label FROM data"
     sums = {
-        form: bench.epochs(job.sql(), job.path, "--checksum")[0]["checksum"]
+        form: bench.epochs(sql, job.path, "--checksum")[0]["checksum"]
         for form, job in jobs.items()
         if "missing" not in form
     }
     if len(set(sums.values())) != 1:
         sys.exit(f"the dialects disagree: {sums}")
     # Taking turns spreads the machine's noise over all of them.
-    rounds = [
-        {form: bench.epochs(job.sql(), job.path)[0] for form, job in jobs.items()} for _ in range(ROUNDS)
-    ]
+    rounds = [{form: bench.epochs(sql, job.path)[0] for form, job in jobs.items()} for _ in range(ROUNDS)]
     cost = {
         form: median(one[form] for one in rounds)["seconds"] / job.path.stat().st_size
         for form, job in jobs.items()
@@ -126,18 +126,43 @@ def dialects(bench: Bench) -> None:
     table("Dialects of wide-int", ["Form", "ns a byte", "Against clean"], rows)
 
 
+def fitting(bench: Bench) -> None:
+    job, fit = workloads.wide(bench.folder, "wide-int"), str(bench.folder / "fit.json")
+    sql = "SELECT standardize(tensor(Col4 .. Col1620)) AS features, Col29 AS label FROM data"
+    bench.epochs(sql, job.path, "--save-fit", fit)
+    cases = {"plain scan": [job.sql()], "fit and one epoch": [sql], "with a saved fit": [sql, "--fit", fit]}
+    rounds = [
+        {case: bench.epochs(sql, job.path, *flags)[0] for case, (sql, *flags) in cases.items()}
+        for _ in range(ROUNDS)
+    ]
+    seconds = {case: median(one[case] for one in rounds)["seconds"] for case in cases}
+    rows = ([case, f"{time:.3f}", f"{time / seconds['plain scan']:.2f}x"] for case, time in seconds.items())
+    table("`standardize` on wide-int", ["Case", "Seconds", "Against the plain scan"], rows)
+
+
 def planning(bench: Bench) -> None:
     def rows() -> Iterator[list[str]]:
         for columns in (1_000, 10_000, 100_000):
             path = workloads.three_rows(bench.folder, columns)
-            seconds = bench.typical("SELECT tensor(*) AS features FROM data", path)["first_batch_seconds"]
-            yield [f"{columns:,}", f"{seconds * 1e3:.0f}", f"{seconds / columns * 1e6:.1f}"]
+            queries = [
+                f"SELECT {features} AS features FROM data"
+                for features in ("tensor(*)", "standardize(tensor(*))")
+            ]
+            yield [
+                f"{columns:,}",
+                *(f"{bench.typical(sql, path)['first_batch_seconds'] * 1e3:.0f}" for sql in queries),
+            ]
 
-    table("Planning: `tensor(*)` over three rows", ["Columns", "First batch, ms", "µs a column"], rows())
+    table(
+        "Time to the first batch of three rows",
+        ["Columns", "`tensor(*)`, ms", "`standardize(tensor(*))`, ms"],
+        rows(),
+    )
 
 
 SECTIONS: dict[str, Callable[[Bench], None]] = {
-    section.__name__: section for section in (scan, memory, dialects, planning, epochs, larger_than_memory)
+    section.__name__: section
+    for section in (scan, memory, dialects, fitting, planning, epochs, larger_than_memory)
 }
 
 

@@ -10,8 +10,9 @@ import statistics
 import sys
 import timeit
 
-import torch
 from torch.utils.data import DataLoader, TensorDataset
+
+import torch
 
 
 def main() -> None:

@@ -19,6 +19,8 @@
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
+mod atomic;
+mod check;
 mod csv;
 mod error;
 mod export;
@@ -38,15 +40,17 @@ pub use arrow;
 #[cfg(feature = "torch")]
 pub use tch;
 
+pub use check::{Finding, Severity};
 pub use error::{Error, ErrorKind, Location, Result};
 pub use export::Export;
 pub use loader::{
     CacheEntry, CacheMode, Column, Device, DiskCache, Epoch, Loader, LoaderBuilder, Sample, Shuffle, Stats,
-    Transfer,
+    Transfer, Vocabulary,
 };
 pub use query::{Batches, Query, QueryStream};
 pub use scan::Inspection;
 pub use session::Session;
+pub use sql::Fit;
 pub use tensor::Dtype;
 #[cfg(feature = "torch")]
 pub use torch::Batch;

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::query::{Engine, Query};
 use crate::run::{Run, Warner};
 use crate::scan::{Data, Inspection, Reader, Tables};
-use crate::sql::Catalog;
+use crate::sql::{Catalog, Fit};
 
 /// Plans SQL. It holds only settings, so it is cheap to make and to clone.
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub struct Session {
     tables: Vec<(String, Data)>,
     threads: Option<usize>,
     memory_limit: Option<usize>,
+    fit: Option<Fit>,
     on_warning: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -36,6 +37,7 @@ impl Session {
             tables: Vec::new(),
             threads: None,
             memory_limit: None,
+            fit: None,
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
         }
     }
@@ -68,16 +70,29 @@ impl Session {
         self
     }
 
+    /// Makes queries use this fit, and fit nothing themselves. One that it does not match is refused.
+    pub fn fit(mut self, fit: Fit) -> Self {
+        self.fit = Some(fit);
+        self
+    }
+
     /// Sends warnings to `handler`, once each for a query. It may be called from any thread.
     pub fn on_warning(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.on_warning = Arc::new(handler);
         self
     }
 
-    /// Plans `sql`: one query, or several statements with the query last.
+    /// Plans `sql`: one query, or several statements with the query last. Fitted functions are
+    /// fitted now, which reads the input.
     pub fn sql(&self, sql: &str) -> Result<Query> {
         let catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
-        Query::plan(Engine::new(self.threads)?, catalog, Warner::new(self.on_warning.clone()), sql)
+        Query::plan(
+            Engine::new(self.threads)?,
+            catalog,
+            self.fit.clone(),
+            Warner::new(self.on_warning.clone()),
+            sql,
+        )
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.

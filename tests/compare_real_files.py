@@ -4,16 +4,12 @@ compare_real_files.py COLFEED FOLDER
 """
 
 import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from through_colfeed import FOLDER, result
 
-COLFEED, FOLDER = sys.argv[1], Path(sys.argv[2])
 DIALECTS = {
     "housing.data": {"sep": r"\s+", "header": None},
     "arcene_train.data": {"sep": r"\s+", "header": None},
@@ -26,10 +22,7 @@ DIALECTS = {
 
 
 def read(source):
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch) / "out.parquet"
-        subprocess.run([COLFEED, "export", f"SELECT * FROM {source}", "-o", out], check=True, cwd=FOLDER)
-        return pq.read_table(out)
+    return result(f"SELECT * FROM {source}")
 
 
 def plain(values):

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use colfeed::{CacheMode, Device, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
+use colfeed::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
 
 use super::Outcome;
 
@@ -21,6 +21,12 @@ pub struct QueryArgs {
     /// Memory for sorts, joins and aggregates, such as 2GB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
+    /// Use this saved fit, and fit nothing
+    #[arg(long, value_name = "FILE")]
+    fit: Option<PathBuf>,
+    /// Save what the query's functions have learned
+    #[arg(long, value_name = "FILE")]
+    save_fit: Option<PathBuf>,
 }
 
 /// SQL may start with a `--` comment, but a mistyped flag is not SQL.
@@ -55,7 +61,12 @@ impl QueryArgs {
         if let Some(bytes) = self.memory_limit {
             session = session.memory_limit(bytes.try_into()?);
         }
-        Ok(session.sql(&self.sql()?)?)
+        if let Some(path) = &self.fit {
+            session = session.fit(Fit::load(path)?);
+        }
+        let query = session.sql(&self.sql()?)?;
+        self.save_fit.iter().try_for_each(|path| query.fit().save(path))?;
+        Ok(query)
     }
 
     fn sql(&self) -> Outcome<String> {

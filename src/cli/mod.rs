@@ -3,6 +3,7 @@
 mod args;
 mod bench;
 mod cache;
+mod check;
 mod export;
 mod inspect;
 mod query;
@@ -30,6 +31,8 @@ enum Command {
     Query(query::Args),
     /// Show a file's dialect, columns and types, and a query to start from
     Inspect(inspect::Args),
+    /// Look for leaks and bad features. The exit status is 1 if there is a leak
+    Check(check::Args),
     /// Write a query's result to a Parquet file
     Export(export::Args),
     /// Pull every batch through the loader, and time it
@@ -46,6 +49,7 @@ pub fn run() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Query(args) => query::run(&args),
         Command::Inspect(args) => inspect::run(&args),
+        Command::Check(args) => check::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Cache(command) => cache::run(&command),

@@ -1,13 +1,14 @@
 //! Writes a query's result to Parquet.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 
+use crate::atomic::write_whole;
 use crate::error::{Error, Result};
 use crate::query::{Query, restarting};
 use crate::tensor::row_bytes;
@@ -41,7 +42,6 @@ impl Export {
 
     /// Writes the file, and returns its number of rows. It appears only when it is whole.
     pub fn write(self) -> Result<u64> {
-        let failed = |cause: std::io::Error| Error::io(self.path.display(), cause);
         if let Some(input) = self.query.input_at(&self.path) {
             return Err(Error::setting(format!(
                 "the export would replace its own input, {input}. Choose another path"
@@ -59,24 +59,7 @@ impl Export {
                 self.path.display()
             )));
         }
-        let folder = self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        restarting(|| {
-            // The leading dot keeps an unfinished file out of folders and patterns that are read.
-            let mut builder = tempfile::Builder::new();
-            let partial = builder
-                .prefix(".colfeed-")
-                .suffix(".partial")
-                .make_in(folder, |path| File::create_new(path))
-                .map_err(failed)?;
-            let rows = self.write_to(partial.as_file())?;
-            partial.as_file().sync_all().map_err(failed)?;
-            let renamed = if self.overwrite {
-                partial.persist(&self.path)
-            } else {
-                partial.persist_noclobber(&self.path)
-            };
-            renamed.map(|_| rows).map_err(|error| failed(error.error))
-        })
+        restarting(|| write_whole(&self.path, self.overwrite, |file| self.write_to(file)))
     }
 
     fn write_to(&self, file: &File) -> Result<u64> {

@@ -132,11 +132,13 @@ impl LoaderBuilder {
         let Self { query, settings } = self;
         let (cache, batch_size) = (settings.check()?, checked_batch_size(settings.batch_size)?);
         let form = Form::Tensors { split: settings.split.clone() };
-        let schema = query.schema_in(&form)?;
+        let plan = query.plan_in(&form)?;
+        let schema = plan.schema.clone();
         settings.sample.map(|sample| sample.column(&schema)).transpose()?;
         let shared = Shared {
             query,
             form,
+            plan,
             settings,
             cache,
             delivery: Arc::new(delivery),

@@ -31,7 +31,7 @@ pub(crate) use chunks::bytes_of;
 pub use epoch::Epoch;
 pub use order::Shuffle;
 pub use sampling::Sample;
-pub use schema::Column;
+pub use schema::{Column, Vocabulary};
 pub use settings::{CacheMode, Device, Transfer};
 pub use stats::Stats;
 pub(crate) use stored::Fetch;
@@ -41,6 +41,7 @@ use crate::error::{Error, Result};
 use crate::memory::Pool;
 use crate::query::{Form, Query};
 use crate::run::Meters;
+use crate::sql::{Fit, Plan};
 use progress::Progress;
 use settings::Settings;
 use stored::Stored;
@@ -87,6 +88,8 @@ pub struct Loader<B> {
 struct Shared<B> {
     query: Query,
     form: Form,
+    /// As it was when the loader was built.
+    plan: Arc<Plan>,
     settings: Settings,
     /// `settings.cache`, with `Auto` decided.
     cache: CacheMode,
@@ -137,7 +140,18 @@ impl<B: 'static> Loader<B> {
 
     /// The columns of each batch. It is known before the first one.
     pub fn schema(&self) -> Vec<Column> {
-        self.shared.progress.lock().schema.fields().iter().map(|field| Column::of(field)).collect()
+        let schema = self.shared.progress.lock().schema.clone();
+        schema
+            .fields()
+            .iter()
+            .enumerate()
+            .map(|(at, field)| Column::of(field, self.shared.plan.elements(at)))
+            .collect()
+    }
+
+    /// The fit of its query, for another session to use.
+    pub fn fit(&self) -> Fit {
+        self.shared.query.fit()
     }
 
     /// Counts and times of the current epoch, or the last.

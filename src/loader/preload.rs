@@ -50,7 +50,7 @@ impl Preload<'_> {
 
     fn write(&self, mut writer: Writer, cache: &DiskCache) -> Result<()> {
         if let Some(rows) = self.query.estimated_rows(self.form) {
-            let schema = self.query.schema_in(self.form)?;
+            let schema = self.query.plan_in(self.form)?.schema.clone();
             let bytes: usize = schema.fields().iter().map(|field| row_bytes(field.data_type())).sum();
             // The estimate comes from the first rows, so a close call is left to the real sizes.
             cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;

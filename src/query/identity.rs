@@ -10,7 +10,7 @@ use crate::scan::Table;
 
 impl Query {
     pub(crate) fn text(&self) -> &str {
-        &self.0.script.history.text
+        self.0.script.history.text.trim_end()
     }
 
     fn tables(&self) -> Vec<Arc<dyn Table>> {
@@ -25,7 +25,7 @@ impl Query {
         }
         let stamps =
             self.tables().iter().map(|table| table.origin().stamps()).collect::<Result<Option<Vec<_>>>>()?;
-        Ok(stamps.map(|stamps| format!("{} {stamps:?}", history.normal_text)))
+        Ok(stamps.map(|stamps| format!("{} {stamps:?} {}", history.normal_text, self.fit().to_json())))
     }
 
     /// Hashes of the query and of its data, which stay the same when the data is copied elsewhere.

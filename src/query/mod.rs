@@ -19,7 +19,7 @@ pub(crate) use engine::Engine;
 use crate::error::Result;
 use crate::memory::Pool;
 use crate::run::{Meters, Run, Topic, Warner};
-use crate::sql::{Catalog, Plan, Script};
+use crate::sql::{Catalog, Fit, Plan, Script};
 
 /// How far a run gets ahead of its consumer, unless it is told otherwise.
 pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
@@ -71,9 +71,15 @@ impl Request {
 }
 
 impl Query {
-    pub(crate) fn plan(engine: Arc<Engine>, catalog: Catalog, warner: Warner, sql: &str) -> Result<Self> {
+    pub(crate) fn plan(
+        engine: Arc<Engine>,
+        catalog: Catalog,
+        fit: Option<Fit>,
+        warner: Warner,
+        sql: &str,
+    ) -> Result<Self> {
         let run = Run::new(&engine.workers);
-        Self::of_script(&engine, Arc::new(warner), &run, || Script::start(Arc::new(catalog), sql, &run))
+        Self::of_script(&engine, Arc::new(warner), &run, || Script::start(Arc::new(catalog), fit, sql, &run))
     }
 
     /// Plans `sql` with this query's result as the table `result`. Only what `sql` uses is read.
@@ -95,7 +101,7 @@ impl Query {
         engine.block_on(|| async {
             let script = script().await?;
             warner.give(run.report.warnings(true));
-            let plan = Mutex::new(Arc::new(script.plan(true)?));
+            let plan = Mutex::new(Arc::new(script.first_plan(run).await?));
             let query = Self(Arc::new(Shared {
                 engine: engine.clone(),
                 warner,
@@ -110,6 +116,11 @@ impl Query {
     /// The result's columns. A type can still widen: see [`crate::Error::can_restart`].
     pub fn schema(&self) -> SchemaRef {
         self.0.plan.lock().schema.clone()
+    }
+
+    /// What the fitted functions have learned, which they did when the query was planned.
+    pub fn fit(&self) -> Fit {
+        self.0.script.fitting.lock().fit()
     }
 
     /// Starts a run in the background. Dropping the iterator stops it.
@@ -127,8 +138,8 @@ impl Query {
         restarting(|| self.batches().collect())
     }
 
-    pub(crate) fn schema_in(&self, form: &Form) -> Result<SchemaRef> {
-        self.0.engine.block_on(|| async { Ok(self.settled(form).await?.schema.clone()) })
+    pub(crate) fn plan_in(&self, form: &Form) -> Result<Arc<Plan>> {
+        self.0.engine.block_on(|| self.settled(form))
     }
 
     pub(crate) fn workers(&self) -> &Arc<ThreadPool> {

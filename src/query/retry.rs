@@ -58,13 +58,28 @@ impl Query {
 
     /// Corrects the guess behind `error` and plans again, or returns what to tell the user.
     fn recover(&self, plan: &Plan, error: &Error) -> Result<()> {
-        match error.remedy() {
-            Some(remedy) if remedy()? => {
-                *self.0.plan.lock() = Arc::new(self.0.script.plan(true)?);
-                Ok(())
+        plan.correct_guess(error)?;
+        *self.0.plan.lock() = Arc::new(self.0.script.plan(true)?);
+        Ok(())
+    }
+
+    /// Runs `work` on the plan with no bundles, and again whenever a type widens under it.
+    pub(crate) fn with_plain_plan<T: Send>(
+        &self,
+        work: impl AsyncFn(&Plan, &Run) -> Result<T> + Sync,
+    ) -> Result<T> {
+        self.0.engine.block_on(|| async {
+            loop {
+                let (plan, run) = (self.0.script.plan(false)?, Run::new(self.workers()));
+                match work(&plan, &run).await {
+                    Err(error) => self.recover(&plan, &error)?,
+                    done => {
+                        self.0.warner.give(run.report.warnings(true));
+                        return done;
+                    }
+                }
             }
-            _ => Err(plan.explain(error.clone())),
-        }
+        })
     }
 
     fn run_for(&self, plan: &Plan, request: &Request) -> Run {

@@ -234,6 +234,10 @@ impl Table for CsvTable {
         Origin::Files(&self.shared.files)
     }
 
+    fn has_header(&self) -> Option<bool> {
+        Some(self.shared.first.has_header)
+    }
+
     fn estimated_rows(&self) -> Option<u64> {
         let bytes = self
             .shared

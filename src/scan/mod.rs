@@ -53,6 +53,11 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
+    /// `None` for a format that always names its columns.
+    fn has_header(&self) -> Option<bool> {
+        None
+    }
+
     /// From the sizes of the files and of their first rows.
     fn estimated_rows(&self) -> Option<u64> {
         None

@@ -2,6 +2,7 @@
 
 mod element;
 mod layout;
+mod lists;
 mod notes;
 mod number;
 mod pack;
@@ -9,6 +10,7 @@ mod pack;
 pub use element::Dtype;
 pub(crate) use element::{Element, Entry, Fill, round_to_half, with_element};
 pub(crate) use layout::{TensorType, elements_of, primitive, row_bytes};
+pub(crate) use lists::{Flattened, also_null, flatten, innermost};
 pub(crate) use notes::{Notes, RowNote};
 pub(crate) use number::{is_usual_null, parse_integer, parse_number};
 pub(crate) use pack::{Packed, Packing, is_packable, list_item, pack};

@@ -1,13 +1,16 @@
 //! One test binary, because linking DataFusion is slow.
 
 mod cache;
+mod check;
 mod cli;
 mod dialects;
 mod export;
 mod faults;
+mod fits;
 mod limits;
 mod loader;
 mod ranks;
+mod ready_queries;
 mod real_files;
 mod resume;
 mod sources;

@@ -51,4 +51,16 @@ macro_rules! sql_files {
     )*};
 }
 
-sql_files!(arithmetic, leaks, names, options, statements, tensor, types);
+sql_files!(arithmetic, fitted, functions, leaks, names, options, statements, tensor, types);
+
+#[test]
+fn the_examples_in_the_reference() {
+    let section = |block: &str| {
+        let (language, body) = block.split_once('\n').unwrap();
+        let title = [("csv", "file shop.csv"), ("sql", "query"), ("text", "result")]
+            .into_iter()
+            .find(|known| known.0 == language);
+        format!("\n== {}\n{body}", title.unwrap().1)
+    };
+    run(&include_str!("../../docs/sql.md").split("```").skip(1).step_by(2).map(section).collect::<String>());
+}

@@ -1,0 +1,142 @@
+//! Looks for leaks and bad features: first in the plan, then in one pass over the rows.
+
+mod balance;
+mod features;
+mod splits;
+
+use std::fmt;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::datatypes::Float64Type;
+use futures::TryStreamExt;
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::names::find_name;
+use crate::query::Query;
+use crate::run::Run;
+use crate::sql::{Plan, floats_of};
+use crate::tensor::{Flattened, flatten};
+use balance::Balance;
+use features::Features;
+use splits::{Forecasts, Repeats};
+
+/// How much a [`Finding`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Severity {
+    /// The model can see its answer, so its scores will be too good.
+    Leak,
+    /// Often a mistake, and sometimes meant.
+    Warning,
+    /// Nothing is wrong.
+    Note,
+}
+
+/// One thing that [`Query::check`] found.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// How much it matters.
+    pub severity: Severity,
+    /// A fixed name for what was found, such as `label_in_features`.
+    pub kind: &'static str,
+    /// The source columns that it is about.
+    pub columns: Vec<String>,
+    /// What was found.
+    pub problem: String,
+    /// What to do about it. It is empty for a note.
+    pub fix: String,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", format!("{:?}", self.severity).to_lowercase(), self.problem)?;
+        if self.fix.is_empty() { Ok(()) } else { write!(f, "\n  {}", self.fix) }
+    }
+}
+
+impl Query {
+    /// Reads the result once, and returns what is wrong with it as training data, worst first.
+    pub fn check(&self) -> Result<Vec<Finding>> {
+        self.with_plain_plan(async |plan, run| {
+            let mut findings = from_plan(plan);
+            let mut from_rows = from_rows(plan, run).await?;
+            let is_known = |finding: &Finding| findings.iter().any(|known| known.columns == finding.columns);
+            from_rows.retain(|finding| finding.severity != Severity::Leak || !is_known(finding));
+            findings.extend(from_rows);
+            findings.sort_by_key(|finding| finding.severity);
+            Ok(findings)
+        })
+    }
+}
+
+fn from_plan(plan: &Plan) -> Vec<Finding> {
+    let finding = |leak: crate::sql::Leak| {
+        let (kind, fix) = match leak.label {
+            Some(_) => ("label_in_features", plan.how_to_leave_out(&leak.column, &leak.input)),
+            None => ("looks_ahead", "Use lag(), history(), or a frame that ends at CURRENT ROW".to_owned()),
+        };
+        Finding { severity: Severity::Leak, kind, problem: leak.problem(), columns: vec![leak.column], fix }
+    };
+    plan.leaks().into_iter().map(finding).collect()
+}
+
+async fn from_rows(plan: &Plan, run: &Run) -> Result<Vec<Finding>> {
+    let names = plan.schema.fields().iter().map(|field| field.name().as_str());
+    let split = find_name("split", false, names);
+    let horizon = if split.is_some() { plan.horizon()? } else { None };
+    let mut features = Features::new(plan);
+    let mut balances: Vec<Balance> = plan.labels().into_iter().map(|at| Balance::new(plan, at)).collect();
+    let (mut repeats, mut forecasts) = (Repeats::default(), Forecasts::default());
+
+    let mut batches = horizon.as_ref().map_or(plan, |horizon| &horizon.plan).execute(run).await?;
+    while let Some(batch) = batches.try_next().await? {
+        let inputs = features.add(&batch)?;
+        balances.iter_mut().try_for_each(|balance| balance.add(&batch))?;
+        if let Some(split) = split {
+            let splits = arrow::compute::cast(batch.column(split), &arrow::datatypes::DataType::Utf8)?;
+            repeats.add(&inputs, splits.as_string());
+            forecasts.add(&batch.columns()[plan.schema.fields().len()..], splits.as_string())?;
+        }
+    }
+    let mut findings = features.findings(plan);
+    findings.extend(repeats.finding(plan));
+    findings.extend(horizon.and_then(|horizon| forecasts.finding(&horizon)));
+    findings.extend(balances.into_iter().filter_map(Balance::finding));
+    Ok(findings)
+}
+
+/// A column's elements, row after row, with NaN for null.
+struct Numbers {
+    values: Vec<f64>,
+    width: usize,
+}
+
+impl Numbers {
+    /// `None` for text, and for lists of unequal lengths.
+    fn of(column: &ArrayRef) -> Result<Option<Self>> {
+        let Flattened::Even(elements, width) = flatten(column, 1)? else {
+            return Ok(None);
+        };
+        if !(elements.data_type().is_numeric() || elements.as_boolean_opt().is_some()) {
+            return Ok(None);
+        }
+        let doubles = arrow::compute::cast(&floats_of(&elements)?.0, &arrow::datatypes::DataType::Float64)?;
+        Ok(Some(Self { values: doubles.as_primitive::<Float64Type>().values().to_vec(), width }))
+    }
+
+    fn row(&self, row: usize) -> &[f64] {
+        &self.values[row * self.width..][..self.width]
+    }
+}
+
+/// "a, b, c and 12 more".
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    match names.len().checked_sub(SHOWN + 1) {
+        Some(more) => format!("{} and {} more", names[..SHOWN].join(", "), more + 1),
+        None => names.join(", "),
+    }
+}

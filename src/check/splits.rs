@@ -1,0 +1,124 @@
+//! What crosses from one split into another.
+
+use std::collections::{BTreeSet, HashMap};
+
+use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::datatypes::{ToByteSlice, UInt64Type};
+use arrow::row::{RowConverter, SortField};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Finding, Numbers, Severity};
+use crate::error::{Result, counted};
+use crate::sql::{Horizon, Plan};
+
+/// Feature rows that are in more than one split.
+#[derive(Default)]
+pub(super) struct Repeats {
+    /// By a hash of the row: the position in `names` of the first split that has it.
+    first_split: HashMap<u64, usize>,
+    names: Vec<String>,
+    rows: u64,
+    between: BTreeSet<usize>,
+}
+
+impl Repeats {
+    pub fn add(&mut self, inputs: &[Numbers], splits: &StringArray) {
+        for (row, name) in splits.iter().enumerate().filter(|_| !inputs.is_empty()) {
+            let Some(name) = name else {
+                continue;
+            };
+            let split = self.names.iter().position(|known| known == name).unwrap_or_else(|| {
+                self.names.push(name.to_owned());
+                self.names.len() - 1
+            });
+            let hash =
+                inputs.iter().fold(0, |hash, input| xxh3_64_with_seed(input.row(row).to_byte_slice(), hash));
+            let first = *self.first_split.entry(hash).or_insert(split);
+            // Rows that are all NaN, such as the start of a history, are alike by accident.
+            if first != split && inputs.iter().any(|input| input.row(row).iter().any(|value| !value.is_nan()))
+            {
+                self.rows += 1;
+                self.between.extend([first, split]);
+            }
+        }
+    }
+
+    pub fn finding(self, plan: &Plan) -> Option<Finding> {
+        let between: Vec<String> =
+            self.between.iter().map(|split| format!("'{}'", self.names[*split])).collect();
+        let sources: BTreeSet<String> = plan
+            .inputs()
+            .into_iter()
+            .flat_map(|at| plan.elements(at))
+            .filter_map(|element| element.column)
+            .collect();
+        let columns: Vec<String> = sources.into_iter().collect();
+        (self.rows > 0).then(|| Finding {
+            severity: Severity::Warning,
+            kind: "row_in_two_splits",
+            problem: format!(
+                "the same features ({}) are in the splits {}, in {}",
+                super::listed(&columns),
+                between.join(" and "),
+                counted(self.rows, "row")
+            ),
+            columns,
+            fix: "Drop duplicates with DISTINCT, or give split() a key that they share".to_owned(),
+        })
+    }
+}
+
+/// Training rows whose label comes from a row of another split.
+#[derive(Default)]
+pub(super) struct Forecasts {
+    /// Each row's partition, as a hash, and its number there.
+    train: Vec<(u64, i64)>,
+    others: BTreeSet<(u64, i64)>,
+}
+
+impl Forecasts {
+    /// `places` are the columns that a [`Horizon`] adds, if there is one.
+    pub fn add(&mut self, places: &[ArrayRef], splits: &StringArray) -> Result<()> {
+        let [numbers, keys @ ..] = places else {
+            return Ok(());
+        };
+        let converter =
+            RowConverter::new(keys.iter().map(|key| SortField::new(key.data_type().clone())).collect())?;
+        let partitions = converter.convert_columns(keys)?;
+        for (row, (number, split)) in
+            numbers.as_primitive::<UInt64Type>().values().iter().zip(splits).enumerate()
+        {
+            let place =
+                (if keys.is_empty() { 0 } else { xxh3_64(partitions.row(row).data()) }, *number as i64);
+            match split {
+                Some("train") => self.train.push(place),
+                Some(_) => drop(self.others.insert(place)),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finding(self, horizon: &Horizon) -> Option<Finding> {
+        let crosses = |(partition, number): &&(u64, i64)| {
+            self.others
+                .range(
+                    (*partition, number + horizon.rows.start())..=(*partition, number + horizon.rows.end()),
+                )
+                .next()
+                .is_some()
+        };
+        let rows = self.train.iter().filter(crosses).count() as u64;
+        (rows > 0).then(|| Finding {
+            severity: Severity::Warning,
+            kind: "label_from_another_split",
+            columns: vec![horizon.column.clone()],
+            problem: format!(
+                "in {}, the label takes {} from a validation or test row",
+                counted(rows, "training row"),
+                horizon.column
+            ),
+            fix: "Split by time, and leave a gap: give those rows a NULL split".to_owned(),
+        })
+    }
+}

@@ -1,0 +1,192 @@
+//! Learns statistics and vocabularies from rows.
+//!
+//! Rows are taken strictly one after another, so no bit of the result depends on the threads, on
+//! where batches end, or on the rows that are passed over.
+
+use std::collections::HashMap;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Float32Type, Float64Type};
+
+use super::Learned;
+use crate::error::{Error, Result};
+use crate::sql::functions::{Texts, floats_of};
+use crate::tensor::Element;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::sql) enum Recipe {
+    Standardize,
+    /// The mean is the center, and the range the scale.
+    StandardizeByRange,
+    MinMax,
+    Impute,
+    Vocabulary {
+        min_count: u64,
+        max_size: Option<usize>,
+    },
+}
+
+pub(super) struct Learner {
+    recipe: Recipe,
+    pub rows: u64,
+    moments: Moments,
+    counts: HashMap<String, u64>,
+}
+
+impl Learner {
+    pub fn new(recipe: Recipe) -> Self {
+        Self { recipe, rows: 0, moments: Moments::default(), counts: HashMap::new() }
+    }
+
+    /// `rows` are the positions in `column` to learn from.
+    pub fn add(&mut self, column: &ArrayRef, rows: &[usize]) -> Result<()> {
+        self.rows += rows.len() as u64;
+        if let Recipe::Vocabulary { .. } = self.recipe {
+            let texts = Texts::of(column)?;
+            for text in rows.iter().flat_map(|row| texts.in_row(*row)).flatten() {
+                match self.counts.get_mut(text) {
+                    Some(count) => *count += 1,
+                    None => drop(self.counts.insert(text.to_owned(), 1)),
+                }
+            }
+            return Ok(());
+        }
+        let (values, width) = floats_of(column)?;
+        let rows = rows.iter().copied().filter(|row| column.is_valid(*row));
+        let extremes = matches!(self.recipe, Recipe::StandardizeByRange | Recipe::MinMax);
+        match values.data_type() {
+            DataType::Float32 => {
+                self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, extremes)
+            }
+            _ => self.moments.add(values.as_primitive::<Float64Type>().values(), width, rows, extremes),
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Learned> {
+        if let Recipe::Vocabulary { min_count, max_size } = self.recipe {
+            let mut kept: Vec<(String, u64)> =
+                self.counts.into_iter().filter(|(_, count)| *count >= min_count).collect();
+            kept.sort_unstable_by(|one, other| other.1.cmp(&one.1).then_with(|| one.0.cmp(&other.0)));
+            kept.truncate(max_size.unwrap_or(usize::MAX));
+            kept.sort_unstable();
+            return Ok(Learned::Vocabulary(kept.into_iter().map(|(text, _)| text).collect()));
+        }
+        self.moments.close_block();
+        let Moments { count, mean, squares, least, most, .. } = self.moments;
+        let deviation = |at: usize| (squares[at] / count[at]).sqrt();
+        let spread =
+            |at: usize| if self.recipe == Recipe::Standardize { deviation(at) } else { most[at] - least[at] };
+        let center = |at: usize| if self.recipe == Recipe::MinMax { least[at] } else { mean[at] };
+        let seen = |at: usize| count[at] > 0.0;
+        let finite =
+            |at: usize| mean[at].is_finite() && (self.recipe == Recipe::Impute || spread(at).is_finite());
+        if let Some(at) = (0..count.len()).find(|at| seen(*at) && !finite(*at)) {
+            return Err(Error::data(format!(
+                "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
+                at + 1
+            )));
+        }
+        let center = (0..count.len()).map(|at| if seen(at) { center(at) } else { 0.0 }).collect();
+        // As in scikit-learn, a constant is only shifted, which makes it 0.
+        let scale = (0..count.len())
+            .map(|at| if seen(at) && spread(at).is_normal() { spread(at) } else { 1.0 })
+            .collect();
+        Ok(if self.recipe == Recipe::Impute {
+            Learned::Fill(center)
+        } else {
+            Learned::Scaling { center, scale }
+        })
+    }
+}
+
+/// For each element: its count, mean, sum of squared deviations, and extremes.
+///
+/// Within a block of rows, deviations from the mean so far are summed, which vectorises. Blocks
+/// are then merged by Chan's formula, so large offsets cancel nothing.
+#[derive(Default)]
+struct Moments {
+    count: Vec<f64>,
+    mean: Vec<f64>,
+    squares: Vec<f64>,
+    least: Vec<f64>,
+    most: Vec<f64>,
+    /// Elements with no value yet. Their first one becomes their mean.
+    unseen: Vec<usize>,
+    block_rows: usize,
+    block_missing: Vec<f64>,
+    block_sum: Vec<f64>,
+    block_squares: Vec<f64>,
+}
+
+impl Moments {
+    const BLOCK_ROWS: usize = 1024;
+
+    fn add<T: Element>(
+        &mut self,
+        values: &[T],
+        width: usize,
+        rows: impl Iterator<Item = usize>,
+        extremes: bool,
+    ) {
+        if self.count.is_empty() {
+            for zeros in [
+                &mut self.count,
+                &mut self.mean,
+                &mut self.squares,
+                &mut self.block_missing,
+                &mut self.block_sum,
+                &mut self.block_squares,
+            ] {
+                *zeros = vec![0.0; width];
+            }
+            (self.least, self.most) = (vec![f64::INFINITY; width], vec![f64::NEG_INFINITY; width]);
+            self.unseen = (0..width).collect();
+        }
+        for row in rows.map(|row| &values[row * width..][..width]) {
+            self.unseen.retain(|at| {
+                let value = row[*at].to_f64();
+                self.mean[*at] = if value.is_nan() { 0.0 } else { value };
+                value.is_nan()
+            });
+            let mut any_missing = false;
+            let sums = self.block_sum.iter_mut().zip(&mut self.block_squares);
+            for ((value, mean), (sum, squares)) in row.iter().zip(&self.mean).zip(sums) {
+                let missing = value.to_f64().is_nan();
+                let deviation = if missing { 0.0 } else { value.to_f64() - mean };
+                *sum += deviation;
+                *squares += deviation * deviation;
+                any_missing |= missing;
+            }
+            if any_missing {
+                self.block_missing
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(count, value)| *count += f64::from(value.to_f64().is_nan()));
+            }
+            if extremes {
+                for (value, (least, most)) in
+                    row.iter().map(|value| value.to_f64()).zip(self.least.iter_mut().zip(&mut self.most))
+                {
+                    *least = if value < *least { value } else { *least };
+                    *most = if value > *most { value } else { *most };
+                }
+            }
+            self.block_rows += 1;
+            if self.block_rows == Self::BLOCK_ROWS {
+                self.close_block();
+            }
+        }
+    }
+
+    fn close_block(&mut self) {
+        use std::mem::take;
+        let rows = take(&mut self.block_rows) as f64;
+        for at in 0..self.count.len() {
+            self.count[at] += rows - take(&mut self.block_missing[at]);
+            let (sum, count) = (take(&mut self.block_sum[at]), self.count[at].max(1.0));
+            self.mean[at] += sum / count;
+            self.squares[at] += (take(&mut self.block_squares[at]) - sum * sum / count).abs();
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Fitted functions: what they have learned, and which call each result belongs to.
+
+mod learn;
+mod pass;
+mod saved;
+
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::tokenizer::Location;
+
+pub(super) use learn::Recipe;
+pub(super) use pass::{Unfitted, fit_pass};
+pub use saved::Fit;
+pub(super) use saved::Learned;
+use saved::{SavedFunction, SavedSet};
+
+use crate::error::{Error, Result, shorten};
+
+/// Where a call stands in the script's text, and which of its arguments is meant. A view's calls
+/// keep their place wherever the view is used.
+pub(super) type Site = (Location, usize);
+
+/// One script's fitted calls and column sets.
+#[derive(Clone, Default)]
+pub(crate) struct Fitting {
+    /// With this, nothing is learned from the data.
+    given: Option<Fit>,
+    calls: Vec<(Site, String, Option<Arc<Learned>>)>,
+    sets: Vec<(Site, SavedSet)>,
+    csv_widths: Vec<usize>,
+}
+
+/// The entry that corresponds to the `earlier + 1`th use of some text. A lone one serves them all.
+fn nth_or_only<T>(mut saved: impl Iterator<Item = T> + Clone, earlier: usize) -> Option<T> {
+    if saved.clone().count() == 1 { saved.next() } else { saved.nth(earlier) }
+}
+
+impl Fitting {
+    pub fn new(given: Option<Fit>) -> Self {
+        Self { given, ..Self::default() }
+    }
+
+    /// The number of the call at `site`, whose text with every column spelled out is `call`.
+    pub(super) fn call(&mut self, site: Site, call: &str) -> Result<usize> {
+        if let Some(known) = self.calls.iter().position(|(known, text, _)| *known == site && text == call) {
+            return Ok(known);
+        }
+        let earlier = self.calls.iter().filter(|(_, text, _)| text == call).count();
+        let saved = |fit: &Fit| {
+            let same = fit.0.functions.iter().filter(|saved| saved.call == call);
+            nth_or_only(same, earlier).map(|saved| saved.learned.clone()).ok_or_else(|| mismatch(fit, call))
+        };
+        let learned = self.given.as_ref().map(saved).transpose()?;
+        self.calls.push((site, call.to_owned(), learned));
+        Ok(self.calls.len() - 1)
+    }
+
+    pub(super) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
+        self.calls[call].2.clone()
+    }
+
+    pub(super) fn learn(&mut self, call: usize, learned: Learned) {
+        self.calls[call].2 = Some(Arc::new(learned));
+    }
+
+    pub(super) fn name_of(&self, call: usize) -> String {
+        shorten(&self.calls[call].1, 80)
+    }
+
+    /// The columns that the set at `site` stood for when the given fit was made.
+    pub(super) fn saved_columns(&self, site: Site, written: &str) -> Option<Vec<String>> {
+        let same = self.given.as_ref()?.0.column_sets.iter().filter(|saved| saved.written == written);
+        let before = self.sets.iter().take_while(|(known, _)| *known != site);
+        nth_or_only(same, before.filter(|(_, set)| set.written == written).count())
+            .map(|set| set.columns.clone())
+    }
+
+    pub(super) fn record_set(&mut self, site: Site, written: &str, columns: &[Arc<str>]) {
+        if self.sets.iter().all(|(known, _)| *known != site) {
+            let columns = columns.iter().map(|name| name.to_string()).collect();
+            self.sets.push((site, SavedSet { written: written.to_owned(), columns }));
+        }
+    }
+
+    /// In a file with no header, names are positions, so they hold only at the same width.
+    pub(super) fn record_csv(&mut self, file: &str, width: usize, has_header: bool) -> Result<()> {
+        let saved = self.given.as_ref().map(|fit| &fit.0.csv_widths).filter(|saved| !saved.is_empty());
+        if let Some(saved) = saved.filter(|saved| !has_header && !saved.contains(&width)) {
+            return Err(Error::sql(format!(
+                "the fit was made from {} columns, and {file} has {width} and no header, so they cannot be matched. Give it a header",
+                saved[0]
+            )));
+        }
+        if !self.csv_widths.contains(&width) {
+            self.csv_widths.push(width);
+        }
+        Ok(())
+    }
+
+    pub fn fit(&self) -> Fit {
+        let function = |(_, call, learned): &(Site, String, Option<Arc<Learned>>)| {
+            Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
+        };
+        let sets = self.sets.iter().map(|(_, set)| set.clone()).collect();
+        Fit::new(self.calls.iter().filter_map(function).collect(), sets, self.csv_widths.clone())
+    }
+}
+
+/// Shows the call beside the most similar one that the fit has, from where they part.
+fn mismatch(fit: &Fit, call: &str) -> Error {
+    let shared =
+        |saved: &str| saved.chars().zip(call.chars()).take_while(|(one, other)| one == other).count();
+    let Some(nearest) = fit.0.functions.iter().map(|saved| &saved.call).max_by_key(|saved| shared(saved))
+    else {
+        return Error::sql(format!(
+            "the fit has no fitted function, and the query has {}",
+            shorten(call, 100)
+        ));
+    };
+    let skipped = shared(nearest).saturating_sub(50);
+    let show = |text: &str| shorten(&text.chars().skip(skipped).collect::<String>(), 100);
+    let dots = if skipped > 0 { "..." } else { "" };
+    Error::sql(format!(
+        "the fit does not match the query: a function or its input columns differ\n  the query has {dots}{}\n  the fit has   {dots}{}",
+        show(call),
+        show(nearest)
+    ))
+}

@@ -1,0 +1,102 @@
+//! A fit as JSON.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const FORMAT_VERSION: u64 = 1;
+
+/// What a query's fitted functions have learned, and the columns that its ranges stood for.
+/// Given to [`crate::Session::fit`], it makes another query repeat the transform exactly.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fit(pub(super) Arc<Saved>);
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Saved {
+    version: u64,
+    pub functions: Vec<SavedFunction>,
+    pub column_sets: Vec<SavedSet>,
+    pub csv_widths: Vec<usize>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedFunction {
+    pub call: String,
+    pub learned: Arc<Learned>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedSet {
+    pub written: String,
+    pub columns: Vec<String>,
+}
+
+/// The numbers have one entry for each element of a row.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(in crate::sql) enum Learned {
+    /// `(x - center) / scale`.
+    Scaling { center: Vec<f64>, scale: Vec<f64> },
+    /// What stands in for NaN.
+    Fill(Vec<f64>),
+    /// Each text, at the position of its id.
+    Vocabulary(Arc<[String]>),
+}
+
+impl Fit {
+    pub(super) fn new(
+        functions: Vec<SavedFunction>,
+        column_sets: Vec<SavedSet>,
+        csv_widths: Vec<usize>,
+    ) -> Self {
+        Self(Arc::new(Saved { version: FORMAT_VERSION, functions, column_sets, csv_widths }))
+    }
+
+    /// Every number is written with the digits that it takes to read it back exactly.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(&*self.0).expect("plain data")
+    }
+
+    /// Reads what [`Self::to_json`] wrote, in this release or an earlier one.
+    pub fn from_json(json: &str) -> Result<Self> {
+        let unreadable = |cause| Error::setting(format!("this is not a saved fit: {cause}"));
+        let json: serde_json::Value = serde_json::from_str(json).map_err(unreadable)?;
+        if let Some(version) = json["version"].as_u64().filter(|version| *version != FORMAT_VERSION) {
+            return Err(Error::setting(format!(
+                "the fit has format version {version}, and this colfeed reads {FORMAT_VERSION}. Upgrade it"
+            )));
+        }
+        Ok(Self(Arc::new(serde_json::from_value(json).map_err(unreadable)?)))
+    }
+
+    /// Reads a file that [`Self::save`] wrote.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let json = std::fs::read_to_string(path).map_err(|cause| Error::io(path.display(), cause))?;
+        Self::from_json(&json).map_err(|cause| Error::setting(format!("{}: {cause}", path.display())))
+    }
+
+    /// Writes the JSON to a file. It replaces an earlier fit in one step, and no other kind of file.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
+        let is_json = || {
+            std::fs::File::open(path).is_ok_and(|file| {
+                serde_json::from_reader::<_, serde::de::IgnoredAny>(std::io::BufReader::new(file)).is_ok()
+            })
+        };
+        if has_content && !is_json() {
+            return Err(Error::setting(format!(
+                "{} exists and is not a saved fit. Choose another path",
+                path.display()
+            )));
+        }
+        crate::atomic::write_whole(path, true, |mut file| {
+            writeln!(file, "{}", self.to_json()).map_err(|cause| Error::io(path.display(), cause))
+        })
+    }
+}

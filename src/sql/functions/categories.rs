@@ -1,0 +1,164 @@
+//! From texts to ids, and from ids to tensors: `vocab`, `hash_bucket`, `one_hot` and `split`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion::logical_expr::{ColumnarValue, Expr};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::texts::{Texts, as_lists, items_of};
+use super::{Element, Ids, Kernel, call};
+use crate::error::{Error, Result, excerpt};
+use crate::run::Run;
+use crate::tensor::{Dtype, TensorType, list_item, primitive};
+
+struct Vocab {
+    ids: Arc<Ids>,
+    by_text: HashMap<String, i64>,
+}
+
+pub(in crate::sql) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -> Result<Expr> {
+    let name = format!("vocab<{} texts, {:x}>", values.len(), xxh3_64(values.join("\0").as_bytes()));
+    let by_text = values.iter().cloned().zip(0..).collect();
+    let ids = Arc::new(Ids { values, buckets: None, refuses_unseen: AtomicBool::new(false) });
+    Ok(call(name, Texts::id_type("vocab", input_type)?, Vocab { ids, by_text }, vec![input]))
+}
+
+impl Kernel for Vocab {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+        let refuses_unseen = self.ids.refuses_unseen.load(Ordering::Relaxed);
+        Texts::of(&args[0].to_array(rows)?)?.ids(|text| match text.and_then(|text| self.by_text.get(text)) {
+            Some(id) => Ok(*id),
+            None if !refuses_unseen => Ok(self.ids.values.len() as i64),
+            None => Err(Error::data(match text {
+                Some(text) => format!(
+                    "the label {} is not in its vocabulary. List every class with vocab(..., values => [...]), or drop such rows with WHERE",
+                    excerpt(text.as_bytes())
+                ),
+                None => "a label is missing, so it has no class in its vocabulary. Drop such rows with WHERE".to_owned(),
+            })),
+        })
+    }
+
+    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
+        with_ids(args, &self.ids)
+    }
+}
+
+fn with_ids(mut args: Vec<Vec<Element>>, ids: &Arc<Ids>) -> Vec<Element> {
+    args.swap_remove(0)
+        .into_iter()
+        .map(|element| Element { ids: Some(ids.clone()), whole: true, ..element })
+        .collect()
+}
+
+struct HashBucket(u64);
+
+pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: u64) -> Result<Expr> {
+    Ok(call(
+        format!("hash_bucket<{buckets}>"),
+        Texts::id_type("hash_bucket", input_type)?,
+        HashBucket(buckets),
+        vec![input],
+    ))
+}
+
+impl Kernel for HashBucket {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+        Texts::of(&args[0].to_array(rows)?)?
+            .ids(|text| Ok((xxh3_64(text.unwrap_or_default().as_bytes()) % self.0) as i64))
+    }
+
+    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
+        let ids = Ids {
+            values: Arc::default(),
+            buckets: Some(self.0 as usize),
+            refuses_unseen: AtomicBool::new(false),
+        };
+        with_ids(args, &Arc::new(ids))
+    }
+}
+
+struct OneHot(TensorType);
+
+pub(in crate::sql) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
+    let id = list_item(input_type).unwrap_or(input_type);
+    if !(id.is_numeric() || id.is_null() || *id == DataType::Boolean) {
+        return Err(Error::sql(format!(
+            "one_hot() takes an id or a list of ids, not {input_type}. For text, use one_hot(vocab(...), n)"
+        )));
+    }
+    let tensor = TensorType::flat(Dtype::Float32, classes);
+    Ok(call(format!("one_hot<{classes}>"), tensor.data_type(), OneHot(tensor), vec![input]))
+}
+
+impl Kernel for OneHot {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+        let (input, classes) = (args[0].to_array(rows)?, self.0.width());
+        let lists = as_lists(&input)?;
+        let ids = cast(lists.as_ref().map_or(&input, ListArray::values).as_ref(), &DataType::Float64)?;
+        let ids = ids.as_primitive::<Float64Type>();
+        let mut out = run.pool.block::<f32>(rows * classes)?;
+        out.fill(0.0);
+        for (row, out) in out.chunks_exact_mut(classes).enumerate() {
+            let positions = lists.as_ref().map_or(row..row + 1, |lists| items_of(lists, row));
+            for id in positions.filter(|at| ids.is_valid(*at)).map(|at| ids.value(at)) {
+                if id < 0.0 || id >= classes as f64 || id.fract() != 0.0 {
+                    return Err(Error::data(format!(
+                        "the id {id} is outside the range of one_hot(..., {classes}), which is the integers from 0 to {}",
+                        classes - 1
+                    )));
+                }
+                out[id as usize] = 1.0;
+            }
+        }
+        Ok(self.0.array(primitive(out.freeze(rows * classes)), input.logical_nulls()))
+    }
+
+    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
+        let id = &args[0][0];
+        let class = |at: usize| {
+            id.ids.as_ref().and_then(|ids| ids.values.get(at).cloned()).unwrap_or_else(|| at.to_string())
+        };
+        (0..self.0.width())
+            .map(|at| Element { name: format!("{}={}", id.name, class(at)), ..id.clone() })
+            .collect()
+    }
+}
+
+/// Each split's name and fraction, in the order in which they share out the hashes.
+#[derive(Clone)]
+pub(in crate::sql) struct Split {
+    pub fractions: Vec<(String, f64)>,
+    pub seed: u64,
+}
+
+impl Split {
+    pub fn plan(self, keys: Vec<Expr>) -> Expr {
+        call(format!("split<{:?}, seed {}>", self.fractions, self.seed), DataType::Utf8, self, keys)
+    }
+}
+
+impl Kernel for Split {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+        let keys: Vec<Texts> =
+            args.iter().map(|key| Texts::of(&key.to_array(rows)?)).collect::<Result<_>>()?;
+        let name = |row: usize| {
+            let mut parts = keys.iter().flat_map(|key| key.in_row(row));
+            let hash =
+                parts.try_fold(self.seed, |seed, text| Some(xxh3_64_with_seed(text?.as_bytes(), seed)))?;
+            let mut rest = (hash >> 11) as f64 / (1u64 << 53) as f64;
+            let mut used = self.fractions.iter().filter(|(_, fraction)| *fraction > 0.0);
+            let chosen = used.clone().find(|(_, fraction)| {
+                rest -= fraction;
+                rest < 0.0
+            });
+            chosen.or(used.next_back()).map(|(name, _)| name)
+        };
+        Ok(Arc::new((0..rows).map(name).collect::<StringArray>()))
+    }
+}

@@ -1,0 +1,129 @@
+//! Applies `standardize`, `minmax` and `impute`.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion::logical_expr::{ColumnarValue, Expr};
+
+use super::{Element as Described, Kernel, call};
+use crate::error::{Error, Result};
+use crate::run::Run;
+use crate::sql::fit::Learned;
+use crate::tensor::{Dtype, Element, TensorType, elements_of};
+
+/// A tensor stays float64 or becomes float32. A plain number becomes a double.
+pub(in crate::sql) fn scaled_type(function: &str, input: &DataType) -> Result<TensorType> {
+    match TensorType::of(input) {
+        Some(tensor) => Ok(TensorType { dtype: tensor.dtype.max(Dtype::Float32), ..tensor }),
+        None if input.is_numeric() || input.is_null() => {
+            Ok(TensorType { dtype: Dtype::Float64, shape: Vec::new() })
+        }
+        None => Err(Error::sql(format!(
+            "{function}() takes a tensor or a number, not {input}. Wrap it in tensor()"
+        ))),
+    }
+}
+
+/// A column's elements as float32 or float64 with NaN for null, and how many each row has.
+pub(crate) fn floats_of(column: &ArrayRef) -> Result<(ArrayRef, usize)> {
+    let width = column.as_fixed_size_list_opt().map_or(1, |tensor| tensor.value_length() as usize);
+    let elements = elements_of(column);
+    if *elements.data_type() == DataType::Float32 && elements.null_count() == 0 {
+        return Ok((elements.clone(), width));
+    }
+    let doubles = cast(elements, &DataType::Float64)?;
+    if doubles.null_count() == 0 {
+        return Ok((doubles, width));
+    }
+    let filled = doubles.as_primitive::<Float64Type>().iter().map(|value| value.unwrap_or(f64::NAN));
+    Ok((Arc::new(PrimitiveArray::<Float64Type>::from_iter_values(filled)), width))
+}
+
+/// `name` has to tell this fit from any other.
+pub(in crate::sql) fn scale(
+    name: String,
+    input: Expr,
+    tensor: TensorType,
+    learned: &Learned,
+) -> Result<Expr> {
+    let step = match learned {
+        Learned::Scaling { center, scale } if center.len() == scale.len() => {
+            Step::Scale(center.clone(), scale.iter().map(|scale| scale.recip()).collect())
+        }
+        Learned::Fill(values) => Step::Fill(values.clone()),
+        _ => return Err(Error::sql("the fit is damaged: a function has values of the wrong kind")),
+    };
+    Ok(call(name, tensor.data_type(), Scale { step, tensor }, vec![input]))
+}
+
+enum Step {
+    /// Each element's center, and the factor for its distance from that.
+    Scale(Vec<f64>, Vec<f64>),
+    Fill(Vec<f64>),
+}
+
+struct Scale {
+    step: Step,
+    tensor: TensorType,
+}
+
+impl Kernel for Scale {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+        let input = args[0].to_array(rows)?;
+        let (values, width) = floats_of(&input)?;
+        let (Step::Scale(fitted, _) | Step::Fill(fitted)) = &self.step;
+        if fitted.len() != width {
+            return Err(Error::data(format!(
+                "the fit has {} values a row, and its input now has {width}",
+                fitted.len()
+            )));
+        }
+        match (values.data_type(), self.tensor.dtype) {
+            (DataType::Float32, Dtype::Float32) => {
+                self.apply::<f32, f32>(&input, &values, |value| value as f32, run)
+            }
+            (DataType::Float32, _) => self.apply::<f32, f64>(&input, &values, |value| value, run),
+            (_, Dtype::Float32) => self.apply::<f64, f32>(&input, &values, |value| value as f32, run),
+            _ => self.apply::<f64, f64>(&input, &values, |value| value, run),
+        }
+    }
+
+    fn describe(&self, mut args: Vec<Vec<Described>>) -> Vec<Described> {
+        args.swap_remove(0).into_iter().map(Described::computed).collect()
+    }
+}
+
+impl Scale {
+    fn apply<S: Element, T: Element>(
+        &self,
+        input: &ArrayRef,
+        values: &ArrayRef,
+        round: impl Fn(f64) -> T,
+        run: &Run,
+    ) -> Result<ArrayRef> {
+        let values = values.as_primitive::<S::Arrow>().values();
+        let mut out = run.pool.block::<T>(values.len())?;
+        let width = self.tensor.width();
+        for (out, row) in out.chunks_exact_mut(width).zip(values.chunks_exact(width)) {
+            let elements = out.iter_mut().zip(row.iter().map(|value| value.to_f64()));
+            match &self.step {
+                Step::Scale(center, factor) => {
+                    elements
+                        .zip(center.iter().zip(factor))
+                        .for_each(|((out, value), (center, factor))| *out = round((value - center) * factor));
+                }
+                Step::Fill(fill) => elements.zip(fill).for_each(|((out, value), fill)| {
+                    *out = round(if value.is_nan() { *fill } else { value })
+                }),
+            }
+        }
+        let out = out.freeze(values.len());
+        let nulls = input.logical_nulls();
+        Ok(match (self.tensor.shape.is_empty(), &self.step) {
+            (true, Step::Scale(..)) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
+            _ => self.tensor.array(crate::tensor::primitive(out), nulls),
+        })
+    }
+}

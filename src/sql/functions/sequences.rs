@@ -1,0 +1,165 @@
+//! Runs of items and of rows: `ngrams` and `history`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, FixedSizeListArray, ListArray, UInt64Array, new_null_array};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::take;
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::logical_expr::expr::WindowFunction;
+use datafusion::logical_expr::function::{PartitionEvaluatorArgs, WindowUDFFieldArgs};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, ExprSchemable, PartitionEvaluator, Signature, Volatility, WindowFunctionDefinition,
+    WindowUDF, WindowUDFImpl, cast,
+};
+
+use super::texts::{as_lists, items_of};
+use super::{Element, Kernel, call};
+use crate::error::{Error, Result};
+use crate::run::Run;
+use crate::tensor::{Dtype, TensorType, also_null, elements_of, list_item};
+
+struct Ngrams(usize);
+
+pub(in crate::sql) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Result<Expr> {
+    let item = list_item(input_type).ok_or_else(|| {
+        Error::sql(format!("ngrams() takes a list, not {input_type}. Split text with string_to_array()"))
+    })?;
+    let run = DataType::new_fixed_size_list(item.clone(), length as i32, true);
+    Ok(call(format!("ngrams<{length}>"), DataType::new_list(run, true), Ngrams(length), vec![input]))
+}
+
+impl Kernel for Ngrams {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+        let lists = as_lists(&args[0].to_array(rows)?)?.expect("checked at planning");
+        let starts = |row: usize| {
+            let items = items_of(&lists, row);
+            items.start..(items.end + 1).saturating_sub(self.0).max(items.start)
+        };
+        let positions = (0..rows).flat_map(starts).flat_map(|start| start as u64..(start + self.0) as u64);
+        let items = take(lists.values(), &UInt64Array::from_iter_values(positions), None)?;
+        let field = |item: &DataType| Arc::new(Field::new_list_field(item.clone(), true));
+        let runs = FixedSizeListArray::try_new(field(items.data_type()), self.0 as i32, items, None)?;
+        let offsets = OffsetBuffer::from_lengths((0..rows).map(|row| starts(row).len()));
+        Ok(Arc::new(ListArray::try_new(
+            field(runs.data_type()),
+            offsets,
+            Arc::new(runs),
+            lists.nulls().cloned(),
+        )?))
+    }
+
+    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
+        vec![Element { whole: false, ..args[0][0].clone() }]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(in crate::sql) struct History {
+    pub rows: usize,
+    name: String,
+    tensor: TensorType,
+    signature: Signature,
+}
+
+impl History {
+    /// `window` is a stand-in function over the same argument and window.
+    pub fn plan(rows: usize, window: Expr, schema: &DFSchema) -> Result<Expr> {
+        let Expr::WindowFunction(mut window) = window.unalias() else {
+            return Err(Error::sql("history() needs OVER (ORDER BY ...)"));
+        };
+        if window.params.order_by.is_empty() && !window.params.partition_by.is_empty() {
+            return Err(Error::sql(
+                "history() needs ORDER BY after PARTITION BY. For the file's order, use ORDER BY _line",
+            ));
+        }
+        let input = &mut window.params.args[0];
+        let input_type = input.get_type(schema)?;
+        let mut tensor = match TensorType::of(&input_type) {
+            Some(tensor) => tensor,
+            None if input_type.is_numeric() || input_type == DataType::Boolean => {
+                let dtype = if input_type.is_integer() { Dtype::Int64 } else { Dtype::Float32 };
+                *input = cast(input.clone(), dtype.data_type());
+                TensorType { dtype, shape: Vec::new() }
+            }
+            None => {
+                return Err(Error::sql(format!("history() takes a tensor or a number, not {input_type}")));
+            }
+        };
+        if tensor.width().saturating_mul(rows) > super::MOST_ELEMENTS {
+            return Err(Error::sql(format!(
+                "history() would give more than the limit of {} values a row",
+                super::MOST_ELEMENTS
+            )));
+        }
+        tensor.shape.insert(0, rows);
+        let history = Self {
+            rows,
+            name: format!("history<{tensor}>"),
+            tensor,
+            signature: Signature::any(1, Volatility::Immutable),
+        };
+        window.fun = Arc::new(WindowUDF::from(history)).into();
+        Ok(Expr::WindowFunction(window))
+    }
+
+    pub fn of(window: &WindowFunction) -> Option<&Self> {
+        match &window.fun {
+            WindowFunctionDefinition::WindowUDF(function) => function.inner().downcast_ref(),
+            WindowFunctionDefinition::AggregateUDF(_) => None,
+        }
+    }
+}
+
+impl WindowUDFImpl for History {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn partition_evaluator(
+        &self,
+        _: PartitionEvaluatorArgs,
+    ) -> datafusion::error::Result<Box<dyn PartitionEvaluator>> {
+        Ok(Box::new(self.clone()))
+    }
+
+    fn field(&self, args: WindowUDFFieldArgs) -> datafusion::error::Result<FieldRef> {
+        Ok(Field::new(args.name(), self.tensor.data_type(), true).into())
+    }
+}
+
+/// With a range and no frame, DataFusion streams the rows, and keeps only the last few.
+impl PartitionEvaluator for History {
+    fn get_range(&self, row: usize, _: usize) -> datafusion::error::Result<Range<usize>> {
+        Ok((row + 1).saturating_sub(self.rows)..row + 1)
+    }
+
+    fn is_causal(&self) -> bool {
+        true
+    }
+
+    fn supports_bounded_execution(&self) -> bool {
+        true
+    }
+
+    fn evaluate(
+        &mut self,
+        values: &[ArrayRef],
+        range: &Range<usize>,
+    ) -> datafusion::error::Result<ScalarValue> {
+        let row = if range.len() < self.rows {
+            new_null_array(&self.tensor.data_type(), 1)
+        } else {
+            let recent = values[0].slice(range.start, self.rows);
+            let nulls = recent.nulls().map(|nulls| nulls.expand(self.tensor.width() / self.rows));
+            self.tensor.array(also_null(elements_of(&recent), nulls)?, None)
+        };
+        Ok(ScalarValue::FixedSizeList(Arc::new(row.to_data().into())))
+    }
+}

@@ -1,0 +1,92 @@
+//! Values as text, for vocabularies and hashes. Saved fits and splits depend on this spelling.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Int64Array, ListArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Float64Type};
+
+use crate::error::{Error, Result};
+use crate::tensor::list_item;
+
+/// A column of texts, or of lists of them.
+pub(in crate::sql) struct Texts {
+    texts: StringArray,
+    lists: Option<ListArray>,
+    fixed_length: Option<i32>,
+}
+
+impl Texts {
+    /// The type that `ids` gives for a column of this type.
+    pub fn id_type(function: &str, input: &DataType) -> Result<DataType> {
+        let item = Field::new_list_field(DataType::Int64, true).into();
+        match input {
+            _ if list_item(input).unwrap_or(input).is_nested() => {
+                Err(Error::sql(format!("{function}() takes a text or a list of texts, not {input}")))
+            }
+            DataType::FixedSizeList(_, length) => Ok(DataType::FixedSizeList(item, *length)),
+            _ if list_item(input).is_some() => Ok(DataType::List(item)),
+            _ => Ok(DataType::Int64),
+        }
+    }
+
+    pub fn of(column: &ArrayRef) -> Result<Self> {
+        let lists = as_lists(column)?;
+        let values = lists.as_ref().map_or(column, ListArray::values);
+        // One file's 7 is another's 7.0, and both have to be the same key.
+        let texts = if values.data_type().is_floating() {
+            let doubles = cast(values, &DataType::Float64)?;
+            let spell = |value: f64| (!value.is_nan()).then(|| (value + 0.0).to_string());
+            doubles.as_primitive::<Float64Type>().iter().map(|value| spell(value?)).collect()
+        } else {
+            cast(values, &DataType::Utf8)?.as_string().clone()
+        };
+        Ok(Self {
+            texts,
+            lists,
+            fixed_length: column.as_fixed_size_list_opt().map(FixedSizeListArray::value_length),
+        })
+    }
+
+    pub fn in_row(&self, row: usize) -> impl Iterator<Item = Option<&str>> {
+        let positions = self.lists.as_ref().map_or(row..row + 1, |lists| items_of(lists, row));
+        positions.map(|at| self.texts.is_valid(at).then(|| self.texts.value(at)))
+    }
+
+    /// An id for each text, in the column's own shape.
+    pub fn ids(&self, id: impl Fn(Option<&str>) -> Result<i64>) -> Result<ArrayRef> {
+        let Some(lists) = &self.lists else {
+            return Ok(Arc::new(Int64Array::from(self.texts.iter().map(id).collect::<Result<Vec<_>>>()?)));
+        };
+        let mut ids = vec![0; self.texts.len()];
+        for row in 0..lists.len() {
+            for (at, text) in items_of(lists, row).zip(self.in_row(row)) {
+                ids[at] = id(text)?;
+            }
+        }
+        let item = Arc::new(Field::new_list_field(DataType::Int64, true));
+        let ids = ListArray::try_new(
+            item.clone(),
+            lists.offsets().clone(),
+            Arc::new(Int64Array::from(ids)),
+            lists.nulls().cloned(),
+        )?;
+        Ok(match self.fixed_length {
+            Some(length) => cast(&ids, &DataType::FixedSizeList(item, length))?,
+            None => Arc::new(ids),
+        })
+    }
+}
+
+/// Any kind of list as the ordinary kind. `None` if the column is not a list.
+pub(super) fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
+    let as_list = |item: &DataType| cast(column, &DataType::new_list(item.clone(), true));
+    Ok(list_item(column.data_type()).map(as_list).transpose()?.map(|lists| lists.as_list().clone()))
+}
+
+/// Where a row's items are among the values. A null row has none.
+pub(super) fn items_of(lists: &ListArray, row: usize) -> Range<usize> {
+    let offsets = lists.value_offsets();
+    if lists.is_valid(row) { offsets[row] as usize..offsets[row + 1] as usize } else { 0..0 }
+}

@@ -1,0 +1,61 @@
+//! Lists as flat elements.
+
+use arrow::array::{Array, ArrayRef, AsArray, make_array, new_null_array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field};
+
+use super::list_item;
+use crate::error::Result;
+
+pub(crate) fn innermost(data_type: &DataType) -> &DataType {
+    list_item(data_type).map_or(data_type, innermost)
+}
+
+pub(crate) enum Flattened {
+    /// The elements, and how many there are for each row. A null row gives null elements.
+    Even(ArrayRef, usize),
+    Ragged {
+        row: usize,
+        length: usize,
+        expected: usize,
+    },
+}
+
+/// `width` is used for rows that are all null.
+pub(crate) fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
+    let (mut values, mut per_row) = (column.clone(), 1);
+    while let Some(item) = list_item(values.data_type()).cloned() {
+        let lengths: Vec<usize> = match values.data_type() {
+            DataType::List(_) => values.as_list::<i32>().offsets().lengths().collect(),
+            DataType::LargeList(_) => values.as_list::<i64>().offsets().lengths().collect(),
+            _ => Vec::new(),
+        };
+        if values.as_fixed_size_list_opt().is_none() {
+            let mut present = lengths.into_iter().enumerate().filter(|(at, _)| values.is_valid(*at));
+            let Some((_, expected)) = present.next() else {
+                return Ok(Flattened::Even(new_null_array(innermost(&item), column.len() * width), width));
+            };
+            if let Some((at, length)) = present.find(|(_, length)| *length != expected) {
+                return Ok(Flattened::Ragged { row: at / per_row, length, expected });
+            }
+            values = cast(
+                &values,
+                &DataType::FixedSizeList(Field::new_list_field(item, true).into(), expected as i32),
+            )?;
+        }
+        let lists = values.as_fixed_size_list();
+        let length = lists.value_length() as usize;
+        per_row *= length;
+        values = also_null(lists.values(), lists.nulls().map(|nulls| nulls.expand(length)))?;
+    }
+    Ok(Flattened::Even(values, per_row))
+}
+
+pub(crate) fn also_null(values: &ArrayRef, more: Option<NullBuffer>) -> Result<ArrayRef> {
+    let Some(more) = more.filter(|more| more.null_count() > 0 && !values.data_type().is_null()) else {
+        return Ok(values.clone());
+    };
+    let nulls = NullBuffer::union(values.nulls(), Some(&more));
+    Ok(make_array(values.to_data().into_builder().nulls(nulls).build()?))
+}
