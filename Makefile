@@ -8,7 +8,7 @@ BENCH ?=
 # Expands to a shell command that sets `python` to an interpreter with these requirements.
 with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 
-.PHONY: demo test lint bench fuzz libtorch release
+.PHONY: demo test lint bench reproduce fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -37,6 +37,11 @@ bench: release
 	$(call with,benches/requirements.txt) && "$$python" benches/run.py \
 		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" \
 		--torch-python "$$($(PYTHON) scripts/set_up.py torch-python)" $(BENCH)
+
+reproduce: release
+	$(if $(MNIST),,$(error Set MNIST to a folder with MNIST's four IDX files))
+	$(call with,benches/requirements.txt) && "$$python" benches/reproduce.py \
+		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" --data "$(TEST_DATA)" --mnist "$(MNIST)"
 
 # Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
 FUZZ_SECONDS ?= 600

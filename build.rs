@@ -25,6 +25,9 @@ fn build_shim() {
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
         .file("src/torch/shim.cpp")
         .compile("colfeed_shim");
+    let header = std::fs::read_to_string(root.join("include/torch/headeronly/version.h")).unwrap_or_default();
+    let version = header.split('"').nth(1).unwrap_or("of unknown version");
+    println!("cargo::rustc-env=COLFEED_LIBTORCH_VERSION={version}");
     // Named again after the shim, so that the linker keeps what only the shim uses.
     println!("cargo::rustc-link-lib=torch_cpu");
     println!("cargo::rustc-link-lib=c10");

@@ -1,7 +1,6 @@
 """Runs colfeed and its peers as processes, and prints tables."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,10 @@ from workloads import Workload
 
 Result = dict[str, float]
 ROUNDS = 7
+# A child's peak starts at its parent's, so the parent has to be a small process.
+PEAK_KILOBYTES = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def median(results: Iterable[Result]) -> Result:
@@ -49,15 +52,8 @@ class Bench:
         return median(self.epochs(sql, path, *flags)[0] for _ in range(ROUNDS))
 
     def peak_megabytes(self, sql: str, path: Path, *flags: str) -> float:
-        def peak() -> float:
-            quiet = subprocess.DEVNULL
-            process = subprocess.Popen(self.command(sql, path, flags), stdout=quiet, stderr=quiet)
-            _, status, usage = os.wait4(process.pid, 0)
-            if status != 0:
-                sys.exit(f"colfeed bench failed on {sql}")
-            return usage.ru_maxrss * 1024 / 1e6
-
-        return statistics.median(peak() for _ in range(3))
+        command = [sys.executable, "-S", "-c", PEAK_KILOBYTES, *self.command(sql, path, flags)]
+        return statistics.median(int(output_of(command)) * 1024 / 1e6 for _ in range(3))
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

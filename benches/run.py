@@ -15,8 +15,8 @@ from workloads import Workload
 
 # Keeps about half of wide-int's rows.
 WHERE = "WHERE Col2 > 1000"
-# A peer that is this much slower than the best on its first pass is not timed again.
-CONTENDER = 1.5
+# A first pass can take twice as long as later ones. Only a peer further behind is not timed again.
+CONTENDER = 3
 
 
 def best_of_peers(job: Workload, ours: Result) -> dict[str, Result]:

@@ -91,19 +91,27 @@ def narrow(folder: Path) -> Workload:
     return made(folder / "narrow.csv", lambda: as_csv(NARROW_NAMES, blocks))
 
 
-def fashion(folder: Path) -> Workload | None:
-    """Fashion-MNIST's training set (Xiao, Rasul and Vollgraf), from Debian's dataset-fashion-mnist."""
+def pixels(source: Path, part: str, path: Path) -> Workload:
+    """MNIST or its like, from the IDX files of `part` in `source`, which may be gzipped."""
 
     def idx(name: str, header_bytes: int) -> np.ndarray:
-        with gzip.open(FASHION_FOLDER / f"train-{name}-ubyte.gz") as file:
-            return np.frombuffer(file.read()[header_bytes:], np.uint8)
+        file = source / f"{part}-{name}-ubyte"
+        content = (
+            file.read_bytes() if file.exists() else gzip.decompress(file.with_suffix(".gz").read_bytes())
+        )
+        return np.frombuffer(content[header_bytes:], np.uint8)
 
     def content() -> Iterator[bytes]:
         labels = idx("labels-idx1", 8)[:, None]
         table = np.hstack([labels, idx("images-idx3", 16).reshape(len(labels), -1)])
         return as_csv(FASHION_NAMES, iter(np.split(table, len(table) // ROWS_AT_ONCE)))
 
-    return made(folder / "fashion.csv", content) if FASHION_FOLDER.is_dir() else None
+    return made(path, content)
+
+
+def fashion(folder: Path) -> Workload | None:
+    """Fashion-MNIST's training set (Xiao, Rasul and Vollgraf), from Debian's dataset-fashion-mnist."""
+    return pixels(FASHION_FOLDER, "train", folder / "fashion.csv") if FASHION_FOLDER.is_dir() else None
 
 
 def rewritten(source: Workload, suffix: str, change: Callable[[bytes], bytes]) -> Workload:

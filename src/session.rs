@@ -7,11 +7,11 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::query::{Engine, Query};
 use crate::run::{Run, Warner};
 use crate::scan::{Data, Inspection, Reader, Tables};
-use crate::sql::{Catalog, Fit};
+use crate::sql::{Catalog, Fit, Fitting};
 
 /// Plans SQL. It holds only settings, so it is cheap to make and to clone.
 #[derive(Clone)]
@@ -42,7 +42,8 @@ impl Session {
         }
     }
 
-    /// Binds a table name to a file, folder or pattern, or to standard input as `-`.
+    /// Binds a table name to a file, folder or pattern, or to standard input as `-`. A name
+    /// that is a quoted path in the query replaces that path.
     pub fn table(self, name: &str, path: impl Into<PathBuf>) -> Self {
         self.bind(name, Data::Path(path.into()))
     }
@@ -85,14 +86,25 @@ impl Session {
     /// Plans `sql`: one query, or several statements with the query last. Fitted functions are
     /// fitted now, which reads the input.
     pub fn sql(&self, sql: &str) -> Result<Query> {
+        self.plan(sql, Fitting::new(self.fit.clone(), false))
+    }
+
+    /// Plans a training query so that it gives new rows to score. It needs the training's [`Self::fit`].
+    ///
+    /// Labels, `split` and `weight` are left out, and the files need not have the columns behind
+    /// them. Filters on the label alone are skipped. `_file` and `_line` come first, if the rows
+    /// have such a place.
+    pub fn sql_for_prediction(&self, sql: &str) -> Result<Query> {
+        let fit = self
+            .fit
+            .clone()
+            .ok_or_else(|| Error::setting("prediction needs the fit of the training query"))?;
+        self.plan(sql, Fitting::new(Some(fit), true))
+    }
+
+    fn plan(&self, sql: &str, fitting: Fitting) -> Result<Query> {
         let catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
-        Query::plan(
-            Engine::new(self.threads)?,
-            catalog,
-            self.fit.clone(),
-            Warner::new(self.on_warning.clone()),
-            sql,
-        )
+        Query::plan(Engine::new(self.threads)?, catalog, fitting, Warner::new(self.on_warning.clone()), sql)
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.

@@ -8,19 +8,25 @@ use colfeed::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shu
 use super::Outcome;
 
 #[derive(clap::Args)]
-pub struct QueryArgs {
-    /// SQL text, or the path of a .sql file
-    #[arg(allow_hyphen_values = true, value_parser = query_text)]
-    query: String,
+pub struct SessionArgs {
     /// Bind a table name to a file, folder or pattern, or to standard input as -
     #[arg(long, value_name = "NAME=PATH", value_parser = binding)]
-    table: Vec<(String, PathBuf)>,
+    pub table: Vec<(String, PathBuf)>,
     /// Threads that parse [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Memory for sorts, joins and aggregates, such as 2GB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
+}
+
+#[derive(clap::Args)]
+pub struct QueryArgs {
+    /// SQL text, or the path of a .sql file
+    #[arg(allow_hyphen_values = true, value_parser = query_text)]
+    query: String,
+    #[command(flatten)]
+    session: SessionArgs,
     /// Use this saved fit, and fit nothing
     #[arg(long, value_name = "FILE")]
     fit: Option<PathBuf>,
@@ -45,12 +51,17 @@ fn binding(text: &str) -> Result<(String, PathBuf), &'static str> {
     Ok((name.to_owned(), path.into()))
 }
 
-pub fn size(text: &str) -> Result<u64, &'static str> {
+fn column_device(text: &str) -> Result<(String, Device), String> {
+    let (name, device) = text.rsplit_once('=').ok_or("expected NAME=DEVICE")?;
+    Ok((name.to_owned(), device.parse().map_err(|error: colfeed::Error| error.to_string())?))
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
     parse_size::parse_size(text).map_err(|_| "expected a size such as 512MB or 2GiB")
 }
 
-impl QueryArgs {
-    pub fn plan(&self) -> Outcome<Query> {
+impl SessionArgs {
+    pub fn session(&self) -> Outcome<Session> {
         let mut session = Session::new();
         for (name, path) in &self.table {
             session = session.table(name, path);
@@ -61,15 +72,24 @@ impl QueryArgs {
         if let Some(bytes) = self.memory_limit {
             session = session.memory_limit(bytes.try_into()?);
         }
-        if let Some(path) = &self.fit {
-            session = session.fit(Fit::load(path)?);
-        }
-        let query = session.sql(&self.sql()?)?;
+        Ok(session)
+    }
+}
+
+impl QueryArgs {
+    pub fn plan(&self) -> Outcome<Query> {
+        self.plan_with(None)
+    }
+
+    /// `fit` takes the place of `--fit`.
+    pub fn plan_with(&self, fit: Option<Fit>) -> Outcome<Query> {
+        let fit = fit.map(Ok).or_else(|| self.fit.as_ref().map(Fit::load)).transpose()?;
+        let query = fit.into_iter().fold(self.session.session()?, Session::fit).sql(&self.sql()?)?;
         self.save_fit.iter().try_for_each(|path| query.fit().save(path))?;
         Ok(query)
     }
 
-    fn sql(&self) -> Outcome<String> {
+    pub fn sql(&self) -> Outcome<String> {
         let path = Path::new(&self.query);
         let named_like_a_file =
             path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("sql"));
@@ -85,10 +105,10 @@ impl QueryArgs {
 pub struct LoaderArgs {
     /// Rows in a batch
     #[arg(long, value_name = "N", default_value = "100")]
-    batch_size: NonZeroUsize,
+    pub batch_size: NonZeroUsize,
     /// Leave out a last batch that is not full
     #[arg(long)]
-    drop_last: bool,
+    pub drop_last: bool,
     /// Shuffle all the rows
     #[arg(long, conflicts_with = "shuffle_window")]
     shuffle: bool,
@@ -119,23 +139,35 @@ pub struct LoaderArgs {
     /// cpu, cuda, cuda:N or auto
     #[arg(long, value_name = "D", default_value = "cpu")]
     pub device: Device,
+    /// Send one column to a device of its own
+    #[arg(long, value_name = "NAME=D", value_parser = column_device)]
+    column_device: Vec<(String, Device)>,
     /// How batches reach a GPU: copy, mapped or resident
     #[arg(long, value_name = "MODE", default_value = "copy")]
     transfer: Transfer,
 }
 
 impl LoaderArgs {
+    /// Every row once, in the query's order.
+    pub fn apply_for_evaluation(&self, query: &Query) -> LoaderBuilder {
+        let builder = query
+            .loader()
+            .batch_size(self.batch_size.get())
+            .cache(self.cache)
+            .device(self.device)
+            .transfer(self.transfer);
+        self.column_device
+            .iter()
+            .fold(builder, |builder, (name, device)| builder.column_device(name, *device))
+    }
+
     pub fn apply(&self, query: &Query) -> LoaderBuilder {
         let unless_window = if self.shuffle { Shuffle::Global } else { Shuffle::Off };
-        let mut builder = (query.loader())
-            .batch_size(self.batch_size.get())
+        let mut builder = (self.apply_for_evaluation(query))
             .drop_last(self.drop_last)
             .shuffle(self.shuffle_window.map_or(unless_window, |rows| Shuffle::Window(rows.get())))
             .seed(self.seed)
-            .cache(self.cache)
-            .rank(self.rank, self.world_size.get())
-            .device(self.device)
-            .transfer(self.transfer);
+            .rank(self.rank, self.world_size.get());
         builder = self.split.iter().fold(builder, |builder, name| builder.split(name));
         builder = self.sample.into_iter().fold(builder, LoaderBuilder::sample);
         self.epoch_rows.into_iter().fold(builder, LoaderBuilder::epoch_rows)

@@ -4,8 +4,12 @@ mod args;
 mod bench;
 mod cache;
 mod check;
+#[cfg(feature = "torch")]
+mod devices;
 mod export;
 mod inspect;
+#[cfg(feature = "torch")]
+mod predict;
 mod query;
 #[cfg(feature = "torch")]
 mod train;
@@ -43,6 +47,12 @@ enum Command {
     /// Train a small model to predict `label` from `features`
     #[cfg(feature = "torch")]
     Train(train::Args),
+    /// Score new rows with a saved query, fit and best weights
+    #[cfg(feature = "torch")]
+    Predict(predict::Args),
+    /// List the devices, and time a small and a large step on each
+    #[cfg(feature = "torch")]
+    Devices,
 }
 
 pub fn run() -> ExitCode {
@@ -55,6 +65,10 @@ pub fn run() -> ExitCode {
         Command::Cache(command) => cache::run(&command),
         #[cfg(feature = "torch")]
         Command::Train(args) => train::run(&args),
+        #[cfg(feature = "torch")]
+        Command::Predict(args) => predict::run(&args),
+        #[cfg(feature = "torch")]
+        Command::Devices => devices::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -26,24 +26,26 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+pub enum Format {
     Table,
     Csv,
     Jsonl,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let query = args.query.plan()?;
-    let mut out = io::stdout().lock();
-    if args.format == Format::Table {
-        return print_table(&query, &mut out);
+    print(&args.query.plan()?, args.format, &mut io::stdout().lock())
+}
+
+pub fn print(query: &Query, format: Format, out: &mut impl Write) -> Outcome {
+    if format == Format::Table {
+        return print_table(query, out);
     }
     let mut first = true;
     for batch in query.batches() {
-        out.write_all(&encode(&batch?, args.format, std::mem::take(&mut first))?)?;
+        out.write_all(&encode(&batch?, format, std::mem::take(&mut first))?)?;
     }
     if first {
-        out.write_all(&encode(&RecordBatch::new_empty(query.schema()), args.format, true)?)?;
+        out.write_all(&encode(&RecordBatch::new_empty(query.schema()), format, true)?)?;
     }
     Ok(out.flush()?)
 }

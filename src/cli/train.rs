@@ -1,14 +1,20 @@
 //! `colfeed train`.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use colfeed::{Batch, Device, Fit, Loader, Query};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use super::args::{LoaderArgs, QueryArgs};
-use super::{Outcome, note};
-use crate::train::{Model, Optimizer, Recipe, TaskChoice, Trainer};
+use super::{Outcome, devices, note};
+use crate::train::{
+    Checkpoint, EventFile, Method, Model, Recipe, Record, Scores, Source, TaskChoice, Trainer,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,15 +26,27 @@ pub struct Args {
     /// What the label is
     #[arg(long, value_enum, default_value_t = TaskChoice::Auto)]
     task: TaskChoice,
-    /// Passes over the data
+    /// Passes over the data, counting those before a resume
     #[arg(long, value_name = "N", default_value = "5")]
     epochs: NonZeroU64,
     /// How the weights are updated
-    #[arg(long, value_enum, default_value_t = Optimizer::Adam)]
-    optimizer: Optimizer,
+    #[arg(long, value_enum, default_value_t = Method::Adam)]
+    optimizer: Method,
     /// The learning rate
     #[arg(long, value_name = "X", default_value_t = 0.001, value_parser = learning_rate)]
     lr: f64,
+    /// The share of hidden units that each step drops
+    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = share)]
+    dropout: f64,
+    /// The share of convolution channels that each step drops
+    #[arg(long, value_name = "P", default_value_t = 0.0, value_parser = share)]
+    conv_dropout: f64,
+    /// Write a checkpoint and TensorBoard events to this folder after each epoch
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Go on from the last finished epoch in --out
+    #[arg(long, requires = "out")]
+    resume: bool,
     /// Print one JSON line for each epoch
     #[arg(long)]
     json: bool,
@@ -40,38 +58,175 @@ fn learning_rate(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|rate: &f64| rate.is_finite() && *rate > 0.0).ok_or("expected a number above 0")
 }
 
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a number from 0 to below 1")
+}
+
+impl Args {
+    fn recipe(&self) -> Recipe {
+        let Self { model, task, optimizer, lr, dropout, conv_dropout, .. } = *self;
+        let (batch_size, drop_last, seed) =
+            (self.loader.batch_size.get(), self.loader.drop_last, self.loader.seed);
+        Recipe { model, task, optimizer, lr, dropout, conv_dropout, batch_size, drop_last, seed }
+    }
+
+    /// The checkpoint to go on from, if there is one.
+    fn resumed(&self) -> Outcome<Option<Checkpoint>> {
+        let Some(folder) = self.out.as_deref().filter(|folder| Checkpoint::path(folder).exists()) else {
+            if self.resume {
+                note("no epoch has finished yet, so training starts from the beginning");
+            }
+            return Ok(None);
+        };
+        if !self.resume {
+            return Err(format!(
+                "{} has a checkpoint. Go on from it with --resume, or choose another folder",
+                folder.display()
+            )
+            .into());
+        }
+        let checkpoint = Checkpoint::load(folder)?;
+        let (saved, given) = (json!(checkpoint.record.recipe), json!(self.recipe()));
+        match given.as_object().into_iter().flatten().find(|(name, value)| saved[name] != **value) {
+            Some((name, value)) => Err(format!(
+                "the checkpoint was trained with --{} {}, not {value}",
+                name.replace('_', "-"),
+                saved[name]
+            )
+            .into()),
+            None => Ok(Some(checkpoint)),
+        }
+    }
+
+    /// For training and, if the query has a split, for evaluation.
+    fn loaders(&self, query: &Query) -> Outcome<(Loader<Batch>, Option<Loader<Batch>>)> {
+        if !query.schema().fields().iter().any(|field| field.name().eq_ignore_ascii_case("split")) {
+            return Ok((self.loader.apply(query).build()?, None));
+        }
+        let train =
+            self.loader.apply(query).split(self.loader.split.as_deref().unwrap_or("train")).build()?;
+        Ok((train, Some(self.loader.apply_for_evaluation(query).split("valid").build()?)))
+    }
+}
+
 pub fn run(args: &Args) -> Outcome {
-    let device = args.loader.device.resolve()?;
-    let query = args.query.plan()?;
-    let recipe = Recipe {
-        model: args.model,
-        task: args.task,
-        optimizer: args.optimizer,
-        learning_rate: args.lr,
-        seed: args.loader.seed,
-        device,
+    let (device, resumed) = (args.loader.device.resolve()?, args.resumed()?);
+    let saved_fit =
+        resumed.as_ref().map(|checkpoint| Fit::from_json(&checkpoint.record.fit.to_string())).transpose()?;
+    let query = args.query.plan_with(saved_fit)?;
+    let mut trainer = Trainer::new(&query, &args.recipe(), device)?;
+    let (mut train, mut valid) = args.loaders(&query)?;
+    let mut checkpoint = match resumed {
+        Some(checkpoint) => resume(checkpoint, &mut trainer, &mut train)?,
+        None => first_checkpoint(args, &query, &trainer)?,
     };
-    let mut trainer = Trainer::new(&query, &recipe)?;
-    let mut loader = args.loader.apply(&query).build()?;
-    note(format_args!("training {trainer}, on {}", colfeed::Device::from(device)));
-    for epoch in 1..=args.epochs.get() {
-        let start = Instant::now();
-        let loss = trainer.train_epoch(&mut loader)?;
-        let (seconds, stats) = (start.elapsed().as_secs_f64(), loader.stats());
+    let mut events = args.out.as_deref().map(open_events).transpose()?;
+    note(format_args!("training {} for {}, on {}", trainer.architecture, trainer.task, Device::from(device)));
+
+    let (first_epoch, mut rows) = (checkpoint.record.epoch + 1, None);
+    for epoch in first_epoch..=args.epochs.get() {
+        let (start, progress) = (Instant::now(), progress_bar(epoch, rows));
+        let scores = trainer.train_epoch(epoch, &mut train, |batch, scores, loader| {
+            if epoch == first_epoch && scores.rows == batch.rows() {
+                progress.suspend(|| note(devices::placement(batch, loader)));
+            }
+            progress.set_message(format!(
+                "loss {:.4}, waiting for data {:.1}%",
+                scores.loss,
+                100.0 * loader.stats().wait_share()
+            ));
+            progress.set_position(scores.rows as u64);
+        })?;
+        let (seconds, stats) = (start.elapsed().as_secs_f64(), train.stats());
+        drop(progress);
+        rows = Some(stats.rows);
+        let evaluated = valid.as_mut().map(|loader| trainer.evaluate(loader)).transpose()?.flatten();
+
+        let (record, loss) = (&mut checkpoint.record, evaluated.unwrap_or(scores).loss);
+        (record.epoch, record.steps) = (epoch, trainer.steps);
+        if epoch == 1 || loss < record.best_loss {
+            (record.best_epoch, record.best_loss) = (epoch, loss);
+            checkpoint.best =
+                trainer.weights().into_iter().map(|(name, weight)| (name, weight.detach().copy())).collect();
+        }
+        let figures = figures(scores, evaluated, seconds, stats.waited.as_secs_f64());
+        if let (Some(folder), Some(events)) = (&args.out, &mut events) {
+            record.loader_state = serde_json::from_str(&train.state()?)?;
+            checkpoint.save(folder)?;
+            events.scalars(epoch, figures.iter().copied())?;
+        }
         if args.json {
-            let waited = stats.waited.as_secs_f64();
-            writeln!(
-                io::stdout(),
-                "{}",
-                json!({"epoch": epoch, "train_loss": loss, "seconds": seconds, "data_wait_seconds": waited})
-            )?;
+            let mut line = json!({"epoch": epoch});
+            figures.iter().for_each(|(name, value)| line[name] = json!(value));
+            writeln!(io::stdout(), "{line}")?;
         } else {
-            let rate = stats.rows as f64 / seconds;
+            let (valid, rate) =
+                (evaluated.map(describe_valid).unwrap_or_default(), stats.rows as f64 / seconds);
             writeln!(
                 io::stdout(),
-                "epoch {epoch}: loss {loss:.4}, {seconds:.2} s, {rate:.0} rows/s\n  {stats}"
+                "epoch {epoch}: loss {:.4}{valid}, {seconds:.2} s, {rate:.0} rows/s\n  {stats}",
+                scores.loss
             )?;
         }
     }
+    note(format_args!(
+        "best epoch: {}, with loss {:.4}",
+        checkpoint.record.best_epoch, checkpoint.record.best_loss
+    ));
     Ok(())
+}
+
+fn resume(checkpoint: Checkpoint, trainer: &mut Trainer, loader: &mut Loader<Batch>) -> Outcome<Checkpoint> {
+    loader
+        .restore(&checkpoint.record.loader_state.to_string())
+        .map_err(|cause| format!("cannot resume: {cause}"))?;
+    Checkpoint::restore(&checkpoint.state, trainer.state())?;
+    trainer.steps = checkpoint.record.steps;
+    note(format_args!("resuming after epoch {}", checkpoint.record.epoch));
+    Ok(Checkpoint { state: trainer.state(), ..checkpoint })
+}
+
+fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> Outcome<Checkpoint> {
+    let tables = query.sources().into_iter().map(|(name, path)| {
+        Ok((name, if path == Path::new("-") { path } else { std::path::absolute(path)? }))
+    });
+    let record = Record {
+        epoch: 0,
+        steps: 0,
+        best_epoch: 0,
+        best_loss: 0.0,
+        recipe: args.recipe(),
+        architecture: trainer.architecture.clone(),
+        task: trainer.task.clone(),
+        query: Source { sql: args.query.sql()?, tables: tables.collect::<Outcome<_>>()? },
+        fit: serde_json::from_str(&query.fit().to_json())?,
+        loader_state: serde_json::Value::Null,
+    };
+    Ok(Checkpoint { record, state: trainer.state(), best: BTreeMap::new() })
+}
+
+fn open_events(folder: &Path) -> Outcome<EventFile> {
+    let events = std::fs::create_dir_all(folder).and_then(|()| EventFile::create(folder));
+    Ok(events.map_err(|cause| format!("{}: {cause}", folder.display()))?)
+}
+
+fn figures(train: Scores, valid: Option<Scores>, seconds: f64, waited: f64) -> Vec<(&'static str, f64)> {
+    let mut figures = vec![("train_loss", train.loss), ("seconds", seconds), ("data_wait_seconds", waited)];
+    figures.extend(valid.map(|valid| ("valid_loss", valid.loss)));
+    figures.extend(valid.and_then(|valid| Some(("valid_accuracy", valid.accuracy?))));
+    figures
+}
+
+fn describe_valid(scores: Scores) -> String {
+    let accuracy = scores.accuracy.map(|accuracy| format!(", valid accuracy {:.2}%", 100.0 * accuracy));
+    format!(", valid loss {:.4}{}", scores.loss, accuracy.unwrap_or_default())
+}
+
+/// It is drawn only when standard error is a terminal. The first epoch's length is not known.
+fn progress_bar(epoch: u64, rows: Option<u64>) -> ProgressBar {
+    let (bar, shape) =
+        rows.map_or((ProgressBar::no_length(), "{spinner}"), |rows| (ProgressBar::new(rows), "{wide_bar}"));
+    let template = format!("epoch {epoch} {shape} {{human_pos}} rows, {{per_sec:0}}, {{msg}}");
+    bar.with_style(ProgressStyle::with_template(&template).expect("a valid template"))
+        .with_finish(ProgressFinish::AndClear)
 }

@@ -82,11 +82,11 @@ impl Blocks {
         let mut quotes = 0;
         if masks.quote != 0 && self.delimiter != Delimiter::None {
             quotes = masks.quote;
-            let opening = quotes & (prefix_xor(quotes) ^ quoted);
+            let opening = quotes & (simd.prefix_xor(quotes) ^ quoted);
             if opening & !(after_separator | quotes << 1 | self.after_quote) != 0 {
                 quotes = self.real_quotes(masks, &text.padded()[..start + 64]);
             }
-            quoted ^= prefix_xor(quotes);
+            quoted ^= simd.prefix_xor(quotes);
         }
         if self.delimiter == Delimiter::Spaces {
             masks.delimiter &= !after_separator;
@@ -131,10 +131,4 @@ pub(super) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
 #[inline(always)]
 pub(super) fn ends_line(text: &[u8], at: usize) -> bool {
     text[at] == b'\n' || text[at + 1] != b'\n'
-}
-
-/// Bit `i` of the result is the parity of bits 0 to `i`.
-#[inline(always)]
-fn prefix_xor(bits: u64) -> u64 {
-    [1, 2, 4, 8, 16, 32].iter().fold(bits, |bits, shift| bits ^ bits << shift)
 }

@@ -100,8 +100,16 @@ impl<T: Parse> Builder for Tensor<'_, T> {
         let width = self.selection.columns.len();
         let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
         numbers.parse(step.index, self.selection, out);
-        for at in &numbers.declined {
-            let (row, element) = ((at / width as u32) as usize, (at % width as u32) as usize);
+        let mut row = 0;
+        for at in numbers.declined.iter().map(|at| *at as usize) {
+            while at >= (row + 1) * width {
+                row += 1;
+            }
+            let element = at - row * width;
+            if numbers.is_empty(at) {
+                out[at] = self.notes.settle(Entry::Missing, (step.rows_before + row, element), String::new);
+                continue;
+            }
             let cell = bare(step.index.cell(&step.index.rows[row], self.selection.columns[element]));
             let mut entry = cell::number(cell, step.dialect);
             if entry == Entry::NotANumber && self.booleans[element] {
@@ -111,7 +119,7 @@ impl<T: Parse> Builder for Tensor<'_, T> {
                 Entry::NotANumber => cell::complain(cell, "a number", step.dialect),
                 _ => excerpt(cell),
             };
-            out[*at as usize] = self.notes.settle(entry, (step.rows_before + row, element), describe);
+            out[at] = self.notes.settle(entry, (step.rows_before + row, element), describe);
         }
         Ok(())
     }

@@ -59,6 +59,12 @@ impl Numbers {
         T::parse(self, index.text(), out);
     }
 
+    /// Whether the cell at this position of the last output has nothing in it.
+    #[inline]
+    pub fn is_empty(&self, at: usize) -> bool {
+        self.before[at] + 1 == self.after[at]
+    }
+
     fn gather(&mut self, index: &Index, selection: &Selection) {
         self.before.clear();
         self.after.clear();

@@ -29,6 +29,12 @@ pub(super) trait Simd: Copy {
         (masks.quote | masks.line_end == 0).then_some(masks.delimiter)
     }
 
+    /// Bit `i` of the result is the parity of bits 0 to `i`.
+    #[inline(always)]
+    fn prefix_xor(self, bits: u64) -> u64 {
+        [1, 2, 4, 8, 16, 32].iter().fold(bits, |bits, shift| bits ^ bits << shift)
+    }
+
     /// Writes `base` plus the position of each set bit to the front of `out`. The rest is scratch.
     fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]);
 }
@@ -104,6 +110,23 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(avx2) => avx2.run(pass),
         }
+    }
+
+    /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set. Rust never fuses
+    /// or reorders float operations, so the results are the same on all of them.
+    #[inline(always)]
+    pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
+        struct Plain<F>(F);
+
+        impl<T, F: FnOnce() -> T> Pass for Plain<F> {
+            type Output = T;
+
+            #[inline(always)]
+            fn run(self, _: impl Simd) -> T {
+                self.0()
+            }
+        }
+        self.run(Plain(work))
     }
 
     /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.

@@ -42,9 +42,10 @@ impl Export {
 
     /// Writes the file, and returns its number of rows. It appears only when it is whole.
     pub fn write(self) -> Result<u64> {
-        if let Some(input) = self.query.input_at(&self.path) {
+        if self.query.reads(&self.path) {
             return Err(Error::setting(format!(
-                "the export would replace its own input, {input}. Choose another path"
+                "the export would replace its own input, {}. Choose another path",
+                self.path.display()
             )));
         }
         if self.path.is_dir() {

@@ -108,6 +108,12 @@ impl LoaderBuilder {
         self
     }
 
+    /// Sends one column to a device of its own.
+    pub fn column_device(mut self, column: &str, device: impl Into<Device>) -> Self {
+        self.settings.column_devices.push((column.to_owned(), device.into()));
+        self
+    }
+
     /// How batches reach a GPU.
     pub fn transfer(mut self, transfer: Transfer) -> Self {
         self.settings.transfer = transfer;
@@ -116,7 +122,10 @@ impl LoaderBuilder {
 
     /// A loader of Arrow batches, in the types that the tensors would have.
     pub fn build_arrow(self) -> Result<Loader<RecordBatch>> {
-        if let Device::Cuda(_) = self.settings.device {
+        let is_cuda = |device: &Device| matches!(device, Device::Cuda(_));
+        if is_cuda(&self.settings.device)
+            || self.settings.column_devices.iter().any(|(_, device)| is_cuda(device))
+        {
             return Err(Error::setting("Arrow batches are in main memory. Only tensors can go to CUDA"));
         }
         self.build_with(AsArrow(Pool::default()))

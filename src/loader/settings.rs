@@ -120,6 +120,7 @@ pub(crate) struct Settings {
     pub disk_cache: Option<DiskCache>,
     pub prefetch_bytes: usize,
     pub device: Device,
+    pub column_devices: Vec<(String, Device)>,
     pub transfer: Transfer,
 }
 
@@ -137,6 +138,7 @@ impl Default for Settings {
             disk_cache: None,
             prefetch_bytes: PREFETCH_BYTES,
             device: Device::Cpu,
+            column_devices: Vec::new(),
             transfer: Transfer::Copy,
         }
     }

@@ -5,7 +5,7 @@ mod engine;
 mod identity;
 mod retry;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch};
@@ -19,7 +19,7 @@ pub(crate) use engine::Engine;
 use crate::error::Result;
 use crate::memory::Pool;
 use crate::run::{Meters, Run, Topic, Warner};
-use crate::sql::{Catalog, Fit, Plan, Script};
+use crate::sql::{Catalog, Fit, Fitting, Plan, Script};
 
 /// How far a run gets ahead of its consumer, unless it is told otherwise.
 pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
@@ -74,12 +74,14 @@ impl Query {
     pub(crate) fn plan(
         engine: Arc<Engine>,
         catalog: Catalog,
-        fit: Option<Fit>,
+        fitting: Fitting,
         warner: Warner,
         sql: &str,
     ) -> Result<Self> {
         let run = Run::new(&engine.workers);
-        Self::of_script(&engine, Arc::new(warner), &run, || Script::start(Arc::new(catalog), fit, sql, &run))
+        Self::of_script(&engine, Arc::new(warner), &run, || {
+            Script::start(Arc::new(catalog), fitting, sql, &run)
+        })
     }
 
     /// Plans `sql` with this query's result as the table `result`. Only what `sql` uses is read.
@@ -167,9 +169,15 @@ impl Query {
         self.0.warner.remark(warning);
     }
 
-    /// The name of the input that is the same file as `path`, if there is one.
-    pub(crate) fn input_at(&self, path: &Path) -> Option<String> {
-        self.0.script.catalog.tables.lock().reads(path).map(str::to_owned)
+    /// Whether `path` is one of the files that the query reads.
+    pub fn reads(&self, path: impl AsRef<Path>) -> bool {
+        self.0.script.catalog.tables.lock().reads(path.as_ref())
+    }
+
+    /// The paths that the query reads, each with its name there: a table's, or the path itself.
+    /// [`crate::Session::table`] can bind either to another path.
+    pub fn sources(&self) -> Vec<(String, PathBuf)> {
+        self.0.script.catalog.sources.lock().clone()
     }
 }
 

@@ -5,6 +5,7 @@ mod csv_table;
 mod files;
 mod identity;
 mod inspect;
+mod padded;
 mod provider;
 mod source;
 mod text_table;
@@ -18,6 +19,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use files::InputFile;
 pub use inspect::Inspection;
+pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
 pub(crate) use source::{Data, Reader, Tables};
 
@@ -116,9 +118,16 @@ impl Place {
         Self((file as u64) << Self::LINE_BITS | line)
     }
 
+    pub fn file(self, table: &dyn Table) -> &str {
+        table.origin().name((self.0 >> Self::LINE_BITS) as usize)
+    }
+
+    pub fn line(self) -> u64 {
+        self.0 & ((1 << Self::LINE_BITS) - 1)
+    }
+
     pub fn locate(self, table: &dyn Table, column: &str) -> Location {
-        let file = table.origin().name((self.0 >> Self::LINE_BITS) as usize);
-        Location::new(file, self.0 & ((1 << Self::LINE_BITS) - 1), Some(column))
+        Location::new(self.file(table), self.line(), Some(column))
     }
 }
 

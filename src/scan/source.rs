@@ -65,13 +65,11 @@ impl Tables {
         Ok(table)
     }
 
-    /// The listed file, if any, that is the same file as `path`.
-    pub fn reads(&self, path: &Path) -> Option<&str> {
-        let path = path.canonicalize().ok()?;
+    /// Whether one of the listed files is the same file as `path`.
+    pub fn reads(&self, path: &Path) -> bool {
         let mut files = self.listed.values().flat_map(|files| files.iter());
-        files
-            .find(|file| file.path.canonicalize().is_ok_and(|own| own == path))
-            .map(|file| file.name.as_str())
+        path.canonicalize()
+            .is_ok_and(|path| files.any(|file| file.path.canonicalize().is_ok_and(|own| own == path)))
     }
 }
 

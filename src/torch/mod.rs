@@ -16,47 +16,80 @@ use batch::Value;
 use resident::Resident;
 use shim::{Pinned, Stream};
 
-use crate::error::Result;
-use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer, bytes_of};
+use crate::error::{Error, Result};
+use crate::loader::{Delivery, Device, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer, bytes_of};
 use crate::memory::Pool;
+use crate::names::{find_name, suggestion};
 use crate::tensor::{Dtype, TensorType};
 
 impl LoaderBuilder {
     /// A loader of tensors.
     pub fn build(self) -> Result<Loader<Batch>> {
-        let (device, choice) = self.settings.device.choose()?;
-        choice.iter().for_each(|choice| self.query.warn(choice));
-        let delivery = AsTensors::new(device, self.settings.transfer)?;
+        let choose = |device: Device| -> Result<tch::Device> {
+            let (device, choice) = device.choose()?;
+            choice.iter().for_each(|choice| self.query.warn(choice));
+            Ok(device)
+        };
+        let schema = self.query.schema();
+        let names = schema.fields().iter().map(|field| field.name().as_str());
+        let mut devices = vec![choose(self.settings.device)?; names.len()];
+        for (name, device) in &self.settings.column_devices {
+            let unknown = || {
+                Error::setting(format!(
+                    "there is no column {name} to put on {device}{}",
+                    suggestion(name, names.clone())
+                ))
+            };
+            devices[find_name(name, false, names.clone()).ok_or_else(unknown)?] = choose(*device)?;
+        }
+        let delivery = AsTensors::new(&devices, self.settings.transfer)?;
         self.build_with(delivery)
     }
 }
 
+#[derive(Clone)]
 enum Route {
     Cpu,
-    Copy(Stream),
+    Copy(usize, Arc<Stream>),
     Mapped(usize),
+}
+
+impl Route {
+    fn device(&self) -> tch::Device {
+        match self {
+            Self::Cpu => tch::Device::Cpu,
+            Self::Copy(gpu, _) | Self::Mapped(gpu) => tch::Device::Cuda(*gpu),
+        }
+    }
 }
 
 struct AsTensors {
     pool: Pool,
-    route: Route,
-    device: tch::Device,
+    /// One for each column.
+    routes: Vec<Route>,
     resident: bool,
 }
 
 impl AsTensors {
-    fn new(device: tch::Device, transfer: Transfer) -> Result<Self> {
-        let resident = transfer == Transfer::Resident;
-        let tch::Device::Cuda(gpu) = device else {
-            return Ok(Self { pool: Pool::default(), route: Route::Cpu, device, resident });
-        };
-        let route = match transfer {
-            // A resident table has only its row numbers to copy.
-            Transfer::Copy | Transfer::Resident => Route::Copy(Stream::new(gpu)?),
-            Transfer::Mapped => Route::Mapped(gpu),
-        };
-        let pool = Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu)));
-        Ok(Self { pool, route, device, resident })
+    fn new(devices: &[tch::Device], transfer: Transfer) -> Result<Self> {
+        let (mut routes, mut pool) = (Vec::<Route>::new(), Pool::default());
+        for device in devices {
+            let route = match (routes.iter().find(|route| route.device() == *device), *device) {
+                (Some(route), _) => route.clone(),
+                (None, tch::Device::Cuda(gpu)) => {
+                    // Every GPU can read memory that was pinned through any one of them.
+                    pool = Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu)));
+                    match transfer {
+                        // A resident table has only its row numbers to copy.
+                        Transfer::Copy | Transfer::Resident => Route::Copy(gpu, Arc::new(Stream::new(gpu)?)),
+                        Transfer::Mapped => Route::Mapped(gpu),
+                    }
+                }
+                (None, _) => Route::Cpu,
+            };
+            routes.push(route);
+        }
+        Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
     /// The column's bytes, dtype and sizes, unless it is text or the like.
@@ -74,15 +107,15 @@ impl AsTensors {
         }))
     }
 
-    fn send(&self, bytes: Buffer, dtype: Dtype, sizes: &[i64]) -> Result<Handover<Tensor>> {
+    fn send(&self, route: &Route, bytes: Buffer, dtype: Dtype, sizes: &[i64]) -> Result<Handover<Tensor>> {
         let lease = self.pool.lease_of(&bytes).expect("batches are put together in the pool");
-        let mapped_on = if let Route::Mapped(gpu) = self.route { Some(gpu) } else { None };
+        let mapped_on = if let Route::Mapped(gpu) = *route { Some(gpu) } else { None };
         // SAFETY: the loader hands each row of a pool buffer to one batch, and never reads it again.
         let tensor = unsafe { shim::adopt(bytes, dtype, sizes, mapped_on) }?;
         const PINNED: &str = "a GPU's pool is pinned";
-        Ok(match self.route {
+        Ok(match *route {
             Route::Cpu => Box::new(|| Ok(tensor)),
-            Route::Copy(ref stream) => {
+            Route::Copy(_, ref stream) => {
                 let upload = stream.upload(&tensor, lease.owner().expect(PINNED))?;
                 Box::new(|| upload.receive())
             }
@@ -99,7 +132,7 @@ impl Delivery<Batch> for AsTensors {
     }
 
     fn stages_ahead(&self) -> bool {
-        matches!(self.route, Route::Copy(_))
+        self.routes.iter().any(|route| matches!(route, Route::Copy(..)))
     }
 
     fn reside(self: Arc<Self>, table: &Table) -> Result<Option<Box<dyn Fetch<Batch>>>> {
@@ -108,15 +141,15 @@ impl Delivery<Batch> for AsTensors {
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-        let stage = |column: &ArrayRef| -> Result<Handover<Value>> {
+        let stage = |(column, route): (&ArrayRef, &Route)| -> Result<Handover<Value>> {
             let Some((bytes, dtype, sizes)) = self.numbers(column)? else {
                 let array = column.clone();
                 return Ok(Box::new(|| Ok(Value::Array(array))));
             };
-            let handover = self.send(bytes, dtype, &sizes)?;
+            let handover = self.send(route, bytes, dtype, &sizes)?;
             Ok(Box::new(|| handover().map(Value::Tensor)))
         };
-        let staged: Vec<_> = batch.columns().iter().map(stage).collect::<Result<_>>()?;
+        let staged: Vec<_> = batch.columns().iter().zip(&self.routes).map(stage).collect::<Result<_>>()?;
         let (schema, rows) = (batch.schema(), batch.num_rows());
         Ok(Box::new(move || {
             let values = staged.into_iter().map(|handover| handover()).collect::<Result<_>>()?;
@@ -157,7 +190,7 @@ mod tests {
         std::fs::write(&path, "a,b,c\n1,2,3\n4,5,6\n7,8,9\n10,11,12\n").unwrap();
         let query = Session::new().table("t", path).sql("SELECT tensor(a .. c) AS features FROM t").unwrap();
         let (sender, arrow_addresses) = mpsc::channel();
-        let spy = Spy(AsTensors::new(tch::Device::Cpu, Transfer::Copy).unwrap(), sender);
+        let spy = Spy(AsTensors::new(&[tch::Device::Cpu], Transfer::Copy).unwrap(), sender);
         let mut loader = query.loader().batch_size(2).build_with(spy).unwrap();
         let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
 

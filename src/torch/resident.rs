@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use tch::{TchError, Tensor};
 
 use super::batch::{Batch, Value};
-use super::{AsTensors, shim};
+use super::{AsTensors, Route, shim};
 use crate::error::{Error, ErrorKind, Result};
 use crate::loader::{Fetch, Handover, Table};
 use crate::run::Meters;
@@ -39,7 +39,7 @@ impl Resident {
         };
         let column = |at: usize| {
             let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(at)).collect();
-            match whole_tensor(&delivery, &parts, table.rows())? {
+            match whole_tensor(&delivery, &parts, table.rows(), delivery.routes[at].device())? {
                 Some(tensor) => Ok(Value::Tensor(tensor)),
                 // `concat` hands back a lone part itself, which may be the mapped file.
                 None => Ok(Value::Array(concat(
@@ -57,7 +57,12 @@ impl Resident {
 }
 
 /// `None` for a column that is not numbers.
-fn whole_tensor(delivery: &AsTensors, parts: &[&ArrayRef], rows: u64) -> Result<Option<Tensor>> {
+fn whole_tensor(
+    delivery: &AsTensors,
+    parts: &[&ArrayRef],
+    rows: u64,
+    device: tch::Device,
+) -> Result<Option<Tensor>> {
     let (mut whole, mut filled): (Option<Tensor>, i64) = (None, 0);
     for part in parts {
         let Some((bytes, dtype, sizes)) = delivery.numbers(part)? else {
@@ -68,7 +73,7 @@ fn whole_tensor(delivery: &AsTensors, parts: &[&ArrayRef], rows: u64) -> Result<
         let whole = match &mut whole {
             Some(whole) => whole,
             None => whole.insert(
-                Tensor::f_empty([&[rows as i64], &sizes[1..]].concat(), (part.kind(), delivery.device))
+                Tensor::f_empty([&[rows as i64], &sizes[1..]].concat(), (part.kind(), device))
                     .map_err(failed)?,
             ),
         };
@@ -80,23 +85,31 @@ fn whole_tensor(delivery: &AsTensors, parts: &[&ArrayRef], rows: u64) -> Result<
 
 impl Fetch<Batch> for Resident {
     fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<Batch>> {
-        let mut block = self.delivery.pool.block::<u64>(rows.len())?;
-        block.copy_from_slice(rows);
-        let indices = meters.transfer.time(|| {
-            self.delivery.send(block.freeze(rows.len()).into_inner(), Dtype::Int64, &[rows.len() as i64])
-        })?;
+        let send = |route: &Route| {
+            let mut block = self.delivery.pool.block::<u64>(rows.len())?;
+            block.copy_from_slice(rows);
+            self.delivery.send(
+                route,
+                block.freeze(rows.len()).into_inner(),
+                Dtype::Int64,
+                &[rows.len() as i64],
+            )
+        };
+        let indices: Vec<_> =
+            meters.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
         let (columns, schema, meters) = (self.columns.clone(), self.schema.clone(), meters.clone());
         let host_indices = UInt64Array::from(rows.to_vec());
         // On the consumer's thread, so that it is queued on the consumer's stream.
         Ok(Box::new(move || {
-            let indices = indices()?;
-            let select = |column: &Value| match column {
+            let select = |(column, indices): (&Value, Handover<Tensor>)| match column {
                 Value::Tensor(tensor) => {
-                    tensor.f_index_select(0, &indices).map(Value::Tensor).map_err(failed)
+                    tensor.f_index_select(0, &indices()?).map(Value::Tensor).map_err(failed)
                 }
                 Value::Array(array) => Ok(Value::Array(take(array, &host_indices, None)?)),
             };
-            let values = meters.gather.time(|| columns.lock().iter().map(select).collect::<Result<_>>())?;
+            let values = meters
+                .gather
+                .time(|| columns.lock().iter().zip(indices).map(select).collect::<Result<_>>())?;
             Ok(Batch { schema, rows: host_indices.len(), values })
         }))
     }

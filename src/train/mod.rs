@@ -1,96 +1,166 @@
 //! A small reference training loop. It shows the library in use, and that its tensors are right.
 
+mod checkpoint;
+mod events;
 mod model;
+mod optimizer;
+mod predict;
 mod task;
 
-use std::fmt;
+use std::collections::BTreeMap;
 
-use colfeed::{Batch, Column, Loader, Query};
-use tch::nn::{self, Module, OptimizerConfig};
-use tch::{Device, Kind};
+use colfeed::arrow::array::AsArray;
+use colfeed::arrow::datatypes::Int64Type;
+use colfeed::{Batch, Column, Dtype, Loader, Query};
+use serde::{Deserialize, Serialize};
+use tch::nn::{self, ModuleT};
+use tch::{Device, Tensor};
 
-pub use model::Model;
-use task::Task;
-pub use task::TaskChoice;
+pub use checkpoint::{Checkpoint, Record, Source};
+pub use events::EventFile;
+pub use model::{Architecture, Model};
+pub use optimizer::Method;
+use optimizer::Optimizer;
+pub use predict::Predictor;
+pub use task::{Task, TaskChoice};
 
 use crate::cli::Outcome;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Optimizer {
-    Adam,
-    Sgd,
-}
-
+/// The choices that decide a run's weights, beside the loader's order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recipe {
     pub model: Model,
     pub task: TaskChoice,
-    pub optimizer: Optimizer,
-    pub learning_rate: f64,
+    pub optimizer: Method,
+    pub lr: f64,
+    pub dropout: f64,
+    pub conv_dropout: f64,
+    pub batch_size: usize,
+    pub drop_last: bool,
     pub seed: u64,
-    pub device: Device,
+}
+
+/// Means over the rows of an epoch.
+#[derive(Clone, Copy, Default)]
+pub struct Scores {
+    pub rows: usize,
+    pub loss: f64,
+    pub accuracy: Option<f64>,
+}
+
+impl Scores {
+    fn add(&mut self, rows: usize, loss: f64, accuracy: Option<f64>) {
+        self.rows += rows;
+        let share = rows as f64 / self.rows as f64;
+        self.loss += (loss - self.loss) * share;
+        self.accuracy = accuracy.map(|new| self.accuracy.map_or(new, |old| old + (new - old) * share));
+    }
 }
 
 pub struct Trainer {
-    model: Model,
-    inputs: usize,
-    task: Task,
-    network: nn::Sequential,
-    optimizer: nn::Optimizer,
-    steps: u64,
+    pub architecture: Architecture,
+    pub task: Task,
+    pub steps: u64,
+    seed: u64,
+    /// The source of each element of the features and of the label.
+    sources: [(&'static str, Vec<String>); 2],
+    weights: nn::VarStore,
+    network: nn::SequentialT,
+    optimizer: Optimizer,
 }
 
 impl Trainer {
-    pub fn new(query: &Query, recipe: &Recipe) -> Outcome<Self> {
+    pub fn new(query: &Query, recipe: &Recipe, device: Device) -> Outcome<Self> {
         let (features, label) = features_and_label(query)?;
-        let task = Task::choose(recipe.task, query, &label, recipe.device)?;
-        let inputs = features.shape.iter().product();
-        tch::manual_seed(recipe.seed as i64);
-        let weights = nn::VarStore::new(recipe.device);
-        let network = recipe.model.build(&weights.root(), inputs as i64, task.outputs());
-        let optimizer = match recipe.optimizer {
-            Optimizer::Adam => nn::Adam::default().build(&weights, recipe.learning_rate)?,
-            Optimizer::Sgd => nn::Sgd::default().build(&weights, recipe.learning_rate)?,
+        let task = Task::choose(recipe.task, query, &label)?;
+        let architecture = Architecture {
+            model: recipe.model,
+            shape: features.shape.iter().map(|side| *side as i64).collect(),
+            ids: if recipe.model == Model::Ngram { id_count(query, &features)? } else { 0 },
+            outputs: task.outputs() as i64,
+            dropout: recipe.dropout,
+            conv_dropout: recipe.conv_dropout,
         };
-        Ok(Self { model: recipe.model, inputs, task, network, optimizer, steps: 0 })
+        tch::manual_seed(recipe.seed as i64);
+        let weights = nn::VarStore::new(device);
+        let network = architecture.build(&weights.root())?;
+        let optimizer = Optimizer::new(recipe.optimizer, recipe.lr, weights.variables());
+        let sources = [("features", features.sources), ("label", label.sources)];
+        Ok(Self { architecture, task, steps: 0, seed: recipe.seed, sources, weights, network, optimizer })
     }
 
-    /// Returns the mean loss over the epoch's rows.
-    pub fn train_epoch(&mut self, loader: &mut Loader<Batch>) -> Outcome<f64> {
-        let (mut total, mut rows) = (0.0, 0);
+    /// The weights by name. They share their memory with the network.
+    pub fn weights(&self) -> BTreeMap<String, Tensor> {
+        self.weights.variables().into_iter().collect()
+    }
+
+    /// The weights and the optimizer's tensors.
+    pub fn state(&self) -> BTreeMap<String, Tensor> {
+        self.weights().into_iter().chain(self.optimizer.state()).collect()
+    }
+
+    /// `report` is called after each batch.
+    pub fn train_epoch(
+        &mut self,
+        epoch: u64,
+        loader: &mut Loader<Batch>,
+        mut report: impl FnMut(&Batch, Scores, &Loader<Batch>),
+    ) -> Outcome<Scores> {
+        // The generator's state cannot be saved, so dropout starts afresh in each epoch.
+        tch::manual_seed(xxhash_rust::xxh3::xxh3_64_with_seed(&epoch.to_le_bytes(), self.seed) as i64);
+        let mut scores = Scores::default();
         for batch in loader.epoch() {
             let batch = batch?;
-            total += self.step(&batch)? * batch.rows() as f64;
-            rows += batch.rows();
+            self.steps += 1;
+            let (outputs, target) = self.forward(&batch, true)?;
+            let loss = self.task.loss(&outputs, &target)?;
+            scores.add(batch.rows(), self.finite(&loss, &batch, "at")?, None);
+            self.optimizer.step(&loss, self.steps)?;
+            report(&batch, scores, loader);
         }
-        if rows == 0 {
-            return Err("there are no rows to train on".into());
-        }
-        Ok(total / rows as f64)
+        if scores.rows == 0 { Err("there are no rows to train on".into()) } else { Ok(scores) }
     }
 
-    fn step(&mut self, batch: &Batch) -> Outcome<f64> {
-        self.steps += 1;
-        let features = batch["features"].f_to_kind(Kind::Float)?.f_view([batch.rows() as i64, -1])?;
-        let loss = self.task.loss(&self.network.forward(&features), &batch["label"])?;
+    /// `None` if there are no rows.
+    pub fn evaluate(&self, loader: &mut Loader<Batch>) -> Outcome<Option<Scores>> {
+        let _no_gradients = tch::no_grad_guard();
+        let mut scores = Scores::default();
+        for batch in loader.epoch() {
+            let batch = batch?;
+            let (outputs, target) = self.forward(&batch, false)?;
+            let loss = self.finite(&self.task.loss(&outputs, &target)?, &batch, "on 'valid' after")?;
+            scores.add(batch.rows(), loss, self.task.accuracy(&outputs, &target));
+        }
+        Ok((scores.rows > 0).then_some(scores))
+    }
+
+    fn forward(&self, batch: &Batch, training: bool) -> Outcome<(Tensor, Tensor)> {
+        let device = self.weights.device();
+        let features = batch["features"].f_to_device(device)?.f_to_kind(self.architecture.input_kind())?;
+        Ok((
+            self.network.forward_t(&features, training),
+            self.task.target(&batch["label"].f_to_device(device)?)?,
+        ))
+    }
+
+    fn finite(&self, loss: &Tensor, batch: &Batch, when: &str) -> Outcome<f64> {
         let value = loss.f_double_value(&[])?;
-        if !value.is_finite() {
-            let has_gap = |name: &str| batch[name].isfinite().all().int64_value(&[]) == 0;
-            let cause = match ["features", "label"].into_iter().find(|name| has_gap(name)) {
-                Some(name) => format!(
-                    "{name} holds NaN or infinity. Drop such rows with WHERE, or use tensor(..., fill => 0)"
-                ),
-                None => "training diverged. Scale the features, or lower --lr".to_owned(),
-            };
-            return Err(format!("the loss is {value} at step {}: {cause}", self.steps).into());
+        if value.is_finite() {
+            return Ok(value);
         }
-        self.optimizer.backward_step(&loss);
-        Ok(value)
-    }
-}
-
-impl fmt::Display for Trainer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} with {} inputs for {}", self.model, self.inputs, self.task)
+        let culprit = |(name, sources): &(&str, Vec<String>)| {
+            let bad = batch[name].view([batch.rows() as i64, -1]).isfinite().logical_not().nonzero();
+            let source = &sources[(bad.size()[0] > 0).then(|| bad.int64_value(&[0, 1]))? as usize];
+            Some(format!(
+                "{source} in {name} is NaN or infinite. Drop such rows with WHERE, or use impute() or tensor(..., fill => 0)"
+            ))
+        };
+        let cause = self
+            .sources
+            .iter()
+            .find_map(culprit)
+            .unwrap_or_else(|| "training diverged. Use standardize(), or lower --lr".to_owned());
+        Err(format!("the loss is {value} {when} step {}: {cause}", self.steps).into())
     }
 }
 
@@ -98,18 +168,46 @@ fn features_and_label(query: &Query) -> Outcome<(Column, Column)> {
     let columns = query.loader().build_arrow()?.schema();
     let named = |name: &str| match columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)) {
         Some(column) if column.dtype.is_some() => Ok(column.clone()),
-        Some(_) => Err(format!("{name} must be numeric. Turn text into numbers in the query")),
+        Some(_) => Err(format!("{name} must be numeric. Turn text into ids with vocab()")),
         None => Err(format!(
             "train needs a column named {name}, as in SELECT tensor(a .. z) AS features, y AS label"
         )),
     };
     let (features, label) = (named("features")?, named("label")?);
-    match columns.iter().find(|column| !column.shape.is_empty() && **column != features && **column != label)
+    match columns
+        .iter()
+        .find(|column| !column.shape.is_empty() && column.name != features.name && column.name != label.name)
     {
         Some(unused) => {
             Err(format!("train would not use the tensor {}. Put it in features, or remove it", unused.name)
                 .into())
         }
         None => Ok((features, label)),
+    }
+}
+
+/// One more than the largest id: from the vocabularies, or else from the data.
+fn id_count(query: &Query, features: &Column) -> Outcome<i64> {
+    const MOST_IDS: i64 = 10_000_000;
+    if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
+        return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());
+    }
+    let covered: usize = features.vocabularies.iter().map(|ids| ids.elements.len()).sum();
+    let (least, most) = if covered == features.sources.len() {
+        (0, features.vocabularies.iter().map(|ids| ids.size as i64 - 1).max().unwrap_or(0))
+    } else {
+        let ids = "SELECT unnest(tensor(features, dtype => 'int64')) AS id FROM result";
+        let bounds = query
+            .sql(&format!("SELECT coalesce(min(id), 0), coalesce(max(id), 0) FROM ({ids})"))?
+            .collect()?;
+        let bound = |at: usize| bounds[0].column(at).as_primitive::<Int64Type>().value(0);
+        (bound(0), bound(1))
+    };
+    match least >= 0 && most < MOST_IDS {
+        true => Ok(most + 1),
+        false => Err(format!(
+            "ngram needs ids from 0 to below {MOST_IDS}, and these go from {least} to {most}. Use vocab()"
+        )
+        .into()),
     }
 }

@@ -2,45 +2,125 @@
 
 use std::fmt;
 
-use tch::Tensor;
-use tch::nn::{self, Path, Sequential};
+use serde::{Deserialize, Serialize};
+use tch::nn::{self, Path, SequentialT};
+use tch::{Kind, Tensor};
+
+use crate::cli::Outcome;
 
 const HIDDEN_UNITS: i64 = 128;
+const EMBEDDING_SIZE: i64 = 32;
+const CONVOLUTION_CHANNELS: [i64; 2] = [20, 50];
+const KERNEL_SIDE: i64 = 5;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Model {
     /// One linear layer
     Linear,
-    /// One hidden layer of 128 units, with ReLU
+    /// One hidden layer of 128 units
     Mlp,
+    /// Two 5 x 5 convolution and pooling stages of 20 and 50 channels, then the hidden layer
+    Cnn,
+    /// An embedding of 32 for each id, then the hidden layer
+    Ngram,
 }
 
-impl Model {
-    pub fn build(self, weights: &Path, inputs: i64, outputs: i64) -> Sequential {
-        // PyTorch's own initialisation. tch's default is about 2.4 times as wide.
-        let linear = |name: &str, inputs: i64, outputs| {
-            let bound = 1.0 / (inputs as f64).sqrt();
-            let config = nn::LinearConfig {
-                ws_init: nn::Init::Uniform { lo: -bound, up: bound },
+/// All that it takes to build a network again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Architecture {
+    pub model: Model,
+    /// Of one row of features.
+    pub shape: Vec<i64>,
+    /// For `Ngram`: one more than the largest id.
+    pub ids: i64,
+    pub outputs: i64,
+    pub dropout: f64,
+    pub conv_dropout: f64,
+}
+
+/// PyTorch's own initialisation. tch's default is about 2.4 times as wide.
+fn initial(inputs: i64) -> nn::Init {
+    let bound = 1.0 / (inputs as f64).sqrt();
+    nn::Init::Uniform { lo: -bound, up: bound }
+}
+
+fn linear(path: Path, inputs: i64, outputs: i64) -> nn::Linear {
+    nn::linear(path, inputs, outputs, nn::LinearConfig { ws_init: initial(inputs), ..Default::default() })
+}
+
+impl Architecture {
+    /// The kind of tensor that the network takes.
+    pub fn input_kind(&self) -> Kind {
+        if self.model == Model::Ngram { Kind::Int64 } else { Kind::Float }
+    }
+
+    pub fn build(&self, weights: &Path) -> Outcome<SequentialT> {
+        let inputs: i64 = self.shape.iter().product();
+        let flat = || nn::seq_t().add_fn(move |rows| rows.view([-1, inputs]));
+        let (body, width) = match self.model {
+            Model::Linear => return Ok(flat().add(linear(weights / "output", inputs, self.outputs))),
+            Model::Mlp => (flat(), inputs),
+            Model::Cnn => self.convolutions(weights)?,
+            Model::Ngram => {
+                let config = nn::EmbeddingConfig {
+                    ws_init: nn::Init::Randn { mean: 0.0, stdev: 0.1 },
+                    ..Default::default()
+                };
+                (
+                    flat().add(nn::embedding(weights / "embedding", self.ids, EMBEDDING_SIZE, config)),
+                    inputs * EMBEDDING_SIZE,
+                )
+            }
+        };
+        let dropout = self.dropout;
+        Ok(body
+            .add_fn(Tensor::flat_view)
+            .add(linear(weights / "hidden", width, HIDDEN_UNITS))
+            .add_fn_t(move |units, training| units.relu().dropout(dropout, training))
+            .add(linear(weights / "output", HIDDEN_UNITS, self.outputs)))
+    }
+
+    /// Also returns how many values come out for each row.
+    fn convolutions(&self, weights: &Path) -> Outcome<(SequentialT, i64)> {
+        let (mut channels, mut sides) = match self.shape[..] {
+            [height, width] => (1, [height, width]),
+            [channels, height, width] => (channels, [height, width]),
+            _ => return Err(format!(
+                "cnn needs features of shape [h, w] or [c, h, w], not {:?}. Use tensor(..., shape => [h, w])",
+                self.shape
+            )
+            .into()),
+        };
+        let mut network = nn::seq_t().add_fn(move |rows| rows.view([-1, channels, sides[0], sides[1]]));
+        for (stage, outputs) in (1..).zip(CONVOLUTION_CHANNELS) {
+            // A small picture is padded, so that something is left of it.
+            let padding = if sides.iter().any(|side| *side <= KERNEL_SIDE) { KERNEL_SIDE / 2 } else { 0 };
+            let config = nn::ConvConfig {
+                padding,
+                ws_init: initial(channels * KERNEL_SIDE * KERNEL_SIDE),
                 ..Default::default()
             };
-            nn::linear(weights / name, inputs, outputs, config)
-        };
-        match self {
-            Self::Linear => nn::seq().add(linear("output", inputs, outputs)),
-            Self::Mlp => (nn::seq())
-                .add(linear("hidden", inputs, HIDDEN_UNITS))
-                .add_fn(Tensor::relu)
-                .add(linear("output", HIDDEN_UNITS, outputs)),
+            let dropout = self.conv_dropout;
+            network = network
+                .add(nn::conv2d(weights / format!("conv{stage}"), channels, outputs, KERNEL_SIDE, config))
+                .add_fn_t(move |maps, training| {
+                    maps.max_pool2d(2, 2, 0, 1, true).relu().feature_dropout(dropout, training)
+                });
+            (channels, sides) = (outputs, sides.map(|side| (side + 2 * padding - KERNEL_SIDE + 2) / 2));
         }
+        Ok((network, channels * sides[0] * sides[1]))
     }
 }
 
-impl fmt::Display for Model {
+impl fmt::Display for Architecture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Linear => "a linear model",
-            Self::Mlp => "an MLP",
-        })
+        let name = match self.model {
+            Model::Linear => "a linear model",
+            Model::Mlp => "an MLP",
+            Model::Cnn => "a CNN",
+            Model::Ngram => "an n-gram model",
+        };
+        write!(f, "{name} on features {:?}", self.shape)
     }
 }

@@ -2,103 +2,180 @@
 
 use std::fmt;
 
-use colfeed::arrow::array::AsArray;
-use colfeed::arrow::datatypes::Int64Type;
+use colfeed::arrow::array::{Array, ArrayRef, AsArray};
+use colfeed::arrow::compute::cast;
+use colfeed::arrow::datatypes::{DataType, Float64Type, Int64Type};
 use colfeed::{Column, Dtype, Query};
-use tch::{Device, Kind, Reduction, TchError, Tensor};
+use serde::{Deserialize, Serialize};
+use tch::{Kind, Reduction, TchError, Tensor};
 
 use crate::cli::Outcome;
 
 /// `auto` takes an integer label with more values than this for a quantity.
 const MOST_CLASSES_BY_DEFAULT: usize = 1000;
-const MOST_CLASSES: usize = 100_000;
+const MOST_CLASSES: usize = 1_000_000;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum TaskChoice {
-    /// Classification for an integer label of at most 1,000 classes, and otherwise regression
+    /// Classification for ids, one-hot rows or an integer of at most 1,000 values, multilabel for
+    /// other rows of 0 and 1, and otherwise regression
     Auto,
     /// Mean squared error
     Regression,
-    /// Cross-entropy
+    /// Cross-entropy, on an integer or a one-hot row
     Classification,
+    /// Binary cross-entropy, on each element
+    Multilabel,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Task {
     Regression {
-        outputs: i64,
+        outputs: usize,
     },
-    /// The label's values in order. A value's position is its class.
+    /// Each class has an integer in `values`, which are in order, and a name.
     Classification {
-        classes: Tensor,
+        values: Vec<i64>,
+        names: Vec<String>,
+    },
+    Multilabel {
+        names: Vec<String>,
     },
 }
 
 impl Task {
-    pub fn choose(choice: TaskChoice, query: &Query, label: &Column, device: Device) -> Outcome<Self> {
-        let regression = Self::Regression { outputs: label.shape.iter().product::<usize>() as i64 };
-        let classes = match choice {
-            TaskChoice::Regression => return Ok(regression),
-            TaskChoice::Auto => classes(query, label, MOST_CLASSES_BY_DEFAULT)?,
-            TaskChoice::Classification => Some(classes(query, label, MOST_CLASSES)?.ok_or_else(|| {
-                format!(
-                    "classification needs a label that is one integer, with at most {MOST_CLASSES} values"
-                )
+    pub fn choose(choice: TaskChoice, query: &Query, label: &Column) -> Outcome<Self> {
+        let width = label.sources.len();
+        // One-hot elements are named `source=class`.
+        let class = |source: &String| source.split_once('=').map_or(&**source, |(_, class)| class).to_owned();
+        let by_position =
+            |names: Vec<String>| Self::Classification { values: (0..names.len() as i64).collect(), names };
+        let element_names = || label.sources.iter().map(class).collect();
+        let task = match (choice, &label.vocabularies[..]) {
+            (TaskChoice::Regression, _) => None,
+            (TaskChoice::Multilabel, _) => Some(Self::Multilabel { names: element_names() }),
+            (TaskChoice::Classification, _) if width > 1 => Some(by_position(element_names())),
+            (_, _) if width > 1 => match hot_elements(query)? {
+                Some(true) => Some(by_position(element_names())),
+                Some(false) => Some(Self::Multilabel { names: element_names() }),
+                None => None,
+            },
+            (_, [ids]) if !ids.values.is_empty() => {
+                Some(by_position((0..ids.size).map(|id| ids.values.get(id).map_or("<unseen>", String::as_str).to_owned()).collect()))
+            }
+            (TaskChoice::Auto, _) => integer_classes(query, label, MOST_CLASSES_BY_DEFAULT)?,
+            (TaskChoice::Classification, _) => Some(integer_classes(query, label, MOST_CLASSES)?.ok_or_else(|| {
+                format!("classification needs a one-hot label, or an integer with at most {MOST_CLASSES} values. Use CAST or vocab()")
             })?),
         };
-        Ok(classes.map_or(regression, |classes| Self::Classification {
-            classes: Tensor::from_slice(&classes).to(device),
-        }))
+        Ok(task.unwrap_or(Self::Regression { outputs: width }))
     }
 
-    pub fn outputs(&self) -> i64 {
+    pub fn outputs(&self) -> usize {
         match self {
             Self::Regression { outputs } => *outputs,
-            Self::Classification { classes } => classes.size()[0].max(1),
+            Self::Classification { names, .. } | Self::Multilabel { names } => names.len().max(1),
         }
     }
 
-    pub fn loss(&self, outputs: &Tensor, label: &Tensor) -> Result<Tensor, TchError> {
+    /// The label in the form that `loss` and `correct` take.
+    pub fn target(&self, label: &Tensor) -> Result<Tensor, TchError> {
+        let rows = label.f_view([label.size()[0], -1])?;
         match self {
-            Self::Regression { .. } => {
-                outputs.f_mse_loss(&label.f_to_kind(Kind::Float)?.f_view_as(outputs)?, Reduction::Mean)
+            Self::Classification { values, .. } if rows.size()[1] == 1 => {
+                let ids = rows.f_view([-1])?.f_to_kind(Kind::Int64)?;
+                match values.first() == Some(&0) && values.last() == Some(&(values.len() as i64 - 1)) {
+                    true => Ok(ids),
+                    false => {
+                        ids.f_bucketize(&Tensor::from_slice(values).f_to_device(ids.device())?, false, false)
+                    }
+                }
             }
-            Self::Classification { classes } => {
-                let class = label.f_to_kind(Kind::Int64)?.f_view([-1])?.f_bucketize(classes, false, false)?;
-                outputs.f_cross_entropy_loss::<Tensor>(&class, None, Reduction::Mean, -100, 0.0)
+            _ => rows.f_to_kind(Kind::Float),
+        }
+    }
+
+    pub fn loss(&self, outputs: &Tensor, target: &Tensor) -> Result<Tensor, TchError> {
+        match self {
+            Self::Regression { .. } => outputs.f_mse_loss(target, Reduction::Mean),
+            Self::Classification { .. } => {
+                outputs.f_cross_entropy_loss::<Tensor>(target, None, Reduction::Mean, -100, 0.0)
+            }
+            Self::Multilabel { .. } => {
+                outputs.f_binary_cross_entropy_with_logits::<Tensor>(target, None, None, Reduction::Mean)
             }
         }
+    }
+
+    /// The share of rows, or for multilabel of elements, that are right.
+    pub fn accuracy(&self, outputs: &Tensor, target: &Tensor) -> Option<f64> {
+        let right = match self {
+            Self::Regression { .. } => return None,
+            Self::Classification { .. } if target.dim() == 1 => outputs.argmax(1, false).eq_tensor(target),
+            Self::Classification { .. } => outputs.argmax(1, false).eq_tensor(&target.argmax(1, false)),
+            Self::Multilabel { .. } => outputs.gt(0).eq_tensor(&target.gt(0.5)),
+        };
+        Some(right.mean(Kind::Double).double_value(&[]))
     }
 }
 
-/// The label's values in order, if it is one integer and has at most `most` of them.
-fn classes(query: &Query, label: &Column, most: usize) -> Outcome<Option<Vec<i64>>> {
-    let is_integer = |label: &Column| {
-        matches!(label.dtype, Some(Dtype::Bool | Dtype::UInt8 | Dtype::Int32 | Dtype::Int64))
-    };
-    if !is_integer(label) || label.shape.iter().product::<usize>() != 1 {
+/// If the label is all 0 and 1: whether each row has exactly one 1.
+fn hot_elements(query: &Query) -> Outcome<Option<bool>> {
+    let mut one_hot = true;
+    for batch in query
+        .sql("SELECT label FROM result WHERE label IS NOT NULL")?
+        .loader()
+        .batch_size(4096)
+        .build_arrow()?
+        .epoch()
+    {
+        let batch = batch?;
+        let rows = batch.column(0).as_fixed_size_list();
+        let elements = cast(rows.values(), &DataType::Float64)?;
+        let elements = elements.as_primitive::<Float64Type>().values();
+        if elements.iter().any(|value| *value != 0.0 && *value != 1.0) {
+            return Ok(None);
+        }
+        one_hot &= elements.chunks(rows.value_length() as usize).all(|row| row.iter().sum::<f64>() == 1.0);
+    }
+    Ok(Some(one_hot))
+}
+
+/// `None` unless the label is an integer with at most `most` values.
+fn integer_classes(query: &Query, label: &Column, most: usize) -> Outcome<Option<Task>> {
+    if !matches!(label.dtype, Some(Dtype::Bool | Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Ok(None);
     }
     let value = if label.shape.is_empty() { "label" } else { "label[1]" };
-    let distinct = format!("SELECT DISTINCT {value} FROM result WHERE label IS NOT NULL LIMIT {}", most + 1);
-    let mut classes = Vec::new();
-    for batch in query.sql(&distinct)?.collect()? {
-        // A late decimal shows that the label is no integer after all.
-        if batch.column(0).data_type().is_floating() {
-            return Ok(None);
-        }
-        let values =
-            colfeed::arrow::compute::cast(batch.column(0), &colfeed::arrow::datatypes::DataType::Int64)?;
-        classes.extend(values.as_primitive::<Int64Type>().values());
+    let distinct = query
+        .sql(&format!("SELECT DISTINCT {value} FROM result WHERE label IS NOT NULL LIMIT {}", most + 1))?
+        .collect()?;
+    let columns: Vec<&ArrayRef> = distinct.iter().map(|batch| batch.column(0)).collect();
+    // A late decimal shows that the label is no integer after all.
+    if columns.iter().any(|column| column.data_type().is_floating())
+        || columns.iter().map(|column| column.len()).sum::<usize>() > most
+    {
+        return Ok(None);
     }
-    classes.sort_unstable();
-    Ok((classes.len() <= most).then_some(classes))
+    let mut values: Vec<i64> = Vec::new();
+    for column in columns {
+        values.extend(cast(column, &DataType::Int64)?.as_primitive::<Int64Type>().values());
+    }
+    values.sort_unstable();
+    let name = |value: &i64| {
+        if label.dtype == Some(Dtype::Bool) { (*value == 1).to_string() } else { value.to_string() }
+    };
+    Ok(Some(Task::Classification { names: values.iter().map(name).collect(), values }))
 }
 
 impl fmt::Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Regression { .. } => f.write_str("regression"),
-            Self::Classification { .. } => write!(f, "classification into {} classes", self.outputs()),
+            Self::Classification { names, .. } => write!(f, "classification into {} classes", names.len()),
+            Self::Multilabel { names } => write!(f, "multilabel classification with {} labels", names.len()),
         }
     }
 }

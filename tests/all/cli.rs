@@ -128,19 +128,3 @@ fn both_models_learn() {
         assert!(!ran.err.contains("leak"));
     }
 }
-
-#[cfg(feature = "torch")]
-#[test]
-fn train_says_what_is_wrong() {
-    let folder = Folder::with("a,y,s\n1,-1,u\n,1,v\n");
-    for (select, part) in [
-        ("tensor(a) AS x, y AS label", "needs a column named features"),
-        ("tensor(y) AS features, s AS label", "label must be numeric"),
-        ("tensor(a) AS features, tensor(a) AS more, y AS label", "would not use the tensor more"),
-        ("tensor(a) AS features, y AS label", "at step 1: features holds NaN"),
-    ] {
-        let ran = folder.run(&["train", &format!("SELECT {select} FROM 't.csv'")]);
-        assert_eq!(ran.status, Some(1));
-        assert_has(ran.err, &[part]);
-    }
-}

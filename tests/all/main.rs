@@ -19,3 +19,5 @@ mod streams;
 mod support;
 #[cfg(feature = "torch")]
 mod tensors;
+#[cfg(feature = "torch")]
+mod training;

@@ -25,3 +25,10 @@ fn public_files_read_as_pandas_and_pyarrow_read_them() {
 fn features_match_scikit_learn_and_numpy() {
     compare("compare_features.py");
 }
+
+#[cfg(feature = "torch")]
+#[test]
+#[ignore = "needs the public data sets: see docs/development.md"]
+fn a_run_on_housing_is_read_by_tensorboard_and_safetensors() {
+    compare("compare_training.py");
+}

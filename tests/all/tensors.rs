@@ -126,3 +126,23 @@ fn a_resident_table_gives_the_same_batches() {
         assert!(resident.len() == 8 && resident == read(Transfer::Copy));
     }
 }
+
+#[test]
+fn a_column_can_have_its_own_device() {
+    let folder = Folder::with(counting(3));
+    let builder = folder.loader("SELECT tensor(a) AS x, b FROM t").device(Device::Auto);
+    let batch =
+        builder.clone().column_device("B", Device::Cpu).build().unwrap().epoch().next().unwrap().unwrap();
+    assert_eq!(
+        [batch["x"].device(), batch["b"].device()],
+        [Device::Auto.resolve().unwrap(), colfeed::tch::Device::Cpu]
+    );
+    assert_eq!(
+        builder.clone().column_device("b", Device::Cuda(Some(99))).build().err().unwrap().kind(),
+        ErrorKind::Device
+    );
+    assert_has(
+        builder.column_device("absent", Device::Cpu).build().err().unwrap().to_string(),
+        &["no column absent"],
+    );
+}

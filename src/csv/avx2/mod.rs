@@ -32,12 +32,13 @@ impl Avx2 {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("pclmulqdq")
             && is_x86_feature_detected!("popcnt");
         present.then_some(Self(()))
     }
 
     pub(super) fn run<P: Pass>(self, pass: P) -> P::Output {
-        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+        #[target_feature(enable = "avx2,bmi1,bmi2,pclmulqdq,popcnt")]
         fn with_features<P: Pass>(pass: P, avx2: Avx2) -> P::Output {
             pass.run(avx2)
         }
@@ -110,6 +111,15 @@ impl Simd for Avx2 {
             let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(low, delimiter)) as u32;
             let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(high, delimiter)) as u32;
             (_mm256_movemask_epi8(special) == 0).then_some(u64::from(low) | u64::from(high) << 32)
+        }
+    }
+
+    #[inline(always)]
+    fn prefix_xor(self, bits: u64) -> u64 {
+        // SAFETY: `self` shows that the CPU has carry-less multiplication.
+        unsafe {
+            _mm_cvtsi128_si64(_mm_clmulepi64_si128::<0>(_mm_cvtsi64_si128(bits as i64), _mm_set1_epi8(-1)))
+                as u64
         }
     }
 

@@ -4,6 +4,7 @@ mod learn;
 mod pass;
 mod saved;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::tokenizer::Location;
@@ -28,6 +29,9 @@ pub(crate) struct Fitting {
     calls: Vec<(Site, String, Option<Arc<Learned>>)>,
     sets: Vec<(Site, SavedSet)>,
     csv_widths: Vec<usize>,
+    pub(super) training_only: BTreeSet<(String, String)>,
+    /// Whether the script is to give new rows to score.
+    pub(super) for_prediction: bool,
 }
 
 /// The entry that corresponds to the `earlier + 1`th use of some text. A lone one serves them all.
@@ -36,8 +40,14 @@ fn nth_or_only<T>(mut saved: impl Iterator<Item = T> + Clone, earlier: usize) ->
 }
 
 impl Fitting {
-    pub fn new(given: Option<Fit>) -> Self {
-        Self { given, ..Self::default() }
+    pub fn new(given: Option<Fit>, for_prediction: bool) -> Self {
+        Self { given, for_prediction, ..Self::default() }
+    }
+
+    /// The columns that a scan's table need not have.
+    pub(super) fn may_be_absent(&self, scan: &str) -> impl Iterator<Item = &str> {
+        let saved = self.given.iter().filter(|_| self.for_prediction).flat_map(|fit| &fit.0.training_only);
+        saved.filter(move |(own, _)| own == scan).map(|(_, column)| column.as_str())
     }
 
     /// The number of the call at `site`, whose text with every column spelled out is `call`.
@@ -102,7 +112,12 @@ impl Fitting {
             Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
         };
         let sets = self.sets.iter().map(|(_, set)| set.clone()).collect();
-        Fit::new(self.calls.iter().filter_map(function).collect(), sets, self.csv_widths.clone())
+        Fit::new(
+            self.calls.iter().filter_map(function).collect(),
+            sets,
+            self.csv_widths.clone(),
+            self.training_only.clone(),
+        )
     }
 }
 

@@ -1,5 +1,6 @@
 //! A fit as JSON.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
@@ -21,6 +22,9 @@ pub(super) struct Saved {
     pub functions: Vec<SavedFunction>,
     pub column_sets: Vec<SavedSet>,
     pub csv_widths: Vec<usize>,
+    /// The columns that only labels, splits and weights use, each with its scan.
+    #[serde(default)]
+    pub training_only: BTreeSet<(String, String)>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -52,8 +56,9 @@ impl Fit {
         functions: Vec<SavedFunction>,
         column_sets: Vec<SavedSet>,
         csv_widths: Vec<usize>,
+        training_only: BTreeSet<(String, String)>,
     ) -> Self {
-        Self(Arc::new(Saved { version: FORMAT_VERSION, functions, column_sets, csv_widths }))
+        Self(Arc::new(Saved { version: FORMAT_VERSION, functions, column_sets, csv_widths, training_only }))
     }
 
     /// Every number is written with the digits that it takes to read it back exactly.

@@ -8,6 +8,7 @@ use arrow::datatypes::{DataType, Float64Type};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::{Element as Described, Kernel, call};
+use crate::csv::Kernels;
 use crate::error::{Error, Result};
 use crate::run::Run;
 use crate::sql::fit::Learned;
@@ -106,19 +107,27 @@ impl Scale {
         let values = values.as_primitive::<S::Arrow>().values();
         let mut out = run.pool.block::<T>(values.len())?;
         let width = self.tensor.width();
-        for (out, row) in out.chunks_exact_mut(width).zip(values.chunks_exact(width)) {
-            let elements = out.iter_mut().zip(row.iter().map(|value| value.to_f64()));
-            match &self.step {
-                Step::Scale(center, factor) => {
-                    elements
-                        .zip(center.iter().zip(factor))
-                        .for_each(|((out, value), (center, factor))| *out = round((value - center) * factor));
+        let rows = out.chunks_exact_mut(width).zip(values.chunks_exact(width));
+        Kernels::best().vectorise(
+            #[inline(always)]
+            || {
+                for (out, row) in rows {
+                    let elements = out.iter_mut().zip(row.iter().map(|value| value.to_f64()));
+                    match &self.step {
+                        Step::Scale(center, factor) => {
+                            for ((out, value), (center, factor)) in elements.zip(center.iter().zip(factor)) {
+                                *out = round((value - center) * factor);
+                            }
+                        }
+                        Step::Fill(fill) => {
+                            for ((out, value), fill) in elements.zip(fill) {
+                                *out = round(if value.is_nan() { *fill } else { value });
+                            }
+                        }
+                    }
                 }
-                Step::Fill(fill) => elements.zip(fill).for_each(|((out, value), fill)| {
-                    *out = round(if value.is_nan() { *fill } else { value })
-                }),
-            }
-        }
+            },
+        );
         let out = out.freeze(values.len());
         let nulls = input.logical_nulls();
         Ok(match (self.tensor.shape.is_empty(), &self.step) {

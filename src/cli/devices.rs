@@ -1,0 +1,88 @@
+//! `colfeed devices`.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+use colfeed::{Batch, Device, Loader};
+use tch::{Kind, Tensor};
+
+use super::Outcome;
+
+/// Rows, inputs and outputs of one linear layer.
+const STEPS: [(&str, [i64; 3]); 2] = [("small", [2, 13, 1]), ("large", [512, 1617, 1024])];
+const TIME_FOR_EACH: Duration = Duration::from_millis(300);
+
+pub fn run() -> Outcome {
+    let mut out = io::stdout().lock();
+    let threads = std::thread::available_parallelism()?;
+    writeln!(out, "libtorch {}, with {} threads", env!("COLFEED_LIBTORCH_VERSION"), tch::get_num_threads())?;
+    writeln!(
+        out,
+        "cpu: {}, {threads} threads, features: {}",
+        std::env::consts::ARCH,
+        cpu_features().join(" ")
+    )?;
+    writeln!(out, "  {}", timings(tch::Device::Cpu))?;
+    // This also loads libtorch's CUDA half, so it comes before the count.
+    if let (Err(error), 0) = (Device::Cuda(None).resolve(), tch::Cuda::device_count()) {
+        writeln!(out, "{error}")?;
+    }
+    for gpu in 0..tch::Cuda::device_count() as usize {
+        match Device::Cuda(Some(gpu)).resolve() {
+            Ok(device) => writeln!(out, "cuda:{gpu}\n  {}", timings(device))?,
+            Err(error) => writeln!(out, "{error}")?,
+        }
+    }
+    let sizes =
+        STEPS.map(|(name, [rows, inputs, outputs])| format!("{name} is {rows} rows, {inputs} to {outputs}"));
+    Ok(writeln!(
+        out,
+        "A step copies a batch in, and runs a linear layer forward and back: {}.",
+        sizes.join("; ")
+    )?)
+}
+
+fn cpu_features() -> Vec<&'static str> {
+    #[cfg(target_arch = "x86_64")]
+    let features = [
+        ("avx2", is_x86_feature_detected!("avx2")),
+        ("bmi2", is_x86_feature_detected!("bmi2")),
+        ("fma", is_x86_feature_detected!("fma")),
+        ("avx512f", is_x86_feature_detected!("avx512f")),
+    ];
+    #[cfg(not(target_arch = "x86_64"))]
+    let features = [("none that colfeed uses", true)];
+    features.into_iter().filter(|(_, present)| *present).map(|(name, _)| name).collect()
+}
+
+fn timings(device: tch::Device) -> String {
+    let time = |(name, [rows, inputs, outputs]): (&str, [i64; 3])| {
+        let batch = Tensor::rand([rows, inputs], tch::kind::FLOAT_CPU);
+        let weights = Tensor::rand([inputs, outputs], (Kind::Float, device)).set_requires_grad(true);
+        let step = || {
+            batch.to(device).matmul(&weights).square().mean(None).backward();
+            // Reading a value waits for the device.
+            weights.grad().double_value(&[0, 0])
+        };
+        step();
+        let start = Instant::now();
+        let steps = 1 + std::iter::repeat_with(step).take_while(|_| start.elapsed() < TIME_FOR_EACH).count();
+        format!("{name} step {:.3} ms", start.elapsed().as_secs_f64() * 1e3 / steps as f64)
+    };
+    STEPS.map(time).join(", ")
+}
+
+/// Where each tensor of a batch is.
+pub fn placement(batch: &Batch, loader: &Loader<Batch>) -> String {
+    let describe = |column: colfeed::Column| {
+        let tensor = batch.tensor(&column.name)?;
+        Some(format!(
+            "{} {}{:?} on {}",
+            column.name,
+            column.dtype?,
+            tensor.size(),
+            Device::from(tensor.device())
+        ))
+    };
+    format!("tensors: {}", loader.schema().into_iter().filter_map(describe).collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,123 @@
+//! `colfeed predict`.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use colfeed::arrow::array::RecordBatch;
+use colfeed::{Device, Fit, Query, Session};
+
+use super::args::SessionArgs;
+use super::query::{Format, print};
+use super::{Outcome, note};
+use crate::train::{Checkpoint, Predictor};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder that train --out wrote
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    #[command(flatten)]
+    session: SessionArgs,
+    /// A .csv, .jsonl or .parquet file to write, in place of printing
+    #[arg(short, long, value_name = "PATH", conflicts_with = "format")]
+    output: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long, requires = "output")]
+    overwrite: bool,
+    /// How to print the predictions
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// cpu, cuda, cuda:N or auto
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    device: Device,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let checkpoint = Checkpoint::load(&args.folder)?;
+    let predictor = Predictor::new(&checkpoint, args.device.resolve()?)?;
+    let record = &checkpoint.record;
+    let tables = rebound(record.query.tables.clone(), &args.session.table)?;
+    let session =
+        tables.iter().fold(args.session.session()?, |session, (name, path)| session.table(name, path));
+    let query =
+        session.fit(Fit::from_json(&record.fit.to_string())?).sql_for_prediction(&record.query.sql)?;
+    if let Some(path) =
+        args.output.as_deref().filter(|path| query.reads(path) || path.exists() && !args.overwrite)
+    {
+        let why = if query.reads(path) {
+            "is an input. Choose another path"
+        } else {
+            "exists. To replace it, use --overwrite"
+        };
+        return Err(format!("{} {why}", path.display()).into());
+    }
+
+    let scored = loop {
+        match score(&query, &predictor) {
+            Err(error) if error.downcast_ref().is_some_and(colfeed::Error::can_restart) => {}
+            outcome => break outcome?,
+        }
+    };
+    let unscored: usize = scored
+        .iter()
+        .filter_map(|batch| batch.column_by_name("prediction"))
+        .map(|column| column.null_count())
+        .sum();
+    if unscored > 0 {
+        note(format_args!("warning: the prediction is NULL for rows with a missing feature: {unscored}"));
+    }
+    let result = Session::new().batches("scored", scored[0].schema(), scored).sql("SELECT * FROM scored")?;
+    match &args.output {
+        Some(path) => write(&result, path, args.overwrite),
+        None => print(&result, args.format, &mut io::stdout().lock()),
+    }
+}
+
+/// At least one batch.
+fn score(query: &Query, predictor: &Predictor) -> Outcome<Vec<RecordBatch>> {
+    let mut scored: Vec<_> = query.batches().map(|batch| predictor.score(&batch?)).collect::<Outcome<_>>()?;
+    if scored.is_empty() {
+        scored.push(predictor.score(&RecordBatch::new_empty(query.schema()))?);
+    }
+    Ok(scored)
+}
+
+/// The saved tables with new paths. A path in the query goes by itself or by its file's stem, and
+/// a query's only table by any name.
+fn rebound(
+    mut tables: Vec<(String, PathBuf)>,
+    given: &[(String, PathBuf)],
+) -> Outcome<Vec<(String, PathBuf)>> {
+    for (name, path) in given {
+        let is_meant = |saved: &str| {
+            saved.eq_ignore_ascii_case(name)
+                || Path::new(saved).file_prefix().is_some_and(|stem| stem == name.as_str())
+        };
+        let only = (tables.len() == 1 && given.len() == 1).then_some(0);
+        let Some(at) = tables.iter().position(|(saved, _)| is_meant(saved)).or(only) else {
+            let names: Vec<&str> = tables.iter().map(|(name, _)| name.as_str()).collect();
+            return Err(format!("the saved query has no table {name}. It has {}", names.join(", ")).into());
+        };
+        tables[at].1 = path.clone();
+    }
+    Ok(tables)
+}
+
+fn write(result: &Query, path: &Path, overwrite: bool) -> Outcome {
+    let format = match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+        "parquet" => return Ok(result.export(path).overwrite(overwrite).write().map(drop)?),
+        "csv" => Format::Csv,
+        "jsonl" => Format::Jsonl,
+        _ => return Err(format!("{} must end in .csv, .jsonl or .parquet", path.display()).into()),
+    };
+    let failed = |cause: io::Error| format!("{}: {cause}", path.display());
+    let folder = std::path::absolute(path).map_err(failed)?.with_file_name("");
+    let mut partial = tempfile::Builder::new()
+        .prefix(".colfeed-")
+        .make_in(folder, |path| File::create_new(path))
+        .map_err(failed)?;
+    print(result, format, &mut partial)?;
+    partial.as_file().sync_all().map_err(failed)?;
+    Ok(partial.persist(path).map(drop).map_err(|error| failed(error.error))?)
+}

@@ -1,0 +1,75 @@
+//! A table with some more columns that are all NULL. New rows to be scored need not have a label.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, NullArray};
+use arrow::datatypes::DataType;
+
+use super::{Inspection, Origin, Piece, Table};
+use crate::csv::{Caveat, Wanted};
+use crate::error::Result;
+use crate::run::{Job, Jobs, Run};
+
+pub(crate) struct Padded {
+    inner: Arc<dyn Table>,
+    names: Vec<String>,
+}
+
+impl Padded {
+    /// Adds those of `names` that `table` does not have.
+    pub fn with<'a>(table: Arc<dyn Table>, names: impl Iterator<Item = &'a str>) -> Arc<dyn Table> {
+        let absent = names.filter(|name| !table.names().iter().any(|own| own.eq_ignore_ascii_case(name)));
+        let names: Vec<String> = table.names().iter().cloned().chain(absent.map(str::to_owned)).collect();
+        if names.len() == table.names().len() { table } else { Arc::new(Self { inner: table, names }) }
+    }
+
+    fn is_real(&self, column: usize) -> bool {
+        column < self.inner.names().len()
+    }
+}
+
+impl Table for Padded {
+    fn format(&self) -> String {
+        self.inner.format()
+    }
+
+    fn origin(&self) -> Origin<'_> {
+        self.inner.origin()
+    }
+
+    fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    fn data_type(&self, column: usize) -> DataType {
+        if self.is_real(column) { self.inner.data_type(column) } else { DataType::Null }
+    }
+
+    fn can_pack(&self, column: usize) -> bool {
+        self.is_real(column) && self.inner.can_pack(column)
+    }
+
+    fn caveat(&self, column: usize) -> Option<Caveat> {
+        self.is_real(column).then(|| self.inner.caveat(column))?
+    }
+
+    fn read(self: Arc<Self>, mut wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece> {
+        let is_real = |wanted: &Wanted| self.is_real(wanted.columns()[0]);
+        let absent: Arc<[usize]> = (0..wanted.len()).filter(|at| !is_real(&wanted[*at])).collect();
+        wanted.retain(is_real);
+        let pad = move |job: Job<Piece>| -> Job<Piece> {
+            let absent = absent.clone();
+            Box::new(move || {
+                let mut piece = job()?;
+                let nulls: ArrayRef = Arc::new(NullArray::new(piece.lines.len()));
+                absent.iter().for_each(|at| piece.arrays.insert(*at, nulls.clone()));
+                Ok(piece)
+            })
+        };
+        Box::new(self.inner.clone().read(wanted, run).map(move |job| job.map(&pad)))
+    }
+
+    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+        self.inner.clone().inspect(run)
+    }
+}

@@ -1,0 +1,107 @@
+//! Turns a training query into one that scores new rows.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
+use arrow::datatypes::{DataType, UInt64Type};
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident};
+
+use super::Plan;
+use super::functions::{Kernel, call};
+use super::lineage::{Feed, feeds, feeds_of};
+use crate::error::Result;
+use crate::names::is_label;
+use crate::run::Run;
+use crate::scan::{Place, Table};
+
+/// A column of one of the query's scans, by the scan's name and its own.
+type Cell = (String, String);
+
+fn cell(feed: &Feed) -> Cell {
+    (feed.scan.name.clone(), feed.name().to_owned())
+}
+
+fn is_for_training(name: &str) -> bool {
+    is_label(name) || name.eq_ignore_ascii_case("split") || name.eq_ignore_ascii_case("weight")
+}
+
+impl Plan {
+    fn cells_behind(&self, outputs: impl IntoIterator<Item = usize>) -> HashSet<Cell> {
+        outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).map(|feed| cell(&feed)).collect()
+    }
+
+    /// The columns that new rows need not have: those behind a label, split or weight, and no feature.
+    pub(super) fn training_only_columns(&self) -> BTreeSet<Cell> {
+        let fields = self.logical.schema().fields();
+        let for_training =
+            self.cells_behind((0..fields.len()).filter(|at| is_for_training(fields[*at].name())));
+        if for_training.is_empty() {
+            return BTreeSet::new();
+        }
+        let needed = self.cells_behind((0..fields.len()).filter(|at| !is_for_training(fields[*at].name())));
+        for_training.difference(&needed).cloned().collect()
+    }
+
+    /// The plan without what only training needs, and with each row's `_file` and `_line` in front.
+    pub(super) fn for_prediction(&self) -> Result<Self> {
+        let (in_labels, in_features) = (self.cells_behind(self.labels()), self.cells_behind(self.inputs()));
+        let on_label_alone = |condition: &Expr, node: &LogicalPlan| {
+            let feeds = feeds_of(condition, node);
+            let unknown_yet = |feed: &Feed| feed.looks_ahead() || !in_features.contains(&cell(feed));
+            feeds.iter().all(|feed| in_labels.contains(&cell(feed))) && feeds.iter().any(unknown_yet)
+        };
+        let unfiltered = self.logical.clone().transform_down(|node| {
+            let LogicalPlan::Filter(filter) = &node else {
+                return Ok(Transformed::no(node));
+            };
+            let kept = split_conjunction(&filter.predicate)
+                .into_iter()
+                .filter(|condition| !on_label_alone(condition, &node));
+            let predicate = conjunction(kept.cloned()).unwrap_or_else(|| datafusion::logical_expr::lit(true));
+            Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, filter.input.clone())?)))
+        });
+
+        let schema = self.logical.schema();
+        let has = |name: &str| schema.fields().iter().any(|field| field.name() == name);
+        let place = self
+            .inputs()
+            .into_iter()
+            .find_map(|at| self.provenance.get(at)?.as_ref())
+            .map(|origin| &origin.place);
+        let locate = |(name, returns): (&str, DataType)| {
+            let place = place.filter(|_| !has(name))?;
+            let kernel = Locate { table: place.table.clone(), file: name == "_file" };
+            Some(
+                call(format!("{name}<{}>", place.name), returns, kernel, vec![ident(&place.name)])
+                    .alias(name),
+            )
+        };
+        let own = (0..self.schema.fields().len()).filter(|at| !is_for_training(schema.field(*at).name()));
+        let columns = [("_file", DataType::Utf8), ("_line", DataType::Int64)].into_iter().filter_map(locate);
+        let columns = columns.chain(own.map(|at| Expr::from(schema.qualified_field(at)))).collect();
+        Ok(self.with_logical(LogicalPlan::Projection(Projection::try_new(
+            columns,
+            Arc::new(unfiltered.data()?),
+        )?)))
+    }
+}
+
+/// The file or the line of a place.
+struct Locate {
+    table: Arc<dyn Table>,
+    file: bool,
+}
+
+impl Kernel for Locate {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+        let places = args[0].to_array(rows)?;
+        let places = places.as_primitive::<UInt64Type>().iter().map(|place| place.map(Place));
+        Ok(match self.file {
+            true => Arc::new(places.map(|place| Some(place?.file(&*self.table))).collect::<StringArray>()),
+            false => Arc::new(places.map(|place| Some(place?.line() as i64)).collect::<Int64Array>()),
+        })
+    }
+}

@@ -1,0 +1,153 @@
+//! A run after a whole epoch, as one safetensors file. One file can be replaced in one step.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Architecture, Recipe, Task};
+use crate::cli::Outcome;
+
+const FORMAT_VERSION: &str = "1";
+const FILE_NAME: &str = "checkpoint.safetensors";
+/// Before the names of the best epoch's weights. The last epoch's have no prefix.
+const BEST: &str = "best.";
+
+/// The query as it was given.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Source {
+    pub sql: String,
+    /// Each table that it reads, by the name or path that it has there, and where that was.
+    pub tables: Vec<(String, PathBuf)>,
+}
+
+/// All of a checkpoint but its tensors.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub epoch: u64,
+    pub steps: u64,
+    pub best_epoch: u64,
+    pub best_loss: f64,
+    pub recipe: Recipe,
+    pub architecture: Architecture,
+    pub task: Task,
+    pub query: Source,
+    pub fit: Value,
+    pub loader_state: Value,
+}
+
+pub struct Checkpoint {
+    pub record: Record,
+    /// The last epoch's weights, and the optimizer's tensors.
+    pub state: BTreeMap<String, Tensor>,
+    pub best: BTreeMap<String, Tensor>,
+}
+
+impl Checkpoint {
+    pub fn path(folder: &Path) -> PathBuf {
+        folder.join(FILE_NAME)
+    }
+
+    pub fn save(&self, folder: &Path) -> Outcome {
+        let best = self.best.iter().map(|(name, tensor)| (format!("{BEST}{name}"), tensor));
+        let tensors: Vec<_> = (self.state.iter().map(|(name, tensor)| (name.clone(), tensor)).chain(best))
+            .map(|(name, tensor)| (name, tensor.size(), bytes_of(tensor)))
+            .collect();
+        let mut views = Vec::new();
+        for (name, size, bytes) in &tensors {
+            views.push((
+                name,
+                TensorView::new(Dtype::F32, size.iter().map(|side| *side as usize).collect(), bytes)?,
+            ));
+        }
+        let record = serde_json::to_string(&self.record)?;
+        let checksum = checksum(&record, tensors.iter().map(|(_, _, bytes)| &bytes[..]));
+        let metadata = [
+            ("colfeed.format_version", FORMAT_VERSION.to_owned()),
+            ("colfeed.record", record),
+            ("colfeed.checksum", checksum),
+        ];
+        let metadata = HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)));
+        let bytes = safetensors::serialize(views.iter().map(|(name, view)| (*name, view)), &Some(metadata))?;
+
+        let (path, partial) = (Self::path(folder), folder.join(".checkpoint.partial"));
+        let write = || {
+            let mut file = File::create(&partial)?;
+            file.write_all(&bytes)?;
+            file.sync_all()?;
+            std::fs::rename(&partial, &path)
+        };
+        Ok(write().map_err(|cause| format!("{}: {cause}", path.display()))?)
+    }
+
+    pub fn load(folder: &Path) -> Outcome<Self> {
+        let path = Self::path(folder);
+        let bytes = std::fs::read(&path)
+            .map_err(|cause| format!("{}: {cause}. train --out writes it", path.display()))?;
+        Ok(Self::parse(&bytes).map_err(|cause| format!("{} cannot be used: {cause}", path.display()))?)
+    }
+
+    fn parse(bytes: &[u8]) -> Outcome<Self> {
+        let (file, header) = (SafeTensors::deserialize(bytes)?, SafeTensors::read_metadata(bytes)?.1);
+        let entry = |key: &str| {
+            header
+                .metadata()
+                .as_ref()
+                .and_then(|metadata| metadata.get(key))
+                .ok_or("colfeed did not write it")
+        };
+        let (version, record, views) =
+            (entry("colfeed.format_version")?, entry("colfeed.record")?, file.tensors());
+        if version != FORMAT_VERSION {
+            return Err(
+                format!("it has format version {version}, and this colfeed reads {FORMAT_VERSION}").into()
+            );
+        }
+        if *entry("colfeed.checksum")? != checksum(record, views.iter().map(|(_, view)| view.data())) {
+            return Err("it is damaged".into());
+        }
+        let mut checkpoint =
+            Self { record: serde_json::from_str(record)?, state: BTreeMap::new(), best: BTreeMap::new() };
+        for (name, view) in views {
+            let size: Vec<i64> = view.shape().iter().map(|side| *side as i64).collect();
+            let tensor = Tensor::f_from_data_size(view.data(), &size, Kind::Float)?;
+            match name.strip_prefix(BEST) {
+                Some(name) => checkpoint.best.insert(name.to_owned(), tensor),
+                None => checkpoint.state.insert(name, tensor),
+            };
+        }
+        Ok(checkpoint)
+    }
+
+    /// Copies the `saved` tensors into `live` ones of the same names.
+    pub fn restore(
+        saved: &BTreeMap<String, Tensor>,
+        live: impl IntoIterator<Item = (String, Tensor)>,
+    ) -> Outcome {
+        let _no_gradients = tch::no_grad_guard();
+        for (name, mut tensor) in live {
+            let saved = saved.get(&name).filter(|saved| saved.size() == tensor.size());
+            tensor.f_copy_(
+                saved.ok_or_else(|| format!("the checkpoint has no {name} of size {:?}", tensor.size()))?,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn bytes_of(tensor: &Tensor) -> Vec<u8> {
+    let mut bytes = vec![0; tensor.numel() * size_of::<f32>()];
+    tensor.detach().to(Device::Cpu).contiguous().copy_data_u8(&mut bytes, tensor.numel());
+    bytes
+}
+
+/// A sum, so that the order of the tensors does not matter.
+fn checksum<'a>(record: &str, tensors: impl Iterator<Item = &'a [u8]>) -> String {
+    format!("{:016x}", tensors.map(xxh3_64).fold(xxh3_64(record.as_bytes()), u64::wrapping_add))
+}

@@ -1,0 +1,60 @@
+//! TensorBoard's event files: TFRecords of `Event` protocol buffers. Scalars need four of its fields.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+const VARINT: u8 = 0;
+const DOUBLE: u8 = 1;
+const BYTES: u8 = 2;
+const FLOAT: u8 = 5;
+
+pub struct EventFile(File);
+
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+fn varint(value: u64) -> Vec<u8> {
+    match value {
+        0..0x80 => vec![value as u8],
+        _ => [vec![value as u8 | 0x80], varint(value >> 7)].concat(),
+    }
+}
+
+fn field(number: u8, wire_type: u8, content: &[u8]) -> Vec<u8> {
+    let length = if wire_type == BYTES { varint(content.len() as u64) } else { Vec::new() };
+    [&[number << 3 | wire_type], &length[..], content].concat()
+}
+
+fn masked_crc(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+impl EventFile {
+    /// Each run gets a file, and TensorBoard joins those in one folder.
+    pub fn create(folder: &Path) -> io::Result<Self> {
+        let name = format!("events.out.tfevents.{}.colfeed.{}", now() as u64, std::process::id());
+        let mut file = Self(File::create(folder.join(name))?);
+        file.event(&field(3, BYTES, b"brain.Event:2")).map(|()| file)
+    }
+
+    pub fn scalars<'a>(
+        &mut self,
+        step: u64,
+        scalars: impl Iterator<Item = (&'a str, f64)>,
+    ) -> io::Result<()> {
+        let value = |(tag, value): (&str, f64)| {
+            [field(1, BYTES, tag.as_bytes()), field(2, FLOAT, &(value as f32).to_le_bytes())].concat()
+        };
+        let summary: Vec<u8> = scalars.flat_map(|scalar| field(1, BYTES, &value(scalar))).collect();
+        self.event(&[field(2, VARINT, &varint(step)), field(5, BYTES, &summary)].concat())
+    }
+
+    fn event(&mut self, fields: &[u8]) -> io::Result<()> {
+        let event = [&field(1, DOUBLE, &now().to_le_bytes()), fields].concat();
+        let length = (event.len() as u64).to_le_bytes();
+        self.0.write_all(&[&length[..], &masked_crc(&length), &event, &masked_crc(&event)].concat())
+    }
+}

@@ -1,0 +1,144 @@
+//! Scores new rows with a checkpoint's best weights.
+
+use std::sync::Arc;
+
+use colfeed::arrow::array::{
+    Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, Int64Array, RecordBatch, StringArray,
+};
+use colfeed::arrow::buffer::NullBuffer;
+use colfeed::arrow::compute::{cast, is_null, nullif};
+use colfeed::arrow::datatypes::{DataType, Field, Float32Type, Int64Type};
+use tch::nn::{self, ModuleT};
+use tch::{Device, Kind, Tensor};
+
+use super::{Architecture, Checkpoint, Task};
+use crate::cli::Outcome;
+
+/// Bounds the network's working memory.
+const ROWS_AT_ONCE: i64 = 512;
+
+pub struct Predictor {
+    architecture: Architecture,
+    task: Task,
+    device: Device,
+    network: nn::SequentialT,
+}
+
+impl Predictor {
+    pub fn new(checkpoint: &Checkpoint, device: Device) -> Outcome<Self> {
+        let (architecture, task) = (checkpoint.record.architecture.clone(), checkpoint.record.task.clone());
+        let weights = nn::VarStore::new(device);
+        let network = architecture.build(&weights.root())?;
+        Checkpoint::restore(&checkpoint.best, weights.variables())?;
+        Ok(Self { architecture, task, device, network })
+    }
+
+    /// The batch with its features replaced by predictions, which are null where a feature is missing.
+    pub fn score(&self, batch: &RecordBatch) -> Outcome<RecordBatch> {
+        let schema = batch.schema();
+        let names = schema.fields().iter().map(|field| field.name().as_str());
+        let (features, ids): (Vec<_>, Vec<_>) = names
+            .zip(batch.columns().iter().cloned())
+            .partition(|(name, _)| name.eq_ignore_ascii_case("features"));
+        let (inputs, complete) = self.inputs(&features.first().ok_or("the query has no features")?.1)?;
+        let _no_gradients = tch::no_grad_guard();
+        let outputs: Vec<Tensor> = inputs
+            .split(ROWS_AT_ONCE, 0)
+            .iter()
+            .map(|rows| self.network.forward_t(&rows.to(self.device), false))
+            .collect();
+        let outputs = match outputs.is_empty() || batch.num_rows() == 0 {
+            true => Tensor::zeros([0, self.architecture.outputs], tch::kind::FLOAT_CPU),
+            false => Tensor::f_cat(&outputs, 0)?.to(Device::Cpu),
+        };
+        let incomplete = is_null(&Int64Array::new(vec![0; complete.len()].into(), Some(complete)))?;
+        let mut columns = ids;
+        for (name, column) in self.columns(&outputs)? {
+            columns.push((name, nullif(&column, &incomplete)?));
+        }
+        Ok(RecordBatch::try_from_iter_with_nullable(
+            columns.into_iter().map(|(name, column)| (name, column, true)),
+        )?)
+    }
+
+    /// The features as a tensor, and which rows have them all.
+    fn inputs(&self, features: &ArrayRef) -> Outcome<(Tensor, NullBuffer)> {
+        let width = self.architecture.shape.iter().product::<i64>() as usize;
+        let item =
+            if self.architecture.input_kind() == Kind::Int64 { DataType::Int64 } else { DataType::Float32 };
+        let rows = cast(features, &DataType::new_fixed_size_list(item, width as i32, true))?;
+        let elements = rows.as_fixed_size_list().values();
+        let (flat, usable): (Tensor, Box<dyn Fn(usize) -> bool>) =
+            match elements.as_primitive_opt::<Int64Type>() {
+                Some(ids) => {
+                    let known = 0..self.architecture.ids;
+                    (
+                        Tensor::from_slice(ids.values()).clamp(0, known.end - 1),
+                        Box::new(move |at| known.contains(&ids.value(at))),
+                    )
+                }
+                None => {
+                    let floats = elements.as_primitive::<Float32Type>();
+                    (Tensor::from_slice(floats.values()), Box::new(|at| floats.value(at).is_finite()))
+                }
+            };
+        let is_complete = |row: usize| {
+            rows.is_valid(row)
+                && (row * width..(row + 1) * width).all(|at| elements.is_valid(at) && usable(at))
+        };
+        Ok((flat.f_view([rows.len() as i64, width as i64])?, (0..rows.len()).map(is_complete).collect()))
+    }
+
+    fn columns(&self, outputs: &Tensor) -> Outcome<Vec<(&'static str, ArrayRef)>> {
+        Ok(match &self.task {
+            Task::Regression { .. } => vec![("prediction", floats(outputs)?)],
+            Task::Classification { values, names } => {
+                let (probability, class) = outputs.softmax(1, Kind::Float).max_dim(1, true);
+                let classes: Vec<i64> = class.view([-1]).try_into()?;
+                let classes = || classes.iter().map(|class| *class as usize);
+                vec![
+                    (
+                        "prediction",
+                        Arc::new(Int64Array::from_iter_values(classes().map(|class| values[class]))),
+                    ),
+                    ("class", Arc::new(StringArray::from_iter_values(classes().map(|class| &names[class])))),
+                    ("probability", floats(&probability)?),
+                ]
+            }
+            Task::Multilabel { names } => {
+                let chosen: Vec<bool> = outputs.gt(0).view([-1]).try_into()?;
+                let listed = |row: &[bool]| {
+                    names
+                        .iter()
+                        .zip(row)
+                        .filter(|(_, chosen)| **chosen)
+                        .map(|(name, _)| name.as_str())
+                        .collect::<Vec<_>>()
+                        .join(", ")
+                };
+                vec![
+                    ("prediction", floats(&outputs.gt(0).to_kind(Kind::Float))?),
+                    (
+                        "class",
+                        Arc::new(StringArray::from_iter_values(chosen.chunks(names.len()).map(listed))),
+                    ),
+                    ("probability", floats(&outputs.sigmoid())?),
+                ]
+            }
+        })
+    }
+}
+
+/// A `[rows, n]` tensor as a column: plain if n is 1.
+fn floats(rows: &Tensor) -> Outcome<ArrayRef> {
+    let values = Arc::new(Float32Array::from(Vec::<f32>::try_from(rows.reshape([-1]))?));
+    Ok(match rows.size()[1] {
+        1 => values,
+        width => Arc::new(FixedSizeListArray::try_new(
+            Field::new_list_field(DataType::Float32, true).into(),
+            width as i32,
+            values,
+            None,
+        )?),
+    })
+}
