@@ -168,6 +168,9 @@ impl<B: 'static> Epoch<B> {
         if self.ahead.is_empty()
             && let Planned::End(left_out) = self.plan(true)?
         {
+            if let (Some(split), 0, 0) = (&self.shared.settings.split, self.position, left_out) {
+                self.shared.query.warn(&format!("no row has the split '{split}'"));
+            }
             self.shared.progress.lock().finish_epoch(left_out);
             return Ok(None);
         }

@@ -10,15 +10,13 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident};
 
 use super::Plan;
+use super::fit::Cell;
 use super::functions::{Kernel, call};
 use super::lineage::{Feed, feeds, feeds_of};
 use crate::error::Result;
 use crate::names::is_label;
 use crate::run::Run;
 use crate::scan::{Place, Table};
-
-/// A column of one of the query's scans, by the scan's name and its own.
-type Cell = (String, String);
 
 fn cell(feed: &Feed) -> Cell {
     (feed.scan.name.clone(), feed.name().to_owned())
@@ -47,11 +45,27 @@ impl Plan {
 
     /// The plan without what only training needs, and with each row's `_file` and `_line` in front.
     pub(super) fn for_prediction(&self) -> Result<Self> {
-        let (in_labels, in_features) = (self.cells_behind(self.labels()), self.cells_behind(self.inputs()));
-        let on_label_alone = |condition: &Expr, node: &LogicalPlan| {
+        let behind = |outputs: Vec<usize>| {
+            outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).collect::<Vec<_>>()
+        };
+        let (in_labels, in_features) = (behind(self.labels()), behind(self.inputs()));
+        let mut warnings = self.warnings.clone();
+        let mut is_skipped = |condition: &Expr, node: &LogicalPlan| {
             let feeds = feeds_of(condition, node);
-            let unknown_yet = |feed: &Feed| feed.looks_ahead() || !in_features.contains(&cell(feed));
-            feeds.iter().all(|feed| in_labels.contains(&cell(feed))) && feeds.iter().any(unknown_yet)
+            let is_among = |feed: &Feed, others: &[Feed]| others.iter().any(|other| feed.meets(other));
+            let on_label_alone = feeds.iter().all(|feed| is_among(feed, &in_labels))
+                && feeds.iter().any(|feed| !is_among(feed, &in_features));
+            let columns = condition.column_refs();
+            if on_label_alone
+                || !columns.is_empty() && columns.iter().all(|column| is_for_training(&column.name))
+            {
+                return true;
+            }
+            let absent = feeds.iter().find(|feed| feed.scan.table.data_type(feed.column).is_null());
+            warnings.extend(absent.map(|feed| {
+                format!("a filter on {} was skipped, because the input has no such column", feed.name())
+            }));
+            absent.is_some()
         };
         let unfiltered = self.logical.clone().transform_down(|node| {
             let LogicalPlan::Filter(filter) = &node else {
@@ -59,7 +73,7 @@ impl Plan {
             };
             let kept = split_conjunction(&filter.predicate)
                 .into_iter()
-                .filter(|condition| !on_label_alone(condition, &node));
+                .filter(|condition| !is_skipped(condition, &node));
             let predicate = conjunction(kept.cloned()).unwrap_or_else(|| datafusion::logical_expr::lit(true));
             Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, filter.input.clone())?)))
         });
@@ -82,10 +96,12 @@ impl Plan {
         let own = (0..self.schema.fields().len()).filter(|at| !is_for_training(schema.field(*at).name()));
         let columns = [("_file", DataType::Utf8), ("_line", DataType::Int64)].into_iter().filter_map(locate);
         let columns = columns.chain(own.map(|at| Expr::from(schema.qualified_field(at)))).collect();
-        Ok(self.with_logical(LogicalPlan::Projection(Projection::try_new(
+        let mut plan = self.with_logical(LogicalPlan::Projection(Projection::try_new(
             columns,
             Arc::new(unfiltered.data()?),
-        )?)))
+        )?));
+        plan.warnings = warnings;
+        Ok(plan)
     }
 }
 

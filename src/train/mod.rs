@@ -118,7 +118,14 @@ impl Trainer {
             self.optimizer.step(&loss, self.steps)?;
             report(&batch, scores, loader);
         }
-        if scores.rows == 0 { Err("there are no rows to train on".into()) } else { Ok(scores) }
+        match (scores.rows, loader.stats().left_out_rows) {
+            (0, 0) => Err("there are no rows to train on".into()),
+            (0, rows) => Err(format!(
+                "all {rows} rows were left out, since they do not fill a step. Lower --batch-size"
+            )
+            .into()),
+            _ => Ok(scores),
+        }
     }
 
     /// `None` if there are no rows.

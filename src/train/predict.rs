@@ -42,14 +42,10 @@ impl Predictor {
             .partition(|(name, _)| name.eq_ignore_ascii_case("features"));
         let (inputs, complete) = self.inputs(&features.first().ok_or("the query has no features")?.1)?;
         let _no_gradients = tch::no_grad_guard();
-        let outputs: Vec<Tensor> = inputs
-            .split(ROWS_AT_ONCE, 0)
-            .iter()
-            .map(|rows| self.network.forward_t(&rows.to(self.device), false))
-            .collect();
-        let outputs = match outputs.is_empty() || batch.num_rows() == 0 {
-            true => Tensor::zeros([0, self.architecture.outputs], tch::kind::FLOAT_CPU),
-            false => Tensor::f_cat(&outputs, 0)?.to(Device::Cpu),
+        let forward = |rows: &Tensor| self.network.forward_t(&rows.to(self.device), false).to(Device::Cpu);
+        let outputs = match batch.num_rows() {
+            0 => Tensor::zeros([0, self.architecture.outputs], tch::kind::FLOAT_CPU),
+            _ => Tensor::f_cat(&inputs.split(ROWS_AT_ONCE, 0).iter().map(forward).collect::<Vec<_>>(), 0)?,
         };
         let incomplete = is_null(&Int64Array::new(vec![0; complete.len()].into(), Some(complete)))?;
         let mut columns = ids;
@@ -94,7 +90,7 @@ impl Predictor {
             Task::Regression { .. } => vec![("prediction", floats(outputs)?)],
             Task::Classification { values, names } => {
                 let (probability, class) = outputs.softmax(1, Kind::Float).max_dim(1, true);
-                let classes: Vec<i64> = class.view([-1]).try_into()?;
+                let classes: Vec<i64> = class.flatten(0, -1).try_into()?;
                 let classes = || classes.iter().map(|class| *class as usize);
                 vec![
                     (
@@ -106,7 +102,7 @@ impl Predictor {
                 ]
             }
             Task::Multilabel { names } => {
-                let chosen: Vec<bool> = outputs.gt(0).view([-1]).try_into()?;
+                let chosen: Vec<bool> = outputs.gt(0).flatten(0, -1).try_into()?;
                 let listed = |row: &[bool]| {
                     names
                         .iter()
@@ -131,7 +127,7 @@ impl Predictor {
 
 /// A `[rows, n]` tensor as a column: plain if n is 1.
 fn floats(rows: &Tensor) -> Outcome<ArrayRef> {
-    let values = Arc::new(Float32Array::from(Vec::<f32>::try_from(rows.reshape([-1]))?));
+    let values = Arc::new(Float32Array::from(Vec::<f32>::try_from(rows.flatten(0, -1))?));
     Ok(match rows.size()[1] {
         1 => values,
         width => Arc::new(FixedSizeListArray::try_new(

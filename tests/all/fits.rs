@@ -138,5 +138,47 @@ fn the_command_line_saves_and_uses_a_fit() {
     };
     assert_eq!(run("t.csv", ["--save-fit", "fit.json"]).out, "m\n0.0\n1.0\n");
     assert_eq!(run("new.csv", ["--fit", "fit.json"]).out, "m\n0.5\n");
-    assert_has(run("t.csv", ["--save-fit", "t.csv"]).err, &["is not a saved fit"]);
+    folder.write("other.json", "{}");
+    assert_has(run("t.csv", ["--save-fit", "other.json"]).err, &["is not a saved fit"]);
+}
+
+#[test]
+fn text_stays_text_in_a_file_where_it_looks_like_numbers() {
+    let sql = "SELECT vocab(z), hash_bucket(z, 1000) FROM t";
+    let folder = Folder::with("z\n01\n1A\nB\n");
+    let query = folder.sql(sql).unwrap();
+    assert_eq!(with_fit("z\n01\n", sql, &query.fit()).unwrap(), rows(&query.collect().unwrap())[..1]);
+}
+
+#[test]
+fn one_of_two_like_calls_cannot_be_told_from_the_other() {
+    let folder = Folder::with(TABLE);
+    let fit =
+        folder.sql("SELECT minmax(a) FROM t UNION ALL SELECT minmax(a) FROM t WHERE a > 1").unwrap().fit();
+    assert_has(
+        with_fit(TABLE, "SELECT minmax(a) FROM t", &fit).unwrap_err(),
+        &["2 calls", "the query has 1"],
+    );
+}
+
+#[test]
+fn prediction_skips_the_filters_that_only_training_needs() {
+    let scored = |sql: &str, new_rows: &str| {
+        let fit = Folder::with("id,a,y\n1,5,0\n2,6,1\n").sql(sql).unwrap().fit();
+        let folder = Folder::with(new_rows);
+        let batches = folder.session().fit(fit).sql_for_prediction(sql).unwrap().collect().unwrap();
+        (
+            batches.iter().flat_map(|batch| numbers(batch.column(1))).collect::<Vec<_>>(),
+            folder.warnings().concat(),
+        )
+    };
+    let past_labels = "SELECT tensor(a, lag(y) OVER (ORDER BY id), fill => 0) AS features, y AS label FROM t WHERE y IS NOT NULL AND a > 0";
+    assert_eq!(scored(past_labels, "id,a,y\n1,0,1\n2,5,1\n3,6,\n"), (vec![3.0, 4.0], String::new()));
+    let by_split = "SELECT tensor(a) AS features, y AS label, split FROM (SELECT *, split(id) AS split FROM t) WHERE split = 'none'";
+    assert_eq!(scored(by_split, "id,a\n1,5\n"), (vec![2.0], String::new()));
+    let (lines, warnings) = scored("SELECT tensor(a) AS features, y AS label FROM t WHERE y < a", "a\n5\n");
+    assert_eq!(
+        (&lines[..], &*warnings),
+        (&[2.0][..], "a filter on y was skipped, because the input has no such column")
+    );
 }

@@ -10,6 +10,8 @@ use datafusion::sql::sqlparser::ast::{
     VisitorMut, WindowType,
 };
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::expr::Expressions;
 use super::scope::Scope;
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
@@ -23,7 +25,7 @@ pub(super) struct FitScope {
     /// Its `split`, not yet bound: an item of its own list, or a column of its `FROM`.
     pub split: Option<Expr>,
     /// So that one call in the list and in `GROUP BY` is the same call.
-    pub calls: RefCell<HashMap<String, usize>>,
+    pub calls: RefCell<HashMap<(String, String), usize>>,
 }
 
 impl Expressions<'_, '_> {
@@ -201,7 +203,9 @@ impl Expressions<'_, '_> {
     }
 
     fn fitted(&mut self, recipe: Recipe, written: &Function, arguments: Arguments) -> Result<Expr> {
-        let (name, site) = (syntax::function_name(written), (arguments.location, usize::MAX));
+        // As written, it keeps apart the columns of one name in two tables, and those of one range.
+        let (name, as_written) = (syntax::function_name(written), written.to_string());
+        let site = (arguments.location, xxh3_64(as_written.as_bytes()) as usize);
         let Some(fit_scope) = self.env.fit_scope.clone() else {
             return Err(Error::sql(format!(
                 "{name}() is fitted on its SELECT's rows, so it can stand only in the select list of a query or a subquery in FROM, and not in split itself"
@@ -209,15 +213,16 @@ impl Expressions<'_, '_> {
         };
         let input = self.only_argument(&name, arguments)?;
         let text = self.spelled_out(recipe, written)?;
-        let known = fit_scope.calls.borrow().get(&text).copied();
+        let key = (as_written.to_lowercase(), text.clone());
+        let known = fit_scope.calls.borrow().get(&key).copied();
         let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok)?;
-        fit_scope.calls.borrow_mut().insert(text, call);
+        fit_scope.calls.borrow_mut().insert(key, call);
 
         let learned = self.binder.fitting.learned(call);
         let mut args = vec![input];
         match (&learned, &fit_scope.split) {
             (Some(_), _) => {}
-            (None, None) => self.binder.blind_calls.push(shorten(&written.to_string(), 80)),
+            (None, None) => self.binder.blind_calls.push(shorten(&as_written, 80)),
             (None, Some(split)) if self.in_window && syntax::has_window(split) => {
                 return Err(Error::sql(format!(
                     "{name}() inside a window function cannot see a split that uses one too. Make split in a subquery, below this SELECT"

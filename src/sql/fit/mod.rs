@@ -13,13 +13,16 @@ pub(super) use learn::Recipe;
 pub(super) use pass::{Unfitted, fit_pass};
 pub use saved::Fit;
 pub(super) use saved::Learned;
-use saved::{SavedFunction, SavedSet};
+use saved::{FORMAT_VERSION, Saved, SavedFunction, SavedSet};
 
-use crate::error::{Error, Result, shorten};
+use crate::error::{Error, Result, counted, shorten};
 
-/// Where a call stands in the script's text, and which of its arguments is meant. A view's calls
-/// keep their place wherever the view is used.
+/// Where a call stands in the script's text, and a number that tells apart the things at that place.
+/// A view's calls keep their place wherever the view is used.
 pub(super) type Site = (Location, usize);
+
+/// A column of one of a statement's scans, by the scan's name and its own.
+pub(super) type Cell = (String, String);
 
 /// One script's fitted calls and column sets.
 #[derive(Clone, Default)]
@@ -29,7 +32,8 @@ pub(crate) struct Fitting {
     calls: Vec<(Site, String, Option<Arc<Learned>>)>,
     sets: Vec<(Site, SavedSet)>,
     csv_widths: Vec<usize>,
-    pub(super) training_only: BTreeSet<(String, String)>,
+    pub(super) training_only: BTreeSet<Cell>,
+    pub(super) read_as_text: BTreeSet<Cell>,
     /// Whether the script is to give new rows to score.
     pub(super) for_prediction: bool,
 }
@@ -39,6 +43,10 @@ fn nth_or_only<T>(mut saved: impl Iterator<Item = T> + Clone, earlier: usize) ->
     if saved.clone().count() == 1 { saved.next() } else { saved.nth(earlier) }
 }
 
+fn columns_of<'a>(cells: impl Iterator<Item = &'a Cell>, scan: &str) -> impl Iterator<Item = &'a str> {
+    cells.filter(move |(own, _)| own == scan).map(|(_, column)| column.as_str())
+}
+
 impl Fitting {
     pub fn new(given: Option<Fit>, for_prediction: bool) -> Self {
         Self { given, for_prediction, ..Self::default() }
@@ -46,8 +54,10 @@ impl Fitting {
 
     /// The columns that a scan's table need not have.
     pub(super) fn may_be_absent(&self, scan: &str) -> impl Iterator<Item = &str> {
-        let saved = self.given.iter().filter(|_| self.for_prediction).flat_map(|fit| &fit.0.training_only);
-        saved.filter(move |(own, _)| own == scan).map(|(_, column)| column.as_str())
+        columns_of(
+            self.given.iter().filter(|_| self.for_prediction).flat_map(|fit| &fit.0.training_only),
+            scan,
+        )
     }
 
     /// The number of the call at `site`, whose text with every column spelled out is `call`.
@@ -63,6 +73,33 @@ impl Fitting {
         let learned = self.given.as_ref().map(saved).transpose()?;
         self.calls.push((site, call.to_owned(), learned));
         Ok(self.calls.len() - 1)
+    }
+
+    /// Calls of one text are matched in order, which holds only if the fit has as many.
+    pub(super) fn check_repeated_calls(&self) -> Result<()> {
+        for (_, call, _) in &self.calls {
+            let saved = self
+                .given
+                .iter()
+                .flat_map(|fit| &fit.0.functions)
+                .filter(|saved| saved.call == *call)
+                .count();
+            let own = self.calls.iter().filter(|(_, text, _)| text == call).count();
+            if self.given.is_some() && saved != own {
+                return Err(Error::sql(format!(
+                    "the fit does not match the query: it has {} of {}, and the query has {own}",
+                    counted(saved as u64, "call"),
+                    shorten(call, 100)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The columns of a scan that were text when the given fit was made. A file with only `01` in
+    /// one would otherwise have the number 1 there, which is another key.
+    pub(super) fn text_columns(&self, scan: &str) -> impl Iterator<Item = &str> {
+        columns_of(self.given.iter().flat_map(|fit| &fit.0.text_columns), scan)
     }
 
     pub(super) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
@@ -111,13 +148,14 @@ impl Fitting {
         let function = |(_, call, learned): &(Site, String, Option<Arc<Learned>>)| {
             Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
         };
-        let sets = self.sets.iter().map(|(_, set)| set.clone()).collect();
-        Fit::new(
-            self.calls.iter().filter_map(function).collect(),
-            sets,
-            self.csv_widths.clone(),
-            self.training_only.clone(),
-        )
+        Fit(Arc::new(Saved {
+            version: FORMAT_VERSION,
+            functions: self.calls.iter().filter_map(function).collect(),
+            column_sets: self.sets.iter().map(|(_, set)| set.clone()).collect(),
+            csv_widths: self.csv_widths.clone(),
+            training_only: self.training_only.clone(),
+            text_columns: self.read_as_text.clone(),
+        }))
     }
 }
 

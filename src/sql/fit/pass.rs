@@ -55,6 +55,10 @@ fn tasks(plan: &LogicalPlan) -> BTreeMap<usize, Task<'_>> {
     found
 }
 
+fn height(plan: &LogicalPlan) -> usize {
+    1 + plan.inputs().into_iter().map(height).max().unwrap_or(0)
+}
+
 impl<'p> Task<'p> {
     /// The rows after `WHERE`, and before `QUALIFY`, which filters a window.
     fn rows(&self) -> &'p LogicalPlan {
@@ -87,8 +91,8 @@ pub(in crate::sql) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run:
             ready.push(task);
         }
     }
-    // Calls are numbered from the inside out. The last has the most `SELECT`s under it to share with.
-    let Some(top) = ready.last() else {
+    // The highest has the most `SELECT`s under it to share a pass with.
+    let Some(top) = ready.iter().max_by_key(|task| height(task.rows())) else {
         return Ok(false);
     };
     let mut served = Vec::new();

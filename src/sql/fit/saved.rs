@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Cell;
 use crate::error::{Error, Result};
 
-const FORMAT_VERSION: u64 = 1;
+pub(super) const FORMAT_VERSION: u64 = 1;
 
 /// What a query's fitted functions have learned, and the columns that its ranges stood for.
 /// Given to [`crate::Session::fit`], it makes another query repeat the transform exactly.
@@ -18,13 +19,15 @@ pub struct Fit(pub(super) Arc<Saved>);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Saved {
-    version: u64,
+    pub version: u64,
     pub functions: Vec<SavedFunction>,
     pub column_sets: Vec<SavedSet>,
     pub csv_widths: Vec<usize>,
-    /// The columns that only labels, splits and weights use, each with its scan.
+    /// The columns that only labels, splits and weights use.
     #[serde(default)]
-    pub training_only: BTreeSet<(String, String)>,
+    pub training_only: BTreeSet<Cell>,
+    #[serde(default)]
+    pub text_columns: BTreeSet<Cell>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -52,15 +55,6 @@ pub(in crate::sql) enum Learned {
 }
 
 impl Fit {
-    pub(super) fn new(
-        functions: Vec<SavedFunction>,
-        column_sets: Vec<SavedSet>,
-        csv_widths: Vec<usize>,
-        training_only: BTreeSet<(String, String)>,
-    ) -> Self {
-        Self(Arc::new(Saved { version: FORMAT_VERSION, functions, column_sets, csv_widths, training_only }))
-    }
-
     /// Every number is written with the digits that it takes to read it back exactly.
     pub fn to_json(&self) -> String {
         serde_json::to_string(&*self.0).expect("plain data")
@@ -89,12 +83,7 @@ impl Fit {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
-        let is_json = || {
-            std::fs::File::open(path).is_ok_and(|file| {
-                serde_json::from_reader::<_, serde::de::IgnoredAny>(std::io::BufReader::new(file)).is_ok()
-            })
-        };
-        if has_content && !is_json() {
+        if has_content && Self::load(path).is_err() {
             return Err(Error::setting(format!(
                 "{} exists and is not a saved fit. Choose another path",
                 path.display()

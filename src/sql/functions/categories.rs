@@ -109,7 +109,7 @@ impl Kernel for OneHot {
             for id in positions.filter(|at| ids.is_valid(*at)).map(|at| ids.value(at)) {
                 if id < 0.0 || id >= classes as f64 || id.fract() != 0.0 {
                     return Err(Error::data(format!(
-                        "the id {id} is outside the range of one_hot(..., {classes}), which is the integers from 0 to {}",
+                        "the id {id} is outside the range of one_hot(..., {classes}), which is the integers from 0 to {}. For ids from vocab(), leave room for unseen text, which gets the id after the last",
                         classes - 1
                     )));
                 }
