@@ -30,6 +30,7 @@ lint: libtorch
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(call with,tests/requirements.txt) && "$$python" -m ruff check && "$$python" -m ruff format --check \
 		&& "$$python" -m mypy
 

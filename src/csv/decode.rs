@@ -10,7 +10,7 @@ use super::index::Index;
 use super::numbers::{Numbers, Selection};
 use super::profile::Look;
 use super::simd::Kernels;
-use super::{Chunk, Dropped, Kind, Layout, Profile, Reason};
+use super::{Chunk, Kind, Layout, OddLine, Profile, Reason};
 use crate::error::{Error, Location, Result, excerpt};
 use crate::memory::Pool;
 use crate::tensor::{Entry, Packing};
@@ -50,7 +50,7 @@ pub(crate) enum Basis {
 pub(crate) struct Decoded {
     pub arrays: Vec<ArrayRef>,
     pub lines: Vec<u64>,
-    pub dropped: Vec<Dropped>,
+    pub odd_lines: Vec<OddLine>,
 }
 
 /// A chunk's first error. If a wider type would hold the cell, it comes with the cell's column
@@ -107,10 +107,10 @@ impl Decoder {
         let mut builders = self.builders(most_rows, pool).map_err(plain)?;
         let mut numbers = Numbers::new(dialect, self.kernels);
         let mut index = Index::new(chunk, dialect.delimiter, self.kernels);
-        let (mut lines, mut dropped) = (Vec::with_capacity(most_rows), Vec::new());
+        let (mut lines, mut odd_lines) = (Vec::with_capacity(most_rows), Vec::new());
         while index.step() {
-            self.layout.sift(&mut index, &mut dropped).map_err(plain)?;
-            self.drop_bad_rows(&mut index, &mut numbers, &mut dropped);
+            self.layout.sift(&mut index, &mut odd_lines).map_err(plain)?;
+            self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
             let step = Step { index: &index, dialect, rows_before: lines.len() };
             let misfits = builders.iter_mut().zip(&self.outputs).filter_map(|(builder, output)| {
                 let (Output::Column(selection) | Output::Tensor(selection, ..)) = output;
@@ -122,9 +122,9 @@ impl Decoder {
             }
             lines.extend(index.rows.iter().map(|row| row.line));
         }
-        dropped.sort_by_key(|dropped| dropped.line);
+        odd_lines.sort_by_key(|odd| odd.line);
         let arrays = builders.into_iter().map(|builder| builder.finish(lines.len())).collect();
-        Ok(Decoded { arrays, lines, dropped })
+        Ok(Decoded { arrays, lines, odd_lines })
     }
 
     fn builders<'a>(&'a self, rows: usize, pool: &Pool) -> Result<Vec<Box<dyn Builder + 'a>>> {
@@ -140,7 +140,7 @@ impl Decoder {
         self.outputs.iter().map(builder).collect()
     }
 
-    fn drop_bad_rows(&self, index: &mut Index, numbers: &mut Numbers, dropped: &mut Vec<Dropped>) {
+    fn drop_bad_rows(&self, index: &mut Index, numbers: &mut Numbers, odd_lines: &mut Vec<OddLine>) {
         let Some((numeric, others)) = &self.checked else {
             return;
         };
@@ -156,7 +156,7 @@ impl Decoder {
                 bad[at] = true;
                 let (name, expected) = (&self.layout.names[column], self.types[column].kind.noun());
                 let reason = Reason::Bad(format!("{} in column {name} is not {expected}", excerpt(cell)));
-                dropped.push(Dropped { line: index.rows[at].line, reason });
+                odd_lines.push(OddLine { line: index.rows[at].line, reason });
             }
         }
         let mut bad = bad.into_iter();

@@ -28,7 +28,7 @@ pub(crate) use decode::{Basis, ColumnType, Decoder, Wanted};
 pub(crate) use dialect::{Delimiter, Dialect, Options};
 pub(crate) use lookalike::date_conversion;
 pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk};
-pub(crate) use rows::{Dropped, Layout, Reason};
+pub(crate) use rows::{Layout, OddLine, Reason};
 pub(crate) use simd::Kernels;
 pub(crate) use sniff::sniff;
 pub(crate) use split::{Chunk, Cut, Splitter};

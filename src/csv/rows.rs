@@ -27,20 +27,22 @@ pub(crate) struct Layout {
 pub(crate) enum Reason {
     RepeatedHeader,
     OnlySeparators,
+    /// It is kept, since it may be data.
+    LooksLikeTotal,
     /// The cause, for `on_bad_row => 'skip'`.
     Bad(String),
 }
 
-/// A line that is left out, and is worth a word to the user.
+/// A line that is worth a word to the user. All but a total are left out.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Dropped {
+pub(crate) struct OddLine {
     pub line: u64,
     pub reason: Reason,
 }
 
 impl Layout {
     /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
-    pub(super) fn sift(&self, index: &mut Index, dropped: &mut Vec<Dropped>) -> Result<()> {
+    pub(super) fn sift(&self, index: &mut Index, odd_lines: &mut Vec<OddLine>) -> Result<()> {
         let mut kept = 0;
         for at in 0..index.rows.len() {
             let row = index.rows[at];
@@ -61,8 +63,11 @@ impl Layout {
                 self.check_shape(index, &row)?.map(Reason::Bad)
             };
             match reason {
-                Some(reason) => dropped.push(Dropped { line: row.line, reason }),
+                Some(reason) => odd_lines.push(OddLine { line: row.line, reason }),
                 None => {
+                    if is_total(bare(index.cell(&row, 0))) {
+                        odd_lines.push(OddLine { line: row.line, reason: Reason::LooksLikeTotal });
+                    }
                     index.rows[kept] = row;
                     kept += 1;
                 }
@@ -122,6 +127,14 @@ impl Layout {
             .at(at(row.cells))),
         }
     }
+}
+
+#[inline]
+fn is_total(first_cell: &[u8]) -> bool {
+    let word = first_cell.strip_suffix(b":").unwrap_or(first_cell);
+    [&b"total"[..], b"totals", b"subtotal", b"grand total"]
+        .iter()
+        .any(|total| word.eq_ignore_ascii_case(total))
 }
 
 pub(super) fn too_many_columns() -> Error {

@@ -16,6 +16,7 @@ pub(crate) enum Topic {
     BadRows(String),
     RepeatedHeaders(String),
     SeparatorRows(String),
+    TotalRows(String),
     MissingCells(String),
     RoundedIntegers(String),
 }
@@ -62,6 +63,10 @@ impl Report {
                 Topic::SeparatorRows(_) => {
                     format!("left out {} of only separators, the first at {first}", count("row"))
                 }
+                Topic::TotalRows(_) => format!(
+                    "read {} with Total in front as data, the first at {first}. To drop such rows, use WHERE",
+                    count("row")
+                ),
                 Topic::MissingCells(_) => format!(
                     "{} became NaN, the first at {first}. To give missing cells a value, use tensor(..., fill => 0)",
                     count("missing cell")

@@ -206,7 +206,7 @@ impl Table for ColumnarTable {
                 line += batch.num_rows() as u64;
                 Box::new(move || {
                     let arrays = table.assemble(&batch, &found, &wanted, &run)?;
-                    Ok(Piece { file, arrays, lines, dropped: Vec::new() })
+                    Ok(Piece { file, arrays, lines, odd_lines: Vec::new() })
                 })
             };
             let table = self.clone();

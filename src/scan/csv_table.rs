@@ -269,9 +269,12 @@ impl Table for CsvTable {
         self.shared.clone().jobs(run, move |file, matched| {
             let (decoder, table, run) = (self.decoder(&matched, &wanted), self.clone(), own_run.clone());
             move |chunk| match decoder.decode(&chunk, &run.pool) {
-                Ok(decoded) => {
-                    Ok(Piece { file, arrays: decoded.arrays, lines: decoded.lines, dropped: decoded.dropped })
-                }
+                Ok(decoded) => Ok(Piece {
+                    file,
+                    arrays: decoded.arrays,
+                    lines: decoded.lines,
+                    odd_lines: decoded.odd_lines,
+                }),
                 Err((error, None)) => Err(error),
                 Err((error, Some(misfit))) => {
                     let (position, cell) = *misfit;

@@ -23,7 +23,7 @@ pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
 pub(crate) use source::{Data, Reader, Tables};
 
-use crate::csv::{Caveat, Dropped, Wanted};
+use crate::csv::{Caveat, OddLine, Wanted};
 use crate::error::{Error, Location, Result};
 use crate::run::{Jobs, Run};
 
@@ -33,7 +33,7 @@ pub(crate) struct Piece {
     /// One for each thing wanted.
     pub arrays: Vec<ArrayRef>,
     pub lines: Vec<u64>,
-    pub dropped: Vec<Dropped>,
+    pub odd_lines: Vec<OddLine>,
 }
 
 pub(crate) trait Table: Send + Sync {

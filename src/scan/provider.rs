@@ -102,12 +102,13 @@ impl ScanTable {
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
 
-    fn report_dropped(&self, piece: &Piece, file: &str, run: &Run) {
-        for dropped in &piece.dropped {
-            let (scan, at) = (self.name.clone(), || format!("{file}, line {}", dropped.line));
-            match &dropped.reason {
+    fn report_odd_lines(&self, piece: &Piece, file: &str, run: &Run) {
+        for odd in &piece.odd_lines {
+            let (scan, at) = (self.name.clone(), || format!("{file}, line {}", odd.line));
+            match &odd.reason {
                 Reason::RepeatedHeader => run.report.count(Topic::RepeatedHeaders(scan), 1, at),
                 Reason::OnlySeparators => run.report.count(Topic::SeparatorRows(scan), 1, at),
+                Reason::LooksLikeTotal => run.report.count(Topic::TotalRows(scan), 1, at),
                 Reason::Bad(cause) => {
                     run.meters.skipped_rows.fetch_add(1, Ordering::Relaxed);
                     run.report.count(Topic::BadRows(scan), 1, || format!("{}: {cause}", at()));
@@ -168,7 +169,7 @@ impl DataSource for ScanTable {
         let batches = in_order(jobs, &run).map(move |piece| {
             let piece = piece?;
             let file = scan.table.origin().name(piece.file);
-            scan.report_dropped(&piece, file, &run);
+            scan.report_odd_lines(&piece, file, &run);
             scan.batch(piece, file)
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches)))

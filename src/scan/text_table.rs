@@ -37,7 +37,7 @@ impl TextTable {
             file,
             lines: (chunk.first_line..).take(texts.len()).collect(),
             arrays: vec![Arc::new(StringArray::from(texts)) as ArrayRef; copies],
-            dropped: Vec::new(),
+            odd_lines: Vec::new(),
         })
     }
 }

@@ -81,6 +81,7 @@ fn a_guess_that_could_be_wrong_is_a_warning() {
     for (content, option) in [
         ("0,1,2\n3,4,5\n", "header => false"),
         ("Al,NY,\nBo,LA,4\n", "header => true"),
+        ("city,v\nOslo,1\nLima,2\nTotal,3\n", "Total in front as data, the first at t.csv, line 4"),
         ("Title\na,b\n1,2\n", "skip => 1"),
         ("1,1|2|3\n2,4|5|6\n", "delim => ','"),
         ("a;b\n1.234;5\n800;7\n", "groups thousands"),
