@@ -8,7 +8,10 @@ BENCH ?=
 # Expands to a shell command that sets `python` to an interpreter with these requirements.
 with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 
-.PHONY: demo test lint bench reproduce fuzz libtorch release
+# Builds the Python package in place, and installs it for that interpreter.
+develop = VIRTUAL_ENV="$${python%/bin/python}" "$$python" -m maturin develop $(1)
+
+.PHONY: demo test test-rust test-python lint bench reproduce fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -18,26 +21,29 @@ demo: libtorch
 	"$(TARGET)/release/colfeed" train sql/wide_no_leak.sql --table "data=$(TARGET)/demo.csv" \
 		--batch-size 100 --shuffle-window 10000 --epochs 5 --device auto
 
-test: libtorch
-ifeq ($(wildcard $(TEST_DATA)/housing.data),)
-	cargo test --locked
-else
+test: test-rust test-python
+
+# Everything below is built with the cluster, because that feature changes DataFusion's build too.
+test-rust: libtorch
 	$(call with,tests/requirements.txt) && COLFEED_TEST_PYTHON="$$python" \
-		COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" cargo test --locked -- --include-ignored
-endif
+		COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" cargo test --locked --features cluster \
+		$(if $(wildcard $(TEST_DATA)/housing.data),-- --include-ignored)
+
+test-python:
+	$(call with,tests/requirements.txt) && $(call develop,--features cluster) && "$$python" -m pytest
 
 lint: libtorch
-	cargo fmt --check
+	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --features cluster -- -D warnings
+	cargo clippy --locked --package colfeed-python --features cluster -- -D warnings
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(call with,tests/requirements.txt) && "$$python" -m ruff check && "$$python" -m ruff format --check \
 		&& "$$python" -m mypy
 
 bench: release
-	$(call with,benches/requirements.txt) && "$$python" benches/run.py \
-		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" \
-		--torch-python "$$($(PYTHON) scripts/set_up.py torch-python)" $(BENCH)
+	$(call with,benches/requirements.txt) && $(call develop,--release) && "$$python" benches/run.py \
+		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" $(BENCH)
 
 reproduce: release
 	$(if $(MNIST),,$(error Set MNIST to a folder with MNIST's four IDX files))

@@ -19,6 +19,11 @@ def fresh_cache(bench: Bench) -> Path:
     return folder
 
 
+def torch_seconds(rows: int, features: int, batch_size: int, runs: int) -> Result:
+    script = Path(__file__).with_name("torch_epochs.py")
+    return json.loads(output_of([sys.executable, script, *map(str, (rows, features, batch_size, runs))]))
+
+
 def epochs(bench: Bench) -> None:
     wide, narrow = workloads.wide(bench.folder, "wide-int"), workloads.narrow(bench.folder)
     warm_rows, cold_rows = [], []
@@ -39,8 +44,7 @@ def epochs(bench: Bench) -> None:
         reopened = median(process[0] for process in processes)["seconds"]
         warm = median(epoch for process in processes for epoch in process[1:])
         sizes = [int(warm["rows"]), len(job.feature_names), batch_size, runs]
-        script = Path(__file__).with_name("torch_epochs.py")
-        torch = json.loads(output_of([bench.torch_python, script, *map(str, sizes)]))
+        torch = torch_seconds(*sizes)
 
         name, ours = f"{job.path.stem}, batches of {batch_size:,}", warm["seconds"]
         loader, bare = torch["DataLoader"], torch["index_select"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import workloads
 from cached import epochs, larger_than_memory
+from from_python import python
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS
 from workloads import Workload
@@ -162,7 +163,7 @@ def planning(bench: Bench) -> None:
 
 SECTIONS: dict[str, Callable[[Bench], None]] = {
     section.__name__: section
-    for section in (scan, memory, dialects, fitting, planning, epochs, larger_than_memory)
+    for section in (scan, memory, dialects, fitting, planning, epochs, larger_than_memory, python)
 }
 
 
@@ -170,14 +171,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
-    parser.add_argument("--torch-python", type=Path, required=True, help="a Python that has torch")
+
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sections or SECTIONS:
-        SECTIONS[name](Bench(args.colfeed, args.folder, args.torch_python))
+        SECTIONS[name](Bench(args.colfeed, args.folder))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """Fetches what the Makefile needs into the user's cache folder.
 
 set_up.py libtorch              finds or installs libtorch, and tells cargo where it is
-set_up.py torch-python          prints a Python that has torch
-set_up.py python REQUIREMENTS   installs a requirements file, and prints the Python that has it
+set_up.py python REQUIREMENTS   installs a requirements file beside torch, and prints the Python that has it
 """
 
 import hashlib
@@ -20,9 +19,9 @@ CARGO_CONFIG = Path(__file__).resolve().parents[1] / ".cargo" / "config.toml"
 HEADING = "# Written by scripts/set_up.py, so that cargo finds libtorch.\n"
 
 
-def environment(name: str, requirements: list[str]) -> Path:
-    """The Python of a virtual environment that has `requirements`."""
-    folder = CACHE / name
+def environment(requirements: list[str]) -> Path:
+    """The Python of a virtual environment that has torch and `requirements`."""
+    folder, requirements = CACHE / f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}", *requirements]
     python = folder / "bin" / "python"
     installed = folder / ("installed-" + hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:16])
     if not installed.exists():
@@ -45,15 +44,9 @@ def own_torch() -> Path | None:
     return folder if fits else None
 
 
-def torch_python() -> Path:
-    if own_torch():
-        return Path(sys.executable)
-    return environment(f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}"])
-
-
 def set_up_libtorch() -> None:
     given = Path(os.environ["LIBTORCH"]).resolve() if "LIBTORCH" in os.environ else None
-    folder = given or own_torch() or next(torch_python().parents[1].glob("lib/python*/site-packages/torch"))
+    folder = given or own_torch() or next(environment([]).parents[1].glob("lib/python*/site-packages/torch"))
     setting = f"[env]\nLIBTORCH = {json.dumps(str(folder), ensure_ascii=False)}\n"
     old = CARGO_CONFIG.read_text(encoding="utf-8") if CARGO_CONFIG.exists() else HEADING
     if old.startswith(HEADING):
@@ -67,11 +60,9 @@ def main() -> None:
     match sys.argv[1:]:
         case ["libtorch"]:
             set_up_libtorch()
-        case ["torch-python"]:
-            print(torch_python())
         case ["python", requirements]:
             lines = Path(requirements).read_text(encoding="utf-8").splitlines()
-            print(environment("tools", [line for line in lines if line and not line.startswith("#")]))
+            print(environment([line for line in lines if line and not line.startswith("#")]))
         case _:
             sys.exit(__doc__)
 

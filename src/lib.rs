@@ -20,10 +20,13 @@
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
 mod atomic;
+#[doc(hidden)]
+pub mod binding;
 mod check;
 mod csv;
 mod error;
 mod export;
+mod interrupt;
 mod loader;
 mod memory;
 mod names;
@@ -35,6 +38,7 @@ mod sql;
 mod tensor;
 #[cfg(feature = "torch")]
 mod torch;
+mod versioned;
 
 pub use arrow;
 #[cfg(feature = "torch")]

@@ -5,5 +5,5 @@ mod cli;
 mod train;
 
 fn main() -> std::process::ExitCode {
-    cli::run()
+    cli::run(std::env::args_os()).into()
 }

@@ -12,13 +12,13 @@ use arrow::buffer::{Buffer, MutableBuffer, ScalarBuffer};
 use arrow::datatypes::ArrowNativeType;
 use parking_lot::Mutex;
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// Enough for every chunk that a scan has in flight, and small beside a shuffle window.
 const MOST_IDLE_BYTES: usize = 32 << 20;
 
 /// A stretch of memory, and the value whose drop frees it.
-pub(crate) struct Region {
+pub struct Region {
     start: NonNull<u8>,
     bytes: usize,
     owner: Box<dyn Any + Send + Sync>,
@@ -47,13 +47,15 @@ impl Region {
     }
 }
 
-/// Supplies memory, and does its own caching.
-pub(crate) type Allocator = Arc<dyn Fn(usize) -> Result<Region> + Send + Sync>;
+/// Supplies at least this many bytes.
+pub type Allocator = Arc<dyn Fn(usize) -> Result<Region, String> + Send + Sync>;
 
 /// Hands out buffers, and knows which ones are its own.
 #[derive(Clone, Default)]
 pub(crate) struct Pool {
     allocator: Option<Allocator>,
+    /// Set for an allocator that knows better when its memory can be used again.
+    gives_back: bool,
     shelves: Arc<Mutex<Shelves>>,
 }
 
@@ -93,7 +95,7 @@ impl Drop for Lease {
         };
         let mut shelves = self.pool.shelves.lock();
         shelves.lent.remove(&region.start.addr().get());
-        if self.pool.allocator.is_none() && shelves.idle_bytes + region.bytes <= MOST_IDLE_BYTES {
+        if !self.pool.gives_back && shelves.idle_bytes + region.bytes <= MOST_IDLE_BYTES {
             shelves.idle_bytes += region.bytes;
             shelves.idle.entry(region.bytes).or_default().push(region);
         }
@@ -102,17 +104,31 @@ impl Drop for Lease {
 
 impl Pool {
     #[cfg_attr(not(feature = "torch"), expect(dead_code))]
-    pub fn with_allocator(allocator: Allocator) -> Self {
-        Self { allocator: Some(allocator), shelves: Arc::default() }
+    pub fn giving_back_to(allocator: Allocator) -> Self {
+        Self { gives_back: true, ..Self::reusing(allocator) }
+    }
+
+    pub fn reusing(allocator: Allocator) -> Self {
+        Self { allocator: Some(allocator), ..Self::default() }
+    }
+
+    pub fn filled<T: ArrowNativeType>(&self, values: impl ExactSizeIterator<Item = T>) -> Result<Buffer> {
+        let len = values.len();
+        let mut block = self.block(len)?;
+        block.iter_mut().zip(values).for_each(|(slot, value)| *slot = value);
+        Ok(block.freeze(len).into_inner())
     }
 
     /// Room for `len` values. It holds whatever its last user left there.
     pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<Block<T>> {
         const { assert!(align_of::<T>() <= 8) };
         let bytes = size_class(len * size_of::<T>());
-        let region = match &self.allocator {
-            Some(allocate) => allocate(bytes)?,
-            None => self.reuse(bytes).unwrap_or_else(|| Region::on_heap(bytes)),
+        let region = match (self.reuse(bytes), &self.allocator) {
+            (Some(region), _) => region,
+            (None, Some(allocate)) => {
+                allocate(bytes).map_err(|cause| Error::new(ErrorKind::Device, cause))?
+            }
+            (None, None) => Region::on_heap(bytes),
         };
         assert!(region.bytes / size_of::<T>() >= len);
         let address = region.start.addr().get();

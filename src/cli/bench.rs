@@ -68,14 +68,15 @@ fn sum_of_features(batch: &colfeed::Batch) -> Outcome<Option<f64>> {
 }
 
 #[cfg(not(feature = "torch"))]
-fn sum_of_features(batch: &arrow::array::RecordBatch) -> Outcome<Option<f64>> {
-    use arrow::array::AsArray;
-    use arrow::datatypes::{DataType, Float64Type};
+fn sum_of_features(batch: &colfeed::arrow::array::RecordBatch) -> Outcome<Option<f64>> {
+    use colfeed::arrow::array::AsArray;
+    use colfeed::arrow::compute::{cast, sum};
+    use colfeed::arrow::datatypes::{DataType, Float64Type};
 
     let Some(features) = batch.column_by_name("features") else {
         return Ok(None);
     };
     let elements = features.as_fixed_size_list_opt().map_or(features, |tensor| tensor.values());
-    let doubles = arrow::compute::cast(elements, &DataType::Float64)?;
-    Ok(arrow::compute::sum(doubles.as_primitive::<Float64Type>()))
+    let doubles = cast(elements, &DataType::Float64)?;
+    Ok(sum(doubles.as_primitive::<Float64Type>()))
 }

@@ -13,17 +13,21 @@ mod predict;
 mod query;
 #[cfg(feature = "torch")]
 mod train;
+#[cfg(not(feature = "torch"))]
+mod without_torch;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+#[cfg(not(feature = "torch"))]
+use without_torch::{self as predict, self as train, devices};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// SQL over wide CSV files, straight into tensors.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "colfeed", bin_name = "colfeed", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -45,44 +49,39 @@ enum Command {
     #[command(subcommand)]
     Cache(cache::Command),
     /// Train a small model to predict `label` from `features`
-    #[cfg(feature = "torch")]
     Train(train::Args),
     /// Score new rows with a saved query, fit and best weights
-    #[cfg(feature = "torch")]
     Predict(predict::Args),
     /// List the devices, and time a small and a large step on each
-    #[cfg(feature = "torch")]
     Devices,
 }
 
-pub fn run() -> ExitCode {
-    let outcome = match Cli::parse().command {
+/// Returns the exit status. `args` starts with the program's name.
+pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Cli::parse_from(args).command {
         Command::Query(args) => query::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Cache(command) => cache::run(&command),
-        #[cfg(feature = "torch")]
         Command::Train(args) => train::run(&args),
-        #[cfg(feature = "torch")]
         Command::Predict(args) => predict::run(&args),
-        #[cfg(feature = "torch")]
         Command::Devices => devices::run(),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         // The reader, such as `head`, has all that it wants.
         Err(error)
             if error
                 .downcast_ref()
                 .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
-            ExitCode::SUCCESS
+            0
         }
         Err(error) => {
             note(format_args!("error: {error}"));
-            ExitCode::FAILURE
+            1
         }
     }
 }

@@ -144,6 +144,12 @@ impl LoaderBuilder {
         let plan = query.plan_in(&form)?;
         let schema = plan.schema.clone();
         settings.sample.map(|sample| sample.column(&schema)).transpose()?;
+        if settings.ranks.world_size.max(settings.ranks.workers) > 1 && !query.is_repeatable() {
+            query.warn(
+                "each process runs this query itself, and gets its own values of random() and the like. \
+                 If those choose or order rows, rows will be lost and repeated: use split() or shuffle",
+            );
+        }
         let shared = Shared {
             query,
             form,

@@ -49,7 +49,7 @@ impl Chunk {
 }
 
 /// The elements of a numeric column.
-pub(crate) fn bytes_of(column: &ArrayRef) -> Buffer {
+pub(super) fn bytes_of(column: &ArrayRef) -> Buffer {
     let data = elements_of(column).to_data();
     let size = data.data_type().primitive_width().expect("a numeric type");
     data.buffers()[0].slice_with_length(data.offset() * size, data.len() * size)

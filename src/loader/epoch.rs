@@ -16,7 +16,7 @@ use super::task::Task;
 use super::{CacheMode, Handover, Shared};
 use crate::error::{Error, Result};
 use crate::query::Request;
-use crate::tensor::row_bytes;
+use crate::tensor::bytes_a_row;
 
 /// Below this, handing a batch to another thread costs more than putting it together.
 const SMALLEST_SHARED_BYTES: usize = 32 << 10;
@@ -32,7 +32,7 @@ enum Source<B> {
 struct Step<B> {
     rows: usize,
     bytes: usize,
-    /// The position after it, counted over all ranks.
+    /// Where the next one starts, counted over all ranks.
     next: u64,
     task: Task<Handover<B>>,
 }
@@ -61,8 +61,9 @@ impl<B: 'static> Epoch<B> {
     pub(super) fn begin(shared: Arc<Shared<B>>) -> Self {
         let mut progress = shared.progress.lock();
         progress.begin_pass();
-        let order = Order::new(shared.settings.shuffle, shared.settings.seed, progress.epoch);
-        let (pass, position, batch_size) = (progress.passes, progress.position, progress.batch_size);
+        let order = Order::new(shared.settings.shuffle, shared.settings.seed, progress.place.epoch);
+        let (pass, batch_size, ranks) = (progress.passes, progress.batch_size, shared.settings.ranks);
+        let position = ranks.skip(progress.place.position, ranks.worker, batch_size);
         drop(progress);
         let clock = Clock::start(&shared.meters);
         let source = if shared.cache == CacheMode::Off {
@@ -100,7 +101,7 @@ impl<B: 'static> Epoch<B> {
     fn plan(&mut self, wait: bool) -> Result<Planned> {
         let ranks = self.shared.settings.ranks;
         let start = self.ahead.back().map_or(self.position, |step| step.next);
-        let full = start.saturating_add(ranks.full_step(self.batch_size));
+        let full = ranks.skip(start, 1, self.batch_size);
         let Some(known) = self.known_length(full, wait)? else {
             return Ok(Planned::NotYet);
         };
@@ -112,11 +113,12 @@ impl<B: 'static> Epoch<B> {
         };
         let rows = (own.end - own.start) as usize;
         let (task, schema, copies) = self.task(own, known);
-        let bytes = rows * schema.fields().iter().map(|field| row_bytes(field.data_type())).sum::<usize>();
+        let bytes = rows * bytes_a_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
         if !wait && (self.shared.delivery.stages_ahead() || copies && bytes >= SMALLEST_SHARED_BYTES) {
             task.start_on(self.shared.query.workers());
         }
+        let next = ranks.skip(next, ranks.workers - 1, self.batch_size);
         self.ahead.push_back(Step { rows, bytes, next, task });
         Ok(Planned::Batch)
     }
@@ -182,7 +184,7 @@ impl<B: 'static> Epoch<B> {
         }
         let batch = step.task.finish()?()?;
         self.position = step.next;
-        self.shared.progress.lock().position = step.next;
+        self.shared.progress.lock().place.position = step.next;
         if let Source::Streamed(rows) = &mut self.source {
             rows.release_before(self.order.oldest_row(self.position));
         }

@@ -5,6 +5,7 @@ mod builder;
 mod cache;
 mod chunks;
 mod epoch;
+mod numbers;
 mod order;
 mod preload;
 mod progress;
@@ -22,14 +23,15 @@ mod task;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use builder::LoaderBuilder;
 pub use cache::{CacheEntry, DiskCache};
-#[cfg(feature = "torch")]
-pub(crate) use chunks::bytes_of;
+
 pub use epoch::Epoch;
+pub use numbers::Numbers;
 pub use order::Shuffle;
+pub use progress::Place;
 pub use sampling::Sample;
 pub use schema::{Column, Vocabulary};
 pub use settings::{CacheMode, Device, Transfer};
@@ -59,7 +61,7 @@ pub(crate) trait Delivery<B>: Send + Sync {
     fn stage(&self, batch: RecordBatch) -> Result<Handover<B>>;
 
     /// Takes over the whole table, if this delivery gathers its batches itself.
-    fn reside(self: Arc<Self>, _: &Table) -> Result<Option<Box<dyn Fetch<B>>>> {
+    fn reside(self: Arc<Self>, _: &Arc<Table>) -> Result<Option<Box<dyn Fetch<B>>>> {
         Ok(None)
     }
 }
@@ -111,9 +113,13 @@ impl<B: 'static> Loader<B> {
     /// restored position in that very epoch is kept.
     pub fn set_epoch(&mut self, epoch: u64) {
         let mut progress = self.shared.progress.lock();
-        if progress.begun || progress.epoch != epoch {
-            progress.move_to(epoch, 0);
+        if progress.place.begun || progress.place.epoch != epoch {
+            progress.move_to(Place::before(epoch, 0));
         }
+    }
+
+    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.shared.progress.lock()
     }
 
     /// The rows in a whole epoch, over all ranks. It may scan the input once, and builds no cache.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
+use arrow::datatypes::Schema;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -13,7 +14,7 @@ use super::table::Table;
 use crate::error::Result;
 use crate::query::{Form, Query, Request, restarting};
 use crate::run::Meters;
-use crate::tensor::row_bytes;
+use crate::tensor::bytes_a_row;
 
 /// Smaller batches, as a selective filter gives, are joined.
 const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
@@ -21,6 +22,7 @@ const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
 pub(super) struct Preload<'a> {
     pub query: &'a Query,
     pub form: &'a Form,
+    pub schema: &'a Schema,
     pub meters: &'a Arc<Meters>,
 }
 
@@ -50,8 +52,7 @@ impl Preload<'_> {
 
     fn write(&self, mut writer: Writer, cache: &DiskCache) -> Result<()> {
         if let Some(rows) = self.query.estimated_rows(self.form) {
-            let schema = self.query.plan_in(self.form)?.schema.clone();
-            let bytes: usize = schema.fields().iter().map(|field| row_bytes(field.data_type())).sum();
+            let bytes = bytes_a_row(self.schema.fields());
             // The estimate comes from the first rows, so a close call is left to the real sizes.
             cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;
         }
@@ -79,8 +80,7 @@ impl Preload<'_> {
             let schema = batch.schema();
             waiting.push(batch);
             let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
-            let bytes =
-                rows * schema.fields().iter().map(|field| row_bytes(field.data_type())).sum::<usize>();
+            let bytes = rows * bytes_a_row(schema.fields());
             if bytes >= SMALLEST_BLOCK_BYTES || waiting.len() >= 64 || batches.peek().is_none() {
                 keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;
             }

@@ -5,12 +5,25 @@ use arrow::datatypes::SchemaRef;
 use super::Stats;
 use crate::error::{Error, Result};
 
-pub(super) struct Progress {
+/// Where a loader is.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// From 0.
     pub epoch: u64,
     /// How much of the epoch the consumers of all ranks have taken.
     pub position: u64,
     /// Whether a pass over `epoch` has begun, so that the next one moves on.
     pub begun: bool,
+}
+
+impl Place {
+    pub(super) fn before(epoch: u64, position: u64) -> Self {
+        Self { epoch, position, begun: false }
+    }
+}
+
+pub(crate) struct Progress {
+    pub place: Place,
     /// Changes whenever the running pass has to end.
     pub passes: u64,
     pub batch_size: usize,
@@ -23,9 +36,7 @@ pub(super) struct Progress {
 impl Progress {
     pub fn new(batch_size: usize, schema: SchemaRef) -> Self {
         Self {
-            epoch: 0,
-            position: 0,
-            begun: false,
+            place: Place::before(0, 0),
             passes: 0,
             batch_size,
             schema,
@@ -34,21 +45,25 @@ impl Progress {
         }
     }
 
-    pub fn move_to(&mut self, epoch: u64, position: u64) {
-        (self.epoch, self.position, self.begun) = (epoch, position, false);
+    pub fn move_to(&mut self, place: Place) {
+        self.place = place;
         self.passes += 1;
     }
 
+    fn move_on(&mut self) {
+        self.move_to(Place::before(self.place.epoch.wrapping_add(1), 0));
+    }
+
     pub fn begin_pass(&mut self) {
-        if self.begun {
-            self.move_to(self.epoch.wrapping_add(1), 0);
+        if self.place.begun {
+            self.move_on();
         }
-        (self.begun, self.stats) = (true, Stats::default());
+        (self.place.begun, self.stats) = (true, Stats::default());
     }
 
     pub fn finish_epoch(&mut self, left_out_rows: u64) {
         self.stats.left_out_rows = left_out_rows;
-        self.move_to(self.epoch.wrapping_add(1), 0);
+        self.move_on();
     }
 
     pub fn fix_schema(&mut self, schema: SchemaRef) -> Result<()> {

@@ -8,12 +8,20 @@ pub(crate) struct Ranks {
     pub world_size: usize,
     pub even: bool,
     pub drop_last: bool,
+    /// A rank's workers take its steps in turn.
+    pub worker: usize,
+    pub workers: usize,
 }
 
 impl Ranks {
     /// The positions that one step takes over all ranks, unless the epoch ends first.
     pub fn full_step(self, batch_size: usize) -> u64 {
         (batch_size as u64).saturating_mul(self.world_size as u64)
+    }
+
+    /// The position that lies `steps` whole steps after `position`.
+    pub fn skip(self, position: u64, steps: usize, batch_size: usize) -> u64 {
+        position.saturating_add(self.full_step(batch_size).saturating_mul(steps as u64))
     }
 
     /// This rank's part of a step. `None` if every rank leaves the step out.

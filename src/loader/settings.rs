@@ -133,7 +133,7 @@ impl Default for Settings {
             sample: None,
             epoch_rows: None,
             split: None,
-            ranks: Ranks { rank: 0, world_size: 1, even: true, drop_last: false },
+            ranks: Ranks { rank: 0, world_size: 1, even: true, drop_last: false, worker: 0, workers: 1 },
             cache: CacheMode::Auto,
             disk_cache: None,
             prefetch_bytes: PREFETCH_BYTES,

@@ -1,10 +1,10 @@
 //! A loader's place in its data, as JSON.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::{Loader, Sample, Shuffle};
+use super::{Loader, Place, Sample, Shuffle};
 use crate::error::{Error, Result};
+use crate::versioned::from_json;
 
 const FORMAT_VERSION: u64 = 1;
 
@@ -49,23 +49,15 @@ impl<B: 'static> Loader<B> {
     /// ranks have the same state after the same step.
     pub fn state(&self) -> Result<String> {
         let order = self.order_of()?;
-        let progress = self.shared.progress.lock();
-        let state =
-            State { version: FORMAT_VERSION, epoch: progress.epoch, position: progress.position, order };
+        let Place { epoch, position, .. } = self.progress().place;
+        let state = State { version: FORMAT_VERSION, epoch, position, order };
         Ok(serde_json::to_string(&state).expect("plain data"))
     }
 
     /// Makes the next pass finish the epoch that `state` was saved in. The world size and the
     /// batch size may differ. Other data, another query or another order is refused.
     pub fn restore(&mut self, state: &str) -> Result<()> {
-        let unreadable = |cause| Error::setting(format!("this is not a loader state: {cause}"));
-        let json: Value = serde_json::from_str(state).map_err(unreadable)?;
-        if let Some(version) = json["version"].as_u64().filter(|version| *version != FORMAT_VERSION) {
-            return Err(Error::setting(format!(
-                "the loader state has format version {version}, and this colfeed reads {FORMAT_VERSION}. Upgrade it"
-            )));
-        }
-        let state: State = serde_json::from_value(json).map_err(unreadable)?;
+        let state: State = from_json(state, "loader state", FORMAT_VERSION)?;
         let [saved, own] = [&state.order, &self.order_of()?].map(|order| serde_json::json!(order));
         if let Some((name, own)) =
             own.as_object().into_iter().flatten().find(|(name, own)| saved[name] != **own)
@@ -79,7 +71,7 @@ impl<B: 'static> Loader<B> {
                 ),
             }));
         }
-        self.shared.progress.lock().move_to(state.epoch, state.position);
+        self.progress().move_to(Place::before(state.epoch, state.position));
         Ok(())
     }
 }

@@ -16,7 +16,7 @@ pub(crate) trait Fetch<B>: Send + Sync {
     fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<B>>;
 }
 
-struct FromHost<B>(Table, Arc<dyn Delivery<B>>);
+struct FromHost<B>(Arc<Table>, Arc<dyn Delivery<B>>);
 
 impl<B> Fetch<B> for FromHost<B> {
     fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<B>> {
@@ -40,12 +40,13 @@ impl<B: 'static> Shared<B> {
         if let Some(stored) = &*stored {
             return Ok(stored.clone());
         }
-        let preload = Preload { query: &self.query, form: &self.form, meters: &self.meters };
-        let table = match (self.cache, &self.settings.disk_cache) {
+        let preload =
+            Preload { query: &self.query, form: &self.form, schema: &self.plan.schema, meters: &self.meters };
+        let table = Arc::new(match (self.cache, &self.settings.disk_cache) {
             (CacheMode::Memory, _) => preload.into_memory()?,
             (_, Some(cache)) => preload.onto_disk(cache)?,
             (_, None) => preload.onto_disk(&DiskCache::from_env()?)?,
-        };
+        });
         let (rows, schema) = (table.rows(), table.batches().next().transpose()?.map(|batch| batch.schema()));
         let weights = self.settings.sample.map(|sample| Weights::new(sample, &table)).transpose()?;
         let resident = self.meters.transfer.time(|| self.delivery.clone().reside(&table))?;

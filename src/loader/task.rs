@@ -1,8 +1,7 @@
 //! Work that a pool may do ahead of time, and that its owner does itself if the pool has not.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 use crate::error::{Result, catch_panic};
@@ -43,7 +42,7 @@ impl<T: Send + 'static> Task<T> {
 
     /// Returns false if another thread is at it.
     pub fn run_if_free(&self) -> bool {
-        let Some(mut state) = self.0.try_lock() else {
+        let Ok(mut state) = self.0.try_lock() else {
             return false;
         };
         if let Some(result) = state.take() {
@@ -53,6 +52,6 @@ impl<T: Send + 'static> Task<T> {
     }
 
     pub fn finish(self) -> Result<T> {
-        self.0.lock().take().expect("only the owner takes the result")
+        self.0.lock().expect("panics are caught").take().expect("only the owner takes the result")
     }
 }

@@ -8,12 +8,13 @@ use std::thread::JoinHandle;
 
 use arrow::array::RecordBatch;
 use futures::Stream;
-use futures::future::{AbortHandle, Abortable};
+use futures::future::AbortHandle;
 use futures::task::AtomicWaker;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Query, Request};
 use crate::error::{Error, Result};
+use crate::interrupt::receive;
 
 enum Message {
     /// With its share of the queue, which is given back when the batch is taken.
@@ -51,9 +52,10 @@ impl Query {
                 let share = queue.clone().acquire_many_owned(bytes).await.expect("never closed");
                 send_batch(Message::Batch(batch, share));
             };
-            Abortable::new(query.drive(&request, emit), registration).await.unwrap_or(Ok(()))
+            query.drive(&request, emit).await
         };
-        let thread = self.0.engine.spawn(produce, move |outcome| send_end(Message::End(outcome)));
+        let thread =
+            self.0.engine.spawn(produce, registration, move |outcome| send_end(Message::End(outcome)));
         let thread = thread.map_err(|error| send(Message::End(Err(error)))).ok();
         Batches { receiver: Some(receiver), waker, abort, thread }
     }
@@ -84,7 +86,7 @@ impl Iterator for Batches {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let message = self.receiver.as_ref()?.recv().ok();
+        let message = receive(self.receiver.as_ref()?).unwrap_or_else(|error| Some(Message::End(Err(error))));
         self.open(message)
     }
 }

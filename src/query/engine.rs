@@ -1,13 +1,17 @@
 //! A query's threads. They are its own, because a global pool does not survive a fork.
 
 use std::num::NonZero;
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, JoinHandle, Thread};
 
+use futures::future::{AbortHandle, AbortRegistration, Abortable};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::runtime::{self, Runtime};
 
 use crate::error::{Error, Result, catch_panic};
+use crate::interrupt::{interrupted, interruptible, receive};
 
 /// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
 const STACK_BYTES: usize = 128 << 20;
@@ -16,6 +20,14 @@ const MOST_THREADS: usize = 1024;
 pub(crate) struct Engine {
     pub workers: Arc<ThreadPool>,
     runtime: Option<Runtime>,
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }
 
 fn no_thread(cause: impl std::fmt::Display) -> Error {
@@ -37,8 +49,26 @@ impl Engine {
         }))
     }
 
-    fn run<T, F: Future<Output = Result<T>>>(&self, work: impl FnOnce() -> F) -> Result<T> {
-        catch_panic(|| self.runtime.as_ref().expect("taken only on drop").block_on(work()))
+    /// Between polls it parks in the standard library. With Ballista's features tokio parks in
+    /// parking_lot, whose table of waiting threads is global, and would be corrupt in a forked child.
+    fn run<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce() -> F,
+        abort: AbortRegistration,
+    ) -> Result<T> {
+        let (runtime, handle) = (self.runtime.as_ref().expect("taken only on drop"), abort.handle());
+        let _inside = runtime.enter();
+        let drive = || {
+            let mut work = pin!(Abortable::new(work(), abort));
+            let waker = Waker::from(Arc::new(Unpark(thread::current())));
+            loop {
+                match runtime.block_on(async { work.as_mut().poll(&mut Context::from_waker(&waker)) }) {
+                    Poll::Ready(outcome) => return outcome.map_err(|_| interrupted())?,
+                    Poll::Pending => thread::park(),
+                }
+            }
+        };
+        interruptible(move || handle.is_aborted(), || catch_panic(drive))
     }
 
     fn thread() -> thread::Builder {
@@ -50,9 +80,11 @@ impl Engine {
         &self,
         work: impl FnOnce() -> F + Send,
     ) -> Result<T> {
+        let ((abort, registration), (sender, receiver)) = (AbortHandle::new_pair(), mpsc::channel());
         thread::scope(|scope| {
-            let thread = Self::thread().spawn_scoped(scope, || self.run(work)).map_err(no_thread)?;
-            thread.join().expect("`run` catches panics")
+            let run = move || drop(sender.send(self.run(work, registration)));
+            Self::thread().spawn_scoped(scope, run).map_err(no_thread)?;
+            receive(&receiver).inspect_err(|_| abort.abort())?.expect("`run` catches panics")
         })
     }
 
@@ -60,10 +92,11 @@ impl Engine {
     pub fn spawn<F: Future<Output = Result<()>>>(
         self: &Arc<Self>,
         work: impl FnOnce() -> F + Send + 'static,
+        abort: AbortRegistration,
         then: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<JoinHandle<()>> {
         let engine = self.clone();
-        Self::thread().spawn(move || then(engine.run(work))).map_err(no_thread)
+        Self::thread().spawn(move || then(engine.run(work, abort))).map_err(no_thread)
     }
 }
 

@@ -17,10 +17,14 @@ impl Query {
         [&self.0.script.history.tables[..], &self.0.plan.lock().tables].concat()
     }
 
+    pub(crate) fn is_repeatable(&self) -> bool {
+        !self.0.script.history.varies && self.0.plan.lock().is_repeatable()
+    }
+
     /// Text that changes whenever the result may have, or `None` if nothing can tell.
     pub(crate) fn cache_key(&self) -> Result<Option<String>> {
         let history = &self.0.script.history;
-        if history.varies || !self.0.plan.lock().is_repeatable() {
+        if !self.is_repeatable() {
             return Ok(None);
         }
         let stamps =

@@ -21,8 +21,9 @@ pub(crate) type Jobs<T> = Box<dyn Iterator<Item = Result<Job<T>>> + Send>;
 type Outcome<T> = Result<Option<T>>;
 
 struct Shared<T> {
-    /// `None` after the last job, or an error.
-    jobs: Mutex<Option<Jobs<T>>>,
+    /// `None` after the last job, or an error. Threads queue here, and parking_lot's queues do not
+    /// survive a fork.
+    jobs: std::sync::Mutex<Option<Jobs<T>>>,
     /// One for each task that has not taken a job yet, in the order in which they are awaited.
     replies: Mutex<VecDeque<oneshot::Sender<Outcome<T>>>>,
 }
@@ -32,7 +33,7 @@ pub(crate) fn in_order<T: Send + 'static>(
     jobs: Jobs<T>,
     run: &Run,
 ) -> impl Stream<Item = Result<T>> + Send + use<T> {
-    let shared = Arc::new(Shared { jobs: Mutex::new(Some(jobs)), replies: Mutex::default() });
+    let shared = Arc::new(Shared { jobs: Some(jobs).into(), replies: Mutex::default() });
     let in_flight = (2 * run.workers.current_num_threads() + 2).min(MOST_IN_FLIGHT);
     let run = run.clone();
     futures::stream::try_unfold(VecDeque::new(), move |mut awaited| {
@@ -54,7 +55,7 @@ pub(crate) fn in_order<T: Send + 'static>(
 impl<T> Shared<T> {
     /// The thread that reads a job's input also runs it, while that input is in its cache.
     fn work(&self, meters: &super::Meters) {
-        let mut jobs = self.jobs.lock();
+        let mut jobs = self.jobs.lock().expect("panics are caught");
         let Some(reply) = self.replies.lock().pop_front().filter(|reply| !reply.is_canceled()) else {
             return;
         };

@@ -179,6 +179,7 @@ impl Shared {
         let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
         let (mut profiles, mut rows) = (vec![Profile::default(); self.first.names.len()], 0);
         for chunk in chunks.by_ref().take(most_chunks) {
+            crate::interrupt::check()?;
             let ((tallies, more_rows), matched) = chunk?;
             merge(&mut profiles, tallies, &matched);
             rows += more_rows;

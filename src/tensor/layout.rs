@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, PrimitiveArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
 use super::{Dtype, Element};
 
@@ -114,9 +114,13 @@ pub(crate) fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
 pub(crate) fn row_bytes(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, width) => row_bytes(item.data_type()) * *width as usize,
-        DataType::Struct(fields) => fields.iter().map(|field| row_bytes(field.data_type())).sum(),
+        DataType::Struct(fields) => bytes_a_row(fields),
         // Lists here are mostly embeddings, whose length the type does not give.
         DataType::List(item) | DataType::LargeList(item) => row_bytes(item.data_type()) * 512,
         other => other.primitive_width().unwrap_or(16),
     }
+}
+
+pub(crate) fn bytes_a_row(fields: &Fields) -> usize {
+    fields.iter().map(|field| row_bytes(field.data_type())).sum()
 }

@@ -9,7 +9,7 @@ mod pack;
 
 pub use element::Dtype;
 pub(crate) use element::{Element, Entry, Fill, round_to_half, with_element};
-pub(crate) use layout::{TensorType, elements_of, primitive, row_bytes};
+pub(crate) use layout::{TensorType, bytes_a_row, elements_of, primitive, row_bytes};
 pub(crate) use lists::{Flattened, also_null, flatten, innermost};
 pub(crate) use notes::{Notes, RowNote};
 pub(crate) use number::{is_usual_null, parse_integer, parse_number};

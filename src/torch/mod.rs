@@ -7,8 +7,8 @@ mod shim;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
-use arrow::buffer::Buffer;
+use arrow::array::{ArrayRef, RecordBatch};
+
 use tch::Tensor;
 
 pub use batch::Batch;
@@ -17,10 +17,9 @@ use resident::Resident;
 use shim::{Pinned, Stream};
 
 use crate::error::{Error, Result};
-use crate::loader::{Delivery, Device, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer, bytes_of};
+use crate::loader::{Delivery, Device, Fetch, Handover, Loader, LoaderBuilder, Numbers, Table, Transfer};
 use crate::memory::Pool;
 use crate::names::{find_name, suggestion};
-use crate::tensor::{Dtype, TensorType};
 
 impl LoaderBuilder {
     /// A loader of tensors.
@@ -78,7 +77,9 @@ impl AsTensors {
                 (Some(route), _) => route.clone(),
                 (None, tch::Device::Cuda(gpu)) => {
                     // Every GPU can read memory that was pinned through any one of them.
-                    pool = Pool::with_allocator(Arc::new(move |bytes| shim::pin(bytes, gpu)));
+                    pool = Pool::giving_back_to(Arc::new(move |bytes| {
+                        shim::pin(bytes, gpu).map_err(|error| error.to_string())
+                    }));
                     match transfer {
                         // A resident table has only its row numbers to copy.
                         Transfer::Copy | Transfer::Resident => Route::Copy(gpu, Arc::new(Stream::new(gpu)?)),
@@ -92,26 +93,11 @@ impl AsTensors {
         Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
-    /// The column's bytes, dtype and sizes, unless it is text or the like.
-    fn numbers(&self, column: &ArrayRef) -> Result<Option<(Buffer, Dtype, Vec<i64>)>> {
-        let rows = column.len();
-        // Arrow has a bit for each boolean, and libtorch a byte.
-        if let Some(bits) = column.as_boolean_opt() {
-            let mut block = self.pool.block::<u8>(rows)?;
-            block.iter_mut().zip(bits.values()).for_each(|(byte, bit)| *byte = bit.into());
-            return Ok(Some((block.freeze(rows).into_inner(), Dtype::Bool, vec![rows as i64])));
-        }
-        Ok(TensorType::of_any_rank(column.data_type()).map(|TensorType { dtype, shape }| {
-            let sizes = [rows].into_iter().chain(shape).map(|size| size as i64).collect();
-            (bytes_of(column), dtype, sizes)
-        }))
-    }
-
-    fn send(&self, route: &Route, bytes: Buffer, dtype: Dtype, sizes: &[i64]) -> Result<Handover<Tensor>> {
+    fn send(&self, route: &Route, Numbers { bytes, dtype, sizes }: Numbers) -> Result<Handover<Tensor>> {
         let lease = self.pool.lease_of(&bytes).expect("batches are put together in the pool");
         let mapped_on = if let Route::Mapped(gpu) = *route { Some(gpu) } else { None };
         // SAFETY: the loader hands each row of a pool buffer to one batch, and never reads it again.
-        let tensor = unsafe { shim::adopt(bytes, dtype, sizes, mapped_on) }?;
+        let tensor = unsafe { shim::adopt(bytes, dtype, &sizes, mapped_on) }?;
         const PINNED: &str = "a GPU's pool is pinned";
         Ok(match *route {
             Route::Cpu => Box::new(|| Ok(tensor)),
@@ -135,18 +121,18 @@ impl Delivery<Batch> for AsTensors {
         self.routes.iter().any(|route| matches!(route, Route::Copy(..)))
     }
 
-    fn reside(self: Arc<Self>, table: &Table) -> Result<Option<Box<dyn Fetch<Batch>>>> {
+    fn reside(self: Arc<Self>, table: &Arc<Table>) -> Result<Option<Box<dyn Fetch<Batch>>>> {
         let resident = self.resident.then(|| Resident::upload(self, table)).transpose()?;
         Ok(resident.flatten().map(|resident| Box::new(resident) as _))
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
         let stage = |(column, route): (&ArrayRef, &Route)| -> Result<Handover<Value>> {
-            let Some((bytes, dtype, sizes)) = self.numbers(column)? else {
+            let Some(numbers) = Numbers::of(column, &self.pool)? else {
                 let array = column.clone();
                 return Ok(Box::new(|| Ok(Value::Array(array))));
             };
-            let handover = self.send(route, bytes, dtype, &sizes)?;
+            let handover = self.send(route, numbers)?;
             Ok(Box::new(|| handover().map(Value::Tensor)))
         };
         let staged: Vec<_> = batch.columns().iter().zip(&self.routes).map(stage).collect::<Result<_>>()?;
@@ -178,7 +164,7 @@ mod tests {
         }
 
         fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-            self.1.send(bytes_of(batch.column(0)).as_ptr().addr()).unwrap();
+            self.1.send(Numbers::of(batch.column(0), self.pool())?.unwrap().bytes.as_ptr().addr()).unwrap();
             self.0.stage(batch)
         }
     }

@@ -10,9 +10,8 @@ use tch::{TchError, Tensor};
 use super::batch::{Batch, Value};
 use super::{AsTensors, Route, shim};
 use crate::error::{Error, ErrorKind, Result};
-use crate::loader::{Fetch, Handover, Table};
+use crate::loader::{Fetch, Handover, Numbers, Table};
 use crate::run::Meters;
-use crate::tensor::Dtype;
 
 pub(super) struct Resident {
     delivery: Arc<AsTensors>,
@@ -65,7 +64,7 @@ fn whole_tensor(
 ) -> Result<Option<Tensor>> {
     let (mut whole, mut filled): (Option<Tensor>, i64) = (None, 0);
     for part in parts {
-        let Some((bytes, dtype, sizes)) = delivery.numbers(part)? else {
+        let Some(Numbers { bytes, dtype, sizes }) = Numbers::of(part, &delivery.pool)? else {
             return Ok(None);
         };
         // SAFETY: the tensor is only read, and is dropped before the table is used again.
@@ -85,16 +84,7 @@ fn whole_tensor(
 
 impl Fetch<Batch> for Resident {
     fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<Batch>> {
-        let send = |route: &Route| {
-            let mut block = self.delivery.pool.block::<u64>(rows.len())?;
-            block.copy_from_slice(rows);
-            self.delivery.send(
-                route,
-                block.freeze(rows.len()).into_inner(),
-                Dtype::Int64,
-                &[rows.len() as i64],
-            )
-        };
+        let send = |route: &Route| self.delivery.send(route, Numbers::indices(rows, &self.delivery.pool)?);
         let indices: Vec<_> =
             meters.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
         let (columns, schema, meters) = (self.columns.clone(), self.schema.clone(), meters.clone());

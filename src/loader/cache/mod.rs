@@ -17,6 +17,7 @@ use indicatif::HumanBytes;
 pub(super) use file::{CacheFile, Contents, FORMAT_VERSION, Writer};
 
 use crate::error::{Error, Result};
+use crate::interrupt;
 
 const DEFAULT_MAX_BYTES: u64 = 50_000_000_000;
 /// A build stops short of filling the disk for everyone else.
@@ -199,7 +200,13 @@ impl DiskCache {
             File::options().create(true).append(true).open(path.with_extension("lock")).map_err(failed)?;
         // Only its owner may do this, and for anyone else the entry merely looks older.
         let _ = lock.set_modified(SystemTime::now());
-        lock.lock().map_err(failed)?;
+        while let Err(error) = lock.try_lock() {
+            match error {
+                fs::TryLockError::WouldBlock => interrupt::check()?,
+                fs::TryLockError::Error(cause) => return Err(failed(cause)),
+            }
+            std::thread::sleep(interrupt::INTERVAL / 4);
+        }
         let existing = File::open(&path).and_then(|file| file.lock_shared().map(|()| file));
         if let Some(entry) = existing.ok().and_then(|file| CacheFile::open(file, Some(path.clone()), false)) {
             return Ok(entry);

@@ -62,14 +62,7 @@ impl Fit {
 
     /// Reads what [`Self::to_json`] wrote, in this release or an earlier one.
     pub fn from_json(json: &str) -> Result<Self> {
-        let unreadable = |cause| Error::setting(format!("this is not a saved fit: {cause}"));
-        let json: serde_json::Value = serde_json::from_str(json).map_err(unreadable)?;
-        if let Some(version) = json["version"].as_u64().filter(|version| *version != FORMAT_VERSION) {
-            return Err(Error::setting(format!(
-                "the fit has format version {version}, and this colfeed reads {FORMAT_VERSION}. Upgrade it"
-            )));
-        }
-        Ok(Self(Arc::new(serde_json::from_value(json).map_err(unreadable)?)))
+        Ok(Self(Arc::new(crate::versioned::from_json(json, "saved fit", FORMAT_VERSION)?)))
     }
 
     /// Reads a file that [`Self::save`] wrote.

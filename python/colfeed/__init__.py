@@ -1,0 +1,36 @@
+"""SQL over wide CSV files, straight into tensors.
+
+loader = colfeed.Loader(sql, tables={"data": "dataset.csv"}, batch_size=100, shuffle=True)
+for batch in loader:
+    loss = criterion(net(batch["features"]), batch["label"])
+"""
+
+from ._errors import ColfeedWarning, DataError, DeviceError, Error, IoError, SettingError, SqlError
+from ._facts import Column, Stats, Vocabulary
+from ._loader import Loader
+from ._native import VERSION as __version__
+from ._native import Fit
+from ._query import Query, export, query
+
+__all__ = [
+    "ColfeedWarning",
+    "Column",
+    "DataError",
+    "DeviceError",
+    "Error",
+    "Fit",
+    "IoError",
+    "Loader",
+    "Query",
+    "SettingError",
+    "SqlError",
+    "Stats",
+    "Vocabulary",
+    "__version__",
+    "export",
+    "query",
+]
+
+# Pickles and tracebacks then have the public names, which will not move.
+for _name in set(__all__) - {"__version__", "Fit"}:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,62 @@
+"""A query's result as an Arrow stream, or as Parquet."""
+
+from typing import Any
+
+from ._native import Fit
+from ._source import FitSource, Path, Source, Tables
+
+
+class Query:
+    """What `query` returns. Each consumer of its Arrow stream runs it again."""
+
+    def __init__(self, source: Source) -> None:
+        self._query = source.plan()
+
+    @property
+    def fit(self) -> Fit:
+        """What its fitted functions have learned."""
+        return self._query.fit()
+
+    def to_arrow(self) -> Any:
+        """The whole result as a `pyarrow.Table`. If a late cell widens a type, it starts again."""
+        return self._query.collect()
+
+    def __arrow_c_schema__(self) -> object:
+        return self._query.schema()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        # The protocol lets a producer keep its own types, and a cast could change a value.
+        return self._query.stream()
+
+
+def query(
+    sql: str,
+    tables: Tables | None = None,
+    *,
+    fit: FitSource | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+) -> Query:
+    """Plans `sql`, for `pyarrow.table`, `polars.DataFrame`, DuckDB and the like to read.
+
+    The arguments are those of `Loader`.
+    """
+    return Query(Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit))
+
+
+def export(
+    sql: str,
+    path: Path,
+    tables: Tables | None = None,
+    *,
+    overwrite: bool = False,
+    fit: FitSource | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+) -> int:
+    """Writes the result of `sql` as Parquet, and returns its number of rows.
+
+    The output appears only when it is whole, and replaces an earlier one only with `overwrite`.
+    """
+    planned = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit).plan()
+    return planned.export(path, {"overwrite": overwrite})

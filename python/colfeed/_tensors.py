@@ -1,0 +1,80 @@
+"""The library's batches as torch tensors, each column on its device."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ._arrays import as_numpy
+from ._cuda import Gpu, working_gpu
+from ._errors import DeviceError, SettingError
+
+if TYPE_CHECKING:
+    from ._native import Elements, WholeTable
+
+# A resident table goes up in pieces, so that the host never holds a second copy of it.
+ROWS_AN_UPLOAD = 4096
+
+
+class Tensors:
+    def __init__(
+        self, device: str, column_devices: Mapping[str, str], transfer: str, warn: Callable[[str], None]
+    ) -> None:
+        gpus = {name: _gpu(name, warn) for name in {device, *column_devices.values()}}
+        self._gpu = gpus[device]
+        self._column_gpus = {column: gpus[name] for column, name in column_devices.items()}
+        self._mapped = transfer == "mapped"
+        self._resident: dict[str, Any] | None = None
+        # Every GPU can read memory that was pinned through any one of them.
+        self.allocate = next((gpu.pinned for gpu in gpus.values() if gpu), None)
+
+    def __call__(self, batch: "dict[str, Any] | tuple[Elements, WholeTable]") -> dict[str, Any]:
+        if isinstance(batch, tuple):
+            return self._gather(*batch)
+        return {name: self._send(name, column) for name, column in batch.items()}
+
+    def _send(self, name: str, column: "Elements | list[Any]") -> Any:
+        if isinstance(column, list):
+            return column
+        if gpu := self._column_gpus.get(name, self._gpu):
+            return gpu.mapped(column) if self._mapped else gpu.copied(column)
+        return torch.from_numpy(as_numpy(column))
+
+    def _gather(self, rows: "Elements", table: "WholeTable") -> dict[str, Any]:
+        if self._resident is None:
+            self._resident = self._upload(table)
+        return {
+            name: [whole[row] for row in as_numpy(rows).tolist()]
+            if isinstance(whole, list)
+            else whole.index_select(0, self._send(name, rows))
+            for name, whole in self._resident.items()
+        }
+
+    def _upload(self, table: "WholeTable") -> dict[str, Any]:
+        whole: dict[str, Any] = {}
+        for start in range(0, table.rows, ROWS_AN_UPLOAD):
+            end = min(start + ROWS_AN_UPLOAD, table.rows)
+            for name, part in self(table.copy(start, end)).items():
+                if name not in whole:
+                    whole[name] = (
+                        [] if isinstance(part, list) else part.new_empty(table.rows, *part.shape[1:])
+                    )
+                whole[name][start:end] = part
+        return whole
+
+
+def _gpu(device: str, warn: Callable[[str], None]) -> Gpu | None:
+    if device == "cpu":
+        return None
+    if device == "auto":
+        try:
+            gpu = Gpu(working_gpu(None))
+        except DeviceError as cause:
+            warn(f"using the CPU. {cause}")
+            return None
+        warn(f"using {gpu.device}")
+        return gpu
+    if named := re.fullmatch(r"cuda(?::(\d+))?", device):
+        return Gpu(working_gpu(int(named[1]) if named[1] else None))
+    raise SettingError(f"the device must be cpu, cuda, cuda:N or auto, not {device}")

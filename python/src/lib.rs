@@ -1,0 +1,34 @@
+//! `colfeed._native`: the library's types, as the Python package uses them.
+
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod arrays;
+#[path = "../../src/cli/mod.rs"]
+mod cli;
+mod loader;
+mod local;
+mod query;
+mod settings;
+mod tables;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use super::*;
+    #[pymodule_export]
+    use crate::{
+        loader::Loader,
+        query::{Fit, Query},
+        tables::Table,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn run_command(py: Python, args: Vec<std::ffi::OsString>) -> u8 {
+        py.detach(|| cli::run(args))
+    }
+}

@@ -1,0 +1,219 @@
+//! A loader and its epochs.
+
+use std::ops::Range;
+
+use colfeed::binding::{self, HostBatch, Place};
+use colfeed::{DiskCache, LoaderBuilder, Shuffle};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use pyo3_arrow::{PyArray, PyRecordBatch};
+
+use crate::arrays::{Elements, allocator};
+use crate::local::Local;
+use crate::query::Query;
+use crate::settings::{Given, Settings, named};
+use crate::waiting::{Caller, raise};
+
+type Vocabulary = (usize, usize, usize, Vec<String>);
+type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>);
+
+#[pyclass(frozen, module = "colfeed._native")]
+pub struct Loader {
+    loader: Local<colfeed::Loader<HostBatch>>,
+    caller: Caller,
+    as_arrow: bool,
+}
+
+fn configured(builder: LoaderBuilder, settings: &Settings) -> PyResult<LoaderBuilder> {
+    let shuffle = match (settings.get("shuffle")?, settings.get("shuffle_window")?) {
+        (Some(true), Some(_)) => {
+            return Err(raise(
+                settings.0.py(),
+                "SettingError",
+                "give shuffle or shuffle_window, not both".to_owned(),
+            ));
+        }
+        (Some(true), None) => Shuffle::Global,
+        (_, window) => window.map_or(Shuffle::Off, Shuffle::Window),
+    };
+    Ok(builder
+        .shuffle(shuffle)
+        .rank(settings.get("rank")?.unwrap_or(0), settings.get("world_size")?.unwrap_or(1))
+        .given(settings.get("batch_size")?, LoaderBuilder::batch_size)
+        .given(settings.get("drop_last")?, LoaderBuilder::drop_last)
+        .given(settings.get("seed")?, LoaderBuilder::seed)
+        .given(settings.parse("sample")?, LoaderBuilder::sample)
+        .given(settings.get("epoch_rows")?, LoaderBuilder::epoch_rows)
+        .given(settings.get::<String>("split")?.as_deref(), LoaderBuilder::split)
+        .given(settings.get("even")?, LoaderBuilder::even)
+        .given(settings.parse("cache")?, LoaderBuilder::cache)
+        .given(
+            settings.get::<std::path::PathBuf>("cache_dir")?.map(DiskCache::new),
+            LoaderBuilder::disk_cache,
+        )
+        .given(settings.get("prefetch_bytes")?, LoaderBuilder::prefetch_bytes)
+        .given(settings.parse("transfer")?, LoaderBuilder::transfer))
+}
+
+#[pymethods]
+impl Loader {
+    #[new]
+    fn new(
+        query: &Query,
+        settings: Bound<PyDict>,
+        worker: (usize, usize),
+        as_arrow: bool,
+        allocate: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let (py, caller) = (settings.py(), query.caller.clone());
+        let builder = caller.call(py, &query.planned, |planned| Ok(planned.query.loader()))?;
+        let builder = Local::new(configured(builder, &Settings(settings))?);
+        let build =
+            |builder: &mut LoaderBuilder| binding::loader(builder.clone(), worker, allocate.map(allocator));
+        Ok(Self { loader: Local::new(caller.call(py, &builder, build)?), caller, as_arrow })
+    }
+
+    fn epoch(&self, py: Python) -> PyResult<Epoch> {
+        let epoch = self.caller.call(py, &self.loader, |loader| Ok(Local::new(Some(loader.epoch()))))?;
+        Ok(Epoch { epoch, caller: self.caller.clone(), as_arrow: self.as_arrow })
+    }
+
+    fn set_epoch(&self, epoch: Bound<PyAny>) -> PyResult<()> {
+        let (py, epoch) = (epoch.py(), named("the epoch", &epoch)?);
+        self.caller.call(py, &self.loader, |loader| {
+            loader.set_epoch(epoch);
+            Ok(())
+        })
+    }
+
+    fn set_batch_size(&self, rows: Bound<PyAny>) -> PyResult<()> {
+        let (py, rows) = (rows.py(), named("batch_size", &rows)?);
+        self.caller.call(py, &self.loader, |loader| loader.set_batch_size(rows))
+    }
+
+    fn rows(&self, py: Python) -> PyResult<u64> {
+        self.caller.call(py, &self.loader, |loader| loader.rows())
+    }
+
+    fn batches(&self, py: Python) -> PyResult<u64> {
+        self.caller.call(py, &self.loader, |loader| loader.batches())
+    }
+
+    fn state(&self, py: Python) -> PyResult<String> {
+        self.caller.call(py, &self.loader, |loader| loader.state())
+    }
+
+    fn restore(&self, py: Python, state: &str) -> PyResult<()> {
+        self.caller.call(py, &self.loader, |loader| loader.restore(state))
+    }
+
+    fn place(&self, py: Python) -> PyResult<(u64, u64, bool)> {
+        let place = self.caller.call(py, &self.loader, |loader| Ok(binding::place(loader)))?;
+        Ok((place.epoch, place.position, place.begun))
+    }
+
+    fn move_to(&self, py: Python, epoch: u64, position: u64, begun: bool) -> PyResult<()> {
+        self.caller.call(py, &self.loader, |loader| {
+            binding::move_to(loader, Place { epoch, position, begun });
+            Ok(())
+        })
+    }
+
+    fn schema(&self, py: Python) -> PyResult<Vec<Column>> {
+        let ids =
+            |ids: colfeed::Vocabulary| (ids.elements.start, ids.elements.end, ids.size, ids.values.to_vec());
+        let column = |column: colfeed::Column| {
+            let vocabularies = column.vocabularies.into_iter().map(ids).collect();
+            (
+                column.name,
+                column.dtype.map(|dtype| dtype.to_string()),
+                column.shape,
+                column.sources,
+                vocabularies,
+            )
+        };
+        self.caller.call(py, &self.loader, |loader| Ok(loader.schema().into_iter().map(column).collect()))
+    }
+
+    /// The counts, the seconds and the summary, in the order of the package's `Stats`.
+    fn stats(&self, py: Python) -> PyResult<([u64; 4], [f64; 6], String)> {
+        let stats = self.caller.call(py, &self.loader, |loader| Ok(loader.stats()))?;
+        let times = [stats.waited, stats.worked, stats.read, stats.parse, stats.gather, stats.transfer];
+        let counts = [stats.rows, stats.batches, stats.skipped_rows, stats.left_out_rows];
+        Ok((counts, times.map(|time| time.as_secs_f64()), stats.to_string()))
+    }
+}
+
+#[pyclass(frozen, module = "colfeed._native")]
+struct Epoch {
+    epoch: Local<Option<colfeed::Epoch<HostBatch>>>,
+    caller: Caller,
+    as_arrow: bool,
+}
+
+#[pymethods]
+impl Epoch {
+    /// `None` at the end.
+    fn next_batch<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let batch =
+            self.caller.call(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
+        batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
+    }
+
+    /// Stops its work, and gives the warnings about the rows so far.
+    fn close(&self, py: Python) -> PyResult<()> {
+        self.caller.call(py, &self.epoch, |epoch| {
+            *epoch = None;
+            Ok(())
+        })
+    }
+}
+
+/// A pyarrow batch, a dict of `Elements` and lists, or the rows to take from a `WholeTable`.
+fn to_python<'py>(
+    py: Python<'py>,
+    batch: HostBatch,
+    as_arrow: bool,
+    caller: &Caller,
+) -> PyResult<Bound<'py, PyAny>> {
+    match batch {
+        HostBatch::Columns(batch, _) if as_arrow => PyRecordBatch::new(batch).into_pyarrow(py),
+        HostBatch::Columns(batch, numbers) => {
+            let columns = PyDict::new(py);
+            for ((field, array), numbers) in
+                batch.schema_ref().fields().iter().zip(batch.columns()).zip(numbers)
+            {
+                let column = match numbers {
+                    Some(numbers) => Elements::from(numbers).into_bound_py_any(py)?,
+                    None => {
+                        Bound::new(py, PyArray::from_array_ref(array.clone()))?.call_method0("to_pylist")?
+                    }
+                };
+                columns.set_item(field.name(), column)?;
+            }
+            Ok(columns.into_any())
+        }
+        HostBatch::Rows(rows, table) => {
+            let table =
+                WholeTable { rows: table.rows(), table: Local::quick_to_drop(table), caller: caller.clone() };
+            (Elements::from(rows), table).into_bound_py_any(py)
+        }
+    }
+}
+
+#[pyclass(frozen, module = "colfeed._native")]
+struct WholeTable {
+    #[pyo3(get)]
+    rows: u64,
+    table: Local<binding::WholeTable>,
+    caller: Caller,
+}
+
+#[pymethods]
+impl WholeTable {
+    fn copy<'py>(&self, py: Python<'py>, start: u64, end: u64) -> PyResult<Bound<'py, PyAny>> {
+        let batch = self.caller.call(py, &self.table, |table| table.copy(Range { start, end }))?;
+        to_python(py, batch, false, &self.caller)
+    }
+}

@@ -1,0 +1,170 @@
+//! A planned query, its fit, and its result as an Arrow stream.
+
+use std::collections::HashMap;
+use std::iter::Peekable;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use colfeed::arrow::array::{ArrayRef, StructArray};
+use colfeed::arrow::datatypes::{Field, SchemaRef};
+use colfeed::arrow::error::ArrowError;
+use colfeed::{Batches, Session};
+use pyo3::exceptions::PyKeyboardInterrupt;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+use pyo3_arrow::PyTable;
+use pyo3_arrow::ffi::{ArrayIterator, to_schema_pycapsule, to_stream_pycapsule};
+
+use crate::local::Local;
+use crate::settings::{Given, Settings};
+use crate::tables::Table;
+use crate::waiting::{Caller, exception, raise};
+
+/// What a query's fitted functions have learned. Pass it as `fit` to repeat the transform exactly.
+#[pyclass(frozen, eq, module = "colfeed")]
+#[derive(PartialEq)]
+pub struct Fit(colfeed::Fit);
+
+#[pymethods]
+impl Fit {
+    /// Reads what `to_json` gave.
+    #[new]
+    fn new(py: Python, json: &str) -> PyResult<Self> {
+        colfeed::Fit::from_json(json).map(Self).map_err(|error| exception(py, &error))
+    }
+
+    /// Reads a file that `save` or `--save-fit` wrote.
+    #[staticmethod]
+    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
+        colfeed::Fit::load(path).map(Self).map_err(|error| exception(py, &error))
+    }
+
+    /// Writes it to a file. It replaces an earlier fit, and no other kind of file.
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        self.0.save(path).map_err(|error| exception(py, &error))
+    }
+
+    /// The same text that `save` writes.
+    fn to_json(&self) -> String {
+        self.0.to_json()
+    }
+
+    fn __getnewargs__(&self) -> (String,) {
+        (self.to_json(),)
+    }
+}
+
+#[derive(FromPyObject)]
+enum Source<'py> {
+    Memory(Bound<'py, Table>),
+    Path(PathBuf),
+}
+
+pub struct Planned {
+    pub query: colfeed::Query,
+    /// The schema that a consumer has been told.
+    announced: Option<SchemaRef>,
+    /// The run that was started to settle it.
+    unread: Option<Peekable<Batches>>,
+}
+
+impl Planned {
+    /// Types can widen until the first batch is there.
+    fn start(&mut self) -> colfeed::Result<(SchemaRef, Peekable<Batches>)> {
+        let mut batches = self.unread.take().unwrap_or_else(|| self.query.batches().peekable());
+        let first = batches.peek().cloned().transpose()?;
+        Ok((first.map_or_else(|| self.query.schema(), |batch| batch.schema()), batches))
+    }
+
+    fn schema(&mut self) -> colfeed::Result<SchemaRef> {
+        if self.announced.is_none() {
+            (self.announced, self.unread) = self.start().map(|(schema, run)| (Some(schema), Some(run)))?;
+        }
+        Ok(self.announced.clone().expect("set above"))
+    }
+}
+
+#[pyclass(frozen, module = "colfeed._native")]
+pub struct Query {
+    pub planned: Local<Planned>,
+    pub caller: Caller,
+}
+
+#[pymethods]
+impl Query {
+    #[new]
+    fn new(
+        sql: &str,
+        tables: HashMap<String, Source>,
+        fit: Option<Bound<Fit>>,
+        settings: Bound<PyDict>,
+        warn: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let (py, settings) = (settings.py(), Settings(settings));
+        let bind = |session: Session, (name, source): (String, Source)| match source {
+            Source::Path(path) => session.table(&name, path),
+            Source::Memory(table) => {
+                session.batches(&name, table.get().schema.clone(), table.get().batches.clone())
+            }
+        };
+        let session = (tables.into_iter().fold(Session::new(), bind))
+            .given(fit.map(|fit| fit.get().0.clone()), Session::fit)
+            .given(settings.get("threads")?, Session::threads)
+            .given(settings.get("memory_limit")?, Session::memory_limit);
+        let (caller, session) = Caller::new(session, warn);
+        let plan = |session: &mut Session| {
+            Ok(Local::new(Planned { query: session.sql(sql)?, announced: None, unread: None }))
+        };
+        Ok(Self { planned: caller.call(py, &Local::new(session), plan)?, caller })
+    }
+
+    fn fit(&self, py: Python) -> PyResult<Fit> {
+        self.caller.call(py, &self.planned, |planned| Ok(Fit(planned.query.fit())))
+    }
+
+    fn schema<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
+        Ok(to_schema_pycapsule(py, &*self.caller.call(py, &self.planned, Planned::schema)?)?)
+    }
+
+    fn stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
+        let start = |planned: &mut Planned| {
+            let (announced, (schema, batches)) = (planned.schema()?, planned.start()?);
+            Ok((announced == schema).then(|| (schema, Local::new(batches))))
+        };
+        // DuckDB would read the new type's bits as the old type.
+        let widened =
+            || raise(py, "DataError", "a column's type has widened. Call colfeed.query again".to_owned());
+        let (schema, batches) = self.caller.call(py, &self.planned, start)?.ok_or_else(widened)?;
+        let caller = self.caller.clone();
+        let next = move |py: Python| {
+            let batch = caller.call(py, &batches, |batches| batches.next().transpose());
+            batch.map_err(|error| for_consumer(py, &error)).transpose()
+        };
+        let gone = || Some(Err(ArrowError::CDataInterface("Python is shutting down".to_owned())));
+        let arrays = std::iter::from_fn(move || Python::try_attach(&next).unwrap_or_else(gone))
+            .map(|batch| Ok(Arc::new(StructArray::from(batch?)) as ArrayRef));
+        let field = Field::new_struct("", schema.fields().clone(), false);
+        Ok(to_stream_pycapsule(py, Box::new(ArrayIterator::new(arrays, field.into())), None)?)
+    }
+
+    fn collect<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let collect = |planned: &mut Planned| Ok((planned.query.collect()?, planned.query.schema()));
+        let (batches, schema) = self.caller.call(py, &self.planned, collect)?;
+        PyTable::try_new(batches, schema)?.into_pyarrow(py)
+    }
+
+    fn export(&self, path: PathBuf, settings: Bound<PyDict>) -> PyResult<u64> {
+        let (py, settings) = (settings.py(), Settings(settings));
+        let export = self.caller.call(py, &self.planned, |planned| Ok(planned.query.export(path)))?;
+        let export = export.given(settings.get("overwrite")?, colfeed::Export::overwrite);
+        self.caller.call(py, &Local::new(Some(export)), |export| export.take().expect("called once").write())
+    }
+}
+
+/// The stream protocol carries only a C string, so Ctrl-C is raised again once the consumer returns.
+fn for_consumer(py: Python, error: &PyErr) -> ArrowError {
+    if error.is_instance_of::<PyKeyboardInterrupt>(py) {
+        let _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
+    }
+    ArrowError::ExternalError(error.to_string().replace('\0', "\\0").into())
+}

@@ -1,0 +1,50 @@
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import colfeed
+
+ROOT = Path(__file__).parents[2]
+
+
+def write(name, text):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    return name
+
+
+def counting(rows, name="t.csv", start=0):
+    return write(name, "id,a,b\n" + "".join(f"{n},{2 * n},{n % 7}\n" for n in range(start, start + rows)))
+
+
+def counter(rows, **settings):
+    return colfeed.Loader("SELECT id, tensor(a, b) AS features FROM t", {"t": counting(rows)}, **settings)
+
+
+def batches(loader):
+    return [batch["id"].tolist() for batch in loader]
+
+
+def ids(loader):
+    return [id for batch in batches(loader) for id in batch]
+
+
+def wide_table(rows):
+    lines = [[f"Col{column}" for column in range(1, 1624)]]
+    lines += [[str((row * column + row // 3) % 11 % 2) for column in range(1, 1624)] for row in range(rows)]
+    return write("dataset.csv", "".join(",".join(line) + "\n" for line in lines))
+
+
+def python(*args, **options):
+    done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def torchrun(processes, *args):
+    """The arguments for Python."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["-m", "torch.distributed.run", *flags, "--local-addr=127.0.0.1", *map(str, args)]

@@ -1,0 +1,93 @@
+//! What the Python package needs beyond the public API. It changes with that package, so no other
+//! program should use it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+
+use crate::error::Result;
+pub use crate::interrupt::interruptible;
+use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer};
+pub use crate::loader::{Numbers, Place};
+use crate::memory::Pool;
+pub use crate::memory::{Allocator, Region};
+use crate::run::Meters;
+
+/// A batch in main memory.
+pub enum HostBatch {
+    /// Each numeric column belongs to this batch alone, and has its `Numbers`.
+    Columns(RecordBatch, Vec<Option<Numbers>>),
+    /// Under the resident transfer: which rows to take from the whole table.
+    Rows(Numbers, WholeTable),
+}
+
+/// All of a loader's rows, for a device to keep.
+#[derive(Clone)]
+pub struct WholeTable(Arc<Table>, Arc<OnHost>);
+
+impl WholeTable {
+    /// How many rows it has.
+    pub fn rows(&self) -> u64 {
+        self.0.rows()
+    }
+
+    /// A copy of some rows, of which there must be at least one.
+    pub fn copy(&self, rows: Range<u64>) -> Result<HostBatch> {
+        self.1.stage(self.0.gather(&rows.collect::<Vec<_>>(), &self.1.pool, &Arc::default())?)?()
+    }
+}
+
+impl Fetch<HostBatch> for WholeTable {
+    fn fetch(&self, rows: &[u64], _: &Arc<Meters>) -> Result<Handover<HostBatch>> {
+        let batch = HostBatch::Rows(Numbers::indices(rows, &self.1.pool)?, self.clone());
+        Ok(Box::new(|| Ok(batch)))
+    }
+}
+
+struct OnHost {
+    pool: Pool,
+    resident: bool,
+}
+
+impl Delivery<HostBatch> for OnHost {
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    fn stages_ahead(&self) -> bool {
+        false
+    }
+
+    fn stage(&self, batch: RecordBatch) -> Result<Handover<HostBatch>> {
+        let numbers = batch.columns().iter().map(|column| Numbers::of(column, &self.pool));
+        let numbers = numbers.collect::<Result<_>>()?;
+        Ok(Box::new(|| Ok(HostBatch::Columns(batch, numbers))))
+    }
+
+    fn reside(self: Arc<Self>, table: &Arc<Table>) -> Result<Option<Box<dyn Fetch<HostBatch>>>> {
+        Ok(self.resident.then(|| Box::new(WholeTable(table.clone(), self)) as _))
+    }
+}
+
+/// A loader that gives one of `workers` processes its turn of the rank's batches. They are put
+/// together in `allocator`'s memory, which is reused as soon as a batch is dropped.
+pub fn loader(
+    mut builder: LoaderBuilder,
+    (worker, workers): (usize, usize),
+    allocator: Option<Allocator>,
+) -> Result<Loader<HostBatch>> {
+    (builder.settings.ranks.worker, builder.settings.ranks.workers) = (worker, workers);
+    let resident = builder.settings.transfer == Transfer::Resident;
+    builder.build_with(OnHost { pool: allocator.map(Pool::reusing).unwrap_or_default(), resident })
+}
+
+/// Where `loader` is.
+pub fn place<B: 'static>(loader: &Loader<B>) -> Place {
+    loader.progress().place
+}
+
+/// Puts `loader` where a copy of it is.
+pub fn move_to<B: 'static>(loader: &mut Loader<B>, place: Place) {
+    loader.progress().move_to(place);
+}

@@ -1,0 +1,50 @@
+//! Lets a thread that waits inside colfeed be told to stop, as Python must on Ctrl-C.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// Too short for a person to notice, and too long to cost anything.
+pub(crate) const INTERVAL: Duration = Duration::from_millis(20);
+
+struct Watch {
+    must_stop: Rc<dyn Fn() -> bool>,
+    asked: Instant,
+}
+
+thread_local!(static WATCH: RefCell<Option<Watch>> = const { RefCell::new(None) });
+
+/// Runs `work`. Its waits on this thread ask `must_stop` now and then, and fail if it says so.
+pub fn interruptible<T>(must_stop: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
+    let outer = WATCH.replace(Some(Watch { must_stop: Rc::new(must_stop), asked: Instant::now() }));
+    let result = work();
+    WATCH.set(outer);
+    result
+}
+
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Io, "interrupted")
+}
+
+pub(crate) fn check() -> Result<()> {
+    let due = WATCH.with_borrow_mut(|watch| {
+        let watch = watch.as_mut().filter(|watch| watch.asked.elapsed() >= INTERVAL)?;
+        watch.asked = Instant::now();
+        Some(watch.must_stop.clone())
+    });
+    if due.is_some_and(|must_stop| must_stop()) { Err(interrupted()) } else { Ok(()) }
+}
+
+/// The next message, or `None` if the sender has gone.
+pub(crate) fn receive<T>(receiver: &Receiver<T>) -> Result<Option<T>> {
+    loop {
+        check()?;
+        match receiver.recv_timeout(INTERVAL) {
+            Err(RecvTimeoutError::Timeout) => {}
+            message => return Ok(message.ok()),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A numeric column in the form that tensor libraries take.
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::buffer::Buffer;
+
+use super::chunks::bytes_of;
+use crate::error::Result;
+use crate::memory::Pool;
+use crate::tensor::{Dtype, TensorType};
+
+/// A contiguous row-major array.
+pub struct Numbers {
+    /// The elements.
+    pub bytes: Buffer,
+    /// Their type.
+    pub dtype: Dtype,
+    /// The rows, and then the shape of one row.
+    pub sizes: Vec<i64>,
+}
+
+impl Numbers {
+    /// `None` for text and the like.
+    pub(crate) fn of(column: &ArrayRef, pool: &Pool) -> Result<Option<Self>> {
+        // Arrow has a bit for each boolean, and tensors a byte.
+        if let Some(bits) = column.as_boolean_opt() {
+            let bytes = pool.filled(bits.values().iter().map(u8::from))?;
+            return Ok(Some(Self { bytes, dtype: Dtype::Bool, sizes: vec![bits.len() as i64] }));
+        }
+        Ok(TensorType::of_any_rank(column.data_type()).map(|TensorType { dtype, shape }| {
+            let sizes = [column.len()].into_iter().chain(shape).map(|size| size as i64).collect();
+            Self { bytes: bytes_of(column), dtype, sizes }
+        }))
+    }
+
+    pub(crate) fn indices(rows: &[u64], pool: &Pool) -> Result<Self> {
+        let bytes = pool.filled(rows.iter().copied())?;
+        Ok(Self { bytes, dtype: Dtype::Int64, sizes: vec![rows.len() as i64] })
+    }
+}
