@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 
 use crate::error::Result;
-pub use crate::interrupt::interruptible;
+pub use crate::interrupt::{abandonable, interruptible};
 use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer};
 pub use crate::loader::{Numbers, Place};
 use crate::memory::Pool;

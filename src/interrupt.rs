@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, catch_panic};
 
 /// Too short for a person to notice, and too long to cost anything.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(20);
@@ -47,4 +48,14 @@ pub(crate) fn receive<T>(receiver: &Receiver<T>) -> Result<Option<T>> {
             message => return Ok(message.ok()),
         }
     }
+}
+
+/// Runs `work` on a thread that an interrupted caller does not wait for.
+pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let ((sender, receiver), awaited) = (mpsc::channel(), Arc::new(()));
+    let caller = Arc::downgrade(&awaited);
+    let run =
+        move || drop(sender.send(interruptible(move || caller.strong_count() == 0, || catch_panic(work))));
+    std::thread::Builder::new().spawn(run).map_err(|cause| Error::io("cannot start a thread", cause))?;
+    receive(&receiver)?.expect("panics are caught")
 }

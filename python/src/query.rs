@@ -8,7 +8,7 @@ use std::sync::Arc;
 use colfeed::arrow::array::{ArrayRef, StructArray};
 use colfeed::arrow::datatypes::{Field, SchemaRef};
 use colfeed::arrow::error::ArrowError;
-use colfeed::{Batches, Session};
+use colfeed::{Batches, Session, binding};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -94,7 +94,7 @@ pub struct Query {
 impl Query {
     #[new]
     fn new(
-        sql: &str,
+        sql: String,
         tables: HashMap<String, Source>,
         fit: Option<Bound<Fit>>,
         settings: Bound<PyDict>,
@@ -113,7 +113,9 @@ impl Query {
             .given(settings.get("memory_limit")?, Session::memory_limit);
         let (caller, session) = Caller::new(session, warn);
         let plan = |session: &mut Session| {
-            Ok(Local::new(Planned { query: session.sql(sql)?, announced: None, unread: None }))
+            let session = session.clone();
+            let query = binding::abandonable(move || session.sql(&sql))?;
+            Ok(Local::new(Planned { query, announced: None, unread: None }))
         };
         Ok(Self { planned: caller.call(py, &Local::new(session), plan)?, caller })
     }

@@ -2,14 +2,12 @@
 
 import os
 import pickle
-import signal
-import threading
 import warnings
 
 import colfeed
 import pyarrow as pa
 import pytest
-from support import counter, counting, ids, write
+from support import counter, counting, python, write
 
 # It would run for days.
 ENDLESS = "SELECT a.id FROM 't.csv' a, 't.csv' b, 't.csv' c WHERE a.id + b.id + c.id < 0"
@@ -78,19 +76,27 @@ def test_ranks_are_warned_of_a_query_that_differs_in_each_process():
 @pytest.mark.parametrize(
     "wait",
     [
-        lambda: ids(colfeed.Loader(ENDLESS)),
-        lambda: ids(colfeed.Loader(ENDLESS, shuffle=True)),
-        lambda: len(colfeed.Loader(ENDLESS)),
-        lambda: colfeed.Loader(f"SELECT standardize(tensor(id)) FROM ({ENDLESS})"),
-        lambda: pa.table(colfeed.query(ENDLESS)),
-        lambda: colfeed.export(ENDLESS, "out.parquet"),
+        "next(iter(colfeed.Loader(sql, format='numpy')))",
+        "next(iter(colfeed.Loader(sql, format='numpy', shuffle=True)))",
+        "len(colfeed.Loader(sql, format='numpy'))",
+        "colfeed.query(f'SELECT standardize(tensor(id)) FROM ({sql})')",
+        "pyarrow.table(colfeed.query(sql))",
+        "colfeed.export(sql, 'out.parquet')",
     ],
     ids=["streaming", "caching", "counting", "fitting", "query", "export"],
 )
 def test_ctrl_c_ends_a_wait(wait):
     """The signal comes from a Python thread, which can run only if the GIL is free."""
     counting(20_000)
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        wait()
+    program = f"""
+import os, signal, threading, colfeed, pyarrow
+sql = {ENDLESS!r}
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    {wait}
+except KeyboardInterrupt:
+    print("stopped")
+"""
+    assert python("-c", program) == "stopped\n"
     assert not os.path.exists("out.parquet")

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::task::{Context, Poll};
-use std::thread::JoinHandle;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use futures::Stream;
@@ -27,7 +27,8 @@ pub struct Batches {
     receiver: Option<Receiver<Message>>,
     waker: Arc<AtomicWaker>,
     abort: AbortHandle,
-    thread: Option<JoinHandle<()>>,
+    /// Disconnected when the run has ended.
+    ended: Receiver<()>,
 }
 
 impl Query {
@@ -54,10 +55,16 @@ impl Query {
             };
             query.drive(&request, emit).await
         };
-        let thread =
-            self.0.engine.spawn(produce, registration, move |outcome| send_end(Message::End(outcome)));
-        let thread = thread.map_err(|error| send(Message::End(Err(error)))).ok();
-        Batches { receiver: Some(receiver), waker, abort, thread }
+        let (running, ended) = mpsc::channel();
+        let end = move |outcome| {
+            send_end(Message::End(outcome));
+            drop(running);
+        };
+        self.0
+            .engine
+            .spawn(produce, registration, end)
+            .unwrap_or_else(|error| send(Message::End(Err(error))));
+        Batches { receiver: Some(receiver), waker, abort, ended }
     }
 }
 
@@ -94,10 +101,9 @@ impl Iterator for Batches {
 impl Drop for Batches {
     fn drop(&mut self) {
         self.abort.abort();
-        // Waiting lets the run give its warnings before the program moves on, or exits.
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        // Waiting lets the run give its warnings before the program moves on, or exits. A large
+        // join can take long to notice, and is left to stop by itself.
+        let _ = self.ended.recv_timeout(Duration::from_millis(500));
     }
 }
 

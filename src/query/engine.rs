@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, JoinHandle, Thread};
+use std::thread::{self, Thread};
 
 use futures::future::{AbortHandle, AbortRegistration, Abortable};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -94,9 +94,9 @@ impl Engine {
         work: impl FnOnce() -> F + Send + 'static,
         abort: AbortRegistration,
         then: impl FnOnce(Result<()>) + Send + 'static,
-    ) -> Result<JoinHandle<()>> {
+    ) -> Result<()> {
         let engine = self.clone();
-        Self::thread().spawn(move || then(engine.run(work, abort))).map_err(no_thread)
+        Self::thread().spawn(move || then(engine.run(work, abort))).map(drop).map_err(no_thread)
     }
 }
 
