@@ -30,7 +30,8 @@ test-rust: libtorch
 		$(if $(wildcard $(TEST_DATA)/housing.data),-- --include-ignored)
 
 test-python:
-	$(call with,tests/requirements.txt) && $(call develop,--features cluster) && "$$python" -m pytest
+	$(call with,tests/requirements.txt) && $(call develop,--features cluster) \
+		&& COLFEED_TEST_WEED="$$($(PYTHON) scripts/set_up.py seaweedfs)" "$$python" -m pytest
 
 lint: libtorch
 	cargo fmt --all --check

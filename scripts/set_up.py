@@ -2,12 +2,14 @@
 
 set_up.py libtorch              finds or installs libtorch, and tells cargo where it is
 set_up.py python REQUIREMENTS   installs a requirements file beside torch, and prints the Python that has it
+set_up.py seaweedfs             prints the path of an S3 server for the tests, or nothing if there is none
 """
 
 import hashlib
 import importlib.metadata
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,10 +58,20 @@ def set_up_libtorch() -> None:
         sys.exit(f"{CARGO_CONFIG} is your own, so it was left alone. Add this to it:\n{setting}")
 
 
+def seaweedfs() -> str:
+    own = CACHE / "seaweedfs" / "bin" / "weed"
+    if not own.exists() and not shutil.which("weed") and shutil.which("micromamba"):
+        install = ["micromamba", "create", "--yes", "--quiet", "--prefix", str(own.parents[1])]
+        subprocess.run([*install, "--channel", "conda-forge", "seaweedfs"], check=True, stdout=sys.stderr)
+    return str(own) if own.exists() else shutil.which("weed") or ""
+
+
 def main() -> None:
     match sys.argv[1:]:
         case ["libtorch"]:
             set_up_libtorch()
+        case ["seaweedfs"]:
+            print(seaweedfs())
         case ["python", requirements]:
             lines = Path(requirements).read_text(encoding="utf-8").splitlines()
             print(environment([line for line in lines if line and not line.startswith("#")]))

@@ -92,7 +92,16 @@ impl Error {
     }
 
     pub(crate) fn io(subject: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Io, format!("{subject}: {cause}"))
+        let (subject, cause) = (format!("{subject}: "), cause.to_string());
+        // A cause that came through `io::Read` may be ours, and name the file already.
+        Self::new(ErrorKind::Io, subject.clone() + cause.strip_prefix(&subject).unwrap_or(&cause))
+    }
+
+    /// One of ours that another library has wrapped in `error`.
+    pub(crate) fn behind(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
+        std::iter::successors(Some(error), |error| error.source())
+            .find_map(|cause| cause.downcast_ref())
+            .cloned()
     }
 
     pub(crate) fn at(mut self, location: Location) -> Self {
@@ -154,6 +163,12 @@ impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
         Self::data(error)
     }
+}
+
+pub(crate) const CHANGED: &str = "the file changed while the query was using it. Run the query again";
+
+pub(crate) fn no_thread(cause: impl fmt::Display) -> Error {
+    Error::io("cannot start a thread", cause)
 }
 
 pub(crate) fn shorten(text: &str, most: usize) -> String {

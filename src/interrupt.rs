@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, ErrorKind, Result, catch_panic};
+use crate::error::{Error, ErrorKind, Result, catch_panic, no_thread};
 
 /// Too short for a person to notice, and too long to cost anything.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(20);
@@ -56,6 +56,6 @@ pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 
     let caller = Arc::downgrade(&awaited);
     let run =
         move || drop(sender.send(interruptible(move || caller.strong_count() == 0, || catch_panic(work))));
-    std::thread::Builder::new().spawn(run).map_err(|cause| Error::io("cannot start a thread", cause))?;
+    std::thread::Builder::new().spawn(run).map_err(no_thread)?;
     receive(&receiver)?.expect("panics are caught")
 }

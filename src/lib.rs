@@ -23,6 +23,9 @@ mod atomic;
 #[doc(hidden)]
 pub mod binding;
 mod check;
+#[cfg(feature = "cluster")]
+#[doc(hidden)]
+pub mod cluster;
 mod csv;
 mod error;
 mod export;
@@ -32,9 +35,11 @@ mod memory;
 mod names;
 mod query;
 mod run;
+mod runtime;
 mod scan;
 mod session;
 mod sql;
+mod store;
 mod tensor;
 #[cfg(feature = "torch")]
 mod torch;
@@ -46,7 +51,7 @@ pub use tch;
 
 pub use check::{Finding, Severity};
 pub use error::{Error, ErrorKind, Location, Result};
-pub use export::Export;
+pub use export::{Compression, Export};
 pub use loader::{
     CacheEntry, CacheMode, Column, Device, DiskCache, Epoch, Loader, LoaderBuilder, Sample, Shuffle, Stats,
     Transfer, Vocabulary,

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
@@ -167,9 +168,9 @@ class Loader:
         self._publish()
 
     @property
-    def sampler(self) -> "Loader":
-        """The loader itself, for Lightning and others that call `loader.sampler.set_epoch`."""
-        return self
+    def batch_sampler(self) -> SimpleNamespace:
+        """Lightning calls `loader.batch_sampler.sampler.set_epoch`."""
+        return SimpleNamespace(sampler=self)
 
     def state_dict(self) -> dict[str, Any]:
         """Names the next row that has not been taken. It is plain JSON, and the same on every rank."""

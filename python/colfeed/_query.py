@@ -1,6 +1,6 @@
 """A query's result as an Arrow stream, or as Parquet."""
 
-from typing import Any
+from typing import Any, Literal
 
 from ._native import Fit
 from ._source import FitSource, Path, Source, Tables
@@ -50,13 +50,32 @@ def export(
     tables: Tables | None = None,
     *,
     overwrite: bool = False,
+    flat: bool = False,
+    compression: Literal["zstd", "snappy", "lz4", "gzip", "none"] = "zstd",
+    shards: int | None = None,
+    by_split: bool = False,
+    shuffle: bool = False,
+    seed: int = 0,
+    cluster: str | None = None,
     fit: FitSource | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> int:
     """Writes the result of `sql` as Parquet, and returns its number of rows.
 
-    The output appears only when it is whole, and replaces an earlier one only with `overwrite`.
+    The output appears only when it is whole. It is one file, or a folder with `shards`, `by_split`
+    or `cluster`.
+
+    Args:
+        path: A local path, or an s3://, gs:// or az:// URL.
+        overwrite: Replace an earlier export.
+        flat: Write each element of a tensor as an ordinary column.
+        shards: Write this many files, whose row counts differ by at most one.
+        by_split: Write a folder for each value of the column `split`.
+        shuffle: Use the order of the first epoch of a shuffled `Loader` with this `seed`.
+        cluster: A scheduler's URL. It needs a build with the `cluster` feature.
     """
     planned = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit).plan()
-    return planned.export(path, {"overwrite": overwrite})
+    layout = {"flat": flat, "compression": compression, "shards": shards, "by_split": by_split}
+    order = {"shuffle": shuffle, "seed": seed}
+    return planned.export(path, {"overwrite": overwrite, "cluster": cluster, **layout, **order})

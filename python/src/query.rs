@@ -8,7 +8,7 @@ use std::sync::Arc;
 use colfeed::arrow::array::{ArrayRef, StructArray};
 use colfeed::arrow::datatypes::{Field, SchemaRef};
 use colfeed::arrow::error::ArrowError;
-use colfeed::{Batches, Session, binding};
+use colfeed::{Batches, Export, Session, binding};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -158,7 +158,15 @@ impl Query {
     fn export(&self, path: PathBuf, settings: Bound<PyDict>) -> PyResult<u64> {
         let (py, settings) = (settings.py(), Settings(settings));
         let export = self.caller.call(py, &self.planned, |planned| Ok(planned.query.export(path)))?;
-        let export = export.given(settings.get("overwrite")?, colfeed::Export::overwrite);
+        let export = export
+            .given(settings.get("overwrite")?, Export::overwrite)
+            .given(settings.get("flat")?, Export::flat)
+            .given(settings.parse("compression")?, Export::compression)
+            .given(settings.get("shards")?, Export::shards)
+            .given(settings.get("by_split")?, Export::by_split)
+            .given(settings.get("shuffle")?, Export::shuffle)
+            .given(settings.get("seed")?, Export::seed)
+            .given(settings.get::<String>("cluster")?.as_deref(), Export::cluster);
         self.caller.call(py, &Local::new(Some(export)), |export| export.take().expect("called once").write())
     }
 }

@@ -1,4 +1,5 @@
 import pytest
+from servers import bucket, s3_server  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

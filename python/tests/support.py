@@ -1,16 +1,21 @@
 import socket
 import subprocess
 import sys
+import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import colfeed
 
 ROOT = Path(__file__).parents[2]
+COLFEED = Path(sys.executable).with_name("colfeed")
 
 
 def write(name, text):
     Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(text)
+    # A loader refuses a file that is written again under it.
+    if not Path(name).exists() or Path(name).read_text() != text:
+        Path(name).write_text(text)
     return name
 
 
@@ -42,9 +47,40 @@ def python(*args, **options):
     return done.stdout
 
 
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [own.getsockname()[1] for own in sockets]
+
+
+def command(*args, status=0, **options):
+    done = subprocess.run([COLFEED, *map(str, args)], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@contextmanager
+def running(*args, **options):
+    with subprocess.Popen(list(map(str, args)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition):
+    """The test's own time limit ends it."""
+    while not (found := condition()):
+        time.sleep(0.01)
+    return found
+
+
+def rows_of(sql, tables=None):
+    return colfeed.query(sql, tables).to_arrow().to_pylist()
+
+
 def torchrun(processes, *args):
     """The arguments for Python."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     flags = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return ["-m", "torch.distributed.run", *flags, "--local-addr=127.0.0.1", *map(str, args)]

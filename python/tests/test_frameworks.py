@@ -9,6 +9,7 @@ from pathlib import Path
 import colfeed
 import lightning
 import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
 from support import ROOT, counter, counting, ids, python, torchrun, wide_table
 
 import torch
@@ -55,23 +56,36 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-4)
 
 
-def fitted(checkpoint=None, **limit):
+def fitted(checkpoint=None):
     model = Recorder()
-    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False, **limit)
+    every_step = ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1)
+    every_epoch = ModelCheckpoint(".", "{epoch}", every_n_epochs=1, save_top_k=-1)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_progress_bar=False,
+        max_epochs=3,
+        callbacks=[every_step, every_epoch],
+    )
     train = counter(45, batch_size=10, shuffle=True)
-    valid = colfeed.Loader("SELECT id FROM 't.csv'", batch_size=10)
-    trainer.fit(model, train, valid, ckpt_path=checkpoint)
-    trainer.save_checkpoint("last.ckpt")
+    trainer.fit(model, train, colfeed.Loader("SELECT id FROM 't.csv'", batch_size=10), ckpt_path=checkpoint)
     return model
 
 
-@pytest.mark.parametrize("stop", [{"max_epochs": 1}, {"max_steps": 7}], ids=["between epochs", "in an epoch"])
-def test_lightning_trains_and_resumes(stop):
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_and_resumes():
     reference = counter(45, shuffle=True)
     expected = [id for _ in range(3) for id in ids(reference)]
-    first = fitted(**stop)
-    assert first.validated[20:65] == list(range(45))
-    assert first.trained + fitted("last.ckpt", max_epochs=3).trained == expected
+    whole = fitted()
+    assert whole.trained == expected
+    assert whole.validated[-45:] == list(range(45))
+    for checkpoint, rows in [
+        ("epoch=0.ckpt", 45),
+        ("step=2.ckpt", 20),
+        ("step=5.ckpt", 45),
+        ("step=7.ckpt", 65),
+    ]:
+        assert fitted(checkpoint).trained == expected[rows:], checkpoint
 
 
 @pytest.mark.parametrize(

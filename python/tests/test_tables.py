@@ -1,7 +1,5 @@
 """Tables in, results out, and the command."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import colfeed
@@ -11,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from support import counting, write
+from support import command, counting, write
 
 COLUMNS = {"a": [1.5, 2.5, 3.5], "b": [1, 2, 3], "name": ["x", "y", "x"]}
 TABLES = {
@@ -69,15 +67,9 @@ def test_a_late_decimal_is_never_read_as_an_integer():
 
 
 def test_the_command_is_installed_and_says_what_needs_libtorch():
-    def run(*args):
-        return subprocess.run(
-            [Path(sys.executable).with_name("colfeed"), *args], capture_output=True, text=True
-        )
-
     counting(3)
-    assert run("query", "SELECT sum(a) AS a FROM 't.csv'", "--format", "csv").stdout == "a\n6\n"
-    assert run("--version").stdout == f"colfeed {colfeed.__version__}\n"
-    assert run("query").returncode == 2
-    for command in (["train", "SELECT 1", "--epochs", "2"], ["predict", "--help"], ["devices"]):
-        refused = run(*command)
-        assert refused.returncode == 1 and "make release" in refused.stderr
+    assert command("query", "SELECT sum(a) AS a FROM 't.csv'", "--format", "csv").stdout == "a\n6\n"
+    assert command("--version").stdout == f"colfeed {colfeed.__version__}\n"
+    assert "Usage: colfeed query" in command("query", status=2).stderr
+    for args in (["train", "SELECT 1", "--epochs", "2"], ["predict", "--help"], ["devices"]):
+        assert "make release" in command(*args, status=1).stderr

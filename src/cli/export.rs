@@ -1,6 +1,9 @@
 //! `colfeed export`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
+
+use colfeed::{Compression, Export};
 
 use super::args::QueryArgs;
 use super::{Outcome, note};
@@ -9,16 +12,45 @@ use super::{Outcome, note};
 pub struct Args {
     #[command(flatten)]
     query: QueryArgs,
-    /// The Parquet file to write
+    /// A Parquet file, or a folder with --shards, --by-split or --cluster. It may be s3://, gs:// or az://
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
-    /// Replace the file if it exists
+    /// Replace an earlier export
     #[arg(long)]
     overwrite: bool,
+    /// Write each element of a tensor as an ordinary column, named after its source
+    #[arg(long)]
+    flat: bool,
+    /// zstd, snappy, lz4, gzip or none
+    #[arg(long, value_name = "CODEC", default_value = "zstd")]
+    compression: Compression,
+    /// Write N files, whose row counts differ by at most one. On a cluster, up to N of any size
+    #[arg(long, value_name = "N")]
+    shards: Option<NonZeroUsize>,
+    /// Write a folder for each value of the column `split`
+    #[arg(long)]
+    by_split: bool,
+    /// Write the rows in the order of a shuffled loader's first epoch
+    #[arg(long, conflicts_with = "cluster")]
+    shuffle: bool,
+    /// Decides the shuffled order
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// Have this scheduler's executors do the work
+    #[arg(long, value_name = "URL")]
+    cluster: Option<String>,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let rows = args.query.plan()?.export(&args.output).overwrite(args.overwrite).write()?;
+    let export = (args.query.plan()?.export(&args.output))
+        .overwrite(args.overwrite)
+        .flat(args.flat)
+        .compression(args.compression)
+        .by_split(args.by_split)
+        .shuffle(args.shuffle)
+        .seed(args.seed);
+    let export = args.shards.map(NonZeroUsize::get).into_iter().fold(export, Export::shards);
+    let rows = args.cluster.as_deref().into_iter().fold(export, Export::cluster).write()?;
     note(format_args!("wrote {rows} rows to {}", args.output.display()));
     Ok(())
 }

@@ -4,6 +4,7 @@ mod args;
 mod bench;
 mod cache;
 mod check;
+mod cluster;
 #[cfg(feature = "torch")]
 mod devices;
 mod export;
@@ -41,7 +42,7 @@ enum Command {
     Inspect(inspect::Args),
     /// Look for leaks and bad features. The exit status is 1 if there is a leak
     Check(check::Args),
-    /// Write a query's result to a Parquet file
+    /// Write a query's result as Parquet
     Export(export::Args),
     /// Pull every batch through the loader, and time it
     Bench(bench::Args),
@@ -54,6 +55,9 @@ enum Command {
     Predict(predict::Args),
     /// List the devices, and time a small and a large step on each
     Devices,
+    /// Run a scheduler or an executor, for export --cluster
+    #[command(subcommand)]
+    Cluster(cluster::Command),
 }
 
 /// Returns the exit status. `args` starts with the program's name.
@@ -68,6 +72,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Train(args) => train::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Devices => devices::run(),
+        Command::Cluster(command) => cluster::run(command),
     };
     match outcome {
         Ok(()) => 0,

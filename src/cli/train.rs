@@ -188,7 +188,14 @@ fn resume(checkpoint: Checkpoint, trainer: &mut Trainer, loader: &mut Loader<Bat
 
 fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> Outcome<Checkpoint> {
     let tables = query.sources().into_iter().map(|(name, path)| {
-        Ok((name, if path == Path::new("-") { path } else { std::path::absolute(path)? }))
+        Ok((
+            name,
+            if path == Path::new("-") || path.to_string_lossy().contains("://") {
+                path
+            } else {
+                std::path::absolute(path)?
+            },
+        ))
     });
     let record = Record {
         epoch: 0,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
+use serde::{Deserialize, Serialize};
 
 use super::cell::{self, bare};
 use super::columns::{Builder, Step, column_builder, tensor_builder};
@@ -33,13 +34,13 @@ impl Wanted {
 }
 
 /// How a column is read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ColumnType {
     pub kind: Kind,
     pub basis: Basis,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Basis {
     Declared,
     Sampled,

@@ -31,6 +31,8 @@ pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk};
 pub(crate) use rows::{Layout, OddLine, Reason};
 pub(crate) use simd::Kernels;
 pub(crate) use sniff::sniff;
+#[cfg(feature = "cluster")]
+pub(crate) use split::Crossing;
 pub(crate) use split::{Chunk, Cut, Splitter};
 
 /// The longest row. Without a bound, an unclosed quote would take in the rest of the file.

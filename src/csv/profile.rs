@@ -1,6 +1,7 @@
 //! Column types: what each cell looks like, and the type that a column's cells add up to.
 
 use arrow::datatypes::{DataType, TimeUnit};
+use serde::{Deserialize, Serialize};
 
 use super::cell::{self, bare};
 use super::index::Index;
@@ -10,7 +11,7 @@ use super::{Chunk, Dialect, Layout};
 use crate::error::{Location, Result, excerpt};
 use crate::tensor::{Entry, parse_integer};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Integer,
     Float,

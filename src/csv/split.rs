@@ -62,9 +62,20 @@ pub(crate) struct Splitter {
     /// What has been read and not yet handed out. It starts at the start of a row.
     text: Text,
     ended: bool,
-    line: u64,
+    /// Of the next row.
+    pub line: u64,
     /// Rows handed out, for `Cut::row_multiple`.
     pub rows_before: usize,
+}
+
+/// What lies between two line ends of a file.
+#[cfg(feature = "cluster")]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Crossing {
+    /// The bytes and the lines up to the first end of a row, if there is one.
+    pub first_row: Option<(u64, u64)>,
+    pub lines: u64,
+    pub ends_in_quotes: bool,
 }
 
 /// How far the search for the next cut has come.
@@ -150,6 +161,28 @@ impl Splitter {
         self.line += search.lines_before_row;
         self.rows_before += search.rows;
         Ok(Some(chunk))
+    }
+
+    /// Reads to the end, which need not be the end of a row.
+    #[cfg(feature = "cluster")]
+    pub fn cross(mut self) -> Result<Crossing> {
+        let (usual, mut first_row) = (self.cut, None);
+        self.cut.bytes = 0;
+        loop {
+            match self.next_chunk() {
+                Ok(Some(chunk)) => {
+                    first_row
+                        .get_or_insert((chunk.text.content().len() as u64, self.line - chunk.first_line));
+                    self.cut = usual;
+                }
+                Err(error) if !self.ended => return Err(error),
+                end => {
+                    let rest = Chunk { text: self.text, first_line: self.line, rows: 0 };
+                    let lines = self.line - 1 + rest.lines().count() as u64;
+                    return Ok(Crossing { first_row, lines, ends_in_quotes: end.is_err() });
+                }
+            }
+        }
     }
 
     fn read(&mut self) -> Result<()> {

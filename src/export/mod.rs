@@ -1,22 +1,28 @@
 //! Writes a query's result to Parquet.
 
-use std::fs::File;
+mod bucket;
+mod file;
+mod layout;
+mod local;
+mod output;
+mod rows;
+mod shards;
+
 use std::path::PathBuf;
 
-use parquet::arrow::ArrowWriter;
-use parquet::basic::{Compression, ZstdLevel};
-use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+pub use layout::Compression;
+pub(crate) use layout::Settings;
+#[cfg(feature = "cluster")]
+pub(crate) use output::Staging;
+pub(crate) use output::{Output, Written};
+#[cfg(feature = "cluster")]
+pub(crate) use shards::Shards;
 
-use crate::atomic::write_whole;
 use crate::error::{Error, Result};
 use crate::query::{Query, restarting};
-use crate::tensor::row_bytes;
 
-/// The layout of the file, as docs/export.md describes it.
-const FORMAT_VERSION: &str = "1";
-/// Before encoding. Parquet's default of a million rows would be 6.8 GB on the widest tables.
-const ROW_GROUP_BYTES: usize = 32 << 20;
+/// A name has five digits for its shard.
+const MOST_SHARDS: usize = 100_000;
 
 /// Collects the settings of an export. Made by [`Query::export`].
 #[must_use]
@@ -24,71 +30,105 @@ pub struct Export {
     query: Query,
     path: PathBuf,
     overwrite: bool,
+    settings: Settings,
+    shuffle: bool,
+    seed: u64,
+    cluster: Option<String>,
 }
 
 impl Query {
-    /// Starts an export of the result to one Parquet file.
+    /// Starts an export to a path, or to an `s3://`, `gs://` or `az://` URL. That is one Parquet
+    /// file, or a folder of them with [`Export::shards`], [`Export::by_split`] or [`Export::cluster`].
     pub fn export(&self, path: impl Into<PathBuf>) -> Export {
-        Export { query: self.clone(), path: path.into(), overwrite: false }
+        let (query, path, settings) = (self.clone(), path.into(), Settings::default());
+        Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, cluster: None }
     }
 }
 
 impl Export {
-    /// Whether an existing file may be replaced. One of the query's inputs never is.
+    /// Whether an earlier export may be replaced. One of the query's inputs never is.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
         self.overwrite = overwrite;
         self
     }
 
-    /// Writes the file, and returns its number of rows. It appears only when it is whole.
-    pub fn write(self) -> Result<u64> {
-        if self.query.reads(&self.path) {
-            return Err(Error::setting(format!(
-                "the export would replace its own input, {}. Choose another path",
-                self.path.display()
-            )));
-        }
-        if self.path.is_dir() {
-            return Err(Error::setting(format!(
-                "{} is a folder. Give the path of a file",
-                self.path.display()
-            )));
-        }
-        if self.path.exists() && !self.overwrite {
-            return Err(Error::setting(format!(
-                "{} exists. To replace it, use --overwrite",
-                self.path.display()
-            )));
-        }
-        restarting(|| write_whole(&self.path, self.overwrite, |file| self.write_to(file)))
+    /// Whether each element of a tensor becomes an ordinary column, named after its source.
+    pub fn flat(mut self, flat: bool) -> Self {
+        self.settings.flat = flat;
+        self
     }
 
-    fn write_to(&self, file: &File) -> Result<u64> {
-        let failed = |cause| Error::io(self.path.display(), cause);
-        let mut batches = self.query.batches().peekable();
-        // Types can widen until the first batch is there.
-        let first = batches.peek().and_then(|batch| Some(batch.as_ref().ok()?.schema()));
-        let schema = first.unwrap_or_else(|| self.query.schema());
-        let bytes: usize = schema.fields().iter().map(|field| row_bytes(field.data_type())).sum();
-        let properties = WriterProperties::builder()
-            .set_compression(Compression::ZSTD(ZstdLevel::default()))
-            .set_max_row_group_row_count(Some((ROW_GROUP_BYTES / bytes.max(1)).clamp(1, 1 << 20)))
-            .set_key_value_metadata(Some(vec![KeyValue::new(
-                "colfeed.format_version".to_owned(),
-                FORMAT_VERSION.to_owned(),
-            )]));
-        let mut writer = ArrowWriter::try_new(file, schema, Some(properties.build())).map_err(failed)?;
-        let mut rows = 0;
-        for batch in batches {
-            let batch = batch?;
-            rows += batch.num_rows() as u64;
-            writer.write(&batch).map_err(failed)?;
-            // Long text makes rows larger than their types say.
-            if writer.in_progress_size() > ROW_GROUP_BYTES {
-                writer.flush().map_err(failed)?;
+    /// The default is zstd.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.settings.compression = compression;
+        self
+    }
+
+    /// Writes this many files, whose row counts differ by at most one.
+    pub fn shards(mut self, shards: usize) -> Self {
+        self.settings.shards = Some(shards);
+        self
+    }
+
+    /// Whether each value of the column `split` gets a folder, with shards of its own.
+    pub fn by_split(mut self, by_split: bool) -> Self {
+        self.settings.by_split = by_split;
+        self
+    }
+
+    /// Whether rows come in the order of a loader's first epoch under [`crate::Shuffle::Global`].
+    pub fn shuffle(mut self, shuffle: bool) -> Self {
+        self.shuffle = shuffle;
+        self
+    }
+
+    /// Decides the shuffled order. The default is 0.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
+        self
+    }
+
+    /// Has the executors of the scheduler at `url` do the work. It needs the `cluster` feature.
+    pub fn cluster(mut self, url: &str) -> Self {
+        self.cluster = Some(url.to_owned());
+        self
+    }
+
+    /// Writes the output, and returns its number of rows. It appears only when it is whole.
+    pub fn write(self) -> Result<u64> {
+        let Self { query, path, settings, .. } = &self;
+        if query.reads(path) {
+            let path = path.display();
+            return Err(Error::setting(format!(
+                "the export would replace its own input, {path}. Choose another path"
+            )));
+        }
+        if let Some(shards) = settings.shards.filter(|shards| !(1..=MOST_SHARDS).contains(shards)) {
+            return Err(Error::setting(format!("the shards must be from 1 to {MOST_SHARDS}, not {shards}")));
+        }
+        if self.shuffle && self.cluster.is_some() {
+            return Err(Error::setting(
+                "a shuffle needs all rows in one place. Export with the cluster, then shuffle that",
+            ));
+        }
+        settings.split_column(&query.schema())?;
+        let is_folder = settings.shards.is_some() || settings.by_split || self.cluster.is_some();
+        restarting(|| {
+            let mut output = Output::begin(path, is_folder, self.overwrite)?;
+            self.fill(&mut output)?;
+            output.commit()
+        })
+    }
+
+    fn fill(&self, output: &mut Output) -> Result<()> {
+        match &self.cluster {
+            None => rows::write(&self.query, &self.settings, self.shuffle.then_some(self.seed), output),
+            #[cfg(feature = "cluster")]
+            Some(url) => crate::cluster::export(&self.query, &self.settings, url, output),
+            #[cfg(not(feature = "cluster"))]
+            Some(_) => {
+                Err(Error::setting("this build of colfeed has no cluster. Build it with --features cluster"))
             }
         }
-        writer.close().map_err(failed)?;
-        Ok(rows)
     }
 }

@@ -17,16 +17,16 @@ use crate::tensor::{TensorType, elements_of};
 pub(super) struct Chunk {
     pub rows: Range<u64>,
     pub batch: RecordBatch,
-    /// The bytes of each numeric column.
+    /// The bytes of each numeric column that has no nulls.
     bytes: Vec<Option<Buffer>>,
 }
 
 impl Chunk {
     pub fn new(first_row: u64, batch: RecordBatch) -> Self {
-        let bytes = batch
-            .columns()
-            .iter()
-            .map(|column| TensorType::of_any_rank(column.data_type()).map(|_| bytes_of(column)));
+        let is_dense = |column: &ArrayRef| column.null_count() + elements_of(column).null_count() == 0;
+        let bytes = batch.columns().iter().map(|column| {
+            TensorType::of_any_rank(column.data_type()).filter(|_| is_dense(column)).map(|_| bytes_of(column))
+        });
         Self { rows: first_row..first_row + batch.num_rows() as u64, bytes: bytes.collect(), batch }
     }
 
@@ -68,8 +68,10 @@ pub(super) fn gather_consecutive(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Poo
 pub(super) fn gather(places: &[(&Chunk, usize)], pool: &Pool) -> Result<RecordBatch> {
     let schema = places[0].0.batch.schema();
     let column = |(at, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
-        Some(tensor) => Ok(cast(&gather_numbers(&tensor, at, places, pool)?, field.data_type())?),
-        None => gather_others(at, places),
+        Some(tensor) if places.iter().all(|(chunk, _)| chunk.bytes[at].is_some()) => {
+            Ok(cast(&gather_numbers(&tensor, at, places, pool)?, field.data_type())?)
+        }
+        _ => gather_others(at, places),
     };
     let columns = schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?;
     Ok(RecordBatch::try_new(schema, columns)?)

@@ -12,10 +12,11 @@ use super::order::Order;
 use super::stats::Clock;
 use super::stored::Stored;
 use super::streamed::Streamed;
-use super::task::Task;
+
 use super::{CacheMode, Handover, Shared};
 use crate::error::{Error, Result};
 use crate::query::Request;
+use crate::run::Task;
 use crate::tensor::bytes_a_row;
 
 /// Below this, handing a batch to another thread costs more than putting it together.

@@ -18,7 +18,6 @@ mod stats;
 mod stored;
 mod streamed;
 mod table;
-mod task;
 
 use std::sync::{Arc, OnceLock};
 
@@ -30,6 +29,7 @@ pub use cache::{CacheEntry, DiskCache};
 
 pub use epoch::Epoch;
 pub use numbers::Numbers;
+pub(crate) use order::Order;
 pub use order::Shuffle;
 pub use progress::Place;
 pub use sampling::Sample;

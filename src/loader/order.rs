@@ -21,7 +21,7 @@ pub enum Shuffle {
 
 /// Which row stands at each position of one epoch.
 #[derive(Clone, Copy)]
-pub(super) struct Order {
+pub(crate) struct Order {
     /// Rows are permuted within runs of this many.
     window: u64,
     key: u64,

@@ -4,20 +4,33 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
-use arrow::datatypes::Schema;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use arrow::compute::{cast, concat_batches};
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema};
+
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{Contents, DiskCache, FORMAT_VERSION, Writer};
 use super::table::Table;
 use crate::error::Result;
 use crate::query::{Form, Query, Request, restarting};
-use crate::run::Meters;
+use crate::run::{Meters, progress_bar};
 use crate::tensor::bytes_a_row;
 
 /// Smaller batches, as a selective filter gives, are joined.
 const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
+
+/// Each column of each block takes some memory for as long as the table lives.
+const SMALLEST_COLUMN_BYTES: usize = 16 << 10;
+
+impl Query {
+    /// The rows as they are queried, in a file of the cache's folder that goes with the table.
+    pub(crate) fn spool(&self) -> Result<Table> {
+        let preload =
+            Preload { query: self, form: &Form::AsQueried, schema: &self.schema(), meters: &Arc::default() };
+        let cache = DiskCache::from_env()?;
+        Ok(Table::on_disk(cache.entry(None, |writer| preload.write(writer, &cache))?))
+    }
+}
 
 pub(super) struct Preload<'a> {
     pub query: &'a Query,
@@ -62,7 +75,7 @@ impl Preload<'_> {
             self.run(&request, |block| self.meters.gather.time(|| writer.write(&block)))
         })?;
         let (warnings, skipped_rows) =
-            (request.warnings.lock().clone(), self.meters.skipped_rows.load(Ordering::Relaxed));
+            (request.report.warnings(true), self.meters.skipped_rows.load(Ordering::Relaxed));
         writer.finish(Contents::new(self.query.text().to_owned(), warnings, skipped_rows))
     }
 
@@ -72,16 +85,18 @@ impl Preload<'_> {
     }
 
     fn run(&self, request: &Request, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
-        let progress = progress_bar(self.query.estimated_rows(self.form));
+        let progress = progress_bar("caching", self.query.estimated_rows(self.form));
         let mut batches = self.query.start(request.clone()).peekable();
         let mut waiting: Vec<RecordBatch> = Vec::new();
         while let Some(batch) = batches.next().transpose()? {
             progress.inc(batch.num_rows() as u64);
+            let batch = without_dictionaries(batch)?;
             let schema = batch.schema();
             waiting.push(batch);
             let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
             let bytes = rows * bytes_a_row(schema.fields());
-            if bytes >= SMALLEST_BLOCK_BYTES || waiting.len() >= 64 || batches.peek().is_none() {
+            let enough = SMALLEST_BLOCK_BYTES.max(SMALLEST_COLUMN_BYTES * schema.fields().len());
+            if bytes >= enough || waiting.len() >= 64 || batches.peek().is_none() {
                 keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;
             }
         }
@@ -89,14 +104,16 @@ impl Preload<'_> {
     }
 }
 
-/// It is drawn only when standard error is a terminal.
-fn progress_bar(rows: Option<u64>) -> ProgressBar {
-    let (bar, template) = match rows {
-        Some(rows) => {
-            (ProgressBar::new(rows), "caching {wide_bar} {human_pos} of about {human_len} rows, {eta} left")
-        }
-        None => (ProgressBar::no_length(), "caching {spinner} {human_pos} rows, {elapsed}"),
+/// A cache file is read a block at a time, and a dictionary would span blocks.
+fn without_dictionaries(batch: RecordBatch) -> Result<RecordBatch> {
+    let plain = |field: &FieldRef| match field.data_type() {
+        DataType::Dictionary(_, values) => Arc::new((**field).clone().with_data_type((**values).clone())),
+        _ => field.clone(),
     };
-    bar.with_style(ProgressStyle::with_template(template).expect("a valid template"))
-        .with_finish(ProgressFinish::AndClear)
+    let fields: Fields = batch.schema_ref().fields().iter().map(plain).collect();
+    if fields == *batch.schema_ref().fields() {
+        return Ok(batch);
+    }
+    let columns = batch.columns().iter().zip(&fields).map(|(column, field)| cast(column, field.data_type()));
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields.clone())), columns.collect::<Result<_, _>>()?)?)
 }

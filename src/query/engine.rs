@@ -8,10 +8,10 @@ use std::thread::{self, Thread};
 
 use futures::future::{AbortHandle, AbortRegistration, Abortable};
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use tokio::runtime::{self, Runtime};
 
-use crate::error::{Error, Result, catch_panic};
+use crate::error::{Error, Result, catch_panic, no_thread};
 use crate::interrupt::{interrupted, interruptible, receive};
+use crate::runtime::OwnRuntime;
 
 /// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
 const STACK_BYTES: usize = 128 << 20;
@@ -19,7 +19,7 @@ const MOST_THREADS: usize = 1024;
 
 pub(crate) struct Engine {
     pub workers: Arc<ThreadPool>,
-    runtime: Option<Runtime>,
+    runtime: OwnRuntime,
 }
 
 struct Unpark(Thread);
@@ -30,10 +30,6 @@ impl Wake for Unpark {
     }
 }
 
-fn no_thread(cause: impl std::fmt::Display) -> Error {
-    Error::io("cannot start a thread", cause)
-}
-
 impl Engine {
     pub fn new(threads: Option<usize>) -> Result<Arc<Self>> {
         let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
@@ -41,11 +37,9 @@ impl Engine {
             return Err(Error::setting(format!("threads must be from 1 to {MOST_THREADS}, not {threads}")));
         }
         let workers = ThreadPoolBuilder::new().num_threads(threads).thread_name(|at| format!("colfeed-{at}"));
-        let mut runtime = runtime::Builder::new_multi_thread();
-        runtime.worker_threads(1).thread_name("colfeed-io").thread_stack_size(STACK_BYTES).enable_all();
         Ok(Arc::new(Self {
             workers: Arc::new(workers.build().map_err(no_thread)?),
-            runtime: Some(runtime.build().map_err(no_thread)?),
+            runtime: OwnRuntime::new(1, STACK_BYTES)?,
         }))
     }
 
@@ -56,7 +50,7 @@ impl Engine {
         work: impl FnOnce() -> F,
         abort: AbortRegistration,
     ) -> Result<T> {
-        let (runtime, handle) = (self.runtime.as_ref().expect("taken only on drop"), abort.handle());
+        let (runtime, handle) = (&self.runtime, abort.handle());
         let _inside = runtime.enter();
         let drive = || {
             let mut work = pin!(Abortable::new(work(), abort));
@@ -97,14 +91,5 @@ impl Engine {
     ) -> Result<()> {
         let engine = self.clone();
         Self::thread().spawn(move || then(engine.run(work, abort))).map(drop).map_err(no_thread)
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        // A plain drop waits, which panics inside the caller's own runtime.
-        if let Some(runtime) = self.runtime.take() {
-            runtime.shutdown_background();
-        }
     }
 }

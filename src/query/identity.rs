@@ -13,7 +13,7 @@ impl Query {
         self.0.script.history.text.trim_end()
     }
 
-    fn tables(&self) -> Vec<Arc<dyn Table>> {
+    pub(super) fn tables(&self) -> Vec<Arc<dyn Table>> {
         [&self.0.script.history.tables[..], &self.0.plan.lock().tables].concat()
     }
 

@@ -3,6 +3,8 @@
 mod batches;
 mod engine;
 mod identity;
+#[cfg(feature = "cluster")]
+mod recipe;
 mod retry;
 
 use std::path::{Path, PathBuf};
@@ -15,10 +17,12 @@ use rayon::ThreadPool;
 
 pub use batches::{Batches, QueryStream};
 pub(crate) use engine::Engine;
+#[cfg(feature = "cluster")]
+pub(crate) use recipe::Recipe;
 
 use crate::error::Result;
 use crate::memory::Pool;
-use crate::run::{Meters, Run, Topic, Warner};
+use crate::run::{Meters, Report, Run, Share, Topic, Warner};
 use crate::sql::{Catalog, Fit, Fitting, Plan, Script};
 
 /// How far a run gets ahead of its consumer, unless it is told otherwise.
@@ -53,8 +57,9 @@ pub(crate) struct Request {
     pub row_multiple: usize,
     pub prefetch_bytes: usize,
     pub meters: Arc<Meters>,
+    pub share: Arc<Share>,
     /// Gets the warnings of a run that reaches its end.
-    pub warnings: Arc<Mutex<Vec<(Topic, String)>>>,
+    pub report: Arc<Report>,
 }
 
 impl Request {
@@ -65,7 +70,8 @@ impl Request {
             row_multiple: 1,
             prefetch_bytes: PREFETCH_BYTES,
             meters: Arc::default(),
-            warnings: Arc::default(),
+            share: Arc::default(),
+            report: Arc::default(),
         }
     }
 }
@@ -144,6 +150,11 @@ impl Query {
         self.0.engine.block_on(|| self.settled(form))
     }
 
+    #[cfg(feature = "cluster")]
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
     pub(crate) fn workers(&self) -> &Arc<ThreadPool> {
         &self.0.engine.workers
     }
@@ -169,7 +180,7 @@ impl Query {
         self.0.warner.remark(warning);
     }
 
-    /// Whether `path` is one of the files that the query reads.
+    /// Whether the query reads the file at `path`, or one in the folder there.
     pub fn reads(&self, path: impl AsRef<Path>) -> bool {
         self.0.script.catalog.tables.lock().reads(path.as_ref())
     }

@@ -83,7 +83,8 @@ impl Query {
     }
 
     fn run_for(&self, plan: &Plan, request: &Request) -> Run {
-        let run = Run { meters: request.meters.clone(), ..Run::new(self.workers()) };
+        let run =
+            Run { meters: request.meters.clone(), share: request.share.clone(), ..Run::new(self.workers()) };
         match plan.is_row_by_row() {
             true => Run { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },
             false => run,
@@ -122,7 +123,7 @@ impl Query {
             };
             let Err(error) = attempt.await else {
                 reporter.complete = true;
-                *request.warnings.lock() = run.report.warnings(true);
+                request.report.absorb(run.report.tallies(), u64::max);
                 return Ok(());
             };
             // The counts of a run that failed would be misleading, and a new run counts again.

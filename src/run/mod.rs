@@ -1,7 +1,10 @@
 //! What one execution of a query shares among its scans and functions.
 
 mod ordered;
+mod progress;
 mod report;
+mod share;
+mod task;
 
 use std::any::Any;
 use std::fmt;
@@ -14,7 +17,12 @@ use datafusion::common::not_impl_err;
 use rayon::ThreadPool;
 
 pub(crate) use ordered::{Job, Jobs, in_order};
+pub(crate) use progress::progress_bar;
+#[cfg(feature = "cluster")]
+pub(crate) use report::Tally;
 pub(crate) use report::{Report, Topic, Warner};
+pub(crate) use share::{Segment, Share};
+pub(crate) use task::Task;
 
 use crate::error::{Error, Result};
 use crate::memory::Pool;
@@ -59,6 +67,7 @@ pub(crate) struct Run {
     pub pool: Pool,
     /// Scans end their chunks at multiples of this many rows, where they can.
     pub row_multiple: usize,
+    pub share: Arc<Share>,
     pub report: Arc<Report>,
     pub meters: Arc<Meters>,
 }
@@ -69,6 +78,7 @@ impl Run {
             workers: workers.clone(),
             pool: Pool::default(),
             row_multiple: 1,
+            share: Arc::default(),
             report: Arc::default(),
             meters: Arc::default(),
         }

@@ -21,8 +21,14 @@ pub(crate) enum Topic {
     RoundedIntegers(String),
 }
 
-#[derive(Default)]
-struct Tally {
+impl Topic {
+    fn examples(&self) -> usize {
+        if matches!(self, Self::BadRows(_)) { 5 } else { 1 }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Tally {
     count: u64,
     examples: Vec<String>,
 }
@@ -37,12 +43,27 @@ impl Report {
 
     /// `example` says where, and is called only for the first few.
     pub fn count(&self, topic: Topic, count: u64, example: impl FnOnce() -> String) {
-        let wanted = if matches!(topic, Topic::BadRows(_)) { 5 } else { 1 };
+        let wanted = topic.examples();
         let mut tallies = self.0.lock();
         let tally = tallies.entry(topic).or_default();
         tally.count += count;
         if tally.examples.len() < wanted {
             tally.examples.push(example());
+        }
+    }
+
+    pub fn tallies(&self) -> Vec<(Topic, Tally)> {
+        self.0.lock().clone().into_iter().collect()
+    }
+
+    /// Takes in the tallies of later rows. `combine` gives the new count.
+    pub fn absorb(&self, later: Vec<(Topic, Tally)>, combine: fn(u64, u64) -> u64) {
+        let mut tallies = self.0.lock();
+        for (topic, later) in later {
+            let (wanted, tally) = (topic.examples(), tallies.entry(topic).or_default());
+            tally.count = combine(tally.count, later.count);
+            tally.examples.extend(later.examples);
+            tally.examples.truncate(wanted);
         }
     }
 

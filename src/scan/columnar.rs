@@ -8,14 +8,13 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use super::files::{Format, InputFile};
-use super::{Inspection, Origin, Piece, Table, each_file, match_columns};
+use super::parquet::ParquetFile;
+use super::{FILES_AHEAD, Inspection, Origin, Piece, Seams, Table, each_segment, match_columns};
 use crate::csv::Wanted;
 use crate::error::{Error, Result};
-use crate::run::{Job, Jobs, Run};
+use crate::run::{Job, Jobs, Run, Segment};
 use crate::tensor::{TensorType, is_packable, pack, row_bytes};
 
 /// The size of the batches handed on. Wide flat files need enough rows to pay for each column's
@@ -23,6 +22,14 @@ use crate::tensor::{TensorType, is_packable, pack, row_bytes};
 const BATCH_BYTES: usize = 4 << 20;
 
 type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + Send>;
+
+/// For each batch, its number of rows and the work that decodes it.
+pub(super) type Rows = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
+
+/// A failure to get the bytes keeps its own words and kind.
+pub(super) fn unreadable(file: &str, cause: impl std::error::Error + 'static) -> Error {
+    Error::behind(&cause).unwrap_or_else(|| Error::data(format!("{file}: {cause}")))
+}
 
 enum Store {
     Files(Arc<[InputFile]>),
@@ -59,10 +66,11 @@ impl ColumnarTable {
 
     pub fn open(files: Arc<[InputFile]>) -> Result<Self> {
         let first = &files[0];
-        let schema = read_file(first, &[], 1)?.0;
+        let schema = schema_of(&files, 0)?;
         let (names, mut types) = (names_of(&schema), types_of(&schema));
-        for file in &files[1..] {
-            let schema = read_file(file, &[], 1)?.0;
+        for (at, file) in files.iter().enumerate().skip(1) {
+            files[at..].iter().take(FILES_AHEAD).for_each(InputFile::expect);
+            let schema = schema_of(&files, at)?;
             let positions = match_columns((&first.name, &names), (&file.name, &names_of(&schema)))?;
             for ((known, name), position) in types.iter_mut().zip(&names).zip(positions) {
                 let found = schema.field(position).data_type();
@@ -77,22 +85,39 @@ impl ColumnarTable {
         Ok(Self { store: Store::Files(files), names, types })
     }
 
-    /// Batches of one file, and where they have each of `columns`.
-    fn batches(&self, at: usize, columns: &[usize], rows: usize) -> Result<(Batches, Vec<usize>)> {
-        match &self.store {
-            Store::Memory(_, batches) => {
-                Ok((Box::new(batches.clone().into_iter().map(Ok)), columns.to_vec()))
+    /// The rows of one segment, and where they have each of `columns`.
+    fn rows(
+        &self,
+        segment: &Segment,
+        columns: &[usize],
+        rows: usize,
+        run: &Run,
+    ) -> Result<(Rows, Vec<usize>)> {
+        let files = match &self.store {
+            Store::Memory(name, batches) => {
+                return Ok((
+                    sliced(name, Box::new(batches.clone().into_iter().map(Ok)), rows),
+                    columns.to_vec(),
+                ));
             }
-            Store::Files(files) => {
-                let file = &files[at];
-                let names = names_of(&read_file(file, &[], 1)?.0);
-                let positions = match_columns((&files[0].name, &self.names), (&file.name, &names))?;
-                let mut projection: Vec<usize> = columns.iter().map(|column| positions[*column]).collect();
-                projection.sort_unstable();
-                let rank = |column: &usize| projection.partition_point(|other| *other < positions[*column]);
-                Ok((read_file(file, &projection, rows)?.1, columns.iter().map(rank).collect()))
-            }
+            Store::Files(files) => files,
+        };
+        let file = &files[segment.file];
+        let project = |schema: &Schema| -> Result<(Vec<usize>, Vec<usize>)> {
+            let positions = match_columns((&files[0].name, &self.names), (&file.name, &names_of(schema)))?;
+            let mut projection: Vec<usize> = columns.iter().map(|column| positions[*column]).collect();
+            projection.sort_unstable();
+            let rank = |column: &usize| projection.partition_point(|other| *other < positions[*column]);
+            Ok((columns.iter().map(rank).collect(), projection))
+        };
+        if file.format() == Format::Parquet {
+            let parquet = ParquetFile::open(files, segment.file)?;
+            let (found, projection) = project(parquet.schema())?;
+            return Ok((parquet.read(projection, segment.range.clone(), rows, run.pool.clone()), found));
         }
+        let (schema, batches) = read_ipc(file)?;
+        let (found, projection) = project(&schema)?;
+        Ok((sliced(&file.name, Box::new(batches.map(move |batch| batch?.project(&projection))), rows), found))
     }
 
     /// `found` has an entry for each of the table's columns that is read.
@@ -131,30 +156,43 @@ fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
     }
 }
 
-/// The file's whole schema, and batches of the columns in `projection`, which is sorted.
-fn read_file(input: &InputFile, projection: &[usize], rows: usize) -> Result<(SchemaRef, Batches)> {
+fn schema_of(files: &Arc<[InputFile]>, at: usize) -> Result<SchemaRef> {
+    match files[at].format() {
+        Format::Parquet => Ok(ParquetFile::open(files, at)?.schema().clone()),
+        _ => Ok(read_ipc(&files[at])?.0),
+    }
+}
+
+fn read_ipc(input: &InputFile) -> Result<(SchemaRef, Batches)> {
     let mut file = input.open()?;
     let open = || -> Result<(SchemaRef, Batches), ArrowError> {
-        if input.format() == Format::Parquet {
-            let builder = ParquetRecordBatchReaderBuilder::try_new(file)?;
-            let mask = ProjectionMask::roots(builder.parquet_schema(), projection.iter().copied());
-            let schema = builder.schema().clone();
-            return Ok((schema, Box::new(builder.with_projection(mask).with_batch_size(rows).build()?)));
-        }
         let mut magic = [0; 6];
         file.read_exact(&mut magic)?;
         file.rewind()?;
-        let (schema, batches): (_, Batches) = if &magic == b"ARROW1" {
+        Ok(if &magic == b"ARROW1" {
             let reader = FileReader::try_new_buffered(file, None)?;
             (reader.schema(), Box::new(reader))
         } else {
             let reader = StreamReader::try_new_buffered(file, None)?;
             (reader.schema(), Box::new(reader))
-        };
-        let projection = projection.to_vec();
-        Ok((schema, Box::new(batches.map(move |batch| batch?.project(&projection)))))
+        })
     };
-    open().map_err(|cause| Error::data(format!("{}: {cause}", input.name)))
+    open().map_err(|cause| unreadable(&input.name, cause))
+}
+
+/// Batches that are decoded already, in slices of at most `rows`.
+fn sliced(name: &str, batches: Batches, rows: usize) -> Rows {
+    let name = name.to_owned();
+    Box::new(batches.flat_map(move |batch| {
+        match batch {
+            Ok(batch) => (0..batch.num_rows())
+                .step_by(rows)
+                .map(|start| batch.slice(start, rows.min(batch.num_rows() - start)))
+                .map(|slice| Ok((slice.num_rows(), Box::new(|| Ok(slice)) as Job<_>)))
+                .collect(),
+            Err(cause) => vec![Err(unreadable(&name, cause))],
+        }
+    }))
 }
 
 impl Table for ColumnarTable {
@@ -186,7 +224,16 @@ impl Table for ColumnarTable {
         is_packable(&self.types[column])
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece> {
+    fn seams(&self, file: usize) -> Result<Seams> {
+        Ok(match &self.store {
+            Store::Files(files) if files[file].format() == Format::Parquet => {
+                Seams::RowGroups(ParquetFile::open(files, file)?.groups().collect())
+            }
+            _ => Seams::None,
+        })
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
         let mut columns: Vec<usize> = wanted.iter().flat_map(Wanted::columns).copied().collect();
         columns.sort_unstable();
         columns.dedup();
@@ -194,45 +241,30 @@ impl Table for ColumnarTable {
         let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10);
         let rows = if rows > run.row_multiple { rows - rows % run.row_multiple } else { rows };
         let (wanted, run): (Arc<[Wanted]>, _) = (wanted.into(), run.clone());
-        each_file(self.origin().count(), move |file| {
-            let (batches, positions) = self.batches(file, &columns, rows)?;
+        let files = match &self.store {
+            Store::Files(files) => files.clone(),
+            Store::Memory(..) => Arc::default(),
+        };
+        each_segment(files, segments, move |segment| {
+            let (batches, positions) = self.rows(segment, &columns, rows, &run)?;
             let mut found = vec![0; self.names.len()];
             columns.iter().zip(positions).for_each(|(column, position)| found[*column] = position);
             let (table, found, wanted, run) = (self.clone(), Arc::new(found), wanted.clone(), run.clone());
-            let mut line = 1;
-            let mut job = move |batch: RecordBatch| -> Job<Piece> {
+            let (file, mut line) = (segment.file, segment.first_line);
+            Ok(Box::new(batches.map(move |batch| -> Result<Job<Piece>> {
                 let (table, found, wanted, run) = (table.clone(), found.clone(), wanted.clone(), run.clone());
-                let lines = (line..).take(batch.num_rows()).collect();
-                line += batch.num_rows() as u64;
-                Box::new(move || {
-                    let arrays = table.assemble(&batch, &found, &wanted, &run)?;
-                    Ok(Piece { file, arrays, lines, odd_lines: Vec::new() })
-                })
-            };
-            let table = self.clone();
-            Ok(Box::new(batches.flat_map(move |batch| {
-                match table.checked(file, batch) {
-                    Ok(batch) => (0..batch.num_rows())
-                        .step_by(rows)
-                        .map(|start| Ok(job(batch.slice(start, rows.min(batch.num_rows() - start)))))
-                        .collect(),
-                    Err(error) => vec![Err(error)],
-                }
+                let (rows, decode) = batch?;
+                let lines = line..line + rows as u64;
+                line = lines.end;
+                Ok(Box::new(move || {
+                    let arrays = table.assemble(&decode()?, &found, &wanted, &run)?;
+                    Ok(Piece { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
+                }))
             })))
         })
     }
 
     fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
         Inspection::by_reading(self, run)
-    }
-}
-
-impl ColumnarTable {
-    /// Names the file in a reader's error, and makes sure that the file has not changed.
-    fn checked(&self, file: usize, batch: Result<RecordBatch, ArrowError>) -> Result<RecordBatch> {
-        if let Store::Files(files) = &self.store {
-            files[file].open()?;
-        }
-        batch.map_err(|cause| Error::data(format!("{}: {cause}", self.origin().name(file))))
     }
 }

@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
-use super::{Origin, Piece, Table, each_file, match_columns};
+use super::{Origin, Piece, Seams, Table, TextForm, each_segment, match_columns};
 use crate::csv::{
-    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kernels, Kind, Layout, Options, Profile, Splitter,
-    Wanted, profile_chunk, sniff,
+    Basis, Caveat, Chunk, ColumnType, Decoder, Kernels, Kind, Layout, Options, Profile, Wanted,
+    profile_chunk, sniff,
 };
 use crate::error::{Error, Result};
 use crate::names::{find_name, suggestion};
-use crate::run::{Job, Jobs, Run, in_order};
+use crate::run::{Job, Jobs, Run, Segment, in_order};
 
 /// Files whose first rows decide the types. The rest are looked at when the scan reaches them.
 const FILES_SAMPLED: usize = 8;
@@ -38,6 +38,8 @@ struct Shared {
     /// For the files that were sampled. An empty file has none.
     sampled: Vec<Option<Matched>>,
     declared: Vec<Option<Kind>>,
+    /// Types that another process has decided on, and that only it can widen.
+    fixed: Option<Vec<ColumnType>>,
     known: Mutex<Knowledge>,
 }
 
@@ -53,7 +55,13 @@ pub(super) struct CsvTable {
 }
 
 impl CsvTable {
-    pub fn open(files: Arc<[InputFile]>, options: Options, warnings: &mut Vec<String>) -> Result<Self> {
+    pub fn open(
+        files: Arc<[InputFile]>,
+        options: Options,
+        fixed: Option<Vec<ColumnType>>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        files.iter().take(FILES_SAMPLED).for_each(InputFile::expect);
         let mut sampled: Vec<Option<Matched>> = Vec::new();
         let mut found: Option<(Arc<Layout>, Vec<Profile>)> = None;
         for file in files.iter() {
@@ -81,6 +89,7 @@ impl CsvTable {
             options,
             first,
             sampled,
+            fixed,
         };
         Ok(Self::as_now_known(&Arc::new(shared)))
     }
@@ -94,14 +103,15 @@ impl CsvTable {
                 basis: if profile.is_blank() { Basis::Unknown } else { Basis::Sampled },
             },
         };
-        Self {
-            types: known.profiles.iter().zip(&shared.declared).map(column_type).collect(),
-            shared: shared.clone(),
-        }
+        let guessed = || known.profiles.iter().zip(&shared.declared).map(column_type).collect();
+        Self { types: shared.fixed.clone().unwrap_or_else(guessed), shared: shared.clone() }
     }
 
     /// Takes in a cell that did not fit `column`. Returns whether that changed its type.
     fn widen(&self, column: usize, cell: Profile, run: &Run) -> Result<bool> {
+        if self.shared.fixed.is_some() {
+            return Ok(false);
+        }
         let mut known = self.shared.known.lock();
         known.widenings += 1;
         if known.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
@@ -128,9 +138,28 @@ impl CsvTable {
 }
 
 impl Shared {
+    /// `None` for an empty file.
+    fn matched(&self, file: usize) -> Result<Option<Matched>> {
+        match self.sampled.get(file) {
+            Some(matched) => Ok(matched.clone()),
+            None => {
+                Ok(look_at(&self.files[file], &self.options, Some(&self.first))?.map(|(matched, _)| matched))
+            }
+        }
+    }
+
+    fn form(&self, layout: &Layout) -> TextForm {
+        TextForm {
+            dialect: layout.dialect.clone(),
+            encoding: self.options.encoding,
+            lines_before_data: layout.lines_before_data,
+        }
+    }
+
     /// A job for each chunk. `prepare` is called once a file, and gives the work for its chunks.
     fn jobs<T, W>(
         self: &Arc<Self>,
+        segments: Vec<Segment>,
         run: &Run,
         prepare: impl Fn(usize, Matched) -> W + Send + 'static,
     ) -> Jobs<T>
@@ -140,21 +169,14 @@ impl Shared {
     {
         let (shared, run) = (self.clone(), run.clone());
         let rows_before = Arc::new(Mutex::new(0));
-        each_file(self.files.len(), move |at| {
-            let file = &shared.files[at];
-            let matched = match shared.sampled.get(at) {
-                Some(matched) => matched.clone(),
-                None => look_at(file, &shared.options, Some(&shared.first))?.map(|(matched, _)| matched),
-            };
-            let Some(matched) = matched else {
+        each_segment(self.files.clone(), segments, move |segment| {
+            let at = segment.file;
+            let Some(matched) = shared.matched(at)? else {
                 return Ok(Box::new(std::iter::empty()));
             };
-            let layout = matched.layout.clone();
-            layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
-            let cut = Cut::at_multiples_of(run.row_multiple);
+            matched.layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
             let mut splitter =
-                Splitter::new(file.open_text(shared.options.encoding)?, &file.name, &layout.dialect, cut);
-            splitter.skip_lines(layout.lines_before_data)?;
+                shared.form(&matched.layout).splitter(&shared.files[at], segment, run.row_multiple)?;
             splitter.rows_before = *rows_before.lock();
             let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
             Ok(Box::new(std::iter::from_fn(move || {
@@ -173,7 +195,7 @@ impl Shared {
         strict: bool,
         run: &Run,
     ) -> Result<(Vec<Profile>, u64, bool)> {
-        let jobs = self.jobs(run, move |_, matched| {
+        let jobs = self.jobs(Origin::Files(&self.files).everything(), run, move |_, matched| {
             move |chunk| Ok((profile_chunk(&chunk, &matched.layout, strict)?, matched.clone()))
         });
         let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
@@ -202,7 +224,9 @@ fn look_at(
 ) -> Result<Option<(Matched, Vec<Profile>)>> {
     let mut options = options.clone();
     options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
-    let Some((layout, profiles)) = sniff(&|| file.open_text(options.encoding), &file.name, &options)? else {
+    let Some((layout, profiles)) =
+        sniff(&|| file.open_text(options.encoding, Segment::EVERYTHING), &file.name, &options)?
+    else {
         return Ok(None);
     };
     let first = first.unwrap_or(&layout);
@@ -265,9 +289,20 @@ impl Table for CsvTable {
         }
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece> {
+    fn seams(&self, file: usize) -> Result<Seams> {
+        Ok(self
+            .shared
+            .matched(file)?
+            .map_or(Seams::None, |matched| Seams::Text(self.shared.form(&matched.layout))))
+    }
+
+    fn guessed_types(&self) -> Option<&[ColumnType]> {
+        Some(&self.types)
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
         let own_run = run.clone();
-        self.shared.clone().jobs(run, move |file, matched| {
+        self.shared.clone().jobs(segments, run, move |file, matched| {
             let (decoder, table, run) = (self.decoder(&matched, &wanted), self.clone(), own_run.clone());
             move |chunk| match decoder.decode(&chunk, &run.pool) {
                 Ok(decoded) => Ok(Piece {

@@ -1,15 +1,18 @@
-//! Finds the files behind a path, and reads them while making sure that they have not changed.
+//! One input file, local or not, which is read while making sure that it has not changed.
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::error::{Error, Result, counted};
+use crate::error::{CHANGED, Error, Result};
+use crate::store::{Object, RangeReader};
 
 const STANDARD_INPUT: [&str; 2] = ["-", "/dev/stdin"];
 const COMPRESSED: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "xz", "bzip2"];
@@ -21,8 +24,8 @@ pub(super) enum Format {
     Ipc,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Stamp {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Stamp {
     bytes: u64,
     modified: Option<SystemTime>,
 }
@@ -33,57 +36,70 @@ impl Stamp {
     }
 
     fn check(self, file: &File) -> io::Result<()> {
-        match Self::of(&file.metadata()?) == self {
-            true => Ok(()),
-            false => {
-                Err(io::Error::other("the file changed while the query was using it. Run the query again"))
-            }
-        }
+        if Self::of(&file.metadata()?) == self { Ok(()) } else { Err(io::Error::other(CHANGED)) }
     }
+}
+
+pub(super) struct LocalFile {
+    pub path: PathBuf,
+    pub stamp: Stamp,
+    /// A pipe can be read only once, so its content is kept here.
+    pub spool: Option<TempPath>,
+}
+
+impl LocalFile {
+    pub fn open(&self, name: &str) -> Result<File> {
+        let unchanged = File::open(&self.path).and_then(|file| self.stamp.check(&file).map(|()| file));
+        unchanged.map_err(|cause| Error::io(name, cause))
+    }
+}
+
+pub(super) enum Content {
+    Local(LocalFile),
+    Remote(Object),
 }
 
 pub(crate) struct InputFile {
     /// As the user would write it.
     pub name: String,
-    pub path: PathBuf,
-    stamp: Stamp,
-    /// A pipe can be read only once, so its content is kept here.
-    spool: Option<TempPath>,
+    pub(super) content: Content,
 }
 
+pub(super) trait Bytes: Read + Seek + Send {}
+
+impl<T: Read + Seek + Send> Bytes for T {}
+
 impl InputFile {
-    fn at(path: &Path) -> Result<Self> {
+    pub(super) fn at(path: &Path) -> Result<Self> {
         let name = path.to_string_lossy();
         let failed = |cause| Error::io(&name, cause);
+        let copy = |name: &str, input: &mut dyn Read| {
+            Self::spool(name, |mut copy| {
+                io::copy(input, &mut copy).map(drop).map_err(|cause| no_copy(name, cause))
+            })
+        };
         if STANDARD_INPUT.contains(&&*name) {
-            return Self::spool("standard input", &mut io::stdin().lock());
+            return copy("standard input", &mut io::stdin().lock());
         }
         let metadata = fs::metadata(path).map_err(failed)?;
         if !metadata.is_file() {
-            return Self::spool(&name, &mut File::open(path).map_err(failed)?);
+            return copy(&name, &mut File::open(path).map_err(failed)?);
         }
-        Ok(Self {
-            path: std::path::absolute(path).map_err(failed)?,
-            stamp: Stamp::of(&metadata),
-            name: name.into_owned(),
-            spool: None,
-        })
+        let (path, stamp) = (std::path::absolute(path).map_err(failed)?, Stamp::of(&metadata));
+        Ok(Self { name: name.into_owned(), content: Content::Local(LocalFile { path, stamp, spool: None }) })
     }
 
-    fn spool(name: &str, input: &mut dyn Read) -> Result<Self> {
-        let failed = |cause| Error::io(format!("cannot copy {name} to a temporary file"), cause);
-        let mut copy = NamedTempFile::new().map_err(failed)?;
-        io::copy(input, copy.as_file_mut()).map_err(failed)?;
-        Ok(Self {
-            name: name.to_owned(),
-            path: copy.path().to_owned(),
-            stamp: Stamp::of(&copy.as_file().metadata().map_err(failed)?),
-            spool: Some(copy.into_temp_path()),
-        })
+    pub(super) fn remote(object: Object) -> Self {
+        Self { name: object.name(), content: Content::Remote(object) }
     }
 
-    pub fn is_spooled(&self) -> bool {
-        self.spool.is_some()
+    pub(super) fn spool(name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<Self> {
+        let failed = |cause| no_copy(name, cause);
+        let (copy, spool) = NamedTempFile::new().map_err(failed)?.into_parts();
+        fill(copy)?;
+        let stamp = Stamp::of(&fs::metadata(&spool).map_err(failed)?);
+        let content = Content::Local(LocalFile { path: spool.to_path_buf(), stamp, spool: Some(spool) });
+        Ok(Self { name: name.to_owned(), content })
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -91,35 +107,76 @@ impl InputFile {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.stamp.bytes
+        match &self.content {
+            Content::Local(local) => local.stamp.bytes,
+            Content::Remote(object) => object.version.bytes,
+        }
     }
 
     pub(super) fn format(&self) -> Format {
         known_format(Path::new(&self.name)).unwrap_or(Format::Csv)
     }
 
-    pub fn open(&self) -> Result<File> {
-        let unchanged = File::open(&self.path).and_then(|file| self.stamp.check(&file).map(|()| file));
-        unchanged.map_err(|cause| Error::io(&self.name, cause))
+    /// Starts to fetch what will be read first, so that small objects do not wait for each other.
+    pub(super) fn expect(&self) {
+        if let Content::Remote(object) = &self.content
+            && (self.format() != Format::Parquet || object.is_small())
+        {
+            object.head();
+        }
     }
 
-    /// The content, decompressed and in UTF-8. A byte-order mark decides the encoding, if there is one.
-    pub fn open_text(&self, encoding: Option<&'static Encoding>) -> Result<Box<dyn Read + Send>> {
-        let file = Unchanged(self.open()?, self.stamp);
+    /// Fails if a local file has changed. An object is checked with each request.
+    pub(super) fn check(&self) -> Result<()> {
+        match &self.content {
+            Content::Local(local) => local.open(&self.name).map(drop),
+            Content::Remote(_) => Ok(()),
+        }
+    }
+
+    pub(super) fn open(&self) -> Result<Box<dyn Bytes>> {
+        Ok(match &self.content {
+            Content::Local(local) => Box::new(Unchanged(local.open(&self.name)?, local.stamp)),
+            Content::Remote(object) => Box::new(RangeReader::new(object.clone(), 0..self.bytes())),
+        })
+    }
+
+    pub(super) fn open_range(&self, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
+        if let Content::Remote(object) = &self.content {
+            return Ok(Box::new(RangeReader::new(object.clone(), range.start..range.end.min(self.bytes()))));
+        }
+        let mut file = self.open()?;
+        file.seek(SeekFrom::Start(range.start)).map_err(|cause| Error::io(&self.name, cause))?;
+        Ok(Box::new(file.take(range.end.saturating_sub(range.start))))
+    }
+
+    /// The text in `range`, decompressed and in UTF-8. A byte-order mark decides the encoding, if
+    /// there is one. Only plain UTF-8 can be read from the middle.
+    pub(super) fn open_text(
+        &self,
+        encoding: Option<&'static Encoding>,
+        range: Range<u64>,
+    ) -> Result<Box<dyn Read + Send>> {
+        let (from_start, file) = (range.start == 0, self.open_range(range)?);
         let bytes: Box<dyn Read + Send> = match extension(Path::new(&self.name)).as_str() {
+            _ if !from_start => return Ok(file),
             "gz" | "gzip" => Box::new(flate2::read::MultiGzDecoder::new(file)),
             "zst" | "zstd" => {
                 Box::new(zstd::Decoder::new(file).map_err(|cause| Error::io(&self.name, cause))?)
             }
             "bz2" | "bzip2" => Box::new(bzip2::read::MultiBzDecoder::new(file)),
             "xz" => Box::new(liblzma::read::XzDecoder::new_multi_decoder(BufReader::new(file))),
-            _ => Box::new(file),
+            _ => file,
         };
         let mut decoder = DecodeReaderBytesBuilder::new();
         // UTF-8 passes through untouched, so that a bad byte is reported and not replaced.
         decoder.encoding(encoding.filter(|encoding| *encoding != encoding_rs::UTF_8));
         Ok(Box::new(decoder.utf8_passthru(true).strip_bom(true).bom_override(true).build(bytes)))
     }
+}
+
+fn no_copy(name: &str, cause: io::Error) -> Error {
+    Error::io(format!("cannot copy {name} to a temporary file"), cause)
 }
 
 /// Fails a read that may have seen the file in the middle of a change.
@@ -132,11 +189,17 @@ impl Read for Unchanged {
     }
 }
 
+impl Seek for Unchanged {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+}
+
 fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-fn known_format(path: &Path) -> Option<Format> {
+pub(super) fn known_format(path: &Path) -> Option<Format> {
     match extension(path).as_str() {
         "csv" | "tsv" | "psv" | "tab" => Some(Format::Csv),
         "parquet" | "parq" | "pq" => Some(Format::Parquet),
@@ -146,58 +209,4 @@ fn known_format(path: &Path) -> Option<Format> {
         }
         _ => None,
     }
-}
-
-/// The files that a path, folder or pattern stands for, in order of name.
-pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
-    let written = path.to_string_lossy();
-    if let Some(local) = written.strip_prefix("file://") {
-        return list(Path::new(local), warnings);
-    }
-    let is_pattern = !path.exists() && written.contains(['*', '?', '[']);
-    if !path.exists() && written.contains("://") {
-        return Err(Error::io(written, "only local files can be read"));
-    }
-    let mut paths = if path.is_dir() {
-        in_folder(&written, warnings)?
-    } else if is_pattern {
-        matching(&written)?
-    } else {
-        vec![path.to_owned()]
-    };
-    if paths.is_empty() {
-        return Err(Error::io(
-            written,
-            if is_pattern { "no file matches" } else { "the folder has no files" },
-        ));
-    }
-    paths.sort();
-    paths.iter().map(|path| InputFile::at(path)).collect()
-}
-
-fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    let paths = glob::glob_with(pattern, options).map_err(|cause| Error::io(pattern, cause))?;
-    let paths = paths.filter(|path| !path.as_ref().is_ok_and(|path| path.is_dir()));
-    paths.collect::<Result<_, _>>().map_err(|cause| Error::io(pattern, cause))
-}
-
-fn in_folder(folder: &str, warnings: &mut Vec<String>) -> Result<Vec<PathBuf>> {
-    let mut paths = matching(&format!("{}/**/*", glob::Pattern::escape(folder.trim_end_matches('/'))))?;
-    // Spark and others keep their markers and unfinished work under such names.
-    let is_marker = |part: &std::ffi::OsStr| part.as_encoded_bytes().starts_with(b"_");
-    let depth = Path::new(folder).components().filter(|part| part.as_os_str() != ".").count();
-    paths.retain(|path| !path.iter().filter(|part| *part != ".").skip(depth).any(is_marker));
-    let (known, others): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| known_format(path).is_some());
-    if known.is_empty() {
-        return Ok(others);
-    }
-    if let Some(first) = others.first() {
-        warnings.push(format!(
-            "{folder}: left out {} with no CSV, Parquet or Arrow extension, such as {}. To choose the files, use a pattern",
-            counted(others.len() as u64, "file"),
-            first.display()
-        ));
-    }
-    Ok(known)
 }

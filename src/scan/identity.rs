@@ -7,40 +7,59 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::files::InputFile;
+use super::files::{Content, InputFile};
 use crate::error::{Error, Result};
 
 /// Over all the files of a table. Saved states depend on these two.
 const MOST_HASHED_BYTES: u64 = 256 << 20;
 const PIECE_BYTES: u64 = 64 << 10;
 
-/// Changes whenever one of the files does, and when one is copied. `None` if one is a pipe.
+/// Changes whenever one of the files does, and when one is copied. `None` if one is a pipe, or
+/// has no etag.
 pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
     let mut stamps = String::new();
     for file in files {
-        if file.is_spooled() {
-            return Ok(None);
-        }
-        let now = file.open()?.metadata().map_err(|cause| Error::io(&file.name, cause))?;
+        let local = match &file.content {
+            Content::Local(local) if local.spool.is_none() => local,
+            Content::Remote(object) if object.version.etag.is_some() => {
+                stamps += &format!("{:?} {:?}\n", object.url(), object.version);
+                continue;
+            }
+            _ => return Ok(None),
+        };
+        let now = local.open(&file.name)?.metadata().map_err(|cause| Error::io(&file.name, cause))?;
         // The change time catches a rewrite that puts the old size and modification time back.
         let changed = UNIX_EPOCH + Duration::new(now.ctime().max(0) as u64, now.ctime_nsec() as u32);
         // Until the file system's clock has ticked, another write could leave the same time.
         let tick = Duration::from_millis(if now.ctime_nsec() == 0 { 2000 } else { 20 });
         std::thread::sleep((changed + tick).duration_since(SystemTime::now()).unwrap_or_default().min(tick));
-        stamps +=
-            &format!("{:?} {:?} {} {:?} {changed:?}\n", file.name, file.path, now.len(), now.modified().ok());
+        stamps += &format!(
+            "{:?} {:?} {} {:?} {changed:?}\n",
+            file.name,
+            local.path,
+            now.len(),
+            now.modified().ok()
+        );
     }
     Ok(Some(stamps))
 }
 
 /// Hashes sizes and content, so it survives a copy. Of large files it takes evenly spaced pieces.
+/// An object's etag stands for its content, so that saving a state downloads nothing.
 pub(super) fn hash_content(files: &[InputFile], hash: &mut Xxh3Default) -> Result<()> {
     let most_pieces = (MOST_HASHED_BYTES / PIECE_BYTES / files.len() as u64).max(2);
     let mut piece = vec![0; PIECE_BYTES as usize];
     for input in files {
         let failed = |cause| Error::io(&input.name, cause);
-        let (file, bytes) = (input.open()?, input.bytes());
+        let bytes = input.bytes();
         hash.update(&bytes.to_le_bytes());
+        let file = match &input.content {
+            Content::Local(local) => local.open(&input.name)?,
+            Content::Remote(object) => {
+                hash.update(object.version.etag.as_deref().unwrap_or_default().as_bytes());
+                continue;
+            }
+        };
         let pieces = bytes.div_ceil(PIECE_BYTES);
         let hashed = pieces.min(most_pieces);
         for at in 0..hashed {

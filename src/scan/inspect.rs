@@ -71,7 +71,8 @@ impl Inspection {
     pub(super) fn by_reading(table: Arc<dyn Table>, run: &Run) -> Result<Self> {
         const PIECES_INSPECTED: usize = 128;
         let width = table.names().len();
-        let jobs = table.clone().read((0..width).map(Wanted::Column).collect(), run);
+        let jobs =
+            table.clone().read((0..width).map(Wanted::Column).collect(), table.origin().everything(), run);
         let mut pieces = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
         let (mut rows, mut missing) = (0, vec![0; width]);
         for piece in pieces.by_ref().take(PIECES_INSPECTED) {

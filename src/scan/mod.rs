@@ -2,12 +2,20 @@
 
 mod columnar;
 mod csv_table;
+#[cfg(feature = "cluster")]
+mod divide;
 mod files;
 mod identity;
 mod inspect;
+mod listing;
 mod padded;
+mod parquet;
 mod provider;
+#[cfg(feature = "cluster")]
+mod snapshot;
 mod source;
+mod tensor_pages;
+mod text_form;
 mod text_table;
 
 use std::collections::HashMap;
@@ -17,15 +25,22 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
 use xxhash_rust::xxh3::Xxh3Default;
 
+pub(crate) use self::parquet::VERSION_KEY;
+#[cfg(feature = "cluster")]
+pub(crate) use divide::{Stretch, cross, divide};
 use files::InputFile;
 pub use inspect::Inspection;
+pub(crate) use listing::{Unfinished, inside};
 pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
+#[cfg(feature = "cluster")]
+pub(crate) use snapshot::Snapshot;
 pub(crate) use source::{Data, Reader, Tables};
+use text_form::TextForm;
 
-use crate::csv::{Caveat, OddLine, Wanted};
+use crate::csv::{Caveat, ColumnType, OddLine, Wanted};
 use crate::error::{Error, Location, Result};
-use crate::run::{Jobs, Run};
+use crate::run::{Jobs, Run, Segment};
 
 /// Consecutive rows of one file.
 pub(crate) struct Piece {
@@ -44,7 +59,19 @@ pub(crate) trait Table: Send + Sync {
     fn data_type(&self, column: usize) -> DataType;
     /// Whether the scan can put this column straight into a tensor.
     fn can_pack(&self, column: usize) -> bool;
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece>;
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece>;
+
+    /// Where one of its files can be cut.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    fn seams(&self, _file: usize) -> Result<Seams> {
+        Ok(Seams::None)
+    }
+
+    /// The types that the first rows led to, for a format that has none of its own.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    fn guessed_types(&self) -> Option<&[ColumnType]> {
+        None
+    }
 
     /// The table with any types that have been widened since it was opened.
     fn widened(&self) -> Option<Arc<dyn Table>> {
@@ -68,6 +95,15 @@ pub(crate) trait Table: Send + Sync {
     fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection>;
 }
 
+#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+pub(crate) enum Seams {
+    None,
+    /// At the end of any row.
+    Text(TextForm),
+    /// Between row groups, which have these rows and bytes.
+    RowGroups(Vec<(u64, u64)>),
+}
+
 /// Where a table's rows are.
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {
@@ -82,6 +118,10 @@ impl<'a> Origin<'a> {
             Self::Files(files) => files.len(),
             Self::Memory(..) => 1,
         }
+    }
+
+    pub fn everything(self) -> Vec<Segment> {
+        (0..self.count()).map(Segment::whole).collect()
     }
 
     pub fn name(self, file: usize) -> &'a str {
@@ -151,13 +191,18 @@ fn match_columns(first: (&str, &[String]), (file, names): (&str, &[String])) -> 
     }
 }
 
-/// The jobs of each file in turn. A file is opened when the one before it has been read.
-fn each_file<T: 'static>(
-    files: usize,
-    mut open: impl FnMut(usize) -> Result<Jobs<T>> + Send + 'static,
+/// Files that are fetched while an earlier one is read.
+const FILES_AHEAD: usize = 16;
+
+/// The jobs of each segment in turn. One is opened when the one before it has been read.
+fn each_segment<T: 'static>(
+    files: Arc<[InputFile]>,
+    segments: Vec<Segment>,
+    mut open: impl FnMut(&Segment) -> Result<Jobs<T>> + Send + 'static,
 ) -> Jobs<T> {
-    Box::new(
-        (0..files)
-            .flat_map(move |file| open(file).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))),
-    )
+    Box::new((0..segments.len()).flat_map(move |at| {
+        let coming = segments[at..].iter().take(FILES_AHEAD).filter(|segment| segment.range.start == 0);
+        coming.filter_map(|segment| files.get(segment.file)).for_each(InputFile::expect);
+        open(&segments[at]).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
+    }))
 }

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use super::{Inspection, Origin, Piece, Table};
 use crate::csv::{Caveat, Wanted};
 use crate::error::Result;
-use crate::run::{Job, Jobs, Run};
+use crate::run::{Job, Jobs, Run, Segment};
 
 pub(crate) struct Padded {
     inner: Arc<dyn Table>,
@@ -53,7 +53,7 @@ impl Table for Padded {
         self.is_real(column).then(|| self.inner.caveat(column))?
     }
 
-    fn read(self: Arc<Self>, mut wanted: Vec<Wanted>, run: &Run) -> Jobs<Piece> {
+    fn read(self: Arc<Self>, mut wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
         let is_real = |wanted: &Wanted| self.is_real(wanted.columns()[0]);
         let absent: Arc<[usize]> = (0..wanted.len()).filter(|at| !is_real(&wanted[*at])).collect();
         wanted.retain(is_real);
@@ -66,7 +66,7 @@ impl Table for Padded {
                 Ok(piece)
             })
         };
-        Box::new(self.inner.clone().read(wanted, run).map(move |job| job.map(&pad)))
+        Box::new(self.inner.clone().read(wanted, segments, run).map(move |job| job.map(&pad)))
     }
 
     fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {

@@ -163,7 +163,9 @@ impl TableProvider for ScanTable {
 impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = Run::of(context.session_config().options())?.clone();
-        let jobs = self.table.clone().read(self.wanted(), &run);
+        let share = run.share.iter().find(|(scan, _)| *scan == self.name);
+        let segments = share.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
+        let jobs = self.table.clone().read(self.wanted(), segments, &run);
 
         let scan = self.clone();
         let batches = in_order(jobs, &run).map(move |piece| {

@@ -11,9 +11,10 @@ use encoding_rs::Encoding;
 use super::Table;
 use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
-use super::files::{Format, InputFile, list};
+use super::files::{Content, Format, InputFile};
+use super::listing::list;
 use super::text_table::TextTable;
-use crate::csv::Options;
+use crate::csv::{ColumnType, Options};
 use crate::error::{Error, Result};
 
 /// What a table's name is bound to.
@@ -23,7 +24,7 @@ pub(crate) enum Data {
     Batches(SchemaRef, Vec<RecordBatch>),
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reader {
     ByExtension,
     Csv(Options),
@@ -32,8 +33,10 @@ pub(crate) enum Reader {
 
 #[derive(Default)]
 pub(crate) struct Tables {
-    listed: HashMap<PathBuf, Arc<[InputFile]>>,
-    opened: HashMap<(PathBuf, Reader), Arc<dyn Table>>,
+    pub(super) listed: HashMap<PathBuf, Arc<[InputFile]>>,
+    pub(super) opened: HashMap<(PathBuf, Reader), Arc<dyn Table>>,
+    /// Column types that are given and not guessed, by the `Debug` form of a key of `opened`.
+    pub(super) fixed: HashMap<String, Vec<ColumnType>>,
     /// What opening the tables had to say.
     pub warnings: Vec<String>,
 }
@@ -53,11 +56,16 @@ impl Tables {
             None => list(path, &mut self.warnings)?.into(),
         };
         self.listed.insert(path.to_owned(), files.clone());
+        let fixed = self.fixed.get(&format!("{key:?}")).cloned();
         let table: Arc<dyn Table> = match &key.1 {
             Reader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
-            Reader::Csv(options) => Arc::new(CsvTable::open(files, options.clone(), &mut self.warnings)?),
+            Reader::Csv(options) => {
+                Arc::new(CsvTable::open(files, options.clone(), fixed, &mut self.warnings)?)
+            }
             Reader::ByExtension => match one_format(&files)? {
-                Format::Csv => Arc::new(CsvTable::open(files, Options::default(), &mut self.warnings)?),
+                Format::Csv => {
+                    Arc::new(CsvTable::open(files, Options::default(), fixed, &mut self.warnings)?)
+                }
                 Format::Parquet | Format::Ipc => Arc::new(ColumnarTable::open(files)?),
             },
         };
@@ -65,11 +73,18 @@ impl Tables {
         Ok(table)
     }
 
-    /// Whether one of the listed files is the same file as `path`.
+    /// Whether one of the listed files is the file at `path`, or in the folder there.
     pub fn reads(&self, path: &Path) -> bool {
-        let mut files = self.listed.values().flat_map(|files| files.iter());
-        path.canonicalize()
-            .is_ok_and(|path| files.any(|file| file.path.canonicalize().is_ok_and(|own| own == path)))
+        // The schemes of one store name the same objects.
+        let unschemed = |url: &str| url.split_once("://").map(|(_, rest)| PathBuf::from(rest));
+        let (local, remote) = (path.canonicalize().ok(), unschemed(&path.to_string_lossy()));
+        self.listed.values().flat_map(|files| files.iter()).any(|file| {
+            let (own, wanted) = match &file.content {
+                Content::Local(file) => (local.as_ref().and_then(|_| file.path.canonicalize().ok()), &local),
+                Content::Remote(object) => (unschemed(&object.url()), &remote),
+            };
+            own.zip(wanted.as_ref()).is_some_and(|(own, wanted)| own.starts_with(wanted))
+        })
     }
 }
 

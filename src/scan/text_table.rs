@@ -7,10 +7,10 @@ use arrow::datatypes::DataType;
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use super::{Inspection, Origin, Piece, Table, each_file};
-use crate::csv::{Chunk, Cut, Delimiter, Dialect, Splitter, Wanted};
+use super::{Inspection, Origin, Piece, Seams, Table, TextForm, each_segment};
+use crate::csv::{Chunk, Delimiter, Dialect, Wanted};
 use crate::error::{Error, Location, Result, excerpt};
-use crate::run::{Job, Jobs, Run};
+use crate::run::{Job, Jobs, Run, Segment};
 
 pub(super) struct TextTable {
     files: Arc<[InputFile]>,
@@ -22,6 +22,10 @@ impl TextTable {
     pub fn new(files: Arc<[InputFile]>, encoding: Option<&'static Encoding>) -> Self {
         let names = ["line".to_owned()];
         Self { files, encoding, names }
+    }
+
+    fn form(&self) -> TextForm {
+        TextForm { dialect: Dialect::new(Delimiter::None), encoding: self.encoding, lines_before_data: 0 }
     }
 
     fn decode(&self, file: usize, chunk: &Chunk, copies: usize) -> Result<Piece> {
@@ -63,12 +67,15 @@ impl Table for TextTable {
         false
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, _: &Run) -> Jobs<Piece> {
+    fn seams(&self, _: usize) -> Result<Seams> {
+        Ok(Seams::Text(self.form()))
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, _: &Run) -> Jobs<Piece> {
         let copies = wanted.len();
-        each_file(self.files.len(), move |at| {
-            let (table, file) = (self.clone(), &self.files[at]);
-            let (dialect, cut) = (Dialect::new(Delimiter::None), Cut::at_multiples_of(1));
-            let mut splitter = Splitter::new(file.open_text(self.encoding)?, &file.name, &dialect, cut);
+        each_segment(self.files.clone(), segments, move |segment| {
+            let (table, at) = (self.clone(), segment.file);
+            let mut splitter = self.form().splitter(&self.files[at], segment, 1)?;
             Ok(Box::new(std::iter::from_fn(move || {
                 let (chunk, table) = (splitter.next_chunk().transpose()?, table.clone());
                 Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))

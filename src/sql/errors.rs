@@ -10,10 +10,8 @@ const LONGEST_FOREIGN_MESSAGE: usize = 600;
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
-        let ours = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source())
-            .find_map(|cause| cause.downcast_ref::<Self>());
-        if let Some(ours) = ours {
-            return ours.clone();
+        if let Some(ours) = Self::behind(&error) {
+            return ours;
         }
         let root = error.find_root();
         let kind = match root {

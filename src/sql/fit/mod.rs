@@ -35,7 +35,7 @@ pub(crate) struct Fitting {
     pub(super) training_only: BTreeSet<Cell>,
     pub(super) read_as_text: BTreeSet<Cell>,
     /// Whether the script is to give new rows to score.
-    pub(super) for_prediction: bool,
+    pub for_prediction: bool,
 }
 
 /// The entry that corresponds to the `earlier + 1`th use of some text. A lone one serves them all.

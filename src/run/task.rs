@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use rayon::ThreadPool;
 
+use super::Job;
 use crate::error::{Result, catch_panic};
-use crate::run::Job;
 
 enum State<T> {
     Waiting(Job<T>),
@@ -24,7 +24,7 @@ impl<T> State<T> {
 }
 
 /// Dropping it cancels the work, if that has not begun.
-pub(super) struct Task<T>(Arc<Mutex<State<T>>>);
+pub(crate) struct Task<T>(Arc<Mutex<State<T>>>);
 
 impl<T: Send + 'static> Task<T> {
     pub fn new(job: impl FnOnce() -> Result<T> + Send + 'static) -> Self {

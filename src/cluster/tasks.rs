@@ -1,0 +1,115 @@
+//! What an executor is asked to do, and how it does it.
+
+use std::sync::{Arc, Mutex};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::export::{Settings, Shards, Staging, Written};
+use crate::query::{Form, Query, Recipe, Request};
+use crate::run::{Share, Tally, Topic};
+use crate::scan::{Stretch, cross};
+
+/// The two sides must plan alike.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Ballista's messages hold 16 MiB.
+const MOST_JOB_BYTES: usize = 8 << 20;
+
+/// What the tasks of one export share.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Job {
+    pub recipe: Recipe,
+    pub settings: Settings,
+    pub staging: Staging,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    /// Its reply is a `Crossed`.
+    Cross { scan: String, stretch: Stretch },
+    /// Its reply is a `Part`.
+    Write { number: usize, share: Share },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Part {
+    pub written: Vec<Written>,
+    pub tallies: Vec<(Topic, Tally)>,
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value)
+        .map_err(|cause| Error::setting(format!("this cannot be sent to a cluster: {cause}")))
+}
+
+pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|cause| Error::io("a message of the cluster", cause))
+}
+
+impl Job {
+    pub fn encode(&self) -> Result<Arc<[u8]>> {
+        let text = format!("{VERSION} {}", to_json(self)?);
+        let bytes = zstd::encode_all(text.as_bytes(), 3).expect("memory to memory");
+        match bytes.len() <= MOST_JOB_BYTES {
+            true => Ok(bytes.into()),
+            false => Err(Error::setting(
+                "the query's fit and list of files are over a cluster's limit of 8 MiB, compressed",
+            )),
+        }
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self> {
+        let text = zstd::decode_all(bytes).map_err(|cause| Error::io("a message of the cluster", cause))?;
+        let json = text.strip_prefix(format!("{VERSION} ").as_bytes());
+        from_json(json.ok_or_else(|| {
+            Error::setting(format!("this executor is colfeed {VERSION}, and the export's is another version"))
+        })?)
+    }
+}
+
+struct Planned {
+    job: Arc<[u8]>,
+    query: Query,
+    settings: Settings,
+    staging: Staging,
+}
+
+/// Runs an executor's tasks. Those of one job share its plan, and so its threads.
+#[derive(Default)]
+pub(super) struct Worker(Mutex<Option<Arc<Planned>>>);
+
+impl Worker {
+    fn planned(&self, job: &Arc<[u8]>) -> Result<Arc<Planned>> {
+        let mut last = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if last.as_ref().is_none_or(|last| last.job != *job) {
+            let Job { recipe, settings, staging } = Job::decode(job)?;
+            *last = Some(Arc::new(Planned { job: job.clone(), query: recipe.plan()?, settings, staging }));
+        }
+        Ok(last.clone().expect("set above"))
+    }
+
+    pub fn run(&self, job: &Arc<[u8]>, task: &str) -> Result<String> {
+        let Planned { query, settings, staging, .. } = &*self.planned(job)?;
+        let divided = query.plan_in(&Form::AsQueried)?.divisible().unwrap_or_default().scans;
+        let table = |scan: &str| {
+            let found = divided.iter().find(|(name, _)| name == scan);
+            found
+                .map(|(_, table)| &**table)
+                .ok_or_else(|| Error::data("the query has another plan here than where it was started"))
+        };
+        match from_json(task.as_bytes())? {
+            Task::Cross { scan, stretch } => to_json(&cross(table(&scan)?, &stretch)?),
+            Task::Write { number, share } => {
+                share.iter().try_for_each(|(scan, _)| table(scan).map(drop))?;
+                let (request, mut written) =
+                    (Request { share: Arc::new(share), ..Request::new(Form::AsQueried) }, Vec::new());
+                let mut shards = Shards::new(query, settings, staging, &mut written);
+                shards.number = number;
+                query.start(request.clone()).try_for_each(|batch| shards.write(batch?))?;
+                shards.finish(false)?;
+                to_json(&Part { written, tallies: request.report.tallies() })
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Puts an export in place in a bucket. One object appears at once, but a folder's do not, so a
+//! marker says meanwhile which files make a whole export.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::output::{Held, Target, Written};
+use crate::error::Result;
+use crate::scan::{Unfinished, inside};
+use crate::store::{Bucket, Object};
+
+pub(super) fn join(folder: &str, name: &str) -> String {
+    match (folder.trim_end_matches('/'), name) {
+        ("", only) | (only, "") => only.to_owned(),
+        (folder, name) => format!("{folder}/{name}"),
+    }
+}
+
+/// Returns the objects that the export will replace, if it is a folder.
+pub(super) fn check(target: &Target, bucket: &Arc<Bucket>, key: &str) -> Result<Vec<Object>> {
+    if bucket.is_web() {
+        return Err(target.refusal("can only be read. Export to a path, or to s3://, gs:// or az://"));
+    }
+    let object = bucket.find(key)?.filter(|object| object.version.bytes > 0);
+    if !target.is_folder {
+        if key.is_empty() || target.path.to_string_lossy().ends_with('/') {
+            return Err(target.refusal("is a folder. Give the path of a file"));
+        }
+        return target.check_file(object.is_some()).map(|()| Vec::new());
+    }
+    if object.is_some() {
+        return Err(target.refusal("is a file, and this export is a folder"));
+    }
+    // An empty object is how some tools mark a folder.
+    let objects: Vec<Object> =
+        bucket.list(key)?.into_iter().filter(|object| object.version.bytes > 0).collect();
+    target.check_folder(objects.iter().map(|object| inside(key, &object.key))).map(|()| objects)
+}
+
+pub(super) fn commit(target: &Target, bucket: &Arc<Bucket>, key: &str, written: &[Written]) -> Result<()> {
+    let old = check(target, bucket, key)?;
+    let parts = written.iter().map(|file| match &file.held {
+        Held::Parts(parts) => parts.clone(),
+        Held::File(_) => unreachable!("the target is a bucket"),
+    });
+    let parts: Vec<_> = parts.collect();
+    if !target.is_folder {
+        return bucket.complete(&parts);
+    }
+    let names = |objects: &[Object]| {
+        objects.iter().map(|object| inside(key, &object.key).to_owned()).collect::<Vec<_>>()
+    };
+    let (old_names, new_names): (_, Vec<_>) =
+        (names(&old), written.iter().map(|file| file.name.clone()).collect());
+    let folders: BTreeSet<&str> =
+        old_names.iter().chain(&new_names).filter_map(|name| Some(name.split_once('/')?.0)).collect();
+    let marker = |folder: &str| join(&join(key, folder), Unfinished::NAME);
+    let mark = |folder: &str, whole: Vec<String>| {
+        bucket.put(
+            &marker(folder),
+            serde_json::to_vec(&Unfinished { version: Unfinished::VERSION, whole }).expect("plain data"),
+        )
+    };
+
+    mark("", names(&Unfinished::whole(key, old.clone())?))?;
+    folders.iter().try_for_each(|folder| mark(folder, Vec::new()))?;
+    bucket.complete(&parts)?;
+    mark("", new_names.clone())?;
+    bucket
+        .delete(old.into_iter().map(|object| object.key).filter(|key| !Unfinished::is_at(key)).collect())?;
+    bucket.delete(folders.into_iter().map(marker).collect())?;
+    bucket.delete(vec![marker("")])
+}

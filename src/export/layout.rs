@@ -1,0 +1,173 @@
+//! The columns of an export's files, and how each is encoded.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
+use arrow::compute::{concat, take};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::basic::{Compression as Codec, Encoding};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::names::{distinct_names, find_name};
+use crate::query::Query;
+use crate::scan::VERSION_KEY;
+use crate::tensor::{Dtype, TensorType};
+
+/// The layout of the file, as docs/export.md describes it.
+const FORMAT_VERSION: &str = "1";
+
+/// How an export's pages are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Compression {
+    /// At level 1.
+    #[default]
+    Zstd,
+    /// Larger files, which any reader opens.
+    Snappy,
+    /// Larger files, which are the quickest to decompress.
+    Lz4,
+    /// Slow.
+    Gzip,
+    /// Not at all.
+    None,
+}
+
+impl FromStr for Compression {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "zstd" => Ok(Self::Zstd),
+            "snappy" => Ok(Self::Snappy),
+            "lz4" => Ok(Self::Lz4),
+            "gzip" => Ok(Self::Gzip),
+            "none" => Ok(Self::None),
+            _ => Err(Error::setting(format!(
+                "the compression must be zstd, snappy, lz4, gzip or none, not {name}"
+            ))),
+        }
+    }
+}
+
+/// What decides the content of the files.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub flat: bool,
+    pub compression: Compression,
+    pub shards: Option<usize>,
+    pub by_split: bool,
+}
+
+impl Settings {
+    /// The column that rows are sent to folders by.
+    pub fn split_column(&self, schema: &Schema) -> Result<Option<usize>> {
+        let found = || find_name("split", false, schema.fields().iter().map(|field| field.name().as_str()));
+        let absent = || Error::setting("the query has no column named split to make folders by");
+        self.by_split.then(|| found().ok_or_else(absent)).transpose()
+    }
+}
+
+pub(super) struct Layout {
+    pub schema: SchemaRef,
+    pub properties: WriterProperties,
+    flat: bool,
+}
+
+impl Layout {
+    /// `queried` is the schema of the batches, whose types may be wider than the plan's once were.
+    pub fn new(query: &Query, queried: &SchemaRef, settings: &Settings) -> Result<Self> {
+        let schema = if settings.flat { Arc::new(flattened(query, queried)?) } else { queried.clone() };
+        let codec = match settings.compression {
+            Compression::Zstd => Codec::ZSTD(Default::default()),
+            Compression::Snappy => Codec::SNAPPY,
+            Compression::Lz4 => Codec::LZ4_RAW,
+            Compression::Gzip => Codec::GZIP(Default::default()),
+            Compression::None => Codec::UNCOMPRESSED,
+        };
+        // An index of pages would stay in memory until the footer, and row groups are small anyway.
+        let mut properties = WriterProperties::builder()
+            .set_compression(codec)
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_offset_index_disabled(true)
+            .set_key_value_metadata(Some(vec![KeyValue::new(
+                VERSION_KEY.to_owned(),
+                FORMAT_VERSION.to_owned(),
+            )]));
+        let leaves = ArrowSchemaConverter::new().convert(&schema).map_err(Error::data)?;
+        for (at, leaf) in leaves.columns().iter().enumerate() {
+            let encoding = match TensorType::of(schema.field(leaves.get_column_root_idx(at)).data_type()) {
+                // Exponents then stand together, and compress well.
+                Some(TensorType { dtype: Dtype::Float32 | Dtype::Float64, .. }) => {
+                    Encoding::BYTE_STREAM_SPLIT
+                }
+                Some(TensorType { dtype: Dtype::UInt8, .. }) | None => continue,
+                Some(_) => Encoding::PLAIN,
+            };
+            properties = properties
+                .set_column_dictionary_enabled(leaf.path().clone(), false)
+                .set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None)
+                .set_column_encoding(leaf.path().clone(), encoding);
+        }
+        Ok(Self { schema, properties: properties.build(), flat: settings.flat })
+    }
+
+    /// Gives `write` each of the file's columns in turn, in one or more pieces.
+    pub fn each_column(
+        &self,
+        batches: &[RecordBatch],
+        mut write: impl FnMut(&[ArrayRef]) -> Result<()>,
+    ) -> Result<()> {
+        for (at, field) in batches[0].schema_ref().fields().iter().enumerate() {
+            let pieces: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(at).clone()).collect();
+            let whole = || concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>());
+            match TensorType::of(field.data_type()).map(|tensor| tensor.width() as u64) {
+                Some(width) if self.flat => {
+                    let whole = whole()?;
+                    for element in 0..width {
+                        let positions = (0..whole.len() as u64).map(|row| row * width + element).collect();
+                        let positions = UInt64Array::new(positions, whole.nulls().cloned());
+                        write(&[take(whole.as_fixed_size_list().values(), &positions, None)?])?;
+                    }
+                }
+                // A wide table's batches have too few rows to pay for a call each.
+                None if field.data_type().is_primitive() => write(&[whole()?])?,
+                _ => write(&pieces)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A plain column keeps its name, and an element gets a suffix if its source's is taken.
+fn flattened(query: &Query, schema: &Schema) -> Result<Schema> {
+    let mut columns: Vec<(bool, String, DataType)> = Vec::new();
+    let elements = query.with_plain_plan(async |plan, _| {
+        let of = |(at, field): (usize, &Arc<Field>)| {
+            TensorType::of(field.data_type()).map(|tensor| (tensor, plan.elements(at)))
+        };
+        Ok(schema.fields().iter().enumerate().map(of).collect::<Vec<_>>())
+    })?;
+    for (field, tensor) in schema.fields().iter().zip(elements) {
+        match tensor {
+            Some((tensor, elements)) => {
+                columns.extend(
+                    elements.into_iter().map(|element| (true, element.name, tensor.dtype.data_type())),
+                );
+            }
+            None => columns.push((false, field.name().clone(), field.data_type().clone())),
+        }
+    }
+    let mut by_priority: Vec<usize> = (0..columns.len()).collect();
+    by_priority.sort_by_key(|at| columns[*at].0);
+    let names = distinct_names(&by_priority.iter().map(|at| columns[*at].1.as_str()).collect::<Vec<_>>());
+    by_priority.into_iter().zip(names).for_each(|(at, name)| columns[at].1 = name);
+    Ok(Schema::new(
+        columns.into_iter().map(|(_, name, data_type)| Field::new(name, data_type, true)).collect::<Vec<_>>(),
+    ))
+}

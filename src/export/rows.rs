@@ -1,0 +1,101 @@
+//! Feeds a query's rows to an export on this machine, in the order that was asked for.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
+
+use super::layout::Settings;
+use super::output::Output;
+use super::shards::{ByFolder, Folder, Shards, check_splits, folder_of, rows_by_folder};
+use crate::error::Result;
+use crate::interrupt;
+use crate::loader::{Order, Shuffle, Table};
+use crate::memory::Pool;
+use crate::query::{Form, Query};
+use crate::run::progress_bar;
+use crate::tensor::bytes_a_row;
+
+const GATHER_BYTES: usize = 4 << 20;
+
+pub(super) fn write(
+    query: &Query,
+    settings: &Settings,
+    seed: Option<u64>,
+    output: &mut Output,
+) -> Result<()> {
+    let mut shards = Shards::new(query, settings, &output.staging, &mut output.written);
+    let needs_count = settings.shards.is_some_and(|shards| shards > 1);
+    // A query that varies could give other rows after it has been counted.
+    let table =
+        (seed.is_some() || needs_count && !query.is_repeatable()).then(|| query.spool()).transpose()?;
+    let members = table.as_ref().map(|table| members(table, settings)).transpose()?;
+    shards.counts = match &members {
+        Some(members) => Some(members.iter().map(|(folder, rows)| (folder.clone(), rows.count)).collect()),
+        None => needs_count.then(|| count(query, settings)).transpose()?,
+    };
+    let total = shards.counts.as_ref().map(|counts| counts.values().sum());
+    let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&Form::AsQueried)));
+    let mut write = |batch: Result<RecordBatch>| {
+        let batch = interrupt::check().and(batch)?;
+        progress.inc(batch.num_rows() as u64);
+        shards.write(batch)
+    };
+    match table.zip(members) {
+        None => query.batches().try_for_each(write)?,
+        Some((table, members)) => {
+            let order =
+                seed.map_or(Order::new(Shuffle::Off, 0, 0), |seed| Order::new(Shuffle::Global, seed, 0));
+            let step = (GATHER_BYTES / bytes_a_row(query.schema().fields()).max(1)).clamp(1, 32 << 10);
+            let (pool, meters) = (Pool::default(), Arc::default());
+            for Members { count, rows: listed } in members.into_values() {
+                for start in (0..count).step_by(step) {
+                    let mut rows = order.rows(start..count.min(start + step as u64), count);
+                    rows.iter_mut()
+                        .for_each(|row| *row = listed.as_ref().map_or(*row, |listed| listed[*row as usize]));
+                    write(table.gather(&rows, &pool, &meters))?;
+                }
+            }
+        }
+    }
+    shards.finish(true)
+}
+
+/// The rows of a table that go to one folder.
+#[derive(Default)]
+struct Members {
+    count: u64,
+    /// `None` for all of them.
+    rows: Option<Vec<u64>>,
+}
+
+fn members(table: &Table, settings: &Settings) -> Result<ByFolder<Members>> {
+    if !settings.by_split {
+        return Ok([(Folder::new(), Members { count: table.rows(), rows: None })].into());
+    }
+    let (mut members, mut first_row) = (ByFolder::<Members>::new(), 0);
+    for batch in table.batches() {
+        let batch = batch?;
+        let split = settings.split_column(batch.schema_ref())?.expect("it is by split");
+        for (folder, rows) in rows_by_folder(batch, split)? {
+            let members = members.entry(folder).or_default();
+            members.count += rows.len() as u64;
+            members.rows.get_or_insert_default().extend(rows.iter().map(|row| first_row + row));
+        }
+        first_row += batch.num_rows() as u64;
+        check_splits(members.len())?;
+    }
+    Ok(members)
+}
+
+fn count(query: &Query, settings: &Settings) -> Result<ByFolder<u64>> {
+    if !settings.by_split {
+        return Ok([(Folder::new(), query.count(None)?)].into());
+    }
+    let mut counts = ByFolder::new();
+    for batch in query.sql("SELECT CAST(split AS VARCHAR), count(*) FROM result GROUP BY 1")?.collect()? {
+        let rows = batch.column(1).as_primitive::<Int64Type>().values().iter().map(|rows| *rows as u64);
+        counts.extend(batch.column(0).as_string::<i32>().iter().map(folder_of).zip(rows));
+    }
+    check_splits(counts.len()).map(|()| counts)
+}

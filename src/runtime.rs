@@ -1,0 +1,34 @@
+//! A tokio runtime that can be dropped anywhere.
+
+use std::ops::Deref;
+
+use tokio::runtime::{Builder, Runtime};
+
+use crate::error::{Result, no_thread};
+
+pub(crate) struct OwnRuntime(Option<Runtime>);
+
+impl OwnRuntime {
+    pub fn new(threads: usize, stack_bytes: usize) -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(threads).thread_name("colfeed-io").thread_stack_size(stack_bytes).enable_all();
+        Ok(Self(Some(builder.build().map_err(no_thread)?)))
+    }
+}
+
+impl Deref for OwnRuntime {
+    type Target = Runtime;
+
+    fn deref(&self) -> &Runtime {
+        self.0.as_ref().expect("taken only on drop")
+    }
+}
+
+impl Drop for OwnRuntime {
+    fn drop(&mut self) {
+        // A plain drop waits, which panics inside the caller's own runtime.
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
+    }
+}

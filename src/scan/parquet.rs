@@ -1,0 +1,232 @@
+//! Parquet files, with each row group decoded by one worker.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::SchemaRef;
+use bytes::{Buf, Bytes};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::columnar::{Rows, unreadable};
+use super::files::{Content, InputFile};
+use super::tensor_pages::read_tensor;
+use crate::error::Result;
+use crate::memory::Pool;
+use crate::run::Job;
+use crate::store::{Fetch, Object};
+use crate::tensor::TensorType;
+
+/// The key in an export's metadata.
+pub(crate) const VERSION_KEY: &str = "colfeed.format_version";
+/// A row group that is larger than this, in batches or in bytes, is streamed by one thread.
+const MOST_BATCHES_AT_ONCE: usize = 8;
+const MOST_BYTES_AT_ONCE: i64 = 64 << 20;
+/// Column chunks that are closer than this come in one request.
+const GAP_BYTES: u64 = 1 << 20;
+const GROUPS_AHEAD: usize = 4;
+
+/// Where the decoder gets its bytes.
+#[derive(Clone)]
+pub(super) enum Chunks {
+    Local(Arc<File>),
+    /// With the ranges that have been asked for already.
+    Remote(Object, Vec<Arc<Fetch>>),
+}
+
+impl Chunks {
+    fn of(file: &InputFile, wanted: impl Iterator<Item = Range<u64>>) -> Result<Self> {
+        let object = match &file.content {
+            Content::Local(local) => return Ok(Self::Local(Arc::new(local.open(&file.name)?))),
+            Content::Remote(object) => object,
+        };
+        let mut joined: Vec<Range<u64>> = Vec::new();
+        for range in wanted.filter(|range| range.end <= file.bytes()) {
+            match joined.last_mut() {
+                Some(last) if (last.end..last.end + GAP_BYTES).contains(&range.start) => last.end = range.end,
+                _ => joined.push(range),
+            }
+        }
+        Ok(Self::Remote(object.clone(), joined.into_iter().map(|range| object.fetch(range)).collect()))
+    }
+}
+
+/// The bytes from `range.start` on, which reach at least to its end.
+fn fetched(object: &Object, begun: &[Arc<Fetch>], range: Range<u64>) -> ParquetResult<Bytes> {
+    if range.end > object.version.bytes {
+        return Err(ParquetError::EOF("the file is shorter than its footer says".to_owned()));
+    }
+    let holds = |fetch: &&Arc<Fetch>| fetch.range.start <= range.start && range.end <= fetch.range.end;
+    let fetch = begun.iter().find(holds).cloned().unwrap_or_else(|| object.fetch(range.clone()));
+    let bytes = fetch.wait().map_err(|error| ParquetError::External(Box::new(error)))?;
+    Ok(bytes.slice((range.start - fetch.range.start) as usize..))
+}
+
+impl Length for Chunks {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Local(file) => Length::len(&**file),
+            Self::Remote(object, _) => object.version.bytes,
+        }
+    }
+}
+
+impl ChunkReader for Chunks {
+    type T = Box<dyn Read>;
+
+    fn get_read(&self, start: u64) -> ParquetResult<Self::T> {
+        Ok(match self {
+            Self::Local(file) => Box::new(file.get_read(start)?),
+            Self::Remote(object, begun) => Box::new(fetched(object, begun, start..start + 1)?.reader()),
+        })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> ParquetResult<Bytes> {
+        match self {
+            Self::Local(file) => file.get_bytes(start, length),
+            Self::Remote(object, begun) => {
+                Ok(fetched(object, begun, start..start + length as u64)?.slice(..length))
+            }
+        }
+    }
+}
+
+/// A file whose footer has been read.
+#[derive(Clone)]
+pub(super) struct ParquetFile {
+    files: Arc<[InputFile]>,
+    at: usize,
+    footer: ArrowReaderMetadata,
+}
+
+impl ParquetFile {
+    pub fn open(files: &Arc<[InputFile]>, at: usize) -> Result<Self> {
+        let file = &files[at];
+        // One request holds most footers whole.
+        let tail = file.bytes().saturating_sub(64 << 10)..file.bytes();
+        let footer = ArrowReaderMetadata::load(&Chunks::of(file, [tail].into_iter())?, Default::default());
+        Ok(Self { files: files.clone(), at, footer: footer.map_err(|cause| unreadable(&file.name, cause))? })
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        self.footer.schema()
+    }
+
+    /// The rows and the bytes of each row group.
+    pub fn groups(&self) -> impl Iterator<Item = (u64, u64)> {
+        let groups = self.footer.metadata().row_groups().iter();
+        groups.map(|group| (group.num_rows() as u64, group.compressed_size() as u64))
+    }
+
+    /// `columns` is sorted. Streamed batches have `batch_rows` rows.
+    pub fn read(self, columns: Vec<usize>, groups: Range<u64>, batch_rows: usize, pool: Pool) -> Rows {
+        let (descriptor, groups) = (self.footer.parquet_schema(), groups.start as usize..groups.end as usize);
+        let is_read = |leaf: &usize| columns.binary_search(&descriptor.get_column_root_idx(*leaf)).is_ok();
+        let leaves = (0..descriptor.num_columns()).filter(is_read).collect();
+        let mut groups = groups.start..groups.end.min(self.footer.metadata().num_row_groups());
+        let read = Arc::new(Reading { file: self, columns, leaves, pool });
+        let mut ahead = VecDeque::new();
+        let next_group = move || {
+            while let Some(group) = (ahead.len() < GROUPS_AHEAD).then(|| groups.next()).flatten() {
+                ahead.push_back(read.chunks(group).map(|chunks| (group, chunks)));
+                if !read.is_small(group, batch_rows) {
+                    break;
+                }
+            }
+            let rows = ahead.pop_front()?.and_then(|(group, chunks)| read.rows(group, chunks, batch_rows));
+            Some(rows.unwrap_or_else(|error| Box::new([Err(error)].into_iter())))
+        };
+        Box::new(std::iter::from_fn(next_group).flatten())
+    }
+}
+
+struct Reading {
+    file: ParquetFile,
+    columns: Vec<usize>,
+    leaves: Vec<usize>,
+    pool: Pool,
+}
+
+impl Reading {
+    fn input(&self) -> &InputFile {
+        &self.file.files[self.file.at]
+    }
+
+    fn chunks(&self, group: usize) -> Result<Chunks> {
+        let group = self.file.footer.metadata().row_group(group);
+        let ranges = self.leaves.iter().map(|leaf| group.column(*leaf).byte_range());
+        Chunks::of(self.input(), ranges.map(|(start, length)| start..start + length))
+    }
+
+    fn is_small(&self, group: usize, batch_rows: usize) -> bool {
+        let group = self.file.footer.metadata().row_group(group);
+        let bytes: i64 = self.leaves.iter().map(|leaf| group.column(*leaf).uncompressed_size()).sum();
+        group.num_rows() as usize <= MOST_BATCHES_AT_ONCE * batch_rows && bytes <= MOST_BYTES_AT_ONCE
+    }
+
+    fn rows(self: &Arc<Self>, group: usize, chunks: Chunks, batch_rows: usize) -> Result<Rows> {
+        let (read, rows) = (self.clone(), self.file.footer.metadata().row_group(group).num_rows() as usize);
+        if self.is_small(group, batch_rows) {
+            let job: Job<_> = Box::new(move || read.checked(read.whole(group, chunks, rows)));
+            return Ok(Box::new((rows > 0).then_some(Ok((rows, job))).into_iter()));
+        }
+        let reader = self.checked(self.reader(group, chunks, &self.columns, batch_rows))?;
+        Ok(Box::new(reader.map(move |batch| {
+            let batch = read.checked(batch.map_err(ParquetError::from))?;
+            Ok((batch.num_rows(), Box::new(|| Ok(batch)) as Job<_>))
+        })))
+    }
+
+    fn checked<T>(&self, outcome: ParquetResult<T>) -> Result<T> {
+        self.input().check()?;
+        outcome.map_err(|cause| unreadable(&self.input().name, cause))
+    }
+
+    fn reader(
+        &self,
+        group: usize,
+        chunks: Chunks,
+        columns: &[usize],
+        rows: usize,
+    ) -> ParquetResult<ParquetRecordBatchReader> {
+        let mask = ProjectionMask::roots(self.file.footer.parquet_schema(), columns.iter().copied());
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(chunks, self.file.footer.clone());
+        builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(rows).build()
+    }
+
+    fn whole(&self, group: usize, chunks: Chunks, rows: usize) -> ParquetResult<RecordBatch> {
+        let tensors = self.columns.iter().map(|column| self.tensor(group, &chunks, *column));
+        let tensors: Vec<_> = tensors.collect::<ParquetResult<_>>()?;
+        let others = self.columns.iter().zip(&tensors).filter(|(_, tensor)| tensor.is_none());
+        let others: Vec<usize> = others.map(|(column, _)| *column).collect();
+        let others = self.reader(group, chunks, &others, rows)?.next().transpose()?;
+        let others = others.ok_or_else(|| ParquetError::EOF("a row group has no pages".to_owned()))?;
+        let mut others = others.columns().iter().cloned();
+        let arrays = tensors.into_iter().filter_map(|tensor| tensor.or_else(|| others.next())).collect();
+        let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);
+        let schema = Arc::new(self.file.schema().project(&self.columns)?);
+        Ok(RecordBatch::try_new_with_options(schema, arrays, &options)?)
+    }
+
+    /// A tensor column of one of our own exports, if it can be copied straight from its pages.
+    fn tensor(&self, group: usize, chunks: &Chunks, column: usize) -> ParquetResult<Option<ArrayRef>> {
+        let (metadata, descriptor) = (self.file.footer.metadata(), self.file.footer.parquet_schema());
+        let mut facts = metadata.file_metadata().key_value_metadata().into_iter().flatten();
+        let tensor = TensorType::of(self.file.schema().field(column).data_type());
+        let Some(tensor) = tensor.filter(|_| facts.any(|fact| fact.key == VERSION_KEY)) else {
+            return Ok(None);
+        };
+        let leaf = self.leaves.iter().find(|leaf| descriptor.get_column_root_idx(**leaf) == column);
+        let group = metadata.row_group(group);
+        let chunk = group.column(*leaf.expect("a list has a leaf"));
+        read_tensor(chunks, chunk, group.num_rows() as usize, &tensor, &self.pool)
+    }
+}

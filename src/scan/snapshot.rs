@@ -1,0 +1,72 @@
+//! The files and column types that a query was planned on, so that another process sees the same.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Tables;
+use super::files::{Content, InputFile, LocalFile, Stamp};
+use crate::csv::ColumnType;
+use crate::error::{Error, Result};
+use crate::store::{Bucket, Object, Version};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    listed: Vec<(PathBuf, Vec<Listed>)>,
+    types: HashMap<String, Vec<ColumnType>>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Listed {
+    Local { name: String, path: PathBuf, stamp: Stamp },
+    Remote { key: String, version: Version },
+}
+
+impl Tables {
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let describe = |file: &InputFile| match &file.content {
+            Content::Local(LocalFile { path, stamp, spool: None }) => {
+                Ok(Listed::Local { name: file.name.clone(), path: path.clone(), stamp: *stamp })
+            }
+            Content::Remote(object) => {
+                Ok(Listed::Remote { key: object.key.clone(), version: object.version.clone() })
+            }
+            Content::Local(_) => {
+                Err(Error::setting(format!("executors cannot read {}. Save it as a file first", file.name)))
+            }
+        };
+        let listed = self
+            .listed
+            .iter()
+            .map(|(path, files)| Ok((path.clone(), files.iter().map(describe).collect::<Result<_>>()?)));
+        let types = self.opened.iter().filter_map(|(key, table)| {
+            Some((format!("{key:?}"), table.widened()?.guessed_types()?.to_vec()))
+        });
+        Ok(Snapshot { listed: listed.collect::<Result<_>>()?, types: types.collect() })
+    }
+}
+
+impl Snapshot {
+    pub fn restore(self) -> Result<Tables> {
+        let mut tables = Tables { fixed: self.types, ..Tables::default() };
+        for (written, files) in self.listed {
+            let is_remote = files.iter().any(|file| matches!(file, Listed::Remote { .. }));
+            let bucket = is_remote.then(|| Bucket::connect(&written.to_string_lossy())).transpose()?;
+            let restore = |file| match file {
+                Listed::Local { name, path, stamp } => {
+                    InputFile { name, content: Content::Local(LocalFile { path, stamp, spool: None }) }
+                }
+                Listed::Remote { key, version } => InputFile::remote(Object::new(
+                    bucket.as_ref().expect("connected above").0.clone(),
+                    key,
+                    version,
+                )),
+            };
+            let files: Arc<[InputFile]> = files.into_iter().map(restore).collect();
+            tables.listed.insert(written, files);
+        }
+        Ok(tables)
+    }
+}

@@ -1,0 +1,89 @@
+//! Copies a tensor column out of its Parquet pages. A general reader works out each element's row
+//! and whether it is null, which takes several times as long as the copy.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayData, ArrayRef, make_array};
+use parquet::basic::{Encoding, Type};
+use parquet::column::page::Page;
+use parquet::errors::{ParquetError, Result};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::serialized_reader::SerializedPageReader;
+
+use super::parquet::Chunks;
+use crate::memory::Pool;
+use crate::tensor::{Dtype, TensorType};
+
+/// `None` if the chunk has a null, or is encoded in another way.
+pub(super) fn read_tensor(
+    chunks: &Chunks,
+    chunk: &ColumnChunkMetaData,
+    rows: usize,
+    tensor: &TensorType,
+    pool: &Pool,
+) -> Result<Option<ArrayRef>> {
+    let size = match (tensor.dtype, chunk.column_type()) {
+        (Dtype::Float16, Type::FIXED_LEN_BYTE_ARRAY) => 2,
+        (Dtype::Float32, Type::FLOAT) | (Dtype::Int32, Type::INT32) => 4,
+        (Dtype::Float64, Type::DOUBLE) | (Dtype::Int64, Type::INT64) => 8,
+        _ => return Ok(None),
+    };
+    let elements = rows * tensor.width();
+    if chunk.num_values() != elements as i64 || cfg!(target_endian = "big") {
+        return Ok(None);
+    }
+    let mut block =
+        pool.block::<u8>(elements * size).map_err(|error| ParquetError::External(error.into()))?;
+    let mut rest = &mut block[..];
+    for page in SerializedPageReader::new(Arc::new(chunks.clone()), chunk, rows, None)? {
+        let Page::DataPage {
+            buf,
+            num_values,
+            encoding,
+            def_level_encoding: Encoding::RLE,
+            rep_level_encoding: Encoding::RLE,
+            ..
+        } = page?
+        else {
+            return Ok(None);
+        };
+        // A null has levels and no value, so a page of the full length has none.
+        let values = after_levels(&buf)
+            .and_then(after_levels)
+            .filter(|values| values.len() == num_values as usize * size);
+        let Some((values, out)) =
+            values.and_then(|values| Some((values, rest.split_off_mut(..values.len())?)))
+        else {
+            return Ok(None);
+        };
+        match (encoding, size) {
+            (Encoding::PLAIN, _) => out.copy_from_slice(values),
+            (Encoding::BYTE_STREAM_SPLIT, 4) => join_streams::<4>(values, out),
+            (Encoding::BYTE_STREAM_SPLIT, 8) => join_streams::<8>(values, out),
+            _ => return Ok(None),
+        }
+    }
+    if !rest.is_empty() {
+        return Ok(None);
+    }
+    let bytes = block.freeze(elements * size).into_inner();
+    let data = ArrayData::builder(tensor.dtype.data_type()).len(elements).add_buffer(bytes).build()?;
+    Ok(Some(tensor.array(make_array(data), None)))
+}
+
+/// A page starts with its repetition levels and then its definition levels, each after its length.
+fn after_levels(page: &[u8]) -> Option<&[u8]> {
+    let (length, rest) = page.split_first_chunk()?;
+    rest.get(u32::from_le_bytes(*length) as usize..)
+}
+
+/// The page has every value's first byte, then every value's second byte, and so on.
+fn join_streams<const N: usize>(streams: &[u8], out: &mut [u8]) {
+    let out = out.as_chunks_mut::<N>().0;
+    let streams: [&[u8]; N] = std::array::from_fn(|byte| &streams[byte * out.len()..][..out.len()]);
+    for (at, value) in out.iter_mut().enumerate() {
+        // As arithmetic, the compiler turns this into vector instructions.
+        let word = (0..N).fold(0, |word, byte| word | u64::from(streams[byte][at]) << (8 * byte));
+        *value = *word.to_le_bytes().first_chunk().expect("at most 8 bytes");
+    }
+}

@@ -1,0 +1,32 @@
+//! How the text of a file is cut into rows.
+
+use encoding_rs::Encoding;
+
+use super::files::InputFile;
+use crate::csv::{Cut, Dialect, Splitter};
+use crate::error::Result;
+use crate::run::Segment;
+
+pub(crate) struct TextForm {
+    pub dialect: Dialect,
+    pub encoding: Option<&'static Encoding>,
+    /// Title and header lines.
+    pub lines_before_data: u64,
+}
+
+impl TextForm {
+    pub(super) fn splitter(
+        &self,
+        file: &InputFile,
+        segment: &Segment,
+        row_multiple: usize,
+    ) -> Result<Splitter> {
+        let text = file.open_text(self.encoding, segment.range.clone())?;
+        let mut splitter = Splitter::new(text, &file.name, &self.dialect, Cut::at_multiples_of(row_multiple));
+        splitter.line = segment.first_line;
+        if segment.range.start == 0 {
+            splitter.skip_lines(self.lines_before_data)?;
+        }
+        Ok(splitter)
+    }
+}

@@ -1,0 +1,72 @@
+//! Finds the scans that a query can be divided by.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::{JoinType, LogicalPlan};
+
+use super::Plan;
+use crate::scan::{Origin, ScanTable, Table};
+
+/// Running the query on each piece of each of these scans, with the others empty, gives every row
+/// of its result once.
+#[derive(Default)]
+pub(crate) struct Divisible {
+    pub scans: Vec<(String, Arc<dyn Table>)>,
+    /// Whether each such run also reads some other scan in full.
+    pub reads_more: bool,
+}
+
+impl Plan {
+    /// `None` if a row of the result can depend on several rows of each table, as in a sort.
+    pub fn divisible(&self) -> Option<Divisible> {
+        let mut uses = HashMap::<String, usize>::new();
+        let count = |node: &LogicalPlan| {
+            scan_at(node).into_iter().for_each(|(name, _)| *uses.entry(name).or_default() += 1);
+            Ok(TreeNodeRecursion::Continue)
+        };
+        self.logical.apply_with_subqueries(count).ok()?;
+        // A share goes by the scan's name, so it would cut short any other place that has the same.
+        let scans = driving(&self.logical).filter(|scans| scans.iter().all(|(name, _)| uses[name] == 1))?;
+        Some(Divisible { reads_more: uses.len() > scans.len(), scans })
+    }
+}
+
+fn scan_at(node: &LogicalPlan) -> Option<(String, Arc<dyn Table>)> {
+    let LogicalPlan::TableScan(scan) = node else {
+        return None;
+    };
+    let provider = source_as_provider(&scan.source).ok()?;
+    provider.downcast_ref::<ScanTable>().map(|scan| (scan.name.clone(), scan.table.clone()))
+}
+
+fn driving(node: &LogicalPlan) -> Option<Vec<(String, Arc<dyn Table>)>> {
+    use JoinType::*;
+    use LogicalPlan::*;
+    match node {
+        TableScan(_) => Some(vec![scan_at(node)?]),
+        Projection(_) | Filter(_) | SubqueryAlias(_) | Unnest(_) | Union(_) => {
+            Some(node.inputs().into_iter().map(driving).collect::<Option<Vec<_>>>()?.concat())
+        }
+        Join(join) => match join.join_type {
+            Left | LeftSemi | LeftAnti | LeftMark => driving(&join.left),
+            Right | RightSemi | RightAnti | RightMark => driving(&join.right),
+            Inner => [&join.left, &join.right]
+                .into_iter()
+                .filter_map(|side| driving(side))
+                .max_by_key(|scans| bytes_of(scans)),
+            Full => None,
+        },
+        _ => None,
+    }
+}
+
+pub(crate) fn bytes_of(scans: &[(String, Arc<dyn Table>)]) -> u64 {
+    let of_table = |(_, table): &(String, Arc<dyn Table>)| match table.origin() {
+        Origin::Files(files) => files.iter().map(|file| file.bytes()).sum(),
+        Origin::Memory(..) => 0,
+    };
+    scans.iter().map(of_table).sum()
+}

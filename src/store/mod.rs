@@ -1,0 +1,210 @@
+//! Object stores and web servers, behind calls that block.
+
+mod object;
+mod reader;
+mod upload;
+
+use std::collections::VecDeque;
+use std::io::Write;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use object_store::aws::AmazonS3Builder;
+use object_store::azure::MicrosoftAzureBuilder;
+use object_store::gcp::GoogleCloudStorageBuilder;
+use object_store::http::HttpBuilder;
+use object_store::multipart::MultipartStore;
+use object_store::path::Path as Key;
+use object_store::{ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+pub(crate) use object::{Fetch, Object, Version};
+pub(crate) use reader::RangeReader;
+pub(crate) use upload::{Upload, Uploaded};
+
+use crate::error::{Error, Result};
+use crate::interrupt::receive;
+use crate::runtime::OwnRuntime;
+
+/// Enough to decrypt several gigabytes a second.
+const MOST_THREADS: usize = 4;
+
+/// Whether `path` names something other than a local file.
+pub(crate) fn is_url(path: &str) -> bool {
+    let is_scheme =
+        |scheme: &str| !scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme) && scheme != "file")
+}
+
+/// A bucket, or one file on a web server, whose key is empty.
+pub(crate) struct Bucket {
+    root: String,
+    store: Arc<dyn ObjectStore>,
+    /// `None` for a web server.
+    uploads: Option<Arc<dyn MultipartStore>>,
+    runtime: OwnRuntime,
+    /// The first bytes of the objects that were used last.
+    heads: Mutex<VecDeque<(String, Arc<Fetch>)>>,
+}
+
+/// A request under way. Dropping it cancels it.
+struct Pending<T>(mpsc::Receiver<Result<T>>, AbortHandle);
+
+impl<T> Pending<T> {
+    fn wait(&self) -> Result<T> {
+        receive(&self.0)?.unwrap_or_else(|| Err(Error::io("a request", "its task stopped")))
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        self.1.abort();
+    }
+}
+
+impl Bucket {
+    /// The bucket of `url`, and the key in it. A key is taken as it is written, with no escapes.
+    pub fn connect(url: &str) -> Result<(Arc<Self>, String)> {
+        fn both<S: ObjectStore + MultipartStore>(
+            store: S,
+        ) -> (Arc<dyn ObjectStore>, Option<Arc<dyn MultipartStore>>) {
+            let store = Arc::new(store);
+            (store.clone(), Some(store))
+        }
+        let (scheme, rest) = url.split_once("://").expect("a URL");
+        let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        let (mut root, mut key) = (format!("{scheme}://{bucket}"), key.trim_end_matches('/'));
+        // Plain HTTP is used only where the user has written such an address.
+        let built = match scheme {
+            "s3" | "s3a" => {
+                AmazonS3Builder::from_env().with_url(&root).with_allow_http(true).build().map(both)
+            }
+            "az" | "abfs" | "abfss" => {
+                MicrosoftAzureBuilder::from_env().with_url(&root).with_allow_http(true).build().map(both)
+            }
+            "gs" => {
+                let allow_http = object_store::gcp::GoogleConfigKey::Client(ClientConfigKey::AllowHttp);
+                GoogleCloudStorageBuilder::from_env()
+                    .with_url(&root)
+                    .with_config(allow_http, "true")
+                    .build()
+                    .map(both)
+            }
+            "http" | "https" => {
+                (root, key) = (url.to_owned(), "");
+                // A server with no ranges sends the whole file in one answer.
+                let options =
+                    ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(3600));
+                let store = HttpBuilder::new().with_url(url).with_client_options(options).build();
+                store.map(|store| (Arc::new(store) as _, None))
+            }
+            _ => {
+                return Err(Error::io(
+                    url,
+                    "an address must start with s3://, gs://, az://, http:// or https://",
+                ));
+            }
+        };
+        let (store, uploads) = built.map_err(|cause| Error::io(url, cause))?;
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
+        let runtime = OwnRuntime::new(threads, 2 << 20)?;
+        Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
+    }
+
+    pub fn is_web(&self) -> bool {
+        self.uploads.is_none()
+    }
+
+    pub fn url(&self, key: &str) -> String {
+        if key.is_empty() { self.root.clone() } else { format!("{}/{key}", self.root) }
+    }
+
+    /// The URL without its query, which may be a secret.
+    pub fn name(&self, key: &str) -> String {
+        match self.is_web() {
+            true => self.root.split(['?', '#']).next().unwrap_or_default().to_owned(),
+            false => self.url(key),
+        }
+    }
+
+    fn start<T, F>(&self, key: &str, request: impl FnOnce(Arc<dyn ObjectStore>, Key) -> F) -> Pending<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = object_store::Result<T>> + Send + 'static,
+    {
+        let ((sender, receiver), name, root) = (mpsc::channel(), self.name(key), self.root.clone());
+        let query = root.split_once('?').map(|(_, query)| format!("?{query}"));
+        let request = Key::parse(key).map(|key| request(self.store.clone(), key));
+        let task = self.runtime.spawn(async move {
+            let outcome = async { request?.await }.await.map_err(|cause: object_store::Error| {
+                let cause = cause.to_string();
+                Error::io(name, query.map(|query| cause.replace(&query, "")).unwrap_or(cause))
+            });
+            // An error here means only that nobody waits any more.
+            let _ = sender.send(outcome);
+        });
+        Pending(receiver, task.abort_handle())
+    }
+
+    fn object(self: &Arc<Self>, meta: ObjectMeta) -> Object {
+        Object::new(self.clone(), meta.location.to_string(), Version::of(&meta))
+    }
+
+    /// `None` if no object has this very key.
+    pub fn find(self: &Arc<Self>, key: &str) -> Result<Option<Object>> {
+        if key.is_empty() {
+            return Ok(None);
+        }
+        let found = self.start(key, |store, key| async move {
+            match store.head(&key).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                other => other.map(Some),
+            }
+        });
+        Ok(found.wait()?.map(|meta| self.object(meta)))
+    }
+
+    /// A web server's file, or `None` if it cannot be read in ranges. A signed URL allows only GET.
+    pub fn find_on_web(self: &Arc<Self>) -> Result<Option<Object>> {
+        let found = self.start("", |store, key| async move {
+            match store.get_opts(&key, GetOptions::new().with_range(Some(0..1))).await {
+                Err(object_store::Error::NotSupported { .. }) => Ok(None),
+                other => other.map(|answer| Some(answer.meta)),
+            }
+        });
+        Ok(found.wait()?.map(|meta| self.object(meta)))
+    }
+
+    /// Every object under the folder `prefix`, at any depth.
+    pub fn list(self: &Arc<Self>, prefix: &str) -> Result<Vec<Object>> {
+        let listed = self.start(prefix, |store, prefix| store.list(Some(&prefix)).try_collect::<Vec<_>>());
+        Ok(listed.wait()?.into_iter().map(|meta| self.object(meta)).collect())
+    }
+
+    /// Copies a whole object in one request.
+    pub fn download(&self, key: &str, mut out: impl Write + Send + 'static) -> Result<()> {
+        let copied = self.start(key, |store, key| async move {
+            let mut pieces = store.get(&key).await?.into_stream();
+            while let Some(piece) = pieces.try_next().await? {
+                if let Err(cause) = out.write_all(&piece) {
+                    return Ok(Err(cause));
+                }
+            }
+            Ok(Ok(()))
+        });
+        copied.wait()?.map_err(|cause| Error::io(format!("cannot copy {}", self.name(key)), cause))
+    }
+
+    pub fn put(&self, key: &str, content: impl Into<Bytes>) -> Result<()> {
+        let content = content.into().into();
+        self.start(key, |store, key| async move { store.put(&key, content).await.map(drop) }).wait()
+    }
+
+    pub fn delete(&self, keys: Vec<String>) -> Result<()> {
+        let keys = futures::stream::iter(keys).map(|key| Ok(Key::parse(key)?)).boxed();
+        self.start("", |store, _| store.delete_stream(keys).try_collect::<Vec<_>>()).wait().map(drop)
+    }
+}

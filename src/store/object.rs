@@ -1,0 +1,129 @@
+//! One version of an object, and ranges of its bytes.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use object_store::{GetOptions, ObjectMeta};
+use serde::{Deserialize, Serialize};
+
+use super::{Bucket, Pending};
+use crate::error::{CHANGED, Error, Result};
+
+/// Large enough to pay for a request, and small enough to end within its 30 seconds on a slow line.
+pub(super) const PIECE_BYTES: u64 = 4 << 20;
+pub(super) const PIECES_AT_ONCE: usize = 8;
+/// A file's start is read more than once: for its dialect, its types and its rows.
+pub(super) const HEAD_BYTES: u64 = 1 << 20;
+const HEADS_KEPT: usize = 32;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Version {
+    pub bytes: u64,
+    pub etag: Option<String>,
+    modified_seconds: i64,
+}
+
+impl Version {
+    pub(super) fn of(meta: &ObjectMeta) -> Self {
+        // Azure quotes an etag in headers, and not in listings.
+        let etag = meta.e_tag.as_ref().map(|etag| etag.trim_matches('"').to_owned());
+        Self { bytes: meta.size, etag, modified_seconds: meta.last_modified.timestamp() }
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+            && match (&self.etag, &other.etag) {
+                (Some(own), Some(other)) => own == other,
+                _ => self.modified_seconds == other.modified_seconds,
+            }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Object {
+    bucket: Arc<Bucket>,
+    pub key: String,
+    pub version: Version,
+}
+
+/// Bytes that are on their way.
+pub(crate) struct Fetch {
+    pub range: Range<u64>,
+    pending: Mutex<Pending<Option<Bytes>>>,
+    outcome: OnceLock<Result<Bytes>>,
+    name: String,
+}
+
+impl Fetch {
+    pub fn wait(&self) -> Result<Bytes> {
+        let wait = || {
+            let bytes = self.pending.lock().expect("nothing panics with it").wait()?;
+            bytes.ok_or_else(|| Error::io(&self.name, CHANGED))
+        };
+        self.outcome.get_or_init(wait).clone()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.outcome.get().is_some_and(Result::is_err)
+    }
+}
+
+impl Object {
+    pub fn new(bucket: Arc<Bucket>, key: String, version: Version) -> Self {
+        Self { bucket, key, version }
+    }
+
+    pub fn name(&self) -> String {
+        self.bucket.name(&self.key)
+    }
+
+    pub fn url(&self) -> String {
+        self.bucket.url(&self.key)
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.version.bytes <= HEAD_BYTES
+    }
+
+    /// Starts to get at least `range`, which must lie inside the object.
+    pub fn fetch(&self, range: Range<u64>) -> Arc<Fetch> {
+        if range.end <= HEAD_BYTES { self.head() } else { self.request(range) }
+    }
+
+    pub fn head(&self) -> Arc<Fetch> {
+        let mut heads = self.bucket.heads.lock();
+        heads.retain(|(_, head)| !head.has_failed());
+        if let Some((_, head)) = heads.iter().find(|(key, _)| *key == self.key) {
+            return head.clone();
+        }
+        let head = self.request(0..HEAD_BYTES.min(self.version.bytes));
+        heads.truncate(HEADS_KEPT - 1);
+        heads.push_front((self.key.clone(), head.clone()));
+        head
+    }
+
+    fn request(&self, range: Range<u64>) -> Arc<Fetch> {
+        let (version, end) = (self.version.clone(), range.end);
+        let starts = range.clone().step_by(PIECE_BYTES as usize);
+        let pending = self.bucket.start(&self.key, |store, key| async move {
+            let piece = async |start: u64| {
+                let options = GetOptions::new().with_range(Some(start..end.min(start + PIECE_BYTES)));
+                let answer = store.get_opts(&key, options).await?;
+                match Version::of(&answer.meta).is(&version) {
+                    true => answer.bytes().await.map(Some),
+                    false => Ok(None),
+                }
+            };
+            let requests: Vec<_> = starts.map(piece).collect();
+            let pieces: Vec<_> =
+                futures::stream::iter(requests).buffered(PIECES_AT_ONCE).try_collect().await?;
+            Ok(pieces.into_iter().collect::<Option<Vec<Bytes>>>().map(|pieces| match &pieces[..] {
+                [only] => only.clone(),
+                several => several.concat().into(),
+            }))
+        });
+        Arc::new(Fetch { range, pending: Mutex::new(pending), outcome: OnceLock::new(), name: self.name() })
+    }
+}
