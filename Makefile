@@ -5,13 +5,16 @@ TEST_DATA ?= ../shared/data
 # Arguments for benches/run.py, such as the names of the sections to run.
 BENCH ?=
 
+# For release builds. The benchmark has a section that needs FEATURES=cluster.
+FEATURES ?=
+
 # Expands to a shell command that sets `python` to an interpreter with these requirements.
 with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 
 # Builds the Python package in place, and installs it for that interpreter.
 develop = VIRTUAL_ENV="$${python%/bin/python}" "$$python" -m maturin develop $(1)
 
-.PHONY: demo test test-rust test-python lint bench reproduce fuzz libtorch release
+.PHONY: demo test test-rust test-python lint bench reproduce release-check gpu-kit fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -43,7 +46,8 @@ lint: libtorch
 		&& "$$python" -m mypy
 
 bench: release
-	$(call with,benches/requirements.txt) && $(call develop,--release) && "$$python" benches/run.py \
+	$(call with,benches/requirements.txt) && $(call develop,--release --features "$(FEATURES)") \
+		&& "$$python" benches/run.py --chart docs/benchmark.svg \
 		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" $(BENCH)
 
 reproduce: release
@@ -51,13 +55,25 @@ reproduce: release
 	$(call with,benches/requirements.txt) && "$$python" benches/reproduce.py \
 		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" --data "$(TEST_DATA)" --mnist "$(MNIST)"
 
+release-check:
+	CARGO_TARGET_DIR="$(abspath $(TARGET))" $(PYTHON) scripts/release_check.py
+
+# All that benches/gpu/check.py needs on a machine that has only PyTorch 2.11.
+gpu-kit: libtorch
+	cargo build --locked --release --example gpu_probe
+	$(call with,tests/requirements.txt) && $(call develop,--release)
+	rm -rf dist/gpu-kit && mkdir -p dist/gpu-kit
+	cp -r python/colfeed benches/gpu/*.py dist/gpu-kit
+	strip -o dist/gpu-kit/gpu_probe "$(TARGET)/release/examples/gpu_probe"
+	tar -C dist --exclude __pycache__ -cJf dist/gpu-kit.tar.xz gpu-kit
+
 # Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
 FUZZ_SECONDS ?= 600
 fuzz:
 	RUSTC_BOOTSTRAP=1 cargo fuzz run parser -- -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -dict=fuzz/csv.dict
 
 release: libtorch
-	cargo build --locked --release
+	cargo build --locked --release --features "$(FEATURES)"
 
 libtorch:
 	$(PYTHON) scripts/set_up.py libtorch

@@ -39,6 +39,7 @@ def peer(name: str, job: Workload, runs: int) -> list[Result]:
 class Bench:
     colfeed: Path
     folder: Path
+    chart: Path
 
     def command(self, sql: str, path: Path, flags: Sequence[str]) -> list[str | Path]:
         return [self.colfeed, "bench", sql, "--table", f"data={path}", "--json", *flags]

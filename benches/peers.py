@@ -1,4 +1,4 @@
-"""Times another library on colfeed's job: a CSV file to row-major float32 batches of 100 rows.
+"""Times another library on colfeed's job: a CSV file to row-major float32 batches.
 
 peers.py PEER FILE RUNS
 
@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Workload
-
-BATCH_ROWS = 100
+from workloads import BUCKETS, Workload
 
 # Features and labels, for any number of rows.
 Blocks = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -81,7 +79,7 @@ def with_tensorflow(tf: Any, job: Workload) -> Blocks:
         return tf.stack(cells[job.features], 1), cells[job.names.index(job.label)]
 
     # Lines are batched before they are parsed, which is tf.data's fast way.
-    batched = tf.data.TextLineDataset(str(job.path)).skip(1).batch(BATCH_ROWS)
+    batched = tf.data.TextLineDataset(str(job.path)).skip(1).batch(job.batch_size)
     return batched.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE).as_numpy_iterator()
 
 
@@ -97,12 +95,48 @@ PEERS: dict[str, tuple[str, Callable[[Any, Workload], Blocks]]] = {
 }
 
 
-def one_pass(blocks: Callable[[], Blocks], add_up: bool) -> dict[str, float]:
+def hashing_with_polars(polars: Any, job: Workload) -> Blocks:
+    texts = job.names[job.texts]
+    schema = {name: polars.String if name in texts else polars.Float32 for name in job.names}
+    scan = polars.scan_csv(job.path, schema=schema).with_columns(polars.col(texts).hash() % BUCKETS)
+    for frame in scan.collect_batches():
+        frame.select(texts).to_numpy(order="c")
+        yield frame.select(job.feature_names).to_numpy(order="c"), frame.get_column(job.label).to_numpy()
+
+
+def hashing_with_duckdb(duckdb: Any, job: Workload) -> Blocks:
+    texts = job.names[job.texts]
+    columns = {name: "VARCHAR" if name in texts else "FLOAT" for name in job.names}
+    table = duckdb.read_csv(str(job.path), header=True, auto_detect=False, columns=columns)
+    hashed = [f"hash({name}) % {BUCKETS} AS {name}" for name in texts]
+    for batch in table.select(", ".join(job.used_names + hashed)).to_arrow_reader(32_768):
+        batch.select(texts).to_tensor(row_major=True)
+        yield from arrow_blocks([batch], job)
+
+
+def not_hashing_with_pyarrow(csv: Any, job: Workload) -> Blocks:
+    """It has no function to hash text, so it only reads it."""
+    types = {name: "string" if name in job.names[job.texts] else "float32" for name in job.names}
+    table = csv.read_csv(job.path, convert_options=csv.ConvertOptions(column_types=types))
+    return arrow_blocks(table.to_batches(), job)
+
+
+def peers_for(job: Workload) -> dict[str, tuple[str, Callable[[Any, Workload], Blocks]]]:
+    if not job.names[job.texts]:
+        return PEERS
+    return {
+        "Polars": ("polars", hashing_with_polars),
+        "pyarrow": ("pyarrow.csv", not_hashing_with_pyarrow),
+        "DuckDB": ("duckdb", hashing_with_duckdb),
+    }
+
+
+def one_pass(blocks: Callable[[], Blocks], batch_size: int, add_up: bool) -> dict[str, float]:
     start = time.perf_counter()
     first, rows, checksum, adding = 0.0, 0, 0.0, 0.0
     for features, labels in blocks():
-        for at in range(0, len(labels), BATCH_ROWS):
-            batch = np.ascontiguousarray(features[at : at + BATCH_ROWS])
+        for at in range(0, len(labels), batch_size):
+            batch = np.ascontiguousarray(features[at : at + batch_size])
             ready = time.perf_counter()
             first, rows = first or ready - start, rows + len(batch)
             if add_up:
@@ -118,9 +152,17 @@ def one_pass(blocks: Callable[[], Blocks], add_up: bool) -> dict[str, float]:
 
 def main() -> None:
     name, path, runs = sys.argv[1:]
-    module_name, peer = PEERS[name]
-    module, job = importlib.import_module(module_name), Workload.at(Path(path))
-    print(json.dumps([one_pass(lambda: peer(module, job), runs == "0") for _ in range(max(int(runs), 1))]))
+    job = Workload.at(Path(path))
+    module_name, peer = peers_for(job)[name]
+    module = importlib.import_module(module_name)
+    print(
+        json.dumps(
+            [
+                one_pass(lambda: peer(module, job), job.batch_size, runs == "0")
+                for _ in range(max(int(runs), 1))
+            ]
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import workloads
 from cached import epochs, larger_than_memory
+from chart import draw
+from exports import cluster, parquet
 from from_python import python
 from measure import ROUNDS, Bench, Result, median, peer, table
-from peers import PEERS
+from peers import PEERS, peers_for
 from workloads import Workload
 
 # Keeps about half of wide-int's rows.
@@ -21,7 +23,7 @@ CONTENDER = 3
 
 
 def best_of_peers(job: Workload, ours: Result) -> dict[str, Result]:
-    results = {name: peer(name, job, 0)[0] for name in PEERS}
+    results = {name: peer(name, job, 0)[0] for name in peers_for(job)}
     for name, result in results.items():
         # pandas and tf.data do not round every decimal correctly, so the last digits may differ.
         if result["rows"] != ours["rows"] or not math.isclose(
@@ -30,7 +32,7 @@ def best_of_peers(job: Workload, ours: Result) -> dict[str, Result]:
             sys.exit(f"{job.path.name}: {name} got {result}, and colfeed {ours}")
     keys = ("seconds", "first_batch_seconds")
     best = {key: min(result[key] for result in results.values()) for key in keys}
-    contenders = [name for name in PEERS if any(results[name][key] < CONTENDER * best[key] for key in keys)]
+    contenders = [name for name in results if any(results[name][key] < CONTENDER * best[key] for key in keys)]
     return results | {name: median(peer(name, job, 3)) for name in contenders}
 
 
@@ -48,11 +50,14 @@ def scan(bench: Bench) -> None:
         jobs.append(fashion)
     else:
         print("fashion is left out: it needs Debian's dataset-fashion-mnist", file=sys.stderr)
-    totals, firsts, all_peers = [], [], []
-    for job in jobs:
+    totals, firsts, all_peers, charted = [], [], [], {}
+    for job in [*jobs, workloads.mixed(bench.folder)]:
         name, megabytes = job.path.stem, job.path.stat().st_size / 1e6
-        peers = best_of_peers(job, bench.epochs(job.sql(), job.path, "--checksum")[0])
-        ours, alone = bench.typical(job.sql(), job.path), bench.typical(job.sql(), job.path, "--threads", "1")
+        flags = ["--batch-size", str(job.batch_size)]
+        peers = best_of_peers(job, bench.epochs(job.sql(), job.path, *flags, "--checksum")[0])
+        ours = bench.typical(job.sql(), job.path, *flags)
+        alone = bench.typical(job.sql(), job.path, *flags, "--threads", "1")
+        charted[name] = {reader: own["seconds"] for reader, own in (peers | {"colfeed": ours}).items()}
         seconds, read = ours["seconds"], min(plain_read_seconds(job.path) for _ in range(3))
         theirs, fastest = min((result["seconds"], name) for name, result in peers.items())
         ratios = [
@@ -61,7 +66,7 @@ def scan(bench: Bench) -> None:
             f"{alone['seconds'] / seconds:.2f}x",
         ]
         totals.append([name, f"{megabytes:.0f}", f"{seconds:.3f}", f"{theirs:.2f} ({fastest})", *ratios])
-        all_peers.append([name, *(f"{result['seconds']:.2f}" for result in peers.values())])
+        all_peers.append([name, *(f"{peers[own]['seconds']:.2f}" if own in peers else "" for own in PEERS)])
 
         theirs, quickest = min((result["first_batch_seconds"], name) for name, result in peers.items())
         filtered = (
@@ -81,7 +86,8 @@ def scan(bench: Bench) -> None:
         "Share of plain read",
         "Gain from threads",
     ]
-    table("CSV to batches of 100", header, totals)
+    draw(charted, bench.chart)
+    table("CSV to batches", header, totals)
     table("Every peer, in seconds", ["Workload", *PEERS], all_peers)
     table("First batch", ["Workload", "colfeed, ms", "Quickest peer, ms", "Ratio"], firsts)
 
@@ -163,7 +169,18 @@ def planning(bench: Bench) -> None:
 
 SECTIONS: dict[str, Callable[[Bench], None]] = {
     section.__name__: section
-    for section in (scan, memory, dialects, fitting, planning, epochs, larger_than_memory, python)
+    for section in (
+        scan,
+        memory,
+        dialects,
+        fitting,
+        planning,
+        epochs,
+        larger_than_memory,
+        python,
+        parquet,
+        cluster,
+    )
 }
 
 
@@ -172,13 +189,14 @@ def main() -> None:
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
 
+    parser.add_argument("--chart", type=Path, required=True, help="where the scan section draws its chart")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sections or SECTIONS:
-        SECTIONS[name](Bench(args.colfeed, args.folder))
+        SECTIONS[name](Bench(args.colfeed, args.folder, args.chart))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import gzip
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,10 @@ ROWS_AT_ONCE = 5_000
 WIDE_NAMES = [f"Col{number}" for number in range(1, 1624)]
 FASHION_NAMES = ["label"] + [f"pixel{number}" for number in range(1, 785)]
 NARROW_NAMES = ["label"] + [f"x{number}" for number in range(1, 17)]
+MIXED_NAMES = (
+    ["label"] + [f"I{number}" for number in range(1, 14)] + [f"C{number}" for number in range(1, 27)]
+)
+BUCKETS = 1_000_000
 FASHION_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 
 Shape = tuple[int, int]
@@ -32,11 +36,15 @@ class Workload:
     names: list[str]
     features: slice
     label: str
+    texts: slice = field(default_factory=lambda: slice(0))
+    batch_size: int = 100
 
     @staticmethod
     def at(path: Path) -> "Workload":
         if path.stem == "narrow":
             return Workload(path, NARROW_NAMES, slice(1, 17), "label")
+        if path.stem == "mixed":
+            return Workload(path, MIXED_NAMES, slice(1, 14), "label", slice(14, 40), 4096)
         if path.stem == "fashion":
             return Workload(path, FASHION_NAMES, slice(1, 785), "label")
         return Workload(path, WIDE_NAMES, slice(3, 1620), "Col29")
@@ -51,7 +59,9 @@ class Workload:
 
     def sql(self, tail: str = "") -> str:
         first, *_, last = self.feature_names
-        return f"SELECT tensor({first} .. {last}) AS features, {self.label} AS label FROM data {tail}"
+        texts = self.names[self.texts]
+        hashed = f"hash_bucket({texts[0]} .. {texts[-1]}, {BUCKETS}) AS ids, " if texts else ""
+        return f"SELECT tensor({first} .. {last}) AS features, {hashed}{self.label} AS label FROM data {tail}"
 
 
 def made(path: Path, content: Callable[[], Iterator[bytes]]) -> Workload:
@@ -89,6 +99,25 @@ def narrow(folder: Path) -> Workload:
     random = np.random.default_rng(7)
     blocks = (random.integers(0, 1000, (500_000, len(NARROW_NAMES))) for _ in range(20))
     return made(folder / "narrow.csv", lambda: as_csv(NARROW_NAMES, blocks))
+
+
+def mixed(folder: Path) -> Workload:
+    """Shaped like a click log: 5 million rows of a label, 13 counts, and 26 hashes of 8 hex digits."""
+
+    def content() -> Iterator[bytes]:
+        yield ",".join(MIXED_NAMES).encode() + b"\n"
+        random, rows = np.random.default_rng(7), 250_000
+        hashes = pa.array([f"{value:08x}" for value in random.integers(0, 2**32, 100_000)])
+        for _ in range(20):
+            counts = [np.power(10, random.uniform(0, 1 + at % 4, rows)).astype(np.int64) for at in range(13)]
+            texts = [hashes.take(random.integers(0, 10 ** (1 + at % 5), rows)) for at in range(26)]
+            sink, options = pa.BufferOutputStream(), csv.WriteOptions(False, quoting_style="none")
+            csv.write_csv(
+                pa.table([random.integers(0, 2, rows), *counts, *texts], MIXED_NAMES), sink, options
+            )
+            yield sink.getvalue().to_pybytes()
+
+    return made(folder / "mixed.csv", content)
 
 
 def pixels(source: Path, part: str, path: Path) -> Workload:

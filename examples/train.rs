@@ -6,11 +6,12 @@
 use colfeed::tch::nn::{self, Module, OptimizerConfig};
 use colfeed::{Device, Session, Shuffle};
 
+const SQL: &str = "SELECT tensor(Col4 .. Col1620 EXCLUDE (Col29)) AS features, Col29 AS label FROM data";
 const CLASSES: i64 = 4;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().nth(1).ok_or("usage: train FILE.csv")?;
-    let query = Session::new().table("data", path).sql(include_str!("../sql/wide_no_leak.sql"))?;
+    let query = Session::new().table("data", path).sql(SQL)?;
     let device = Device::cuda_if_available().resolve()?;
     let mut loader =
         query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).device(device).build()?;

@@ -46,9 +46,13 @@ def own_torch() -> Path | None:
     return folder if fits else None
 
 
-def set_up_libtorch() -> None:
+def libtorch() -> Path:
     given = Path(os.environ["LIBTORCH"]).resolve() if "LIBTORCH" in os.environ else None
-    folder = given or own_torch() or next(environment([]).parents[1].glob("lib/python*/site-packages/torch"))
+    return given or own_torch() or next(environment([]).parents[1].glob("lib/python*/site-packages/torch"))
+
+
+def set_up_libtorch() -> None:
+    folder = libtorch()
     setting = f"[env]\nLIBTORCH = {json.dumps(str(folder), ensure_ascii=False)}\n"
     old = CARGO_CONFIG.read_text(encoding="utf-8") if CARGO_CONFIG.exists() else HEADING
     if old.startswith(HEADING):

@@ -1,17 +1,16 @@
-//! Files that appear whole or not at all.
+//! Files that appear whole or not at all. The library and the command each compile this.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 
-use crate::error::{Error, Result};
-
 /// Has `write` fill a temporary file beside `path`, and renames it.
-pub(crate) fn write_whole<T>(
+pub(crate) fn write_whole<E: From<io::Error>>(
     path: &Path,
     replace: bool,
-    write: impl FnOnce(&File) -> Result<T>,
-) -> Result<T> {
-    let failed = |cause: std::io::Error| Error::io(path.display(), cause);
+    write: impl FnOnce(&File) -> Result<(), E>,
+) -> Result<(), E> {
+    let named = |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     // The leading dot keeps an unfinished file out of folders and patterns that are read.
     let mut builder = tempfile::Builder::new();
@@ -19,9 +18,9 @@ pub(crate) fn write_whole<T>(
         .prefix(".colfeed-")
         .suffix(".partial")
         .make_in(folder, |path| File::create_new(path))
-        .map_err(failed)?;
-    let written = write(partial.as_file())?;
-    partial.as_file().sync_all().map_err(failed)?;
+        .map_err(named)?;
+    write(partial.as_file())?;
+    partial.as_file().sync_all().map_err(named)?;
     let renamed = if replace { partial.persist(path) } else { partial.persist_noclobber(path) };
-    renamed.map(|_| written).map_err(|error| failed(error.error))
+    Ok(renamed.map(drop).map_err(|error| named(error.error))?)
 }

@@ -13,6 +13,7 @@ pub use crate::loader::{Numbers, Place};
 use crate::memory::Pool;
 pub use crate::memory::{Allocator, Region};
 use crate::run::Meters;
+use crate::{Query, Session};
 
 /// A batch in main memory.
 pub enum HostBatch {
@@ -90,4 +91,15 @@ pub fn place<B: 'static>(loader: &Loader<B>) -> Place {
 /// Puts `loader` where a copy of it is.
 pub fn move_to<B: 'static>(loader: &mut Loader<B>, place: Place) {
     loader.progress().move_to(place);
+}
+
+/// The files that `query` reads, as they were when it was planned.
+pub fn files(query: &Query) -> Option<String> {
+    query.files()
+}
+
+/// A session that finds those `files` behind the same paths, whatever has changed since.
+pub fn with_files(mut session: Session, files: String) -> Session {
+    session.files = Some(files);
+    session
 }

@@ -1,5 +1,7 @@
 //! The `colfeed` command. It is built on the library's public API alone.
 
+#[cfg(feature = "torch")]
+mod atomic;
 mod cli;
 #[cfg(feature = "torch")]
 mod train;

@@ -10,7 +10,7 @@ use arrow::datatypes::SchemaRef;
 use crate::error::{Error, Result};
 use crate::query::{Engine, Query};
 use crate::run::{Run, Warner};
-use crate::scan::{Data, Inspection, Reader, Tables};
+use crate::scan::{Data, Inspection, Reader, Snapshot, Tables};
 use crate::sql::{Catalog, Fit, Fitting};
 
 /// Plans SQL. It holds only settings, so it is cheap to make and to clone.
@@ -21,6 +21,8 @@ pub struct Session {
     threads: Option<usize>,
     memory_limit: Option<usize>,
     fit: Option<Fit>,
+    /// A `Snapshot` of the files that another process found behind the same paths.
+    pub(crate) files: Option<String>,
     on_warning: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -38,6 +40,7 @@ impl Session {
             threads: None,
             memory_limit: None,
             fit: None,
+            files: None,
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
         }
     }
@@ -104,6 +107,10 @@ impl Session {
 
     fn plan(&self, sql: &str, fitting: Fitting) -> Result<Query> {
         let catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
+        if let Some(files) = &self.files {
+            *catalog.tables.lock() =
+                serde_json::from_str::<Snapshot>(files).map_err(Error::setting)?.restore()?;
+        }
         Query::plan(Engine::new(self.threads)?, catalog, fitting, Warner::new(self.on_warning.clone()), sql)
     }
 

@@ -1,30 +1,20 @@
-"""The library's memory as numpy arrays."""
+"""The library's memory as arrays and tensors. Neither library is imported unless it is asked for."""
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 if TYPE_CHECKING:
+    import torch
+
     from ._native import Elements
 
 
-def interface(elements: "Elements") -> dict[str, Any]:
-    """The form that both `__array_interface__` and `__cuda_array_interface__` have."""
-    return {
-        "version": 3,
-        "data": (elements.address, False),
-        "typestr": np.dtype(elements.dtype).str,
-        "shape": tuple(elements.shape),
-    }
+def as_numpy(elements: Any) -> Any:
+    import numpy
+
+    return numpy.frombuffer(elements, elements.dtype).reshape(elements.shape)
 
 
-class _Owner:
-    """numpy keeps it, and so the memory, for as long as any view of the array lives."""
+def as_tensor(elements: "Elements") -> "torch.Tensor":
+    import torch
 
-    def __init__(self, elements: "Elements") -> None:
-        self.elements = elements
-        self.__array_interface__ = interface(elements)
-
-
-def as_numpy(elements: "Elements") -> np.ndarray:
-    return np.asarray(_Owner(elements))
+    return torch.frombuffer(elements, dtype=getattr(torch, elements.dtype)).view(elements.shape)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ._arrays import as_numpy, interface
+from ._arrays import as_tensor
 from ._errors import DeviceError
 
 if TYPE_CHECKING:
@@ -13,6 +13,15 @@ if TYPE_CHECKING:
 
 # More batches than this waiting for the GPU would only pin more memory.
 MOST_IN_FLIGHT = 32
+TYPE_CODES = {
+    "float16": "<f2",
+    "float32": "<f4",
+    "float64": "<f8",
+    "int32": "<i4",
+    "int64": "<i8",
+    "uint8": "|u1",
+    "bool": "|b1",
+}
 
 
 def working_gpu(index: int | None) -> torch.device:
@@ -46,7 +55,7 @@ class Gpu:
         self._release()
         consumer = torch.cuda.current_stream(self.device)
         with torch.cuda.stream(self._side):
-            tensor = torch.from_numpy(as_numpy(elements)).to(self.device, non_blocking=True)
+            tensor = as_tensor(elements).to(self.device, non_blocking=True)
         consumer.wait_event(self.hold(elements, self._side))
         tensor.record_stream(consumer)
         return tensor
@@ -72,7 +81,12 @@ class _Mapping:
 
     def __init__(self, gpu: Gpu, elements: "Elements") -> None:
         self._gpu, self._elements, self._stream = gpu, elements, torch.cuda.current_stream(gpu.device)
-        self.__cuda_array_interface__ = interface(elements)
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (elements.address, False),
+            "typestr": TYPE_CODES[elements.dtype],
+            "shape": tuple(elements.shape),
+        }
 
     def __del__(self) -> None:
         self._gpu.hold(self._elements, self._stream)

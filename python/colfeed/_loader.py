@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
 from ._arrays import as_numpy
-from ._errors import DeviceError, SettingError
+from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._source import FitSource, Path, Source, Tables
-from ._workers import Board, Place, worker_info
+from ._workers import Board, Place, in_any_worker, worker_info
 
 if TYPE_CHECKING:
     import torch
@@ -104,7 +104,7 @@ class Loader:
             "world_size": world_size,
             "even": even,
             "cache": cache,
-            "cache_dir": cache_dir,
+            "cache_dir": cache_dir and os.path.abspath(cache_dir),
             "prefetch_bytes": prefetch_bytes,
             "format": format,
             "device": str(device),
@@ -115,8 +115,9 @@ class Loader:
         self._source = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit)
         self._place: Place = (0, 0, False)
         self._ranks_of_parent: tuple[int, int] | None = None
+        self._files: str | None = None
         self._board = Board()
-        self._built: _Built | None = None
+        self._forget_process()
         self._build()
 
     def __iter__(self) -> Iterator[Any]:
@@ -124,7 +125,8 @@ class Loader:
         if worker := worker_info():
             place, batch_size = self._board.join(worker, self._place, self.batch_size)
             loader = self._build().loader
-            loader.move_to(*place)
+            if not self._moved_in_worker:
+                loader.move_to(*place)
             loader.set_batch_size(batch_size)
         return self._batches()
 
@@ -134,9 +136,15 @@ class Loader:
         self._catch_up()
         epoch = built.loader.epoch()
         self._publish()
+        moves, self._moved_in_worker = self._moves, False
         try:
             while (batch := epoch.next_batch()) is not None:
                 yield built.convert(batch)
+            if self._moves != moves:
+                raise SettingError(
+                    "this pass was ended by another pass, set_epoch or load_state_dict. "
+                    "For two passes at once, make two loaders"
+                )
         finally:
             if built.process == os.getpid():
                 epoch.close()
@@ -214,15 +222,20 @@ class Loader:
         return self._build().query.fit()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._built and self._built.process == os.getpid():
-            self._place = self._board.moved_by_workers() or self._built.loader.place()
+        if moved := self._board.moved_by_workers():
+            self._place = (moved[0] + 1, 0, False)
+        elif self._built and self._built.process == os.getpid():
+            self._place = self._built.loader.place()
+        board = self._board.for_copy()
         return {
             "version": PICKLE_VERSION,
             "source": vars(self._source),
             "settings": self._settings,
             "place": self._place,
             "ranks": _distributed_ranks(),
-            "board": self._board.for_copy(),
+            "board": board,
+            # A pickle that is kept finds its files anew.
+            "files": board and self._files,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -231,14 +244,21 @@ class Loader:
         self._source, self._settings = Source(**state["source"]), dict(state["settings"])
         self._place, self._ranks_of_parent = state["place"], state["ranks"]
         self._board = Board(state["board"])
-        self._built = None
+        self._files = state.get("files")
+        self._forget_process()
         _register_with_torch()
+
+    def _forget_process(self) -> None:
+        self._built: _Built | None = None
+        # How often the loader has been moved, and whether that was since a worker's last pass.
+        self._moves, self._moved_in_worker = 0, False
 
     def _catch_up(self) -> None:
         if not worker_info() and (place := self._board.moved_by_workers()):
             self._build().loader.move_to(*place)
 
     def _publish(self) -> None:
+        self._moves, self._moved_in_worker = self._moves + 1, bool(worker_info())
         if not worker_info():
             self._place = self._build().loader.place()
             self._board.publish(self._place, self.batch_size)
@@ -246,7 +266,7 @@ class Loader:
     def _share(self) -> tuple[int, int, int, int]:
         """Rank, world size, worker and workers. A process group often starts after the loader is made."""
         worker, rank, world_size = worker_info(), self._settings["rank"], self._settings["world_size"]
-        found = _distributed_ranks() or (worker and self._ranks_of_parent)
+        found = _distributed_ranks() or (self._ranks_of_parent if in_any_worker() else None)
         if world_size is None:
             world_size = found[1] if found else 1
         if rank is None and world_size != 1 and not found:
@@ -262,7 +282,8 @@ class Loader:
         if own and own.share == share:
             return own
         convert, allocate = _converter(self._settings, self._source.warn_once)
-        query = own.query if own else self._source.plan()
+        query = own.query if own else self._source.plan(self._files)
+        self._files = self._files or query.files()
         settings = self._settings | {"rank": share[0], "world_size": share[1]}
         loader = _native.Loader(query, settings, share[2:], settings["format"] == "arrow", allocate)
         if columns := set(self._settings["column_devices"]):
@@ -275,6 +296,8 @@ class Loader:
 
 
 def _check(settings: Mapping[str, Any]) -> None:
+    if settings["batch_size"] is None:
+        raise SettingError("batch_size must be a number. None is for a DataLoader around the loader")
     if settings["format"] not in ("torch", "numpy", "arrow"):
         raise SettingError(f"the format must be torch, numpy or arrow, not {settings['format']}")
     if settings["format"] != "torch" and (
@@ -300,11 +323,6 @@ def _converter(
     except ModuleNotFoundError as cause:
         cause.add_note('colfeed needs torch for tensors. Install it, or use format="numpy"')
         raise
-    if worker_info() and _devices(settings) != {"cpu"}:
-        raise DeviceError(
-            "a DataLoader's workers cannot use CUDA. Use num_workers=0, which parses in parallel too, "
-            'or device="cpu"'
-        )
     tensors = Tensors(settings["device"], settings["column_devices"], settings["transfer"], warn)
     return tensors, tensors.allocate
 

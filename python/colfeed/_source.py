@@ -1,12 +1,13 @@
 """A query's text, tables and fit: all that another process needs to plan it again."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from . import _native
-from ._errors import SettingError, warn
+from ._errors import DataError, SettingError, warn
 
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -41,8 +42,11 @@ class Source:
         bound = {name: _table(name, table) for name, table in (tables or {}).items()}
         return Source(sql, bound, _fit(fit), settings)
 
-    def plan(self) -> _native.Query:
-        query = _native.Query(self.sql, self.tables, self.fit, self.settings, self.warn_once)
+    def plan(self, files: str | None = None) -> _native.Query:
+        """`files` are those that a parent process found behind the same paths."""
+        query = _native.Query(
+            self.sql, self.tables, self.fit, self.settings | {"files": files}, self.warn_once
+        )
         # Copies in other processes then fit nothing.
         self.fit = self.fit or query.fit()
         return query
@@ -57,11 +61,23 @@ def _table(name: str, table: object) -> str | _native.Table:
     if isinstance(table, str | os.PathLike):
         return os.fspath(table)
     if hasattr(table, "__arrow_c_stream__"):
-        return _native.Table(table)
+        try:
+            return _native.Table(_with_named_index(table))
+        except (TypeError, ValueError) as cause:
+            raise DataError(f"table {name} cannot be read as Arrow columns: {cause}") from cause
     raise SettingError(
         f"table {name} is a {type(table).__name__}. Give a path, a pattern such as 'part-*.csv', "
         "or a pandas, Polars or pyarrow table"
     )
+
+
+def _with_named_index(table: Any) -> object:
+    """pandas would pass on a named index only if its values are not a range."""
+    pandas = sys.modules.get("pandas")
+    if not (pandas and isinstance(table, pandas.DataFrame)):
+        return table
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    return (table.reset_index(named) if named else table).reset_index(drop=True)
 
 
 def _fit(fit: object) -> _native.Fit | None:

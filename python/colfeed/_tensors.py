@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._arrays import as_numpy
+from ._arrays import as_tensor
 from ._cuda import Gpu, working_gpu
 from ._errors import DeviceError, SettingError
+from ._workers import in_any_worker
 
 if TYPE_CHECKING:
     from ._native import Elements, WholeTable
@@ -39,13 +40,13 @@ class Tensors:
             return column
         if gpu := self._column_gpus.get(name, self._gpu):
             return gpu.mapped(column) if self._mapped else gpu.copied(column)
-        return torch.from_numpy(as_numpy(column))
+        return as_tensor(column)
 
     def _gather(self, rows: "Elements", table: "WholeTable") -> dict[str, Any]:
         if self._resident is None:
             self._resident = self._upload(table)
         return {
-            name: [whole[row] for row in as_numpy(rows).tolist()]
+            name: [whole[row] for row in as_tensor(rows).tolist()]
             if isinstance(whole, list)
             else whole.index_select(0, self._send(name, rows))
             for name, whole in self._resident.items()
@@ -61,12 +62,20 @@ class Tensors:
                         [] if isinstance(part, list) else part.new_empty(table.rows, *part.shape[1:])
                     )
                 whole[name][start:end] = part
+        # Later batches may be gathered on other streams.
+        for gpu in filter(None, [self._gpu, *self._column_gpus.values()]):
+            torch.cuda.synchronize(gpu.device)
         return whole
 
 
 def _gpu(device: str, warn: Callable[[str], None]) -> Gpu | None:
-    if device == "cpu":
+    if device in ("cpu", "cpu:0"):
         return None
+    if in_any_worker() and (device != "auto" or torch.cuda.is_available()):
+        raise DeviceError(
+            "a DataLoader's workers cannot use CUDA. Use num_workers=0, which parses in parallel too, "
+            'or device="cpu"'
+        )
     if device == "auto":
         try:
             gpu = Gpu(working_gpu(None))

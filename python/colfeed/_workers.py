@@ -22,10 +22,18 @@ Place: TypeAlias = tuple[int, int, bool]
 PASSES_KEPT = 8
 
 
-def worker_info() -> Any:
-    """None outside a DataLoader's worker."""
+def in_any_worker() -> bool:
     data = sys.modules.get("torch.utils.data")
-    return data and data.get_worker_info()
+    return bool(data and data.get_worker_info())
+
+
+def worker_info() -> Any:
+    """None unless workers share out a stream. Over a dataset with indices, each needs every row."""
+    if not in_any_worker():
+        return None
+    data = sys.modules["torch.utils.data"]
+    worker = data.get_worker_info()
+    return worker if isinstance(worker.dataset, data.IterableDataset) else None
 
 
 class Board:

@@ -1,19 +1,22 @@
 //! Memory that crosses between Python and the library with no copy.
 
+use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use colfeed::arrow::buffer::Buffer;
 use colfeed::binding::{Allocator, Numbers, Region};
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::local::Local;
 
-/// A numeric column. Its memory is valid, and is its holder's to change, while this object lives.
+/// A numeric column, as a writable buffer. Whatever is made over it keeps it alive.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Elements {
     #[pyo3(get)]
     address: usize,
+    length: isize,
     #[pyo3(get)]
     dtype: String,
     #[pyo3(get)]
@@ -23,8 +26,22 @@ pub struct Elements {
 
 impl From<Numbers> for Elements {
     fn from(Numbers { bytes, dtype, sizes }: Numbers) -> Self {
-        let address = bytes.as_ptr().expose_provenance();
-        Self { address, dtype: dtype.to_string(), shape: sizes, _bytes: Local::quick_to_drop(bytes) }
+        let (address, length) = (bytes.as_ptr().expose_provenance(), bytes.len() as isize);
+        Self { address, length, dtype: dtype.to_string(), shape: sizes, _bytes: Local::quick_to_drop(bytes) }
+    }
+}
+
+#[pymethods]
+impl Elements {
+    unsafe fn __getbuffer__(this: Bound<Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+        let Self { address, length, .. } = *this.get();
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: Python gives a valid view, and the view keeps `this` and so the bytes. They may be
+        // written, because the loader hands each row to one batch and never reads it again.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, length, 0, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use colfeed::arrow::array::ArrayRef;
+use colfeed::arrow::datatypes::Field;
 use colfeed::binding::{self, HostBatch, Place};
 use colfeed::{DiskCache, LoaderBuilder, Shuffle};
 use pyo3::IntoPyObjectExt;
@@ -13,7 +15,7 @@ use crate::arrays::{Elements, allocator};
 use crate::local::Local;
 use crate::query::Query;
 use crate::settings::{Given, Settings, named};
-use crate::waiting::{Caller, raise};
+use crate::waiting::{Caller, raise, wait};
 
 type Vocabulary = (usize, usize, usize, Vec<String>);
 type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>);
@@ -156,8 +158,9 @@ struct Epoch {
 impl Epoch {
     /// `None` at the end.
     fn next_batch<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let batch =
-            self.caller.call(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
+        // Before and not after: a warning that raises would lose a batch that counts as taken.
+        self.caller.warn(py)?;
+        let batch = wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
         batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
     }
 
@@ -186,9 +189,7 @@ fn to_python<'py>(
             {
                 let column = match numbers {
                     Some(numbers) => Elements::from(numbers).into_bound_py_any(py)?,
-                    None => {
-                        Bound::new(py, PyArray::from_array_ref(array.clone()))?.call_method0("to_pylist")?
-                    }
+                    None => to_list(py, field, array)?,
                 };
                 columns.set_item(field.name(), column)?;
             }
@@ -200,6 +201,21 @@ fn to_python<'py>(
             (Elements::from(rows), table).into_bound_py_any(py)
         }
     }
+}
+
+fn to_list<'py>(py: Python<'py>, field: &Field, array: &ArrayRef) -> PyResult<Bound<'py, PyAny>> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        let fix = "Use CAST, or format=\"arrow\"";
+        raise(py, "DataError", format!("column {} cannot be a Python list: {cause}. {fix}", field.name()))
+    };
+    // pyo3-arrow panics on these, at any depth.
+    let kind = field.data_type().to_string();
+    if ["Interval(", "RunEndEncoded(", "Union(", "ListView("].iter().any(|name| kind.contains(name)) {
+        return Err(refuse(&format_args!("it is {kind}")));
+    }
+    Bound::new(py, PyArray::from_array_ref(array.clone()))?
+        .call_method0("to_pylist")
+        .map_err(|cause| refuse(&cause))
 }
 
 #[pyclass(frozen, module = "colfeed._native")]

@@ -109,6 +109,7 @@ impl Query {
         };
         let session = (tables.into_iter().fold(Session::new(), bind))
             .given(fit.map(|fit| fit.get().0.clone()), Session::fit)
+            .given(settings.get("files")?, binding::with_files)
             .given(settings.get("threads")?, Session::threads)
             .given(settings.get("memory_limit")?, Session::memory_limit);
         let (caller, session) = Caller::new(session, warn);
@@ -122,6 +123,10 @@ impl Query {
 
     fn fit(&self, py: Python) -> PyResult<Fit> {
         self.caller.call(py, &self.planned, |planned| Ok(Fit(planned.query.fit())))
+    }
+
+    fn files(&self, py: Python) -> PyResult<Option<String>> {
+        self.caller.call(py, &self.planned, |planned| Ok(binding::files(&planned.query)))
     }
 
     fn schema<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {

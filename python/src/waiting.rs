@@ -64,13 +64,27 @@ impl Caller {
         value: &Local<T>,
         work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
     ) -> PyResult<R> {
-        let outcome = py.detach(|| binding::interruptible(signal_was_raised, || value.with(work)))?;
-        if let Some(raised) = RAISED_BY_SIGNAL.take() {
-            return Err(raised);
-        }
+        let outcome = wait(py, value, work);
+        // A warning can be set to raise, and must not hide a real error.
+        let warned = self.warn(py);
+        outcome.and_then(|result| warned.map(|()| result))
+    }
+
+    pub fn warn(&self, py: Python) -> PyResult<()> {
         let (receiver, warn) = &*self.0;
-        let warnings: Vec<String> = receiver.lock().expect("nothing panics with it").try_iter().collect();
-        warnings.into_iter().try_for_each(|warning| warn.call1(py, (warning,)).map(drop))?;
-        outcome.map_err(|error| exception(py, &error))
+        let next = || receiver.lock().expect("nothing panics with it").try_recv().ok();
+        std::iter::from_fn(next).try_for_each(|warning| warn.call1(py, (warning,)).map(drop))
+    }
+}
+
+pub fn wait<T: Send, R: Send>(
+    py: Python,
+    value: &Local<T>,
+    work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
+) -> PyResult<R> {
+    let outcome = py.detach(|| binding::interruptible(signal_was_raised, || value.with(work)))?;
+    match RAISED_BY_SIGNAL.take() {
+        Some(raised) => Err(raised),
+        None => outcome.map_err(|error| exception(py, &error)),
     }
 }

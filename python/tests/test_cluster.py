@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::colfeed.ColfeedWarning")
 
 
 @contextmanager
-def started(folder, variables=None):
+def started(folder, variables=None, executors=2):
     """Yields the scheduler's URL and the executors, which have one slot each."""
     with ExitStack() as stack:
 
@@ -31,7 +31,7 @@ def started(folder, variables=None):
             .stderr.readline()
             .split()[-1]
         )
-        yield url, [start("executor", "--scheduler", url, "--slots=1") for _ in range(2)]
+        yield url, [start("executor", "--scheduler", url, "--slots=1") for _ in range(executors)]
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +107,8 @@ def test_unions_and_joins_repeat_no_row(cluster):
     [
         "SELECT b, count(*) AS n FROM 't.csv' GROUP BY b ORDER BY b",
         "SELECT id FROM 't.csv' LIMIT 10",
+        "SELECT now() > TIMESTAMP '2020-01-01' AS late FROM 't.csv'",
+        "SELECT 1 AS one FROM 't.csv' WHERE id IN (SELECT id FROM 't.csv' ORDER BY random() LIMIT 10)",
         "SELECT id, lag(a) OVER (ORDER BY id) AS before FROM 't.csv'",
     ],
 )
@@ -166,3 +168,8 @@ def test_executors_read_from_a_bucket_and_write_to_it(bucket, tmp_path):
     assert pq.read_table(f"{bucket.name}/out", filesystem=bucket.files)["id"].to_pylist() == list(
         range(100_000)
     )
+
+
+def test_a_scheduler_with_no_executor_is_an_error(tmp_path):
+    with started(tmp_path, executors=0) as (url, _), pytest.raises(colfeed.IoError, match="no executor"):
+        colfeed.export("SELECT 1", "out", cluster=url)

@@ -100,3 +100,25 @@ except KeyboardInterrupt:
 """
     assert python("-c", program) == "stopped\n"
     assert not os.path.exists("out.parquet")
+
+
+def test_a_pass_that_another_one_ends_says_so():
+    loader = counter(10, batch_size=2)
+    with pytest.raises(colfeed.SettingError, match="make two loaders"):
+        list(zip(loader, loader, strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_raises_loses_no_batch():
+    write("t.csv", "id,a\n0,\n1,1\n2,1\n3,1\n")
+    loader, taken = colfeed.Loader("SELECT id, tensor(a) AS a FROM 't.csv'", batch_size=2), []
+    with pytest.raises(colfeed.ColfeedWarning):
+        for batch in loader:
+            taken += batch["id"].tolist()
+    state = loader.state_dict()
+    assert 4 * state["epoch"] + state["position"] == len(taken)
+
+
+def test_a_column_that_python_has_no_type_for_is_named():
+    with pytest.raises(colfeed.DataError, match="column span"):
+        next(iter(colfeed.Loader("SELECT INTERVAL '1 day' AS span")))

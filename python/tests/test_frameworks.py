@@ -100,3 +100,9 @@ def test_lightning_trains_and_resumes():
 def test_the_examples_learn(launch):
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", python(*launch(), wide_table(1200)))]
     assert len(losses) == 5 and losses[-1] < losses[0]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_the_gpu_script_fails_and_says_why_with_no_gpu():
+    done = subprocess.run([sys.executable, ROOT / "benches/gpu/check.py"], capture_output=True, text=True)
+    assert done.returncode == 1 and "finds no CUDA GPU" in done.stderr

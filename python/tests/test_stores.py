@@ -129,6 +129,8 @@ def test_an_export_of_several_parts_is_one_object(bucket):
 
 def test_a_late_bad_row_leaves_the_old_objects(bucket):
     colfeed.export("SELECT 7 AS id", f"{bucket.url}/out", shards=2)
+    with pytest.raises(colfeed.SettingError, match="is a folder"):
+        colfeed.export("SELECT 8 AS id", f"{bucket.url}/out")
     before = bucket.listing()
     write("bad.csv", Path(counting(200_000)).read_text() + "cut\n")
     with pytest.raises(colfeed.DataError, match="line 200002"):

@@ -16,6 +16,7 @@ TABLES = {
     "pandas": lambda: pd.DataFrame(COLUMNS),
     "pandas with an index": lambda: pd.DataFrame(COLUMNS, index=[9, 4, 7]),
     "pandas with categories": lambda: pd.DataFrame(COLUMNS).astype({"name": "category"}),
+    "pandas with a named index": lambda: pd.DataFrame(COLUMNS).set_index(["a", "b"]),
     "polars": lambda: pl.DataFrame(COLUMNS),
     "polars with categories": lambda: pl.DataFrame(COLUMNS).cast({"name": pl.Categorical}),
     "pyarrow": lambda: pa.table(COLUMNS),
@@ -73,3 +74,11 @@ def test_the_command_is_installed_and_says_what_needs_libtorch():
     assert "Usage: colfeed query" in command("query", status=2).stderr
     for args in (["train", "SELECT 1", "--epochs", "2"], ["predict", "--help"], ["devices"]):
         assert "make release" in command(*args, status=1).stderr
+
+
+def test_a_named_index_is_a_column_whatever_its_values():
+    frame = pd.DataFrame({"a": [5, 6]}).rename_axis("id")
+    assert colfeed.query("SELECT * FROM t", {"t": frame}).to_arrow().to_pydict() == {
+        "id": [0, 1],
+        "a": [5, 6],
+    }

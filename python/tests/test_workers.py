@@ -6,7 +6,7 @@ import colfeed
 import pandas as pd
 import pytest
 from support import batches, counter, counting, ids
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -69,7 +69,34 @@ def test_workers_share_the_parents_cache(tmp_path):
     assert len(list((tmp_path / ".cache").glob("*.arrows"))) == 1
 
 
-@pytest.mark.filterwarnings("ignore:using")
-def test_workers_refuse_a_gpu():
+class MadeInTheWorker(IterableDataset):
+    def __init__(self, **settings):
+        self.settings = settings
+
+    def __iter__(self):
+        loader = colfeed.Loader("SELECT id FROM 't.csv'", batch_size=5, **self.settings)
+        loader.set_epoch(3)
+        return iter(loader)
+
+
+def test_a_loader_that_is_made_in_the_workers_is_shared_out_too():
+    reference = counter(23, batch_size=5, shuffle=True)
+    reference.set_epoch(3)
+    assert batches(DataLoader(MadeInTheWorker(shuffle=True), None, num_workers=2)) == batches(reference)
     with pytest.raises(colfeed.DeviceError, match="workers cannot use CUDA"):
-        ids(DataLoader(counter(5, device="auto"), None, num_workers=1))
+        ids(DataLoader(MadeInTheWorker(device="cuda"), None, num_workers=1))
+
+
+def test_a_dataset_with_indices_can_read_a_whole_loader_in_each_worker():
+    side_table = counter(23, batch_size=5)
+    counts = DataLoader([0, 1], None, num_workers=2, collate_fn=lambda _: len(ids(side_table)))
+    assert list(counts) == [23, 23]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_read_the_files_that_the_parent_found(context, monkeypatch):
+    counting(4, "parts/a.csv")
+    loader = colfeed.Loader("SELECT id FROM 'parts/*.csv'", batch_size=1)
+    counting(4, "parts/b.csv")
+    monkeypatch.chdir("parts")
+    assert ids(DataLoader(loader, None, num_workers=1, multiprocessing_context=context)) == [0, 1, 2, 3]

@@ -89,6 +89,11 @@ impl QueryArgs {
         Ok(query)
     }
 
+    pub fn is_in(&self, file: &Path) -> bool {
+        file.canonicalize()
+            .is_ok_and(|file| Path::new(&self.query).canonicalize().is_ok_and(|own| own == file))
+    }
+
     pub fn sql(&self) -> Outcome<String> {
         let path = Path::new(&self.query);
         let named_like_a_file =

@@ -42,6 +42,9 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    if args.query.is_in(&args.output) {
+        return Err(format!("the export would replace its own query, {}", args.output.display()).into());
+    }
     let export = (args.query.plan()?.export(&args.output))
         .overwrite(args.overwrite)
         .flat(args.flat)

@@ -91,6 +91,16 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
+/// Repeats `attempt` while it fails only because a type was widened under it.
+fn restarting<T>(mut attempt: impl FnMut() -> Outcome<T>) -> Outcome<T> {
+    loop {
+        match attempt() {
+            Err(error) if error.downcast_ref().is_some_and(colfeed::Error::can_restart) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Prints to standard error, where a failure to print has nowhere to be reported.
 fn note(text: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "{text}");

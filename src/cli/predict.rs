@@ -1,6 +1,5 @@
 //! `colfeed predict`.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +8,8 @@ use colfeed::{Device, Fit, Query, Session};
 
 use super::args::SessionArgs;
 use super::query::{Format, print};
-use super::{Outcome, note};
+use super::{Outcome, note, restarting};
+use crate::atomic::write_whole;
 use crate::train::{Checkpoint, Predictor};
 
 #[derive(clap::Args)]
@@ -34,6 +34,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
+    let format = args.output.as_deref().map(format_of).transpose()?;
     let checkpoint = Checkpoint::load(&args.folder)?;
     let predictor = Predictor::new(&checkpoint, args.device.resolve()?)?;
     let record = &checkpoint.record;
@@ -53,12 +54,7 @@ pub fn run(args: &Args) -> Outcome {
         return Err(format!("{} {why}", path.display()).into());
     }
 
-    let scored = loop {
-        match score(&query, &predictor) {
-            Err(error) if error.downcast_ref().is_some_and(colfeed::Error::can_restart) => {}
-            outcome => break outcome?,
-        }
-    };
+    let scored = restarting(|| score(&query, &predictor))?;
     let unscored: usize = scored
         .iter()
         .filter_map(|batch| batch.column_by_name("prediction"))
@@ -68,8 +64,11 @@ pub fn run(args: &Args) -> Outcome {
         note(format_args!("warning: the prediction is NULL for rows with a missing feature: {unscored}"));
     }
     let result = Session::new().batches("scored", scored[0].schema(), scored).sql("SELECT * FROM scored")?;
-    match &args.output {
-        Some(path) => write(&result, path, args.overwrite),
+    match args.output.as_ref().zip(format) {
+        Some((path, None)) => Ok(result.export(path).overwrite(args.overwrite).write().map(drop)?),
+        Some((path, Some(format))) => {
+            write_whole(path, args.overwrite, |mut file| print(&result, format, &mut file))
+        }
         None => print(&result, args.format, &mut io::stdout().lock()),
     }
 }
@@ -104,20 +103,12 @@ fn rebound(
     Ok(tables)
 }
 
-fn write(result: &Query, path: &Path, overwrite: bool) -> Outcome {
-    let format = match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
-        "parquet" => return Ok(result.export(path).overwrite(overwrite).write().map(drop)?),
-        "csv" => Format::Csv,
-        "jsonl" => Format::Jsonl,
-        _ => return Err(format!("{} must end in .csv, .jsonl or .parquet", path.display()).into()),
-    };
-    let failed = |cause: io::Error| format!("{}: {cause}", path.display());
-    let folder = std::path::absolute(path).map_err(failed)?.with_file_name("");
-    let mut partial = tempfile::Builder::new()
-        .prefix(".colfeed-")
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(failed)?;
-    print(result, format, &mut partial)?;
-    partial.as_file().sync_all().map_err(failed)?;
-    Ok(partial.persist(path).map(drop).map_err(|error| failed(error.error))?)
+/// `None` for Parquet.
+fn format_of(path: &Path) -> Outcome<Option<Format>> {
+    match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
+        "parquet" => Ok(None),
+        "csv" => Ok(Some(Format::Csv)),
+        "jsonl" => Ok(Some(Format::Jsonl)),
+        _ => Err(format!("{} must end in .csv, .jsonl or .parquet", path.display()).into()),
+    }
 }

@@ -10,7 +10,7 @@ use colfeed::arrow::util::pretty::pretty_format_batches_with_options;
 use colfeed::arrow::{csv, json};
 
 use super::args::QueryArgs;
-use super::{Outcome, note};
+use super::{Outcome, note, restarting};
 
 /// A table is for reading. The other formats print everything.
 const TABLE_ROWS: usize = 1000;
@@ -68,12 +68,7 @@ fn encode(batch: &RecordBatch, format: Format, first: bool) -> Outcome<Vec<u8>> 
 }
 
 fn print_table(query: &Query, out: &mut impl Write) -> Outcome {
-    let (mut shown, rows) = loop {
-        match first_rows(query) {
-            Err(error) if error.can_restart() => {}
-            outcome => break outcome?,
-        }
-    };
+    let (mut shown, rows) = restarting(|| first_rows(query))?;
     if shown.is_empty() {
         shown.push(RecordBatch::new_empty(query.schema()));
     }
@@ -91,7 +86,7 @@ fn print_table(query: &Query, out: &mut impl Write) -> Outcome {
 }
 
 /// The rows that a table shows, and how many there are in all.
-fn first_rows(query: &Query) -> colfeed::Result<(Vec<RecordBatch>, usize)> {
+fn first_rows(query: &Query) -> Outcome<(Vec<RecordBatch>, usize)> {
     let (mut shown, mut rows) = (Vec::new(), 0);
     for batch in query.batches() {
         let batch = batch?;

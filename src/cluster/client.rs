@@ -1,6 +1,7 @@
 //! Divides an export into tasks, and collects what the executors wrote.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ballista_core::execution_plans::execute_physical_plan;
 use ballista_core::extension::SessionConfigExt;
@@ -15,10 +16,12 @@ use super::tasks::{Job, Part, Task, from_json, to_json};
 use super::with_scheme;
 use crate::error::{Error, Result, shorten};
 use crate::export::{Output, Settings, Shards};
+use crate::interrupt;
 use crate::query::{Form, Query, Request};
 use crate::run::{Report, Share};
 use crate::scan::{Stretch, divide};
 use crate::sql::{Divisible, bytes_of};
+use crate::store::Bucket;
 
 /// The input of one task, unless the number of shards says otherwise. A small input gets smaller
 /// tasks, so that a small cluster is still kept busy.
@@ -27,6 +30,9 @@ const SMALLEST_TASK_BYTES: u64 = 16 << 20;
 const FEWEST_TASKS: u64 = 32;
 /// Each is a row of the plan, which has to fit in one of Ballista's messages.
 const MOST_TASKS: u64 = 8000;
+
+/// For executors that are just starting.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 struct Cluster<'a> {
     query: &'a Query,
@@ -40,13 +46,15 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
     }
     let job = Job { recipe: query.recipe()?, settings: settings.clone(), staging: output.staging.clone() };
     let cluster = Cluster { query, url: with_scheme(url), job: job.encode()? };
-    let divisible = query.plan_in(&Form::AsQueried)?.divisible();
+    cluster.wait_for_an_executor()?;
+    // Each task would have its own `now()`, and its own sample of a table that all of them read.
+    let divisible = query.plan_in(&Form::AsQueried)?.divisible().filter(|_| query.is_repeatable());
     let shares = match &divisible {
         Some(divisible) => cluster.shares(divisible, settings.shards)?,
         None => {
             query.warn(
-                "one executor runs all of this query. A cluster divides only what goes row by row: \
-                 not sorts, aggregates, windows, LIMIT or full joins",
+                "one executor runs all of this query. A cluster divides only what goes from files row by row: \
+                 not sorts, aggregates, DISTINCT, windows, LIMIT, full joins, random() or now()",
             );
             vec![Share::new()]
         }
@@ -65,6 +73,22 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
 }
 
 impl Cluster<'_> {
+    /// Ballista would queue the job for as long as it has no executor.
+    fn wait_for_an_executor(&self) -> Result<()> {
+        let failed = |cause: &dyn std::fmt::Display| Error::io(format!("the cluster at {}", self.url), cause);
+        std::net::TcpStream::connect(&self.url["http://".len()..]).map_err(|cause| failed(&cause))?;
+        let (scheduler, start) = (Bucket::connect(&format!("{}/readyz", self.url))?.0, Instant::now());
+        // Each request is itself retried for some seconds.
+        while scheduler.download("", std::io::sink()).is_err() {
+            interrupt::check()?;
+            if start.elapsed() > PATIENCE {
+                return Err(failed(&"it has no executor. Start one with colfeed cluster executor"));
+            }
+            std::thread::sleep(interrupt::INTERVAL * 10);
+        }
+        Ok(())
+    }
+
     /// Consecutive runs of the input, of about one size.
     fn shares(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<Share>> {
         let total = bytes_of(&divisible.scans).max(1);
@@ -103,7 +127,7 @@ impl Cluster<'_> {
             tasks.len(),
             self.url
         ));
-        spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+        spinner.enable_steady_tick(Duration::from_millis(200));
         let batches = self.query.engine().block_on(|| async {
             let (codec, session, own) =
                 (exec::codec(), format!("colfeed-{:032x}", fastrand::u128(..)), config.ballista_config());

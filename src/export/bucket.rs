@@ -23,13 +23,13 @@ pub(super) fn check(target: &Target, bucket: &Arc<Bucket>, key: &str) -> Result<
     }
     let object = bucket.find(key)?.filter(|object| object.version.bytes > 0);
     if !target.is_folder {
-        if key.is_empty() || target.path.to_string_lossy().ends_with('/') {
-            return Err(target.refusal("is a folder. Give the path of a file"));
+        if key.is_empty() || object.is_none() && bucket.is_folder(key)? {
+            return Err(target.not_a_file());
         }
         return target.check_file(object.is_some()).map(|()| Vec::new());
     }
     if object.is_some() {
-        return Err(target.refusal("is a file, and this export is a folder"));
+        return Err(target.not_a_folder());
     }
     // An empty object is how some tools mark a folder.
     let objects: Vec<Object> =

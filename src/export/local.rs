@@ -23,6 +23,11 @@ pub(super) fn begin(target: &Target) -> Result<TempDir> {
     {
         return Err(target.refusal("is a mount point, which cannot be replaced. Give a folder inside it"));
     }
+    if std::env::current_dir().is_ok_and(|current| current.starts_with(&path)) {
+        return Err(target.refusal(
+            "is the working folder, which would be replaced under the shell. Give a folder inside it",
+        ));
+    }
     parent.metadata().map_err(failed)?;
     tempfile::Builder::new().prefix(".colfeed-").suffix(".partial").tempdir_in(parent).map_err(failed)
 }
@@ -31,9 +36,9 @@ pub(super) fn begin(target: &Target) -> Result<TempDir> {
 fn check(target: &Target) -> Result<PathBuf> {
     let (path, failed) = (&target.path, |cause| Error::io(target.path.display(), cause));
     match (target.is_folder, path.is_dir()) {
-        (false, true) => return Err(target.refusal("is a folder. Give the path of a file")),
+        (false, true) => return Err(target.not_a_file()),
         (true, false) if path.exists() => {
-            return Err(target.refusal("is a file, and this export is a folder"));
+            return Err(target.not_a_folder());
         }
         (false, false) if path.exists() && !path.is_file() => {
             return Err(target.refusal("is not a regular file"));
@@ -70,9 +75,12 @@ pub(super) fn commit(target: &Target, hidden: &Path, written: &[Written]) -> Res
         Held::File(path) => path.clone(),
         Held::Parts(_) => unreachable!("the target is local"),
     };
+    let keep_permissions =
+        |new: &Path| path.metadata().map_or(Ok(()), |old| fs::set_permissions(new, old.permissions()));
     let put_in_place = || {
         if !target.is_folder {
             let file = TempPath::try_from_path(held(&written[0]))?;
+            keep_permissions(&file)?;
             return Ok(if target.overwrite { file.persist(&path) } else { file.persist_noclobber(&path) }?);
         }
         let whole = hidden.join("whole");
@@ -83,13 +91,17 @@ pub(super) fn commit(target: &Target, hidden: &Path, written: &[Written]) -> Res
         }
         fs::read_dir(&whole)?.try_for_each(|entry| File::open(entry?.path())?.sync_all())?;
         File::open(&whole)?.sync_all()?;
+        keep_permissions(&whole)?;
         if target.overwrite && path.exists() {
             swap(&whole, &path, hidden)
         } else {
             fs::rename(&whole, &path)
         }
     };
-    put_in_place().map_err(|cause| Error::io(target.path.display(), cause))
+    put_in_place().map_err(|cause| Error::io(target.path.display(), cause))?;
+    // The output is whole either way. This makes the rename outlast a power cut.
+    let _ = File::open(hidden.with_file_name("")).and_then(|parent| parent.sync_all());
+    Ok(())
 }
 
 /// The old folder ends up in `hidden`, and goes with it.

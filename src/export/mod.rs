@@ -20,6 +20,7 @@ pub(crate) use shards::Shards;
 
 use crate::error::{Error, Result};
 use crate::query::{Query, restarting};
+use crate::scan::is_named_like_another_format;
 
 /// A name has five digits for its shard.
 const MOST_SHARDS: usize = 100_000;
@@ -40,7 +41,9 @@ impl Query {
     /// Starts an export to a path, or to an `s3://`, `gs://` or `az://` URL. That is one Parquet
     /// file, or a folder of them with [`Export::shards`], [`Export::by_split`] or [`Export::cluster`].
     pub fn export(&self, path: impl Into<PathBuf>) -> Export {
-        let (query, path, settings) = (self.clone(), path.into(), Settings::default());
+        let path: PathBuf = path.into();
+        let local = path.to_str().and_then(|path| path.strip_prefix("file://")).map(PathBuf::from);
+        let (query, path, settings) = (self.clone(), local.unwrap_or(path), Settings::default());
         Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, cluster: None }
     }
 }
@@ -113,6 +116,9 @@ impl Export {
         }
         settings.split_column(&query.schema())?;
         let is_folder = settings.shards.is_some() || settings.by_split || self.cluster.is_some();
+        if !is_folder && is_named_like_another_format(path) {
+            query.warn(&format!("{} will be Parquet, whatever its name says", path.display()));
+        }
         restarting(|| {
             let mut output = Output::begin(path, is_folder, self.overwrite)?;
             self.fill(&mut output)?;

@@ -27,6 +27,14 @@ impl Target {
         Error::setting(format!("{} {why}", self.path.display()))
     }
 
+    pub fn not_a_file(&self) -> Error {
+        self.refusal("is a folder. Give the path of a file")
+    }
+
+    pub fn not_a_folder(&self) -> Error {
+        self.refusal("is a file, and this export is a folder")
+    }
+
     pub fn check_file(&self, exists: bool) -> Result<()> {
         match exists && !self.overwrite {
             true => Err(self.refusal("exists. To replace it, use --overwrite")),
@@ -37,7 +45,7 @@ impl Target {
     /// `files` are those in the folder now, by their paths from it.
     pub fn check_folder<'a>(&self, files: impl IntoIterator<Item = &'a str>) -> Result<()> {
         static OURS: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r"^([^/]+/)?(part-\d{5,}(-[0-9a-f]{8})?|UNFINISHED)\.parquet$")
+            Regex::new(r"^([\w%()-]+/)?(part-\d{5,}(-[0-9a-f]{8})?|UNFINISHED)\.parquet$")
                 .expect("a valid pattern")
         });
         let (ours, others): (Vec<&str>, Vec<&str>) = files.into_iter().partition(|file| OURS.is_match(file));
@@ -152,8 +160,10 @@ pub(crate) struct Output {
 
 impl Output {
     pub(super) fn begin(path: &Path, is_folder: bool, overwrite: bool) -> Result<Self> {
-        let path = path.to_str().and_then(|path| path.strip_prefix("file://")).map_or(path, Path::new);
         let target = Target { path: path.to_owned(), is_folder, overwrite };
+        if !is_folder && path.to_string_lossy().ends_with('/') {
+            return Err(target.not_a_file());
+        }
         let hidden = (!is_url(&path.to_string_lossy())).then(|| local::begin(&target)).transpose()?;
         let folder = hidden.as_ref().map(|hidden| hidden.path().to_owned());
         let staging = Staging { target, folder, id: fastrand::u32(..), bucket: OnceLock::new() };

@@ -17,6 +17,11 @@ impl Query {
         [&self.0.script.history.tables[..], &self.0.plan.lock().tables].concat()
     }
 
+    /// `None` if a path is not UTF-8.
+    pub(crate) fn files(&self) -> Option<String> {
+        serde_json::to_string(&self.0.script.catalog.tables.lock().snapshot(true).ok()?).ok()
+    }
+
     pub(crate) fn is_repeatable(&self) -> bool {
         !self.0.script.history.varies && self.0.plan.lock().is_repeatable()
     }

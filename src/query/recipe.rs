@@ -33,7 +33,7 @@ impl Query {
                 )));
             }
         }
-        let tables = script.catalog.tables.lock().snapshot()?;
+        let tables = script.catalog.tables.lock().snapshot(false)?;
         Ok(Recipe {
             sql: self.text().to_owned(),
             sources: self.sources(),

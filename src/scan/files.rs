@@ -15,6 +15,7 @@ use crate::error::{CHANGED, Error, Result};
 use crate::store::{Object, RangeReader};
 
 const STANDARD_INPUT: [&str; 2] = ["-", "/dev/stdin"];
+pub(super) const STANDARD_INPUT_NAME: &str = "standard input";
 const COMPRESSED: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "xz", "bzip2"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +80,7 @@ impl InputFile {
             })
         };
         if STANDARD_INPUT.contains(&&*name) {
-            return copy("standard input", &mut io::stdin().lock());
+            return copy(STANDARD_INPUT_NAME, &mut io::stdin().lock());
         }
         let metadata = fs::metadata(path).map_err(failed)?;
         if !metadata.is_file() {
@@ -209,4 +210,8 @@ pub(super) fn known_format(path: &Path) -> Option<Format> {
         }
         _ => None,
     }
+}
+
+pub(crate) fn is_named_like_another_format(path: &Path) -> bool {
+    known_format(path).is_some_and(|format| format != Format::Parquet)
 }

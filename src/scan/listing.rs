@@ -126,7 +126,11 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
         return Ok(vec![bucket.find_on_web()?.map_or_else(whole, |object| Ok(InputFile::remote(object)))?]);
     }
     let exact = if url.ends_with('/') { None } else { bucket.find(&key)? };
-    let mut objects = match (exact, key.find(WILDCARDS)) {
+    let wildcard = match key.find(WILDCARDS) {
+        Some(_) if bucket.is_folder(&key)? => None,
+        found => found,
+    };
+    let mut objects = match (exact, wildcard) {
         // An empty object is how some tools mark a folder.
         (Some(object), _) if object.version.bytes > 0 || known_format(Path::new(&key)).is_some() => {
             vec![object]

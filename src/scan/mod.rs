@@ -11,7 +11,6 @@ mod listing;
 mod padded;
 mod parquet;
 mod provider;
-#[cfg(feature = "cluster")]
 mod snapshot;
 mod source;
 mod tensor_pages;
@@ -29,11 +28,11 @@ pub(crate) use self::parquet::VERSION_KEY;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{Stretch, cross, divide};
 use files::InputFile;
+pub(crate) use files::is_named_like_another_format;
 pub use inspect::Inspection;
 pub(crate) use listing::{Unfinished, inside};
 pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
-#[cfg(feature = "cluster")]
 pub(crate) use snapshot::Snapshot;
 pub(crate) use source::{Data, Reader, Tables};
 use text_form::TextForm;
@@ -68,7 +67,6 @@ pub(crate) trait Table: Send + Sync {
     }
 
     /// The types that the first rows led to, for a format that has none of its own.
-    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     fn guessed_types(&self) -> Option<&[ColumnType]> {
         None
     }

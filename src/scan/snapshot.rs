@@ -25,9 +25,10 @@ enum Listed {
 }
 
 impl Tables {
-    pub fn snapshot(&self) -> Result<Snapshot> {
+    /// A copy `nearby`, on this machine, can read our temporary files and widens its own types.
+    pub fn snapshot(&self, nearby: bool) -> Result<Snapshot> {
         let describe = |file: &InputFile| match &file.content {
-            Content::Local(LocalFile { path, stamp, spool: None }) => {
+            Content::Local(LocalFile { path, stamp, spool }) if nearby || spool.is_none() => {
                 Ok(Listed::Local { name: file.name.clone(), path: path.clone(), stamp: *stamp })
             }
             Content::Remote(object) => {
@@ -44,7 +45,7 @@ impl Tables {
         let types = self.opened.iter().filter_map(|(key, table)| {
             Some((format!("{key:?}"), table.widened()?.guessed_types()?.to_vec()))
         });
-        Ok(Snapshot { listed: listed.collect::<Result<_>>()?, types: types.collect() })
+        Ok(Snapshot { listed: listed.collect::<Result<_>>()?, types: types.filter(|_| !nearby).collect() })
     }
 }
 

@@ -11,7 +11,7 @@ use encoding_rs::Encoding;
 use super::Table;
 use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
-use super::files::{Content, Format, InputFile};
+use super::files::{Content, Format, InputFile, STANDARD_INPUT_NAME};
 use super::listing::list;
 use super::text_table::TextTable;
 use crate::csv::{ColumnType, Options};
@@ -80,6 +80,10 @@ impl Tables {
         let (local, remote) = (path.canonicalize().ok(), unschemed(&path.to_string_lossy()));
         self.listed.values().flat_map(|files| files.iter()).any(|file| {
             let (own, wanted) = match &file.content {
+                // It may be redirected from a file.
+                Content::Local(_) if file.name == STANDARD_INPUT_NAME => {
+                    (Path::new("/dev/stdin").canonicalize().ok(), &local)
+                }
                 Content::Local(file) => (local.as_ref().and_then(|_| file.path.canonicalize().ok()), &local),
                 Content::Remote(object) => (unschemed(&object.url()), &remote),
             };

@@ -184,6 +184,12 @@ impl Bucket {
         Ok(listed.wait()?.into_iter().map(|meta| self.object(meta)).collect())
     }
 
+    /// A role that may write and not list is told no.
+    pub fn is_folder(&self, key: &str) -> Result<bool> {
+        let first = |store: Arc<dyn ObjectStore>, key| async move { Ok(store.list(Some(&key)).next().await) };
+        Ok(self.start(key, first).wait()?.is_some_and(|first| first.is_ok()))
+    }
+
     /// Copies a whole object in one request.
     pub fn download(&self, key: &str, mut out: impl Write + Send + 'static) -> Result<()> {
         let copied = self.start(key, |store, key| async move {

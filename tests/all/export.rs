@@ -1,8 +1,12 @@
 //! Parquet export.
 
-use colfeed::{Dtype, Export, Shuffle};
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 
-use crate::support::{Folder, assert_has, counting, epoch_ids, ids, numbers, wide};
+use colfeed::{Dtype, Export, Shuffle};
+use parquet::file::metadata::ParquetMetaDataReader;
+
+use crate::support::{Folder, Ran, assert_has, counting, epoch_ids, ids, numbers, wide};
 
 #[test]
 fn tensors_keep_their_values_shape_and_dtype() {
@@ -58,9 +62,14 @@ fn row_groups_are_capped_and_come_back_in_order_at_any_thread_count() {
     }
     let bytes = |name| std::fs::read(folder.path(name)).unwrap();
     assert!(bytes("out1.parquet") == bytes("out3.parquet"));
-    let groups = folder.sql("SELECT x FROM out1").unwrap().collect().unwrap();
-    assert_eq!(groups.iter().map(|group| group.num_rows()).collect::<Vec<_>>(), [1047, 1047, 906]);
-    let values = groups.iter().flat_map(|group| numbers(group.column(0)));
+    let footer =
+        ParquetMetaDataReader::new().parse_and_finish(&File::open(folder.path("out1.parquet")).unwrap());
+    assert_eq!(
+        footer.unwrap().row_groups().iter().map(|group| group.num_rows()).collect::<Vec<_>>(),
+        [1047, 1047, 906]
+    );
+    let batches = folder.sql("SELECT x FROM out1").unwrap().collect().unwrap();
+    let values = batches.iter().flat_map(|batch| numbers(batch.column(0)));
     assert!(values.eq((1..=3_000_000).map(f64::from)));
 }
 
@@ -193,4 +202,36 @@ fn a_late_decimal_widens_every_shard() {
     folder.sql("SELECT x FROM t").unwrap().export(folder.path("out")).shards(3).write().unwrap();
     assert_eq!(folder.text("SELECT arrow_typeof(x) AS t FROM './out/*0.parquet' LIMIT 1"), "t\nFloat64");
     assert_eq!(folder.text("SELECT count(*) AS n, min(x) AS least FROM out"), "n | least\n1000001 | 0.25");
+}
+
+#[test]
+fn no_spelling_of_an_input_is_replaced_and_no_other_tools_folder() {
+    let folder = Folder::with(counting(3));
+    folder.write("q.sql", "SELECT 1");
+    folder.write("lake/year=2020/part-00000.parquet", "theirs");
+    let url = format!("file://{}", folder.path("t.csv").display());
+    for (query, output, cause) in [
+        ("SELECT id FROM 't.csv'", &*url, "its own input"),
+        ("SELECT id FROM '-'", "t.csv", "its own input"),
+        ("q.sql", "./q.sql", "its own query"),
+        ("SELECT 1", "new/", "is a folder"),
+    ] {
+        let mut command = folder.command(&["export", query, "-o", output, "--overwrite"]);
+        let ran = Ran::from(command.stdin(File::open(folder.path("t.csv")).unwrap()).output().unwrap());
+        assert_has(ran.err, &[cause]);
+    }
+    assert_has(
+        folder.run(&["export", "SELECT 1", "-o", "lake", "--shards=1", "--overwrite"]).err,
+        &["year=2020"],
+    );
+    assert_eq!(std::fs::read_to_string(folder.path("t.csv")).unwrap(), counting(3));
+}
+
+#[test]
+fn a_private_output_stays_private() {
+    let folder = Folder::new();
+    let path = folder.write("out.parquet", "old");
+    std::fs::set_permissions(&path, Permissions::from_mode(0o600)).unwrap();
+    folder.sql("SELECT 1").unwrap().export(&path).overwrite(true).write().unwrap();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }

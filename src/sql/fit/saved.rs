@@ -82,8 +82,7 @@ impl Fit {
                 path.display()
             )));
         }
-        crate::atomic::write_whole(path, true, |mut file| {
-            writeln!(file, "{}", self.to_json()).map_err(|cause| Error::io(path.display(), cause))
-        })
+        crate::atomic::write_whole(path, true, |mut file| writeln!(file, "{}", self.to_json()))
+            .map_err(|cause| Error::io(path.display(), cause))
     }
 }
