@@ -111,7 +111,10 @@ def mixed(folder: Path) -> Workload:
         for _ in range(20):
             counts = [np.power(10, random.uniform(0, 1 + at % 4, rows)).astype(np.int64) for at in range(13)]
             texts = [hashes.take(random.integers(0, 10 ** (1 + at % 5), rows)) for at in range(26)]
-            sink, options = pa.BufferOutputStream(), csv.WriteOptions(False, quoting_style="none")
+            sink, options = (
+                pa.BufferOutputStream(),
+                csv.WriteOptions(include_header=False, quoting_style="none"),
+            )
             csv.write_csv(
                 pa.table([random.integers(0, 2, rows), *counts, *texts], MIXED_NAMES), sink, options
             )

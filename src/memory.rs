@@ -154,6 +154,18 @@ impl Pool {
     }
 }
 
+/// Starts to load `bytes` into the CPU's cache. Once it is shown each kilobyte, it follows by itself.
+#[inline]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for piece in bytes.chunks(1024) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has this instruction, and it changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(piece.as_ptr().cast()) }
+    }
+    let _ = bytes;
+}
+
 /// Four sizes for each power of two, so that chunks of about one size share buffers.
 fn size_class(bytes: usize) -> usize {
     let bytes = bytes.max(64);

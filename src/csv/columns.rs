@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder, StringBuilder,
-};
+use arrow::array::{ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
 
-use super::cell::{self, bare, unquote};
+use super::cell::{self, bare};
 use super::index::Index;
 use super::numbers::{Numbers, Parse, Selection};
+use super::text_column::TextColumn;
 use super::{Dialect, Kind};
 use crate::error::{Result, excerpt};
 use crate::memory::{Block, Pool};
@@ -64,11 +63,7 @@ pub(super) fn column_builder<'a>(
         Kind::FineTimestamp => TimeColumn::<TimestampNanosecondType>::boxed(column, rows, |cell| {
             cell::timestamp(cell)?.timestamp_nanos_opt()
         }),
-        Kind::Text => Box::new(TextColumn {
-            column,
-            keeps_empty: declared,
-            values: StringBuilder::with_capacity(rows, 8 * rows),
-        }),
+        Kind::Text => Box::new(TextColumn::new(column, declared, rows)),
     })
 }
 
@@ -106,11 +101,12 @@ impl<T: Parse> Builder for Tensor<'_, T> {
                 row += 1;
             }
             let element = at - row * width;
-            if numbers.is_empty(at) {
+            let written = step.index.cell(&step.index.rows[row], self.selection.columns[element]);
+            if written.is_empty() {
                 out[at] = self.notes.settle(Entry::Missing, (step.rows_before + row, element), String::new);
                 continue;
             }
-            let cell = bare(step.index.cell(&step.index.rows[row], self.selection.columns[element]));
+            let cell = bare(written);
             let mut entry = cell::number(cell, step.dialect);
             if entry == Entry::NotANumber && self.booleans[element] {
                 entry = cell::boolean(cell).map_or(entry, |truth| T::from_integer(truth.into()));
@@ -222,34 +218,6 @@ impl<T: ArrowPrimitiveType> TimeColumn<T> {
 impl<T: ArrowPrimitiveType> Builder for TimeColumn<T> {
     fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
         each_cell(step, self.column, self.parse, |value| self.values.append_option(value))
-    }
-
-    fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
-        Arc::new(self.values.finish())
-    }
-}
-
-struct TextColumn {
-    column: usize,
-    /// Whether `""` is the empty text. Otherwise it is missing, so that a file whose every cell
-    /// is quoted reads like one with no quotes.
-    keeps_empty: bool,
-    values: StringBuilder,
-}
-
-impl Builder for TextColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
-        for (at, row) in step.index.rows.iter().enumerate() {
-            let written = step.index.cell(row, self.column);
-            let text = unquote(written);
-            let empty = text.is_empty() && !(self.keeps_empty && written.contains(&b'"'));
-            if empty || step.dialect.is_named_null(&text) {
-                self.values.append_null();
-            } else {
-                self.values.append_value(std::str::from_utf8(&text).map_err(|_| at)?);
-            }
-        }
-        Ok(())
     }
 
     fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {

@@ -21,6 +21,7 @@ mod simd;
 mod sniff;
 mod split;
 mod text;
+mod text_column;
 #[cfg(test)]
 mod twin_tests;
 

@@ -22,14 +22,24 @@ impl Selection {
     }
 }
 
-/// The kernels' working space. One serves all the outputs of a chunk.
-pub(super) struct Numbers {
+/// From this many cells on, a call of the kernels for each run costs less than a copy of its bounds.
+const LONG_RUN: usize = 128;
+
+/// The kernels, with their working space.
+pub(super) struct Parser {
     kernels: Kernels,
     point: u8,
+    doubles: Vec<f64>,
+    /// Positions in its last output that it left unparsed, in order.
+    declined: Vec<u32>,
+}
+
+/// One serves all the outputs of a chunk.
+pub(super) struct Numbers {
+    parser: Parser,
     skips_a_space: bool,
     before: Vec<u32>,
     after: Vec<u32>,
-    doubles: Vec<f64>,
     /// Positions in the last output that the kernels left unparsed, in order.
     pub declined: Vec<u32>,
 }
@@ -41,31 +51,40 @@ impl Numbers {
             parse_number::<f64>(null.replace(',', ".").as_bytes()) != Entry::NotANumber
                 && null.contains(|c: char| c.is_ascii_digit())
         });
+        let kernels = if numeric_null { Kernels::Portable } else { kernels };
         Self {
-            kernels: if numeric_null { Kernels::Portable } else { kernels },
-            point: dialect.decimal,
+            parser: Parser { kernels, point: dialect.decimal, doubles: Vec::new(), declined: Vec::new() },
             skips_a_space: dialect.delimiter == Delimiter::Spaces,
             before: Vec::new(),
             after: Vec::new(),
-            doubles: Vec::new(),
             declined: Vec::new(),
         }
     }
 
     /// Fills `out`, but for the positions that it lists in `declined`.
     pub fn parse<T: Parse>(&mut self, index: &Index, selection: &Selection, out: &mut [T]) {
-        self.gather(index, selection);
         self.declined.clear();
-        T::parse(self, index.text(), out);
+        let Some((row, column)) = index.rows.last().zip(selection.columns.last()) else {
+            return;
+        };
+        let (text, padded) = (index.text(), self.skips_a_space || index.cell(row, *column).starts_with(b" "));
+        if padded || index.has_quotes || selection.columns.len() < LONG_RUN * selection.runs.len() {
+            self.gather(index, selection, padded);
+            let cells = Cells { text, before: &self.before, after: &self.after };
+            return self.parser.parse(cells, out, 0, &mut self.declined);
+        }
+        let mut done = 0;
+        for bounds in index.rows.iter().map(|row| index.bounds(row)) {
+            for run in &selection.runs {
+                let cells =
+                    Cells { text, before: &bounds[run.clone()], after: &bounds[run.start + 1..=run.end] };
+                self.parser.parse(cells, &mut out[done..][..run.len()], done, &mut self.declined);
+                done += run.len();
+            }
+        }
     }
 
-    /// Whether the cell at this position of the last output has nothing in it.
-    #[inline]
-    pub fn is_empty(&self, at: usize) -> bool {
-        self.before[at] + 1 == self.after[at]
-    }
-
-    fn gather(&mut self, index: &Index, selection: &Selection) {
+    fn gather(&mut self, index: &Index, selection: &Selection, padded: bool) {
         self.before.clear();
         self.after.clear();
         for row in &index.rows {
@@ -81,8 +100,7 @@ impl Numbers {
             }
         }
         let text = index.text();
-        let padded = self.before.last().is_some_and(|before| text[*before as usize + 1] == b' ');
-        if padded || self.skips_a_space {
+        if padded {
             for (before, after) in self.before.iter_mut().zip(&self.after) {
                 while *before + 1 < *after && text[*before as usize + 1] == b' ' {
                     *before += 1;
@@ -98,11 +116,33 @@ impl Numbers {
             }
         }
     }
+}
+
+impl Parser {
+    /// Adds to `declined` the positions that it leaves unparsed, counted from `first`.
+    fn parse<T: Parse>(&mut self, cells: Cells, out: &mut [T], first: usize, declined: &mut Vec<u32>) {
+        // The kernels take eight cells at a time, so the last few go with some that are done already.
+        let whole = if out.len() < 8 { out.len() } else { out.len() / 8 * 8 };
+        let last = (whole < out.len()).then(|| (out.len() - 8..out.len(), whole));
+        for (range, new_from) in [(0..whole, 0)].into_iter().chain(last) {
+            self.declined.clear();
+            let some =
+                Cells { before: &cells.before[range.clone()], after: &cells.after[range.clone()], ..cells };
+            if range.start == 0 {
+                T::parse(self, some, &mut out[range.clone()]);
+            } else {
+                let mut eight = [T::default(); 8];
+                T::parse(self, some, &mut eight);
+                out[new_from..].copy_from_slice(&eight[new_from - range.start..]);
+            }
+            let positions = self.declined.iter().map(|at| range.start + *at as usize);
+            declined.extend(positions.filter(|at| *at >= new_from).map(|at| (first + at) as u32));
+        }
+    }
 
     /// For the types that have no kernel of their own.
-    fn through_f64<T: Element>(&mut self, text: &[u8], out: &mut [T], narrow: impl Fn(f64) -> Option<T>) {
+    fn through_f64<T: Element>(&mut self, cells: Cells, out: &mut [T], narrow: impl Fn(f64) -> Option<T>) {
         self.doubles.resize(out.len(), 0.0);
-        let cells = Cells { text, before: &self.before, after: &self.after };
         let point = T::DTYPE.is_float().then_some(self.point);
         self.kernels.parse_f64(cells, point, &mut self.doubles, &mut self.declined);
         // A declined position holds any double at all. Zero narrows, so it is not listed twice.
@@ -123,8 +163,8 @@ impl Numbers {
 }
 
 pub(super) trait Parse: Element {
-    fn parse(numbers: &mut Numbers, text: &[u8], out: &mut [Self]) {
-        numbers.through_f64(text, out, |double| match Self::from_float(double) {
+    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
+        parser.through_f64(cells, out, |double| match Self::from_float(double) {
             // The slow path has the text, which settles a tie and shows a lost integer.
             Entry::Value(_)
                 if Self::DTYPE == Dtype::Float16 && (round_to_half(double).1 || double.abs() > 2048.0) =>
@@ -143,15 +183,13 @@ impl Parse for i64 {}
 impl Parse for half::f16 {}
 
 impl Parse for f32 {
-    fn parse(numbers: &mut Numbers, text: &[u8], out: &mut [Self]) {
-        let Numbers { kernels, point, before, after, declined, .. } = numbers;
-        kernels.parse_f32(Cells { text, before, after }, *point, out, declined);
+    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
+        parser.kernels.parse_f32(cells, parser.point, out, &mut parser.declined);
     }
 }
 
 impl Parse for f64 {
-    fn parse(numbers: &mut Numbers, text: &[u8], out: &mut [Self]) {
-        let Numbers { kernels, point, before, after, declined, .. } = numbers;
-        kernels.parse_f64(Cells { text, before, after }, Some(*point), out, declined);
+    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
+        parser.kernels.parse_f64(cells, Some(parser.point), out, &mut parser.declined);
     }
 }

@@ -145,6 +145,8 @@ fn near_halfway() -> impl Strategy<Value = String> {
 fn number_cells() -> impl Strategy<Value = Vec<String>> {
     let pattern = |pattern: &str| proptest::string::string_regex(pattern).unwrap().boxed();
     let kinds = vec![
+        pattern("[0-9]{1,3}"),
+        pattern("[0-9]{0,5}"),
         pattern("[0-9]{1,8}"),
         pattern("-?[0-9]{1,4}\\.[0-9]{0,3}"),
         pattern("-?[0-9]{0,8}\\.?[0-9]{1,8}"),
@@ -179,9 +181,28 @@ proptest! {
     #![proptest_config(config(400))]
 
     #[test]
-    fn floats_match_str_parse_bit_for_bit(cells in number_cells(), width in prop_oneof![Just(1), 1..20usize]) {
+    fn floats_match_str_parse_bit_for_bit(cells in number_cells(), width in prop_oneof![Just(1), 1..20usize, 128..140usize]) {
         check_floats::<f32>(&cells, width);
         check_floats::<f64>(&cells, width);
+    }
+
+    #[test]
+    fn columns_in_any_order_keep_their_values(
+        cells in prop::collection::vec(prop_oneof![0..10u32, 0..1000u32], 40),
+        columns in prop::collection::vec(0..6usize, 0..40),
+        first in 0..34usize,
+    ) {
+        let text = cells.iter().map(u32::to_string).collect::<Vec<_>>().join(",") + "\n";
+        let chunk = chunks(text.as_bytes(), usize::MAX / 2, Kernels::best()).unwrap().remove(0);
+        let mut index = Index::new(&chunk, Delimiter::Byte(b','), Kernels::best());
+        index.step();
+        let selection = Selection::new(columns.iter().map(|column| first + column).collect());
+        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), Kernels::best());
+        let mut found = vec![0f32; columns.len()];
+        numbers.parse(&index, &selection, &mut found);
+        for at in (0..found.len()).filter(|at| !numbers.declined.contains(&(*at as u32))) {
+            prop_assert_eq!(found[at], cells[selection.columns[at]] as f32);
+        }
     }
 
     #[test]

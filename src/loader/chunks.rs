@@ -10,7 +10,7 @@ use arrow::compute::{cast, interleave};
 use arrow::datatypes::FieldRef;
 
 use crate::error::Result;
-use crate::memory::Pool;
+use crate::memory::{Pool, prefetch};
 use crate::tensor::{TensorType, elements_of};
 
 /// Consecutive rows.
@@ -101,10 +101,16 @@ fn gather_numbers(
     let size = tensor.width() * element.primitive_width().expect("a numeric type");
     let mut block = pool.block::<u8>(places.len() * size)?;
     let mut copy = |size: usize| {
-        for (out, (chunk, row)) in block.chunks_exact_mut(size).zip(places) {
-            out.copy_from_slice(
-                &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size],
-            );
+        let source = |at: usize| {
+            let (chunk, row) = places[at];
+            &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size]
+        };
+        for (at, out) in block.chunks_exact_mut(size).enumerate() {
+            // The CPU overlaps the loads of short rows by itself.
+            if size >= 256 && at + 1 < places.len() {
+                prefetch(source(at + 1));
+            }
+            out.copy_from_slice(source(at));
         }
     };
     // With a constant size, the copy is one instruction and not a call.

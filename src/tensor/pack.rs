@@ -118,6 +118,9 @@ fn convert<T: Element>(
     let mut through = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
     match input.data_type() {
         DataType::Dictionary(_, values) => return through(values.as_ref().clone()),
+        same if *same == T::DTYPE.data_type() && !T::DTYPE.is_float() && input.null_count() == 0 => {
+            out.extend_from_slice(input.as_primitive::<T::Arrow>().values());
+        }
         DataType::Float32 => {
             let entry = |value: f32| T::from_float(value.into());
             convert_numbers::<Float32Type, T>(input.as_primitive(), entry, position, notes, out);

@@ -92,17 +92,29 @@ impl Eight<'_> {
         _mm256_min_epu32(lengths, _mm256_set1_epi32(64))
     }
 
+    #[inline]
+    fn ends(self) -> __m256i {
+        // SAFETY: any eight u32s are a valid vector.
+        unsafe { transmute(*self.after) }
+    }
+
+    /// The 16 bytes that end `16 * PAIR` before the end of `cell`, and the same for `cell + 4`.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn pair<const PAIR: usize>(self, cell: usize) -> __m256i {
+        const { assert!(16 * (PAIR + 1) <= REACH as usize) };
+        // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it.
+        unsafe {
+            let at = |cell: usize| self.text.as_ptr().add(self.after[cell] as usize - 16 * (PAIR + 1));
+            _mm256_loadu2_m128i(at(cell + 4).cast(), at(cell).cast())
+        }
+    }
+
     /// Words `2 * PAIR` and `2 * PAIR + 1` of cells `first`, `first + 1`, `first + 4`, `first + 5`.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn words<const PAIR: usize>(self, first: usize) -> [__m256i; 2] {
-        const { assert!(16 * (PAIR + 1) <= REACH as usize) };
-        // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it.
-        let load = |cell: usize| unsafe {
-            let at = |cell: usize| self.text.as_ptr().add(self.after[cell] as usize - 16 * (PAIR + 1));
-            _mm256_loadu2_m128i(at(cell + 4).cast(), at(cell).cast())
-        };
-        let (even, odd) = (load(first), load(first + 1));
+        let (even, odd) = (self.pair::<PAIR>(first), self.pair::<PAIR>(first + 1));
         [_mm256_unpackhi_epi64(even, odd), _mm256_unpacklo_epi64(even, odd)]
     }
 }
@@ -152,14 +164,18 @@ fn between(low: i32, value: __m256i, high: i32) -> __m256i {
     _mm256_and_si256(above, _mm256_cmpgt_epi32(_mm256_set1_epi32(high), value))
 }
 
+/// The value of each four digits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn fours(digits: __m256i) -> __m256i {
+    let twos = _mm256_maddubs_epi16(digits, _mm256_set1_epi16(1 << 8 | 10));
+    _mm256_madd_epi16(twos, _mm256_set1_epi32(1 << 16 | 100))
+}
+
 /// The value of each word of eight digits.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn combine(one: __m256i, other: __m256i) -> __m256i {
-    let fours = |digits| {
-        let twos = _mm256_maddubs_epi16(digits, _mm256_set1_epi16(1 << 8 | 10));
-        _mm256_madd_epi16(twos, _mm256_set1_epi32(1 << 16 | 100))
-    };
     let fours = _mm256_packus_epi32(fours(one), fours(other));
     _mm256_madd_epi16(fours, _mm256_set1_epi32(1 << 16 | 10_000))
 }
@@ -287,6 +303,32 @@ fn low_halves(first: __m256d, second: __m256d) -> __m256i {
     _mm256_permute4x64_epi64::<0b11_01_10_00>(mixed)
 }
 
+/// Up to four digits, where each four cells lie within 16 bytes, as pixels do. That takes two loads
+/// and not eight.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn tiny_f32(cells: Eight) -> ([f32; 8], __m256i) {
+    let (lengths, after) = (cells.lengths(), cells.ends());
+    // Where each cell ends in the 16 bytes that end with the fourth.
+    let ends =
+        _mm256_add_epi32(_mm256_sub_epi32(after, _mm256_shuffle_epi32::<0xff>(after)), _mm256_set1_epi32(16));
+    let low_bytes = _mm256_setr_epi64x(
+        0x0404_0404 << 32,
+        0x0c0c_0c0c_0808_0808,
+        0x0404_0404 << 32,
+        0x0c0c_0c0c_0808_0808,
+    );
+    let picks = _mm256_sub_epi8(_mm256_shuffle_epi8(ends, low_bytes), _mm256_set1_epi32(0x0102_0304));
+    let words = _mm256_shuffle_epi8(cells.pair::<0>(3), picks);
+    let outside = _mm256_srlv_epi32(_mm256_set1_epi8(-1), _mm256_slli_epi32::<3>(lengths));
+    let digits = _mm256_andnot_si256(outside, _mm256_xor_si256(words, _mm256_set1_epi8(b'0' as i8)));
+    let clean = _mm256_cmpeq_epi32(non_digits(digits), _mm256_setzero_si256());
+    let is_outside =
+        _mm256_or_si256(_mm256_cmpgt_epi32(lengths, ends), _mm256_cmpgt_epi32(ends, _mm256_set1_epi32(16)));
+    let valid = _mm256_andnot_si256(is_outside, _mm256_and_si256(clean, between(0, lengths, 5)));
+    (floats(_mm256_cvtepi32_ps(fours(digits))), valid)
+}
+
 /// Up to eight digits, with no sign or point.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -296,6 +338,12 @@ fn whole_f32(cells: Eight) -> ([f32; 8], __m256i) {
     let one = digits(cells.words::<0>(0)[0], bits[0]);
     let other = digits(cells.words::<0>(2)[0], bits[1]);
     let values = combine(one, other);
+    // One test settles the usual case. Seven digits are always exact, and 0 less 1 is too large.
+    let odd_length = _mm256_subs_epu16(_mm256_sub_epi32(lengths, _mm256_set1_epi32(1)), _mm256_set1_epi32(6));
+    let odd = _mm256_or_si256(non_digits(_mm256_max_epu8(one, other)), odd_length);
+    if _mm256_testz_si256(odd, odd) == 1 {
+        return (floats(_mm256_cvtepi32_ps(values)), _mm256_set1_epi8(-1));
+    }
     let clean = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(EXACT_IN_F32), values);
     let valid = _mm256_and_si256(_mm256_and_si256(clean, exact), between(0, lengths, 9));
@@ -355,7 +403,8 @@ fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f32(cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
     let eights = Eights::new(cells);
-    let at = eights.run(0, out, declined, |cells| whole_f32(cells), |_| true);
+    let at = eights.run(0, out, declined, |cells| tiny_f32(cells), |_| true);
+    let at = eights.run(at, out, declined, |cells| whole_f32(cells), |_| true);
     let at = eights.run(at, out, declined, |cells| short_f32(cells, point), |cell| cell.len() > 8);
     let at = eights.run(at, out, declined, |cells| long_f32::<2>(cells, point), |cell| cell.len() > 16);
     8 * eights.run(at, out, declined, |cells| long_f32::<3>(cells, point), |_| false)

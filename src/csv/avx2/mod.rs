@@ -138,6 +138,18 @@ impl Simd for Avx2 {
         // eight values of each store end inside `out`.
         unsafe {
             let mut base = _mm256_set1_epi32(base as i32);
+            // With no empty cell a byte has at most four, and half as wide a store crosses fewer cache lines.
+            if bits & bits << 1 == 0 {
+                let mut base = _mm256_castsi256_si128(base);
+                for byte in bits.to_le_bytes() {
+                    let offsets =
+                        _mm_add_epi32(base, _mm256_castsi256_si128(BIT_POSITIONS[usize::from(byte)]));
+                    _mm_storeu_si128(out.as_mut_ptr().add(found).cast(), offsets);
+                    base = _mm_add_epi32(base, _mm_set1_epi32(8));
+                    found += byte.count_ones() as usize;
+                }
+                return;
+            }
             for byte in bits.to_le_bytes() {
                 let offsets = _mm256_add_epi32(base, BIT_POSITIONS[usize::from(byte)]);
                 _mm256_storeu_si256(out.as_mut_ptr().add(found).cast(), offsets);

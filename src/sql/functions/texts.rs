@@ -57,7 +57,11 @@ impl Texts {
     /// An id for each text, in the column's own shape.
     pub fn ids(&self, id: impl Fn(Option<&str>) -> Result<i64>) -> Result<ArrayRef> {
         let Some(lists) = &self.lists else {
-            return Ok(Arc::new(Int64Array::from(self.texts.iter().map(id).collect::<Result<Vec<_>>>()?)));
+            let mut ids = vec![0; self.texts.len()];
+            for (slot, text) in ids.iter_mut().zip(&self.texts) {
+                *slot = id(text)?;
+            }
+            return Ok(Arc::new(Int64Array::from(ids)));
         };
         let mut ids = vec![0; self.texts.len()];
         for row in 0..lists.len() {
