@@ -26,7 +26,7 @@ demo: libtorch
 
 test: test-rust test-python
 
-# Everything below is built with the cluster, because that feature changes DataFusion's build too.
+# Both are built with the cluster, because that feature changes DataFusion's build too.
 test-rust: libtorch
 	$(call with,tests/requirements.txt) && COLFEED_TEST_PYTHON="$$python" \
 		COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" cargo test --locked --features cluster \
@@ -40,7 +40,7 @@ lint: libtorch
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets --features cluster -- -D warnings
-	cargo clippy --locked --package colfeed-python --features cluster -- -D warnings
+	cargo clippy --locked --package colfeed --package colfeed-python --no-default-features -- -D warnings
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(call with,tests/requirements.txt) && "$$python" -m ruff check && "$$python" -m ruff format --check \
 		&& "$$python" -m mypy

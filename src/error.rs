@@ -135,7 +135,8 @@ impl Error {
     }
 
     /// Whether a late cell widened a column's type after rows had been handed out. The query
-    /// now has the wider type, so a caller that can discard those rows can run it again.
+    /// now has the wider type, so a caller that can discard those rows can run it again. The same
+    /// holds for a cache entry that was found damaged, and has been removed.
     pub fn can_restart(&self) -> bool {
         self.0.restartable
     }

@@ -12,9 +12,9 @@ use std::path::PathBuf;
 
 pub use layout::Compression;
 pub(crate) use layout::Settings;
+pub(crate) use output::Output;
 #[cfg(feature = "cluster")]
-pub(crate) use output::Staging;
-pub(crate) use output::{Output, Written};
+pub(crate) use output::{Staging, Written};
 #[cfg(feature = "cluster")]
 pub(crate) use shards::Shards;
 
