@@ -84,8 +84,14 @@ impl<'a> Index<'a> {
     /// A cell as it is written, with any quotes and padding.
     #[inline]
     pub fn cell(&self, row: &Row, column: usize) -> &'a [u8] {
+        &self.text()[self.span(row, column)]
+    }
+
+    /// Where in the text that cell is.
+    #[inline]
+    pub fn span(&self, row: &Row, column: usize) -> std::ops::Range<usize> {
         let bounds = self.bounds(row);
-        &self.text()[bounds[column] as usize + 1..bounds[column + 1] as usize]
+        bounds[column] as usize + 1..bounds[column + 1] as usize
     }
 
     pub fn cells(&self, row: &Row) -> impl Iterator<Item = &'a [u8]> {

@@ -7,10 +7,12 @@ use arrow::buffer::OffsetBuffer;
 
 use super::cell::unquote;
 use super::columns::{Builder, Step};
+use super::index::{Index, Row};
 use super::numbers::Numbers;
 
 /// A copy of a fixed size is one instruction and not a call. The text's margin allows for it.
 const SHORT: usize = 16;
+const AT_ONCE: usize = 32;
 
 pub(super) struct TextColumn {
     column: usize,
@@ -25,12 +27,13 @@ pub(super) struct TextColumn {
 
 impl TextColumn {
     pub fn new(column: usize, keeps_empty: bool, rows: usize) -> Self {
-        let (bytes, mut offsets) = (Vec::with_capacity(8 * rows + SHORT), Vec::with_capacity(rows + 1));
+        let (bytes, mut offsets) = (Vec::with_capacity(8 * rows), Vec::with_capacity(rows + 1));
         offsets.push(0);
         Self { column, keeps_empty, bytes, offsets, nulls: NullBufferBuilder::new(rows) }
     }
 
-    fn append_any(&mut self, written: &[u8], step: &Step) {
+    /// Any cell at all: padded, quoted, long or missing.
+    fn append_cell(&mut self, written: &[u8], step: &Step) {
         let text = unquote(written);
         let empty = text.is_empty() && !(self.keeps_empty && written.contains(&b'"'));
         if empty || step.dialect.is_named_null(&text) {
@@ -39,25 +42,44 @@ impl TextColumn {
         } else {
             self.bytes.extend_from_slice(&text);
         }
+        self.offsets.push(self.bytes.len() as i32);
+    }
+
+    /// Takes cells for as long as they are short and need no work. Returns how many.
+    fn append_plain(&mut self, index: &Index, rows: &[Row]) -> usize {
+        let (mut bytes, mut ends) = ([0; SHORT * AT_ONCE], [0; AT_ONCE]);
+        let (text, before, mut length, mut taken) = (index.text(), self.bytes.len(), 0, 0);
+        for (row, end) in rows.iter().zip(&mut ends) {
+            let cell = index.span(row, self.column);
+            let short: &[u8; SHORT] = text[cell.start..].first_chunk().expect("the margin is longer");
+            // Spaces, tabs and the quote all come no later than the quote in ASCII.
+            if !(1..=SHORT).contains(&cell.len()) || short[0].min(short[cell.len() - 1]) <= b'"' {
+                break;
+            }
+            bytes[length..][..SHORT].copy_from_slice(short);
+            (length, taken) = (length + cell.len(), taken + 1);
+            *end = (before + length) as i32;
+        }
+        self.bytes.extend_from_slice(&bytes[..length]);
+        self.offsets.extend_from_slice(&ends[..taken]);
+        taken
     }
 }
 
 impl Builder for TextColumn {
     fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
-        let (text, first, has_named_nulls) =
-            (step.index.text(), self.bytes.len(), step.dialect.nulls.is_some());
-        for row in &step.index.rows {
-            let bounds = step.index.bounds(row);
-            let (start, end) = (bounds[self.column] as usize + 1, bounds[self.column + 1] as usize);
-            // Spaces, tabs and the quote all come no later than the quote in ASCII.
-            let is_bare = (1..=SHORT).contains(&(end - start)) && text[start].min(text[end - 1]) > b'"';
-            if is_bare && !has_named_nulls {
-                self.bytes.extend_from_slice(&text[start..][..SHORT]);
-                self.bytes.truncate(self.bytes.len() - SHORT + (end - start));
-            } else {
-                self.append_any(&text[start..end], step);
-            }
-            self.offsets.push(self.bytes.len() as i32);
+        let (first, mut rows) = (self.bytes.len(), &step.index.rows[..]);
+        while let Some((row, rest)) = rows.split_first() {
+            let written = step.index.cell(row, self.column);
+            let may_be_plain =
+                step.dialect.nulls.is_none() && written.len() <= SHORT && written.first() > Some(&b'"');
+            rows = match if may_be_plain { self.append_plain(step.index, rows) } else { 0 } {
+                0 => {
+                    self.append_cell(written, step);
+                    rest
+                }
+                taken => &rows[taken..],
+            };
         }
         if self.bytes[first..].is_ascii() {
             return Ok(());
@@ -69,10 +91,12 @@ impl Builder for TextColumn {
 
     fn finish(mut self: Box<Self>, rows: usize) -> ArrayRef {
         self.nulls.append_n_non_nulls(rows - self.nulls.len());
-        Arc::new(StringArray::new(
-            OffsetBuffer::new(self.offsets.into()),
-            self.bytes.into(),
-            self.nulls.finish(),
-        ))
+        assert_eq!(self.offsets.len(), rows + 1);
+        // SAFETY: each offset is the length that `bytes` had, from 0 on, and `append` has checked that
+        // each cell is UTF-8. After a cell that is not, the decoder fails and does not finish.
+        Arc::new(unsafe {
+            let offsets = OffsetBuffer::new_unchecked(self.offsets.into());
+            StringArray::new_unchecked(offsets, self.bytes.into(), self.nulls.finish())
+        })
     }
 }

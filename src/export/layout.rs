@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
 use arrow::compute::{concat, take};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use parquet::arrow::ArrowSchemaConverter;
-use parquet::basic::{Compression as Codec, Encoding};
+use parquet::basic::{Compression as Codec, Encoding, Type};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ use crate::tensor::{Dtype, TensorType};
 
 /// The layout of the file, as docs/export.md describes it.
 const FORMAT_VERSION: &str = "1";
+
+/// Each of a float32's four bytes then fills one zstd block, with a code table of its own.
+const PAGE_BYTES: usize = 512 << 10;
 
 /// How an export's pages are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,6 +98,7 @@ impl Layout {
             .set_compression(codec)
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true)
+            .set_data_page_size_limit(PAGE_BYTES)
             .set_key_value_metadata(Some(vec![KeyValue::new(
                 VERSION_KEY.to_owned(),
                 FORMAT_VERSION.to_owned(),
@@ -105,6 +109,11 @@ impl Layout {
                 // Exponents then stand together, and compress well.
                 Some(TensorType { dtype: Dtype::Float32 | Dtype::Float64, .. }) => {
                     Encoding::BYTE_STREAM_SPLIT
+                }
+                None if settings.flat && matches!(leaf.physical_type(), Type::FLOAT | Type::DOUBLE) => {
+                    // Features have too many values for a dictionary to pay.
+                    properties = properties.set_column_dictionary_enabled(leaf.path().clone(), false);
+                    continue;
                 }
                 Some(TensorType { dtype: Dtype::UInt8, .. }) | None => continue,
                 Some(_) => Encoding::PLAIN,

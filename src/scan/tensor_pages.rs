@@ -11,6 +11,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::parquet::Chunks;
+use crate::csv::Kernels;
 use crate::memory::Pool;
 use crate::tensor::{Dtype, TensorType};
 
@@ -81,9 +82,13 @@ fn after_levels(page: &[u8]) -> Option<&[u8]> {
 fn join_streams<const N: usize>(streams: &[u8], out: &mut [u8]) {
     let out = out.as_chunks_mut::<N>().0;
     let streams: [&[u8]; N] = std::array::from_fn(|byte| &streams[byte * out.len()..][..out.len()]);
-    for (at, value) in out.iter_mut().enumerate() {
-        // As arithmetic, the compiler turns this into vector instructions.
-        let word = (0..N).fold(0, |word, byte| word | u64::from(streams[byte][at]) << (8 * byte));
-        *value = *word.to_le_bytes().first_chunk().expect("at most 8 bytes");
-    }
+    Kernels::best().vectorise(
+        #[inline(always)]
+        || {
+            let streams = streams.map(|stream| &stream[..out.len()]);
+            for at in 0..out.len() {
+                out[at] = std::array::from_fn(|byte| streams[byte][at]);
+            }
+        },
+    );
 }

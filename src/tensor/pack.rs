@@ -95,6 +95,13 @@ fn pack_as<T: Element>(
             convert(input, &position, &mut notes, values)?;
             offset += input_width;
         }
+        if group.len() == COLUMNS_A_BLOCK && group.iter().all(|(_, width)| *width == 1) {
+            let columns: [&[T]; COLUMNS_A_BLOCK] = std::array::from_fn(|at| &converted[at][..rows]);
+            for (out, row) in block.chunks_exact_mut(width).zip(0..rows) {
+                out[start..offset].copy_from_slice(&columns.map(|column| column[row]));
+            }
+            continue;
+        }
         for (row, out) in block.chunks_exact_mut(width).enumerate() {
             let mut at = start;
             for (&(_, input_width), values) in group.iter().zip(&converted) {
@@ -118,9 +125,7 @@ fn convert<T: Element>(
     let mut through = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
     match input.data_type() {
         DataType::Dictionary(_, values) => return through(values.as_ref().clone()),
-        same if *same == T::DTYPE.data_type() && !T::DTYPE.is_float() && input.null_count() == 0 => {
-            out.extend_from_slice(input.as_primitive::<T::Arrow>().values());
-        }
+        _ if let Some(values) = as_they_are(input) => out.extend_from_slice(values),
         DataType::Float32 => {
             let entry = |value: f32| T::from_float(value.into());
             convert_numbers::<Float32Type, T>(input.as_primitive(), entry, position, notes, out);
@@ -157,6 +162,13 @@ fn convert<T: Element>(
         _ => return through(DataType::Int64),
     }
     Ok(())
+}
+
+/// The values, if they are of the element type and there is nothing to say about any of them.
+fn as_they_are<T: Element>(input: &ArrayRef) -> Option<&[T]> {
+    let values = input.as_primitive_opt::<T::Arrow>().filter(|array| array.null_count() == 0)?.values();
+    let all_finite = || values.iter().fold(true, |all, value| all & value.to_f64().is_finite());
+    (!T::DTYPE.is_float() || all_finite()).then_some(values)
 }
 
 fn convert_numbers<S: ArrowPrimitiveType, T: Element>(

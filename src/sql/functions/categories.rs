@@ -58,6 +58,15 @@ fn with_ids(mut args: Vec<Vec<Element>>, ids: &Arc<Ids>) -> Vec<Element> {
 
 struct HashBucket(u64);
 
+/// `%` with no division, which costs more than the hash. The estimated quotient is at most 1 short.
+fn remainder_by(divisor: u64) -> impl Fn(u64) -> u64 {
+    let reciprocal = u128::from(u64::MAX / divisor);
+    move |value| {
+        let rest = value - ((u128::from(value) * reciprocal) >> 64) as u64 * divisor;
+        rest.min(rest.wrapping_sub(divisor))
+    }
+}
+
 pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: u64) -> Result<Expr> {
     Ok(call(
         format!("hash_bucket<{buckets}>"),
@@ -69,8 +78,11 @@ pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: u
 
 impl Kernel for HashBucket {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
-        Texts::of(&args[0].to_array(rows)?)?
-            .ids(|text| Ok((xxh3_64(text.unwrap_or_default().as_bytes()) % self.0) as i64))
+        let remainder = remainder_by(self.0);
+        Texts::of(&args[0].to_array(rows)?)?.ids(
+            #[inline(always)]
+            |text| Ok(remainder(xxh3_64(text.unwrap_or_default().as_bytes())) as i64),
+        )
     }
 
     fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
@@ -160,5 +172,16 @@ impl Kernel for Split {
             chosen.or(used.next_back()).map(|(name, _)| name)
         };
         Ok(Arc::new((0..rows).map(name).collect::<StringArray>()))
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn the_remainder_is_exact(value: u64, divisor: u64, shift in 0..64) {
+        let divisor = (divisor >> shift).max(1);
+        for value in [value, value - value % divisor, divisor - 1, u64::MAX] {
+            assert_eq!(remainder_by(divisor)(value), value % divisor);
+        }
     }
 }
