@@ -149,7 +149,7 @@ def test_a_failure_names_its_cause_and_leaves_the_old_output(cluster):
 
 
 def test_an_executor_that_is_killed_during_the_job_loses_no_row(tmp_path):
-    sql = f"SELECT id, sha512(CAST(a AS VARCHAR)) AS slow FROM '{counting(300_000)}'"
+    sql = f"SELECT id, tensor(a, b) AS x FROM '{counting(300_000)}'"
     args = [COLFEED, "export", sql, "-o", "out", "--shards=24", "--cluster"]
     with started(tmp_path) as (url, executors), running(*args, url) as export:
         wait_for(lambda: len(list(Path().glob(".colfeed-*/*.partial"))) >= 5 or export.poll() is not None)
