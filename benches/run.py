@@ -55,11 +55,22 @@ def scan(bench: Bench) -> None:
         name, megabytes = job.path.stem, job.path.stat().st_size / 1e6
         flags = ["--batch-size", str(job.batch_size)]
         peers = best_of_peers(job, bench.epochs(job.sql(), job.path, *flags, "--checksum")[0])
-        ours = bench.typical(job.sql(), job.path, *flags)
-        alone = bench.typical(job.sql(), job.path, *flags, "--threads", "1")
-        charted[name] = {reader: own["seconds"] for reader, own in (peers | {"colfeed": ours}).items()}
-        seconds, read = ours["seconds"], min(plain_read_seconds(job.path) for _ in range(3))
-        theirs, fastest = min((result["seconds"], name) for name, result in peers.items())
+        fastest = min(peers, key=lambda reader: peers[reader]["seconds"])
+        # The machine's speed drifts over minutes, so what is compared takes turns.
+        rounds = [
+            (
+                peer(fastest, job, 2)[1],
+                bench.epochs(job.sql(), job.path, *flags)[0],
+                bench.epochs(job.sql(), job.path, *flags, "--threads", "1")[0],
+                {"seconds": plain_read_seconds(job.path)},
+            )
+            for _ in range(5)
+        ]
+        rival, ours, alone, plain = map(median, zip(*rounds, strict=True))
+        seconds, theirs, read = ours["seconds"], rival["seconds"], plain["seconds"]
+        charted[name] = {
+            reader: own["seconds"] for reader, own in (peers | {fastest: rival, "colfeed": ours}).items()
+        }
         ratios = [
             f"**{theirs / seconds:.1f}x**",
             f"{read / seconds:.0%}",

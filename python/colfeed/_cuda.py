@@ -5,23 +5,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ._arrays import as_tensor
 from ._errors import DeviceError
+from ._views import DTYPES, as_tensor
 
 if TYPE_CHECKING:
     from ._native import Elements
 
 # More batches than this waiting for the GPU would only pin more memory.
 MOST_IN_FLIGHT = 32
-TYPE_CODES = {
-    "float16": "<f2",
-    "float32": "<f4",
-    "float64": "<f8",
-    "int32": "<i4",
-    "int64": "<i8",
-    "uint8": "|u1",
-    "bool": "|b1",
-}
 
 
 def working_gpu(index: int | None) -> torch.device:
@@ -84,7 +75,7 @@ class _Mapping:
         self.__cuda_array_interface__ = {
             "version": 3,
             "data": (elements.address, False),
-            "typestr": TYPE_CODES[elements.dtype],
+            "typestr": DTYPES[elements.dtype][1],
             "shape": tuple(elements.shape),
         }
 

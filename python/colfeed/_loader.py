@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
-from ._arrays import as_numpy
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._source import FitSource, Path, Source, Tables
@@ -328,7 +327,14 @@ def _converter(
 
 
 def _numpy_batch(batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: column if isinstance(column, list) else as_numpy(column) for name, column in batch.items()}
+    import numpy
+
+    return {
+        name: column
+        if isinstance(column, list)
+        else numpy.frombuffer(column, column.dtype).reshape(column.shape)
+        for name, column in batch.items()
+    }
 
 
 def _distributed_ranks() -> tuple[int, int] | None:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._arrays import as_tensor
 from ._cuda import Gpu, working_gpu
 from ._errors import DeviceError, SettingError
+from ._views import as_tensor
 from ._workers import in_any_worker
 
 if TYPE_CHECKING:
@@ -33,11 +33,12 @@ class Tensors:
     def __call__(self, batch: "dict[str, Any] | tuple[Elements, WholeTable]") -> dict[str, Any]:
         if isinstance(batch, tuple):
             return self._gather(*batch)
-        return {name: self._send(name, column) for name, column in batch.items()}
+        for name, column in batch.items():
+            if not isinstance(column, list):
+                batch[name] = self._send(name, column) if self.allocate else as_tensor(column)
+        return batch
 
-    def _send(self, name: str, column: "Elements | list[Any]") -> Any:
-        if isinstance(column, list):
-            return column
+    def _send(self, name: str, column: "Elements") -> torch.Tensor:
         if gpu := self._column_gpus.get(name, self._gpu):
             return gpu.mapped(column) if self._mapped else gpu.copied(column)
         return as_tensor(column)

@@ -66,7 +66,8 @@ def test_batches_in_file_order_are_slices_of_the_buffer_that_the_parser_wrote(fo
 def test_a_tensor_is_at_the_address_that_the_library_gave():
     built = counter(5)._build()
     batch = built.loader.epoch().next_batch()
-    assert built.convert(batch)["features"].data_ptr() == batch["features"].address
+    address = batch["features"].address
+    assert built.convert(batch)["features"].data_ptr() == address
 
 
 def test_batches_are_made_in_the_memory_that_the_allocator_gives():

@@ -108,7 +108,7 @@ def test_a_web_server_is_read_with_or_without_ranges(has_ranges):
             colfeed.query(f"SELECT * FROM '{url}?token=wrong'")
         assert "wrong" not in str(raised.value)
         with pytest.raises(colfeed.SettingError, match="only be read"):
-            colfeed.export("SELECT 1", url)
+            colfeed.export("SELECT 1", url + ".parquet")
 
 
 def test_an_export_of_several_parts_is_one_object(bucket):

@@ -1,0 +1,24 @@
+"""The library's memory as a tensor. This runs for each column of each batch, so it is kept short."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from ._native import Elements
+
+# For each dtype, torch's own and its code in the array interfaces.
+DTYPES = {
+    "float16": (torch.float16, "<f2"),
+    "float32": (torch.float32, "<f4"),
+    "float64": (torch.float64, "<f8"),
+    "int32": (torch.int32, "<i4"),
+    "int64": (torch.int64, "<i8"),
+    "uint8": (torch.uint8, "|u1"),
+    "bool": (torch.bool, "|b1"),
+}
+
+
+def as_tensor(elements: "Elements") -> torch.Tensor:
+    flat, shape = torch.frombuffer(elements, dtype=DTYPES[elements.dtype][0]), elements.shape
+    return flat if len(shape) == 1 else flat.view(*shape)
