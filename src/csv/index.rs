@@ -82,7 +82,7 @@ impl<'a> Index<'a> {
     }
 
     /// A cell as it is written, with any quotes and padding.
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, row: &Row, column: usize) -> &'a [u8] {
         &self.text()[self.span(row, column)]
     }

@@ -51,29 +51,47 @@ impl<'a> Eights<'a> {
     #[target_feature(enable = "avx2")]
     fn run<T>(
         &self,
-        start: usize,
+        mut start: usize,
         out: &mut [T],
         declined: &mut Vec<u32>,
         kernel: impl Fn(Eight) -> ([T; 8], __m256i),
         outgrown: impl Fn(&[u8]) -> bool,
     ) -> usize {
-        let text = self.text;
-        let groups = self.before[start..].iter().zip(&self.after[start..]);
-        let outs = &mut out.as_chunks_mut().0[start..];
-        for (group, ((before, after), out)) in (start..).zip(groups.zip(outs)) {
-            let (values, good) = kernel(Eight { text, before, after });
-            *out = values;
-            let bad = !_mm256_movemask_ps(_mm256_castsi256_ps(good)) as u8;
-            if bad != 0 {
-                let kept = declined.len();
-                for lane in set_bits(bad.into()) {
-                    let cell = &text[before[lane] as usize + 1..after[lane] as usize];
-                    if cell.last().is_some_and(u8::is_ascii_digit) && outgrown(cell) {
-                        declined.truncate(kept);
-                        return group;
-                    }
-                    declined.push((group * 8 + lane) as u32);
+        let lanes = |mask| _mm256_movemask_ps(_mm256_castsi256_ps(mask)) as u8;
+        // Most runs have nothing to decline, and end in this plainer loop.
+        let all = self.before[start..].iter().zip(&self.after[start..]);
+        for ((before, after), out) in all.zip(&mut out.as_chunks_mut().0[start..]) {
+            let (values, good) = kernel(Eight { text: self.text, before, after });
+            if lanes(good) != 0xff {
+                break;
+            }
+            (*out, start) = (values, start + 1);
+        }
+        let groups = self.before[start..].chunks(8).zip(self.after[start..].chunks(8));
+        let outs = out.as_chunks_mut().0[start..].chunks_mut(8);
+
+        for (first, ((befores, afters), outs)) in (start..).step_by(8).zip(groups.zip(outs)) {
+            // Empty cells come at random, so they are listed for 64 cells at once and cause no branch.
+            let (mut bad, mut stopped) = (0, None);
+            for (at, ((before, after), out)) in befores.iter().zip(afters).zip(outs).enumerate() {
+                let cells = Eight { text: self.text, before, after };
+                let (values, good) = kernel(cells);
+                *out = values;
+                let odd = !lanes(_mm256_or_si256(
+                    good,
+                    _mm256_cmpeq_epi32(cells.lengths(), _mm256_setzero_si256()),
+                ));
+                let cell = |lane: usize| &self.text[before[lane] as usize + 1..after[lane] as usize];
+                let needs_more = |cell: &[u8]| cell.last().is_some_and(u8::is_ascii_digit) && outgrown(cell);
+                if odd != 0 && set_bits(odd.into()).map(cell).any(needs_more) {
+                    stopped = Some(first + at);
+                    break;
                 }
+                bad |= u64::from(!lanes(good)) << (8 * at);
+            }
+            declined.extend(set_bits(bad).map(|cell| (8 * first + cell) as u32));
+            if let Some(group) = stopped {
+                return group;
             }
         }
         self.after.len()
@@ -338,11 +356,11 @@ fn whole_f32(cells: Eight) -> ([f32; 8], __m256i) {
     let one = digits(cells.words::<0>(0)[0], bits[0]);
     let other = digits(cells.words::<0>(2)[0], bits[1]);
     let values = combine(one, other);
-    // One test settles the usual case. Seven digits are always exact, and 0 less 1 is too large.
-    let odd_length = _mm256_subs_epu16(_mm256_sub_epi32(lengths, _mm256_set1_epi32(1)), _mm256_set1_epi32(6));
+    // One test settles the usual case. Seven digits are always exact.
+    let odd_length = _mm256_subs_epu16(lengths, _mm256_set1_epi32(7));
     let odd = _mm256_or_si256(non_digits(_mm256_max_epu8(one, other)), odd_length);
     if _mm256_testz_si256(odd, odd) == 1 {
-        return (floats(_mm256_cvtepi32_ps(values)), _mm256_set1_epi8(-1));
+        return (floats(_mm256_cvtepi32_ps(values)), _mm256_cmpgt_epi32(lengths, _mm256_setzero_si256()));
     }
     let clean = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(EXACT_IN_F32), values);

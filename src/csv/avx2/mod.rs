@@ -27,6 +27,15 @@ static BIT_POSITIONS: [__m256i; 256] = {
     unsafe { std::mem::transmute(table) }
 };
 
+#[inline(always)]
+fn at_most_four_a_byte(bits: u64) -> bool {
+    const EACH: u64 = 0x0101_0101_0101_0101;
+    let twos = bits - ((bits >> 1) & (0x55 * EACH));
+    let fours = (twos & (0x33 * EACH)) + ((twos >> 2) & (0x33 * EACH));
+    // A byte's count is now in its low half, and reaches 8 with 3 more only if it is over 4.
+    (fours + (fours >> 4) + 3 * EACH) & (8 * EACH) == 0
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
@@ -138,8 +147,8 @@ impl Simd for Avx2 {
         // eight values of each store end inside `out`.
         unsafe {
             let mut base = _mm256_set1_epi32(base as i32);
-            // With no empty cell a byte has at most four, and half as wide a store crosses fewer cache lines.
-            if bits & bits << 1 == 0 {
+            // Half as wide a store crosses fewer cache lines. Only a run of empty cells needs more.
+            if at_most_four_a_byte(bits) {
                 let mut base = _mm256_castsi256_si128(base);
                 for byte in bits.to_le_bytes() {
                     let offsets =

@@ -178,8 +178,8 @@ impl Kernel for Split {
 #[cfg(test)]
 proptest::proptest! {
     #[test]
-    fn the_remainder_is_exact(value: u64, divisor: u64, shift in 0..64) {
-        let divisor = (divisor >> shift).max(1);
+    fn the_remainder_is_exact(value in 0..=u64::MAX, divisor in 0..=u64::MAX, shift in 0..64u32) {
+        let divisor = u64::max(divisor >> shift, 1);
         for value in [value, value - value % divisor, divisor - 1, u64::MAX] {
             assert_eq!(remainder_by(divisor)(value), value % divisor);
         }
