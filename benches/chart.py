@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 
 def draw(seconds: Mapping[str, Mapping[str, float]], path: Path) -> None:
     """`seconds` has each workload's time for each reader."""
-    figure = Figure(figsize=(10, 2.6), layout="constrained")
-    figure.suptitle("Seconds from CSV to batches of tensors (shorter is better)")
+    figure = Figure(figsize=(10, 1.6), layout="constrained")
+    figure.suptitle("Seconds from CSV to batches of tensors, beside the fastest other reader")
     for axes, (workload, times) in zip(figure.subplots(1, len(seconds)), seconds.items(), strict=True):
-        fastest = sorted(times, key=times.__getitem__)[:5]
+        fastest = sorted(times, key=times.__getitem__)
         colours = ["#d1495b" if name == "colfeed" else "#9aa5b1" for name in fastest]
         axes.bar_label(
             axes.barh(fastest, [times[name] for name in fastest], color=colours), fmt="%.2f", padding=2

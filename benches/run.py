@@ -68,9 +68,7 @@ def scan(bench: Bench) -> None:
         ]
         rival, ours, alone, plain = map(median, zip(*rounds, strict=True))
         seconds, theirs, read = ours["seconds"], rival["seconds"], plain["seconds"]
-        charted[name] = {
-            reader: own["seconds"] for reader, own in (peers | {fastest: rival, "colfeed": ours}).items()
-        }
+        charted[name] = {"colfeed": seconds, fastest: theirs}
         ratios = [
             f"**{theirs / seconds:.1f}x**",
             f"{read / seconds:.0%}",
