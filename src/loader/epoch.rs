@@ -12,7 +12,6 @@ use super::order::Order;
 use super::stats::Clock;
 use super::stored::Stored;
 use super::streamed::Streamed;
-
 use super::{CacheMode, Handover, Shared};
 use crate::error::{Error, Result};
 use crate::query::Request;

@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
@@ -22,10 +23,12 @@ pub(crate) struct Engine {
     runtime: OwnRuntime,
 }
 
-struct Unpark(Thread);
+/// It keeps a flag, because a wait inside a poll can use up the thread's own token.
+struct Unpark(Thread, AtomicBool);
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
+        self.1.store(true, Ordering::Release);
         self.0.unpark();
     }
 }
@@ -54,11 +57,16 @@ impl Engine {
         let _inside = runtime.enter();
         let drive = || {
             let mut work = pin!(Abortable::new(work(), abort));
-            let waker = Waker::from(Arc::new(Unpark(thread::current())));
+            let woken = Arc::new(Unpark(thread::current(), AtomicBool::new(false)));
+            let waker = Waker::from(woken.clone());
             loop {
                 match runtime.block_on(async { work.as_mut().poll(&mut Context::from_waker(&waker)) }) {
                     Poll::Ready(outcome) => return outcome.map_err(|_| interrupted())?,
-                    Poll::Pending => thread::park(),
+                    Poll::Pending => {
+                        while !woken.1.swap(false, Ordering::Acquire) {
+                            thread::park();
+                        }
+                    }
                 }
             }
         };
