@@ -50,12 +50,16 @@ pub(crate) fn receive<T>(receiver: &Receiver<T>) -> Result<Option<T>> {
     }
 }
 
+/// Makes `work`, which another thread will run, stop once the guard that comes with it is dropped.
+pub(crate) fn while_awaited<T>(work: impl FnOnce() -> Result<T>) -> (Arc<()>, impl FnOnce() -> Result<T>) {
+    let guard = Arc::new(());
+    let caller = Arc::downgrade(&guard);
+    (guard, move || interruptible(move || caller.strong_count() == 0, || catch_panic(work)))
+}
+
 /// Runs `work` on a thread that an interrupted caller does not wait for.
 pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let ((sender, receiver), awaited) = (mpsc::channel(), Arc::new(()));
-    let caller = Arc::downgrade(&awaited);
-    let run =
-        move || drop(sender.send(interruptible(move || caller.strong_count() == 0, || catch_panic(work))));
-    std::thread::Builder::new().spawn(run).map_err(no_thread)?;
+    let ((sender, receiver), (_guard, work)) = (mpsc::channel(), while_awaited(work));
+    std::thread::Builder::new().spawn(move || drop(sender.send(work()))).map_err(no_thread)?;
     receive(&receiver)?.expect("panics are caught")
 }

@@ -223,8 +223,8 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         if moved := self._board.moved_by_workers():
             self._place = (moved[0] + 1, 0, False)
-        elif self._built and self._built.process == os.getpid():
-            self._place = self._built.loader.place()
+        elif own := self._built_here():
+            self._place = own.loader.place()
         board = self._board.for_copy()
         return {
             "version": PICKLE_VERSION,
@@ -274,10 +274,13 @@ class Loader:
             rank = found[0] if found and world_size != 1 else 0
         return (rank, world_size, worker.id, worker.num_workers) if worker else (rank, world_size, 0, 1)
 
+    def _built_here(self) -> _Built | None:
+        return self._built if self._built and self._built.process == os.getpid() else None
+
     def _build(self) -> _Built:
         """It is built again after a fork, which no thread survives, and when its share changes."""
         share = self._share()
-        own = self._built if self._built and self._built.process == os.getpid() else None
+        own = self._built_here()
         if own and own.share == share:
             return own
         convert, allocate = _converter(self._settings, self._source.warn_once)

@@ -82,7 +82,9 @@ impl Cluster<'_> {
         while scheduler.download("", std::io::sink()).is_err() {
             interrupt::check()?;
             if start.elapsed() > PATIENCE {
-                return Err(failed(&"it has no executor. Start one with colfeed cluster executor"));
+                return Err(failed(
+                    &"it is not a scheduler, or has no executor. Start one with colfeed cluster executor",
+                ));
             }
             std::thread::sleep(interrupt::INTERVAL * 10);
         }

@@ -21,8 +21,7 @@ use datafusion_proto::physical_plan::{
 use futures::TryStreamExt;
 
 use super::tasks::Worker;
-use crate::error::catch_panic;
-use crate::interrupt::interruptible;
+use crate::interrupt::while_awaited;
 
 /// One task or one reply, with its number.
 fn row(number: u64, json: &str) -> Result<RecordBatch> {
@@ -71,14 +70,7 @@ impl TasksExec {
     async fn run(self, tasks: RecordBatch) -> Result<RecordBatch> {
         let (number, task) =
             rows(&tasks).map(|(number, task)| (number, task.to_owned())).next().expect("one task a batch");
-        let awaited = Arc::new(());
-        let caller = Arc::downgrade(&awaited);
-        let work = move || {
-            interruptible(
-                move || caller.strong_count() == 0,
-                || catch_panic(|| self.worker.run(&self.job, &task)),
-            )
-        };
+        let (_guard, work) = while_awaited(move || self.worker.run(&self.job, &task));
         let reply =
             tokio::task::spawn_blocking(work).await.map_err(|cause| internal_datafusion_err!("{cause}"))?;
         let encoded = |error: crate::Error| {
