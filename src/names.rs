@@ -59,6 +59,9 @@ pub(crate) fn is_label(name: &str) -> bool {
 /// Names an empty cell by its position, and gives a repeated name a suffix that no other has.
 pub(crate) fn distinct_names(written: &[&str]) -> Vec<String> {
     let reserved: HashSet<&str> = written.iter().copied().collect();
+    if reserved.len() == written.len() && !reserved.contains("") {
+        return written.iter().map(|name| (*name).to_owned()).collect();
+    }
     let mut taken = HashSet::with_capacity(written.len());
     let mut suffixes = HashMap::new();
     let name = |(position, written): (usize, &&str)| {

@@ -19,13 +19,13 @@ use std::io::{Cursor, Read};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use csv::{Basis, ColumnType, Cut, Decoder, Kernels, Options, Splitter, Wanted, sniff};
-use tensor::{Dtype, Packing};
+use csv::{Basis, ColumnType, Cut, Decoder, Kernels, Options, Sampled, Spares, Splitter, Wanted, sniff};
+use tensor::{Buckets, Dtype, Packing};
 
 /// The rows' lines and columns, or `None` after any error.
 fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Option<(Vec<u64>, Vec<ArrayRef>)> {
-    let mut splitter =
-        Splitter::new(input, "fuzz", &decoder.layout.dialect, Cut { bytes, ..Cut::at_multiples_of(1) });
+    let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
+    let mut splitter = Splitter::new(input, "fuzz", &decoder.layout.dialect, cut, &Spares::default());
     splitter.kernels = decoder.kernels;
     splitter.skip_lines(decoder.layout.lines_before_data).ok()?;
     let (mut lines, mut chunks) = (Vec::new(), Vec::new());
@@ -51,7 +51,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         ..Options::default()
     };
     let open = || Box::new(Cursor::new(text.to_vec())) as Box<dyn Read + Send>;
-    let Ok(Some((layout, profiles))) = sniff(&|| Ok(open()), "fuzz", &options) else {
+    let file = Sampled { name: "fuzz", open: &|| Ok(open()), spares: &Spares::default() };
+    let Ok(Some((layout, profiles))) = sniff(&file, &options) else {
         return;
     };
     let column_type = |profile: &csv::Profile| ColumnType {
@@ -60,8 +61,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let packing = Packing { dtype: Dtype::ALL[usize::from(flags >> 3) % Dtype::ALL.len()], fill: None };
     let columns = 0..profiles.len();
-    let wanted =
-        columns.clone().map(Wanted::Column).take(8).chain([Wanted::Tensor(columns.collect(), packing)]);
+    let packed = [
+        Wanted::Tensor(columns.clone().collect(), packing),
+        Wanted::Hashed(columns.clone().take(3).collect(), Buckets::new(1000)),
+    ];
+    let wanted = columns.map(Wanted::Column).take(8).chain(packed);
     let mut decoder =
         Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), wanted.collect());
     let whole = decode(open(), &decoder, 1 << 20);

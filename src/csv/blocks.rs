@@ -11,6 +11,8 @@ pub(super) struct Block {
     pub separators: u64,
     /// Every CR and LF, in quotes or not.
     pub line_ends: u64,
+    /// The bytes that follow a quote which opens or closes a cell.
+    pub after_quotes: u64,
     pub has_quote: bool,
 }
 
@@ -37,27 +39,28 @@ impl Blocks {
     }
 
     /// Walks on before `limit` while blocks have no quote or line end, which is most of a wide
-    /// row. `visit` gets each one's start and separators, and says whether it wants another.
+    /// row. `visit` gets the next of `slots` and each block's separators.
     #[inline(always)]
-    pub fn advance_while_plain(
+    pub fn advance_while_plain<T>(
         &mut self,
         simd: impl Simd,
         text: &Text,
         limit: usize,
-        mut visit: impl FnMut(usize, u64) -> bool,
+        slots: impl Iterator<Item = T>,
+        mut visit: impl FnMut(T, u64),
     ) {
         let (Delimiter::Byte(delimiter), 0) = (self.delimiter, self.quoted) else {
             return;
         };
         let mut next = self.next;
-        for bytes in text.padded().get(next..limit).unwrap_or_default().as_chunks().0 {
+        for (bytes, slot) in
+            text.padded().get(next..limit).unwrap_or_default().as_chunks().0.iter().zip(slots)
+        {
             let Some(separators) = simd.plain_mask(bytes, delimiter) else {
                 break;
             };
             next += 64;
-            if !visit(next - 64, separators) {
-                break;
-            }
+            visit(slot, separators);
         }
         if next > self.next {
             (self.next, self.after_quote) = (next, 0);
@@ -91,6 +94,7 @@ impl Blocks {
         if self.delimiter == Delimiter::Spaces {
             masks.delimiter &= !after_separator;
         }
+        let after_quotes = quotes << 1 | self.after_quote;
         self.next += 64;
         self.quoted = ((quoted as i64) >> 63) as u64;
         self.after_separator = separating >> 63;
@@ -99,6 +103,7 @@ impl Blocks {
             start,
             separators: (masks.delimiter | masks.line_end) & !quoted,
             line_ends: masks.line_end,
+            after_quotes,
             has_quote: quotes != 0,
         }
     }

@@ -19,6 +19,13 @@ pub(super) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
+/// A quick test that the cell is its own text. Spaces, tabs and the quote all come no later than the
+/// quote in ASCII.
+#[inline(always)]
+pub(super) fn has_no_wrapping(written: &[u8]) -> bool {
+    written.first().zip(written.last()).is_some_and(|(first, last)| *first > b'"' && *last > b'"')
+}
+
 /// Takes what follows an opening quote. Also returns whether text follows the closing one.
 fn unescape(mut rest: &[u8]) -> (Vec<u8>, bool) {
     let mut text = Vec::with_capacity(rest.len());

@@ -23,9 +23,15 @@ pub(super) struct Step<'a> {
     pub rows_before: usize,
 }
 
+/// A cell that is not of its column's type. The row is counted in its step.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Misfit {
+    pub row: usize,
+    pub column: usize,
+}
+
 pub(super) trait Builder {
-    /// Fails with the position, in the step, of a row whose cell is not of the column's type.
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize>;
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit>;
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
 }
 
@@ -91,7 +97,7 @@ struct Tensor<'a, T> {
 }
 
 impl<T: Parse> Builder for Tensor<'_, T> {
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize> {
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit> {
         let width = self.selection.columns.len();
         let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
         numbers.parse(step.index, self.selection, out);
@@ -147,17 +153,18 @@ impl<'a, T: Parse, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<'a, T,
 }
 
 impl<T: Parse, F: Fn(&[u8], &Dialect) -> Option<T>> Builder for NumberColumn<'_, T, F> {
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), usize> {
+    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit> {
         let out = &mut self.values[step.rows_before..][..step.index.rows.len()];
         numbers.parse(step.index, self.selection, out);
         self.present.append_n(out.len(), true);
+        let column = self.selection.columns[0];
         for row in numbers.declined.iter().map(|row| *row as usize) {
-            let cell = bare(step.index.cell(&step.index.rows[row], self.selection.columns[0]));
+            let cell = bare(step.index.cell(&step.index.rows[row], column));
             out[row] = if step.dialect.is_null(cell) {
                 self.present.set_bit(step.rows_before + row, false);
                 T::default()
             } else {
-                (self.parse)(cell, step.dialect).ok_or(row)?
+                (self.parse)(cell, step.dialect).ok_or(Misfit { row, column })?
             };
         }
         Ok(())
@@ -175,12 +182,12 @@ fn each_cell<T>(
     column: usize,
     parse: impl Fn(&[u8]) -> Option<T>,
     mut append: impl FnMut(Option<T>),
-) -> Result<(), usize> {
+) -> Result<(), Misfit> {
     for (at, row) in step.index.rows.iter().enumerate() {
         let cell = bare(step.index.cell(row, column));
         append(match step.dialect.is_null(cell) {
             true => None,
-            false => Some(parse(cell).ok_or(at)?),
+            false => Some(parse(cell).ok_or(Misfit { row: at, column })?),
         });
     }
     Ok(())
@@ -189,7 +196,7 @@ fn each_cell<T>(
 struct BooleanColumn(usize, BooleanBuilder);
 
 impl Builder for BooleanColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
         let parse = |cell: &[u8]| match cell {
             b"0" | b"1" => Some(cell == b"1"),
             _ => cell::boolean(cell),
@@ -216,7 +223,7 @@ impl<T: ArrowPrimitiveType> TimeColumn<T> {
 }
 
 impl<T: ArrowPrimitiveType> Builder for TimeColumn<T> {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
         each_cell(step, self.column, self.parse, |value| self.values.append_option(value))
     }
 

@@ -6,7 +6,8 @@ use arrow::array::ArrayRef;
 use serde::{Deserialize, Serialize};
 
 use super::cell::{self, bare};
-use super::columns::{Builder, Step, column_builder, tensor_builder};
+use super::columns::{Builder, Misfit, Step, column_builder, tensor_builder};
+use super::hashed::Hashed;
 use super::index::Index;
 use super::numbers::{Numbers, Selection};
 use super::profile::Look;
@@ -14,7 +15,7 @@ use super::simd::Kernels;
 use super::{Chunk, Kind, Layout, OddLine, Profile, Reason};
 use crate::error::{Error, Location, Result, excerpt};
 use crate::memory::Pool;
-use crate::tensor::{Entry, Packing};
+use crate::tensor::{Buckets, Dtype, Entry, Packing, TensorType};
 
 /// One output, by column position.
 #[derive(Clone)]
@@ -22,13 +23,24 @@ pub(crate) enum Wanted {
     Column(usize),
     /// Comes out as a `Packed` column.
     Tensor(Vec<usize>, Packing),
+    /// The ids of text columns, as a `Packed` column of int64.
+    Hashed(Vec<usize>, Buckets),
 }
 
 impl Wanted {
     pub fn columns(&self) -> &[usize] {
         match self {
             Self::Column(column) => std::slice::from_ref(column),
-            Self::Tensor(columns, _) => columns,
+            Self::Tensor(columns, _) | Self::Hashed(columns, _) => columns,
+        }
+    }
+
+    /// The type of one row of a `Packed` column.
+    pub fn packed_type(&self) -> Option<TensorType> {
+        match self {
+            Self::Column(_) => None,
+            Self::Tensor(columns, packing) => Some(TensorType::flat(packing.dtype, columns.len())),
+            Self::Hashed(columns, _) => Some(TensorType::flat(Dtype::Int64, columns.len())),
         }
     }
 }
@@ -61,6 +73,7 @@ pub(crate) type Failure = (Error, Option<Box<(usize, Profile)>>);
 enum Output {
     Column(Selection),
     Tensor(Selection, Vec<bool>, Packing),
+    Hashed(Selection, Buckets),
 }
 
 pub(crate) struct Decoder {
@@ -80,6 +93,7 @@ impl Decoder {
                 let booleans = columns.iter().map(|at| types[*at].kind == Kind::Boolean).collect();
                 Output::Tensor(Selection::new(columns), booleans, packing)
             }
+            Wanted::Hashed(columns, buckets) => Output::Hashed(Selection::new(columns), buckets),
         };
         // Every typed column is checked, wanted or not, so that all queries see the same rows.
         let checked = layout.skip_bad_rows.then(|| {
@@ -113,11 +127,8 @@ impl Decoder {
             self.layout.sift(&mut index, &mut odd_lines).map_err(plain)?;
             self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
             let step = Step { index: &index, dialect, rows_before: lines.len() };
-            let misfits = builders.iter_mut().zip(&self.outputs).filter_map(|(builder, output)| {
-                let (Output::Column(selection) | Output::Tensor(selection, ..)) = output;
-                Some((builder.append(&step, &mut numbers).err()?, selection.columns[0]))
-            });
-            if let Some((row, column)) = misfits.min() {
+            let misfits = builders.iter_mut().filter_map(|builder| builder.append(&step, &mut numbers).err());
+            if let Some(Misfit { row, column }) = misfits.min() {
                 let row = &index.rows[row];
                 return Err(self.misfit(bare(index.cell(row, column)), row.line, column));
             }
@@ -136,6 +147,10 @@ impl Decoder {
             }
             Output::Tensor(selection, booleans, packing) => {
                 tensor_builder(selection, booleans, packing, rows, pool)
+            }
+            Output::Hashed(selection, buckets) => {
+                let ids = pool.block(rows * selection.columns.len())?;
+                Ok(Box::new(Hashed { selection, buckets: *buckets, ids }) as _)
             }
         };
         self.outputs.iter().map(builder).collect()

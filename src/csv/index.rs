@@ -1,12 +1,14 @@
 //! Finds where every cell of a chunk begins and ends, a few rows at a time.
 
+use std::ops::Range;
+
 use super::blocks::{Blocks, ends_line};
-use super::simd::{Kernels, Pass, Simd, set_bits};
+use super::simd::{Kernels, Pass, SCRATCH, Simd, set_bits};
 use super::text::{MARGIN, Text};
 use super::{Chunk, Delimiter, MOST_COLUMNS};
 
 /// Keeps the offsets, and the text that they point to, in the first two levels of cache.
-const CELLS_A_STEP: usize = 4096;
+const BLOCKS_A_STEP: usize = 512;
 
 /// A row that is not empty.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +27,17 @@ pub(super) struct Index<'a> {
     /// Offsets into the text. Only the first `found` mean anything.
     separators: Vec<u32>,
     found: usize,
-    /// The row that has begun and not yet ended.
+    /// Each block's separators. Finding them all and then writing them all down beats one long loop.
+    masks: Vec<u64>,
+    /// The row that has begun and not yet ended, and where it begins.
     open: Row,
+    open_start: usize,
     /// The rows of the current step.
     pub rows: Vec<Row>,
     /// Whether the chunk has shown a quote so far.
     pub has_quotes: bool,
+    /// How many of its cells so far do not end with a closing quote, or a few more.
+    unquoted_cells: usize,
 }
 
 impl<'a> Index<'a> {
@@ -41,9 +48,12 @@ impl<'a> Index<'a> {
             blocks: Blocks::new(delimiter),
             separators: vec![MARGIN as u32 - 1],
             found: 1,
+            masks: vec![0; BLOCKS_A_STEP],
+            open_start: MARGIN,
             open: Row { first: 0, cells: 0, line: chunk.first_line, last_line: chunk.first_line },
             rows: Vec::new(),
             has_quotes: false,
+            unquoted_cells: 0,
         }
     }
 
@@ -56,10 +66,6 @@ impl<'a> Index<'a> {
         self.open.first = 0;
         self.rows.clear();
         while self.rows.is_empty() && self.blocks.next < self.text.end() {
-            let room = self.found + CELLS_A_STEP + 72;
-            if self.separators.len() < room {
-                self.separators.resize(room, 0);
-            }
             self.kernels.run(&mut *self);
             let cells = self.found - 1 - self.open.first;
             if cells > MOST_COLUMNS {
@@ -68,6 +74,11 @@ impl<'a> Index<'a> {
             }
         }
         !self.rows.is_empty()
+    }
+
+    /// True only if each cell so far has both an opening and a closing quote.
+    pub fn is_all_quoted(&self) -> bool {
+        self.unquoted_cells == 0
     }
 
     #[inline]
@@ -89,7 +100,7 @@ impl<'a> Index<'a> {
 
     /// Where in the text that cell is.
     #[inline]
-    pub fn span(&self, row: &Row, column: usize) -> std::ops::Range<usize> {
+    pub fn span(&self, row: &Row, column: usize) -> Range<usize> {
         let bounds = self.bounds(row);
         bounds[column] as usize + 1..bounds[column + 1] as usize
     }
@@ -98,11 +109,17 @@ impl<'a> Index<'a> {
         (0..row.cells).map(move |column| self.cell(row, column))
     }
 
+    /// Neighbouring cells as they are written, with the delimiters between them.
+    #[inline]
+    pub fn stretch(&self, row: &Row, columns: &Range<usize>) -> &'a [u8] {
+        let bounds = self.bounds(row);
+        &self.text()[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
+    }
+
     /// The whole row as it is written.
     #[inline]
     pub fn line(&self, row: &Row) -> &'a [u8] {
-        let bounds = self.bounds(row);
-        &self.text()[bounds[0] as usize + 1..bounds[row.cells] as usize]
+        self.stretch(row, &(0..row.cells))
     }
 }
 
@@ -111,54 +128,48 @@ impl Pass for &mut Index<'_> {
 
     #[inline(always)]
     fn run(self, simd: impl Simd) {
-        const ROOM: &str = "`step` made room";
-        let text = self.text;
-        let separators = &mut self.separators[..];
+        let (text, mut masks) = (self.text, &mut self.masks[..]);
         let (mut blocks, mut found, mut open) = (self.blocks, self.found, self.open);
-        let mut has_quotes = false;
-        let enough = found + CELLS_A_STEP;
-        let mut expect_plain = true;
-        while found < enough {
+        let start = blocks.next;
+        let limit = text.end().min(start + 64 * BLOCKS_A_STEP);
+        let (mut expect_plain, mut has_quotes, mut quoted_cells, mut empty_lines) = (true, false, 0, 0);
+        loop {
             if expect_plain {
-                blocks.advance_while_plain(
-                    simd,
-                    text,
-                    text.end(),
-                    #[inline(always)]
-                    |start, bits| {
-                        simd.positions(
-                            bits,
-                            start as u32,
-                            separators[found..].first_chunk_mut().expect(ROOM),
-                        );
-                        found += bits.count_ones() as usize;
-                        found < enough
-                    },
-                );
+                let (before, slots) = (blocks.next, masks.iter_mut());
+                blocks.advance_while_plain(simd, text, limit, slots, |slot, bits| {
+                    *slot = bits;
+                    found += bits.count_ones() as usize;
+                });
+                masks = &mut masks[(blocks.next - before) / 64..];
             }
-            if found >= enough || blocks.next >= text.end() {
+            if blocks.next >= limit {
                 break;
             }
             let block = blocks.advance(simd, text);
-            expect_plain = !block.has_quote;
-            let out = separators[found..].first_chunk_mut().expect(ROOM);
-            simd.positions(block.separators, block.start as u32, out);
-            has_quotes |= block.has_quote;
+            *masks.split_off_first_mut().expect("`limit` leaves room") = block.separators;
+            (expect_plain, has_quotes) = (!block.has_quote, has_quotes | block.has_quote);
+            quoted_cells += (block.separators & block.after_quotes).count_ones() as usize;
             for bit in set_bits(block.line_ends) {
                 let at = block.start + bit;
                 let next_line = open.last_line + u64::from(ends_line(text.padded(), at));
                 if block.separators >> bit & 1 == 1 {
                     let last = found + (block.separators & ((1 << bit) - 1)).count_ones() as usize;
-                    if at > separators[open.first] as usize + 1 {
-                        let cells = last - open.first;
-                        self.rows.push(Row { cells, ..open });
+                    match at > self.open_start {
+                        true => self.rows.push(Row { cells: last - open.first, ..open }),
+                        false => empty_lines += 1,
                     }
-                    (open.first, open.line) = (last, next_line);
+                    (open.first, open.line, self.open_start) = (last, next_line, at + 1);
                 }
                 open.last_line = next_line;
             }
             found += block.separators.count_ones() as usize;
         }
+        if self.separators.len() < found + SCRATCH {
+            self.separators.resize(found + SCRATCH, 0);
+        }
+        let masks = &self.masks[..(blocks.next - start) / 64];
+        simd.positions(masks, start as u32, &mut self.separators[self.found..found + SCRATCH]);
+        self.unquoted_cells += found - self.found - empty_lines - quoted_cells;
         (self.blocks, self.found, self.open) = (blocks, found, open);
         self.has_quotes |= has_quotes;
     }

@@ -65,7 +65,7 @@ pub(super) fn resemblance(cell: &[u8]) -> Look {
     };
     match date_format(text) {
         Some(format) => Look::LikeDate(format),
-        None if is_formatted_number(text) => Look::LikeNumber,
+        None if !cell.iter().any(u8::is_ascii_alphabetic) && is_formatted_number(text) => Look::LikeNumber,
         None => plain,
     }
 }

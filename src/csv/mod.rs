@@ -11,6 +11,7 @@ mod columns;
 mod decode;
 mod delimiter;
 mod dialect;
+mod hashed;
 mod header;
 mod index;
 mod lookalike;
@@ -31,10 +32,11 @@ pub(crate) use lookalike::date_conversion;
 pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk};
 pub(crate) use rows::{Layout, OddLine, Reason};
 pub(crate) use simd::Kernels;
-pub(crate) use sniff::sniff;
+pub(crate) use sniff::{Sampled, sniff};
 #[cfg(feature = "cluster")]
 pub(crate) use split::Crossing;
 pub(crate) use split::{Chunk, Cut, Splitter};
+pub(crate) use text::Spares;
 
 /// The longest row. Without a bound, an unclosed quote would take in the rest of the file.
 pub(crate) const MOST_ROW_BYTES: usize = 256 << 20;

@@ -11,7 +11,8 @@ use crate::tensor::{Dtype, Element, Entry, parse_number, round_to_half};
 #[derive(Clone, Debug)]
 pub(super) struct Selection {
     pub columns: Vec<usize>,
-    runs: Vec<Range<usize>>,
+    /// The same, as ranges of neighbours.
+    pub runs: Vec<Range<usize>>,
 }
 
 impl Selection {
@@ -68,23 +69,31 @@ impl Numbers {
             return;
         };
         let (text, padded) = (index.text(), self.skips_a_space || index.cell(row, *column).starts_with(b" "));
-        if padded || index.has_quotes || selection.columns.len() < LONG_RUN * selection.runs.len() {
-            self.gather(index, selection, padded);
-            let cells = Cells { text, before: &self.before, after: &self.after };
+        // The kernels decline a cell with a quote or a space left in it, so a wrong guess only costs time.
+        let quoted = index.is_all_quoted() && !padded;
+        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', index.stretch(row, run)).is_some();
+        let some_quoted = !quoted && index.has_quotes && selection.runs.iter().any(has_quote);
+        if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
+            self.gather(index, selection, padded, some_quoted);
+            let cells = Cells { text, before: &self.before, after: &self.after, quoted };
             return self.parser.parse(cells, out, 0, &mut self.declined);
         }
         let mut done = 0;
         for bounds in index.rows.iter().map(|row| index.bounds(row)) {
             for run in &selection.runs {
-                let cells =
-                    Cells { text, before: &bounds[run.clone()], after: &bounds[run.start + 1..=run.end] };
+                let cells = Cells {
+                    text,
+                    before: &bounds[run.clone()],
+                    after: &bounds[run.start + 1..=run.end],
+                    quoted,
+                };
                 self.parser.parse(cells, &mut out[done..][..run.len()], done, &mut self.declined);
                 done += run.len();
             }
         }
     }
 
-    fn gather(&mut self, index: &Index, selection: &Selection, padded: bool) {
+    fn gather(&mut self, index: &Index, selection: &Selection, padded: bool, some_quoted: bool) {
         self.before.clear();
         self.after.clear();
         for row in &index.rows {
@@ -107,7 +116,7 @@ impl Numbers {
                 }
             }
         }
-        if index.has_quotes {
+        if some_quoted {
             for (before, after) in self.before.iter_mut().zip(&mut self.after) {
                 // A cell that opens a quote also closes it, so the two are different bytes.
                 let quoted = (text[*before as usize + 1] == b'"') & (text[*after as usize - 1] == b'"');

@@ -17,7 +17,12 @@ pub(super) struct Cells<'a> {
     pub text: &'a [u8],
     pub before: &'a [u32],
     pub after: &'a [u32],
+    /// Whether each cell's first and last bytes are left out.
+    pub quoted: bool,
 }
+
+/// Room for the positions of one more block, so that they can be written without being counted.
+pub(super) const SCRATCH: usize = 64;
 
 pub(super) trait Simd: Copy {
     fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
@@ -35,8 +40,8 @@ pub(super) trait Simd: Copy {
         [1, 2, 4, 8, 16, 32].iter().fold(bits, |bits, shift| bits ^ bits << shift)
     }
 
-    /// Writes `base` plus the position of each set bit to the front of `out`. The rest is scratch.
-    fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]);
+    /// Writes `base` plus the position of each set bit to `out`, which has `SCRATCH` more slots.
+    fn positions(self, masks: &[u64], base: u32, out: &mut [u32]);
 }
 
 /// A loop over text, compiled once for each instruction set.
@@ -63,9 +68,10 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn positions(self, bits: u64, base: u32, out: &mut [u32; 72]) {
-        for (slot, bit) in out.iter_mut().zip(set_bits(bits)) {
-            *slot = base + bit as u32;
+    fn positions(self, masks: &[u64], base: u32, out: &mut [u32]) {
+        let mut slots = out.iter_mut();
+        for (bits, base) in masks.iter().zip((base..).step_by(64)) {
+            set_bits(*bits).zip(&mut slots).for_each(|(bit, slot)| *slot = base + bit as u32);
         }
     }
 }

@@ -10,7 +10,8 @@ use super::profile::Look;
 use super::rows::too_many_columns;
 use super::simd::Kernels;
 use super::{
-    Chunk, Cut, Delimiter, Dialect, Layout, MOST_COLUMNS, NOT_UTF8, Options, Profile, Splitter, profile_chunk,
+    Chunk, Cut, Delimiter, Dialect, Layout, MOST_COLUMNS, NOT_UTF8, Options, Profile, Spares, Splitter,
+    profile_chunk,
 };
 use crate::error::{Error, Location, Result, counted, excerpt};
 use crate::names::distinct_names;
@@ -65,28 +66,36 @@ pub(super) fn mode(values: impl Iterator<Item = usize>) -> usize {
     values.iter().rev().max_by_key(count).copied().unwrap_or(0)
 }
 
-/// Opens the file's text from its start.
-pub(crate) type Open<'a> = &'a dyn Fn() -> Result<Box<dyn Read + Send>>;
+/// A file whose first rows can be read more than once.
+pub(crate) struct Sampled<'a> {
+    pub name: &'a str,
+    /// Opens its text from the start.
+    pub open: &'a dyn Fn() -> Result<Box<dyn Read + Send>>,
+    pub spares: &'a Spares,
+}
 
-/// The first chunk after `skip` lines that has a row in it.
-fn first_chunk(open: Open, file: &str, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
-    let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(FEWEST_ROWS) };
-    let mut splitter = Splitter::new(open()?, file, dialect, cut);
-    splitter.skip_lines(skip)?;
-    while let Some(chunk) = splitter.next_chunk()? {
-        if !sample_rows(&chunk, dialect, 1).is_empty() {
-            return Ok(Some(chunk));
+impl Sampled<'_> {
+    /// The first chunk after `skip` lines that has a row in it.
+    fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
+        let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(FEWEST_ROWS) };
+        let mut splitter = Splitter::new((self.open)()?, self.name, dialect, cut, self.spares);
+        splitter.skip_lines(skip)?;
+        while let Some(chunk) = splitter.next_chunk()? {
+            if !sample_rows(&chunk, dialect, 1).is_empty() {
+                return Ok(Some(chunk));
+            }
         }
+        Ok(None)
     }
-    Ok(None)
 }
 
 /// Returns `None` for a file with no rows and no header.
-pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
+pub(crate) fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
+    let file = source.name;
     let mut dialect =
         Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
     let mut skip = options.skip.unwrap_or(0);
-    let Some(lines) = first_chunk(open, file, &dialect, skip, 32 << 10)? else {
+    let Some(lines) = source.first_chunk(&dialect, skip, 32 << 10)? else {
         return Ok(None);
     };
     let first = sample_rows(&lines, &dialect, 1).remove(0);
@@ -114,7 +123,9 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
         ));
     }
 
-    let Some(sample) = first_chunk(open, file, &dialect, skip, 1 << 20)? else {
+    // Each sample gives its buffer to the next.
+    drop(lines);
+    let Some(sample) = source.first_chunk(&dialect, skip, 1 << 20)? else {
         return Ok(None);
     };
     let may_group;
@@ -129,7 +140,8 @@ pub(crate) fn sniff(open: Open, file: &str, options: &Options) -> Result<Option<
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
     let mut layout = lay_out(&rows, &sample, file, dialect, options)?;
     layout.doubts.append(&mut doubts);
-    let data = first_chunk(open, file, &layout.dialect, layout.lines_before_data, 1 << 20)?;
+    drop(sample);
+    let data = source.first_chunk(&layout.dialect, layout.lines_before_data, 1 << 20)?;
     layout.row_bytes = data.as_ref().map(|data| data.text.content().len() as f64 / data.rows as f64);
     let profiles = match data {
         Some(data) => profile_chunk(&data, &layout, false)?.0,

@@ -4,6 +4,7 @@
 //! line end from a real one. Where it cuts depends on the text alone.
 
 use std::io::Read;
+use std::iter::repeat;
 
 use super::blocks::{Blocks, ends_line, starts_cell};
 use super::simd::{Kernels, Pass, Simd, set_bits};
@@ -12,7 +13,9 @@ use super::{Delimiter, Dialect, MOST_ROW_BYTES};
 use crate::error::{Error, Location, Result, excerpt};
 
 /// Small enough to be searched while it is still in the core's own cache.
-const READ_BYTES: usize = 64 << 10;
+const MOST_READ_BYTES: usize = 256 << 10;
+/// Near the likely end of a chunk, since what is read past the end has to be copied.
+const FEWEST_READ_BYTES: usize = 16 << 10;
 
 /// Where a chunk ends: at the first row end that meets these.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +64,11 @@ pub(crate) struct Splitter {
     pub kernels: Kernels,
     /// What has been read and not yet handed out. It starts at the start of a row.
     text: Text,
+    /// For chunks, and for the little that is carried from one chunk to the next.
+    spares: Spares,
+    carriers: Spares,
+    /// The size of the last chunk, which the next one will be near.
+    likely_bytes: usize,
     ended: bool,
     /// Of the next row.
     pub line: u64,
@@ -88,7 +96,14 @@ struct Search {
 }
 
 impl Splitter {
-    pub fn new(input: Box<dyn Read + Send>, file: &str, dialect: &Dialect, cut: Cut) -> Self {
+    pub fn new(
+        input: Box<dyn Read + Send>,
+        file: &str,
+        dialect: &Dialect,
+        cut: Cut,
+        spares: &Spares,
+    ) -> Self {
+        let carriers = Spares::default();
         Self {
             input,
             file: file.to_owned(),
@@ -96,7 +111,10 @@ impl Splitter {
             comment: dialect.comment,
             cut,
             kernels: Kernels::best(),
-            text: Text::new(&Spares::default()),
+            text: Text::new(&carriers),
+            spares: spares.clone(),
+            carriers,
+            likely_bytes: cut.bytes,
             ended: false,
             line: 1,
             rows_before: 0,
@@ -117,17 +135,19 @@ impl Splitter {
                 }
                 None if self.ended => break,
                 None => {
-                    self.text = self.text.split_off(end);
+                    self.text = self.text.split_off(end, &self.carriers);
                     at = MARGIN;
-                    self.read()?;
+                    self.read(FEWEST_READ_BYTES)?;
                 }
             }
         }
-        self.text = self.text.split_off(at);
+        self.text = self.text.split_off(at, &self.carriers);
         Ok(())
     }
 
     pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        // Threads take turns here, and each reads into a buffer that is in its own cache.
+        self.text = self.text.split_off(MARGIN, &self.spares);
         let mut search = Search {
             blocks: Blocks::new(self.delimiter),
             row_start: MARGIN,
@@ -143,21 +163,23 @@ impl Splitter {
             if self.kernels.run(FindCut { splitter: self, search: &mut search }) {
                 break;
             }
-            let too_long = self.text.end() - search.row_start > MOST_ROW_BYTES + READ_BYTES;
+            let too_long = self.text.end() - search.row_start > MOST_ROW_BYTES + MOST_READ_BYTES;
             if too_long || self.ended && search.blocks.in_quotes() {
                 return Err(self.endless_row(&search, too_long));
             }
             if self.ended {
                 break;
             }
-            self.read()?;
+            let to_likely_end = self.likely_bytes.abs_diff(self.text.content().len());
+            self.read(to_likely_end.clamp(FEWEST_READ_BYTES, MOST_READ_BYTES))?;
         }
         if search.row_start == MARGIN {
             return Ok(None);
         }
-        let rest = self.text.split_off(search.row_start);
+        let rest = self.text.split_off(search.row_start, &self.carriers);
         let chunk =
             Chunk { text: std::mem::replace(&mut self.text, rest), first_line: self.line, rows: search.rows };
+        self.likely_bytes = chunk.text.content().len();
         self.line += search.lines_before_row;
         self.rows_before += search.rows;
         Ok(Some(chunk))
@@ -185,8 +207,8 @@ impl Splitter {
         }
     }
 
-    fn read(&mut self) -> Result<()> {
-        let read = self.text.read_from(&mut self.input, READ_BYTES);
+    fn read(&mut self, bytes: usize) -> Result<()> {
+        let read = self.text.read_from(&mut self.input, bytes);
         self.ended = read.map_err(|cause| Error::io(&self.file, cause))? == 0;
         if self.ended && self.text.content().last().is_some_and(|last| *last != b'\n') {
             self.text.append(b"\n");
@@ -227,7 +249,7 @@ impl Pass for FindCut<'_> {
         let mut expect_plain = true;
         loop {
             if expect_plain {
-                blocks.advance_while_plain(simd, text, limit, |_, _| true);
+                blocks.advance_while_plain(simd, text, limit, repeat(()), |(), _| {});
             }
             if blocks.next >= limit {
                 break;

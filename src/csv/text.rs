@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
@@ -11,8 +12,21 @@ pub(super) const MARGIN: usize = 64;
 /// Larger buffers come from rare long rows, and are not worth keeping.
 const LARGEST_SPARE: usize = 16 << 20;
 
-/// Buffers that finished chunks have given back.
-pub(super) type Spares = Arc<Mutex<Vec<Vec<u8>>>>;
+/// Buffers that finished chunks have given back. Fresh pages cost more than the read that fills them.
+#[derive(Clone, Default)]
+pub(crate) struct Spares(Arc<Mutex<Vec<Spare>>>);
+
+/// With the thread that had it last.
+type Spare = (ThreadId, Vec<u8>);
+
+impl Spares {
+    /// This thread's own if there is one, because that is in its core's cache.
+    fn take(&self) -> Option<Vec<u8>> {
+        let (mut spares, me) = (self.0.lock(), thread::current().id());
+        let at = spares.iter().rposition(|(last, _)| *last == me).or(spares.len().checked_sub(1))?;
+        Some(spares.remove(at).1)
+    }
+}
 
 pub(super) struct Text {
     /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
@@ -23,7 +37,7 @@ pub(super) struct Text {
 
 impl Text {
     pub fn new(spares: &Spares) -> Self {
-        let spare = spares.lock().pop();
+        let spare = spares.take();
         Self { bytes: spare.unwrap_or_else(|| vec![b'\n'; 2 * MARGIN]), end: MARGIN, spares: spares.clone() }
     }
 
@@ -73,9 +87,9 @@ impl Text {
         }
     }
 
-    /// Moves everything from offset `at` into a new buffer.
-    pub fn split_off(&mut self, at: usize) -> Self {
-        let mut rest = Self::new(&self.spares);
+    /// Moves everything from offset `at` into one of `spares`.
+    pub fn split_off(&mut self, at: usize, spares: &Spares) -> Self {
+        let mut rest = Self::new(spares);
         rest.append(&self.bytes[at..self.end]);
         self.end = at;
         rest
@@ -85,7 +99,7 @@ impl Text {
 impl Drop for Text {
     fn drop(&mut self) {
         if self.bytes.len() <= LARGEST_SPARE {
-            self.spares.lock().push(std::mem::take(&mut self.bytes));
+            self.spares.0.lock().push((thread::current().id(), std::mem::take(&mut self.bytes)));
         }
     }
 }

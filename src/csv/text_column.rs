@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, NullBufferBuilder, StringArray};
 use arrow::buffer::OffsetBuffer;
 
-use super::cell::unquote;
-use super::columns::{Builder, Step};
+use super::cell::{has_no_wrapping, unquote};
+use super::columns::{Builder, Misfit, Step};
 use super::index::{Index, Row};
 use super::numbers::Numbers;
 
@@ -52,8 +52,7 @@ impl TextColumn {
         for (row, end) in rows.iter().zip(&mut ends) {
             let cell = index.span(row, self.column);
             let short: &[u8; SHORT] = text[cell.start..].first_chunk().expect("the margin is longer");
-            // Spaces, tabs and the quote all come no later than the quote in ASCII.
-            if !(1..=SHORT).contains(&cell.len()) || short[0].min(short[cell.len() - 1]) <= b'"' {
+            if !short.get(..cell.len()).is_some_and(has_no_wrapping) {
                 break;
             }
             bytes[length..][..SHORT].copy_from_slice(short);
@@ -67,12 +66,12 @@ impl TextColumn {
 }
 
 impl Builder for TextColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), usize> {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
         let (first, mut rows) = (self.bytes.len(), &step.index.rows[..]);
         while let Some((row, rest)) = rows.split_first() {
             let written = step.index.cell(row, self.column);
             let may_be_plain =
-                step.dialect.nulls.is_none() && written.len() <= SHORT && written.first() > Some(&b'"');
+                step.dialect.nulls.is_none() && written.len() <= SHORT && has_no_wrapping(written);
             rows = match if may_be_plain { self.append_plain(step.index, rows) } else { 0 } {
                 0 => {
                     self.append_cell(written, step);
@@ -86,7 +85,8 @@ impl Builder for TextColumn {
         }
         let is_invalid =
             |ends: &[i32]| str::from_utf8(&self.bytes[ends[0] as usize..ends[1] as usize]).is_err();
-        self.offsets[step.rows_before..].windows(2).position(is_invalid).map_or(Ok(()), Err)
+        let invalid = self.offsets[step.rows_before..].windows(2).position(is_invalid);
+        invalid.map_or(Ok(()), |row| Err(Misfit { row, column: self.column }))
     }
 
     fn finish(mut self: Box<Self>, rows: usize) -> ArrayRef {

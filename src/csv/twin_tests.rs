@@ -42,7 +42,8 @@ impl Read for Trickle {
 fn chunks(text: &[u8], bytes: usize, kernels: Kernels) -> crate::Result<Vec<Chunk>> {
     let input = Box::new(Trickle(Cursor::new(text.to_vec()), bytes + 7));
     let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
-    let mut splitter = Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut);
+    let mut splitter =
+        Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut, &Spares::default());
     splitter.kernels = kernels;
     std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
 }
@@ -85,7 +86,10 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
 
 /// Parses `cells` as rows of `width` into a tensor, with `None` for a cell's row if it has a fault.
 fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec<Option<Vec<T>>> {
-    let text: String = cells.chunks_exact(width).map(|row| format!("x,{}\n", row.join(","))).collect();
+    // A row with every cell quoted has a path of its own.
+    let first = |row: &[String]| if row[0].contains('"') { "\"x\"" } else { "x" };
+    let text: String =
+        cells.chunks_exact(width).map(|row| format!("{},{}\r\n", first(row), row.join(","))).collect();
     let layout = Layout {
         file: "test".into(),
         dialect: Dialect::new(Delimiter::Byte(b',')),
@@ -141,13 +145,16 @@ fn near_halfway() -> impl Strategy<Value = String> {
     })
 }
 
-/// Cells of one kind, since a kernel is kept for as long as it fits, with a few of any kind.
+/// Cells of one kind, since a kernel is kept for as long as it fits, with a few of any kind or none.
 fn number_cells() -> impl Strategy<Value = Vec<String>> {
     let pattern = |pattern: &str| proptest::string::string_regex(pattern).unwrap().boxed();
     let kinds = vec![
         pattern("[0-9]{1,3}"),
         pattern("[0-9]{0,5}"),
+        pattern("[0-9]{0,7}"),
         pattern("[0-9]{1,8}"),
+        pattern("\"[0-9]{0,7}\""),
+        pattern("\"[0-9]{1,2}\""),
         pattern("-?[0-9]{1,4}\\.[0-9]{0,3}"),
         pattern("-?[0-9]{0,8}\\.?[0-9]{1,8}"),
         pattern("-?[0-9]{1,3}\\.[0-9]{10,22}"),
@@ -159,8 +166,9 @@ fn number_cells() -> impl Strategy<Value = Vec<String>> {
         near_halfway().boxed(),
     ];
     let any = proptest::strategy::Union::new(kinds.clone()).boxed();
-    prop::sample::select(kinds)
-        .prop_flat_map(move |kind| prop::collection::vec(prop_oneof![40 => kind, 1 => any.clone()], 0..300))
+    (prop::sample::select(kinds), prop_oneof![Just(40), Just(400)]).prop_flat_map(move |(kind, odds)| {
+        prop::collection::vec(prop_oneof![odds => kind, 1 => any.clone()], 0..600)
+    })
 }
 
 proptest! {
@@ -184,6 +192,15 @@ proptest! {
     fn floats_match_str_parse_bit_for_bit(cells in number_cells(), width in prop_oneof![Just(1), 1..20usize, 128..140usize]) {
         check_floats::<f32>(&cells, width);
         check_floats::<f64>(&cells, width);
+    }
+
+    #[test]
+    fn only_a_cell_in_quotes_loses_its_first_and_last_byte(
+        cells in prop::collection::vec(prop_oneof![30 => "\"[0-9]{0,5}\"", 1 => "[0-9]{0,4}|1[0-9]\"| \"12\"|\"12\" |\"1\"23|\"1\"2\"|\"1\"\"2\""], 0..200),
+        width in 1..20usize,
+    ) {
+        let [slow, fast] = all_kernels().map(|kernels| parse_as::<f32>(&cells, width, kernels));
+        prop_assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
     }
 
     #[test]
@@ -227,7 +244,7 @@ proptest! {
 #[test]
 fn vector_kernels_take_ordinary_numbers_themselves() {
     fn declined<T: Parse>(cell: &str) -> usize {
-        let text = format!("{}\n", [cell; 64].join(","));
+        let text = format!("{}\r\n", [cell; 64].join(","));
         let chunk = chunks(text.as_bytes(), usize::MAX / 2, Kernels::best()).unwrap().remove(0);
         let mut index = Index::new(&chunk, Delimiter::Byte(b','), Kernels::best());
         index.step();
@@ -240,5 +257,6 @@ fn vector_kernels_take_ordinary_numbers_themselves() {
         assert_eq!(declined::<f32>(cell), expected, "{cell}");
     }
     assert_eq!(declined::<f64>("-12345.678901"), expected);
+    assert_eq!(declined::<f64>("\"-12345.678901\""), expected);
     assert_eq!(declined::<i64>("-123456789012"), expected);
 }

@@ -139,6 +139,7 @@ impl ColumnarTable {
                 let packed = pack(&inputs, batch.num_rows(), packing, &run.pool)?;
                 Ok(packed.into_column(&TensorType::flat(packing.dtype, columns.len())))
             }
+            Wanted::Hashed(..) => unreachable!("`can_hash` is false"),
         };
         wanted.iter().map(assemble).collect()
     }

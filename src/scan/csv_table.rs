@@ -10,8 +10,8 @@ use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::{Origin, Piece, Seams, Table, TextForm, each_segment, match_columns};
 use crate::csv::{
-    Basis, Caveat, Chunk, ColumnType, Decoder, Kernels, Kind, Layout, Options, Profile, Wanted,
-    profile_chunk, sniff,
+    Basis, Caveat, Chunk, ColumnType, Decoder, Kernels, Kind, Layout, Options, Profile, Sampled, Spares,
+    Wanted, profile_chunk, sniff,
 };
 use crate::error::{Error, Result};
 use crate::names::{find_name, suggestion};
@@ -41,6 +41,7 @@ struct Shared {
     /// Types that another process has decided on, and that only it can widen.
     fixed: Option<Vec<ColumnType>>,
     known: Mutex<Knowledge>,
+    spares: Spares,
 }
 
 struct Knowledge {
@@ -62,6 +63,7 @@ impl CsvTable {
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         files.iter().take(FILES_SAMPLED).for_each(InputFile::expect);
+        let spares = Spares::default();
         let mut sampled: Vec<Option<Matched>> = Vec::new();
         let mut found: Option<(Arc<Layout>, Vec<Profile>)> = None;
         for file in files.iter() {
@@ -69,7 +71,7 @@ impl CsvTable {
                 break;
             }
             let first = found.as_ref().map(|(first, _)| &**first);
-            let Some((matched, sample)) = look_at(file, &options, first)? else {
+            let Some((matched, sample)) = look_at(file, &options, first, &spares)? else {
                 sampled.push(None);
                 continue;
             };
@@ -90,6 +92,7 @@ impl CsvTable {
             first,
             sampled,
             fixed,
+            spares,
         };
         Ok(Self::as_now_known(&Arc::new(shared)))
     }
@@ -132,6 +135,7 @@ impl CsvTable {
             Wanted::Tensor(columns, packing) => {
                 Wanted::Tensor(columns.iter().map(at).collect(), packing.clone())
             }
+            Wanted::Hashed(columns, buckets) => Wanted::Hashed(columns.iter().map(at).collect(), *buckets),
         });
         Decoder::new(matched.layout.clone(), types, wanted.collect())
     }
@@ -142,9 +146,8 @@ impl Shared {
     fn matched(&self, file: usize) -> Result<Option<Matched>> {
         match self.sampled.get(file) {
             Some(matched) => Ok(matched.clone()),
-            None => {
-                Ok(look_at(&self.files[file], &self.options, Some(&self.first))?.map(|(matched, _)| matched))
-            }
+            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), &self.spares)?
+                .map(|(matched, _)| matched)),
         }
     }
 
@@ -175,8 +178,12 @@ impl Shared {
                 return Ok(Box::new(std::iter::empty()));
             };
             matched.layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
-            let mut splitter =
-                shared.form(&matched.layout).splitter(&shared.files[at], segment, run.row_multiple)?;
+            let mut splitter = shared.form(&matched.layout).splitter(
+                &shared.files[at],
+                segment,
+                run.row_multiple,
+                &shared.spares,
+            )?;
             splitter.rows_before = *rows_before.lock();
             let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
             Ok(Box::new(std::iter::from_fn(move || {
@@ -221,11 +228,12 @@ fn look_at(
     file: &InputFile,
     options: &Options,
     first: Option<&Layout>,
+    spares: &Spares,
 ) -> Result<Option<(Matched, Vec<Profile>)>> {
     let mut options = options.clone();
     options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
-    let Some((layout, profiles)) =
-        sniff(&|| file.open_text(options.encoding, Segment::EVERYTHING), &file.name, &options)?
+    let open = || file.open_text(options.encoding, Segment::EVERYTHING);
+    let Some((layout, profiles)) = sniff(&Sampled { name: &file.name, open: &open, spares }, &options)?
     else {
         return Ok(None);
     };
@@ -287,6 +295,11 @@ impl Table for CsvTable {
             ColumnType { kind: Kind::Integer, basis } => basis != Basis::Declared,
             ColumnType { kind, .. } => matches!(kind, Kind::Float | Kind::Boolean | Kind::Text),
         }
+    }
+
+    fn can_hash(&self, column: usize) -> bool {
+        // Numbers are hashed by their value, and not as they are written.
+        self.types[column].kind == Kind::Text
     }
 
     fn seams(&self, file: usize) -> Result<Seams> {

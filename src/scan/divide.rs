@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
 use super::{Origin, Seams, Table, TextForm};
-use crate::csv::{Crossing, Cut, Splitter};
+use crate::csv::{Crossing, Cut, Spares, Splitter};
 use crate::error::{Error, Result};
 use crate::run::Segment;
 
@@ -137,14 +137,16 @@ pub(crate) fn cross(table: &dyn Table, stretch: &Stretch) -> Result<Crossed> {
     else {
         return Ok(None);
     };
+    let spares = Spares::default();
     if start == 0 {
-        let crossing =
-            form.splitter(file, &Segment { range: 0..end, ..Segment::whole(stretch.file) }, 1)?.cross()?;
+        let segment = Segment { range: 0..end, ..Segment::whole(stretch.file) };
+        let crossing = form.splitter(file, &segment, 1, &spares)?.cross()?;
         return Ok((crossing.lines > form.lines_before_data).then_some((start, crossing)));
     }
     let opening: &[u8] = if stretch.starts_in_quotes { b"\"" } else { b"" };
     let text = Box::new(opening.chain(file.open_range(start..end)?));
-    let mut crossing = Splitter::new(text, &file.name, &form.dialect, Cut::at_multiples_of(1)).cross()?;
+    let mut crossing =
+        Splitter::new(text, &file.name, &form.dialect, Cut::at_multiples_of(1), &spares).cross()?;
     // In an empty stretch, the opening quote alone would count as a line.
     crossing.lines *= u64::from(start < end);
     Ok(Some((start, crossing)))

@@ -60,6 +60,11 @@ pub(crate) trait Table: Send + Sync {
     fn can_pack(&self, column: usize) -> bool;
     fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece>;
 
+    /// Whether the scan can apply `hash_bucket` to this column itself.
+    fn can_hash(&self, _column: usize) -> bool {
+        false
+    }
+
     /// Where one of its files can be cut.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     fn seams(&self, _file: usize) -> Result<Seams> {

@@ -49,6 +49,10 @@ impl Table for Padded {
         self.is_real(column) && self.inner.can_pack(column)
     }
 
+    fn can_hash(&self, column: usize) -> bool {
+        self.is_real(column) && self.inner.can_hash(column)
+    }
+
     fn caveat(&self, column: usize) -> Option<Caveat> {
         self.is_real(column).then(|| self.inner.caveat(column))?
     }

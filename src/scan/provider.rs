@@ -28,7 +28,7 @@ use super::{Piece, Place, Table};
 use crate::csv::{Reason, Wanted};
 use crate::error::shorten;
 use crate::run::{Run, Topic, in_order};
-use crate::tensor::{Packed, TensorType};
+use crate::tensor::Packed;
 
 #[derive(Clone)]
 pub(crate) enum Output {
@@ -54,10 +54,10 @@ impl ScanTable {
     pub fn new(name: String, table: Arc<dyn Table>, outputs: Vec<(String, Output)>) -> Self {
         let field = |(name, output): &(String, Output)| {
             let data_type = match output {
-                Output::Cells(Wanted::Column(column)) => table.data_type(*column),
-                Output::Cells(Wanted::Tensor(columns, packing)) => {
-                    DataType::Struct(Packed::fields(&TensorType::flat(packing.dtype, columns.len())))
-                }
+                Output::Cells(wanted) => match wanted.packed_type() {
+                    Some(tensor) => DataType::Struct(Packed::fields(&tensor)),
+                    None => table.data_type(wanted.columns()[0]),
+                },
                 Output::Bundle(columns) => {
                     let field = |at: &usize| Field::new(&table.names()[*at], table.data_type(*at), true);
                     DataType::Struct(columns.iter().map(field).collect())
@@ -181,15 +181,12 @@ impl DataSource for ScanTable {
         let (names, files) = (self.table.names(), self.table.origin());
         let (mut columns, mut fused) = (Vec::new(), Vec::new());
         for wanted in &self.wanted() {
-            match wanted {
-                Wanted::Column(column) => columns.push(names[*column].as_str()),
-                Wanted::Tensor(cells, packing) => {
-                    let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
-                    fused.push(format!(
-                        "tensor({first} .. {last}) {}",
-                        TensorType::flat(packing.dtype, cells.len())
-                    ));
-                }
+            let cells = wanted.columns();
+            let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
+            let function = if let Wanted::Hashed(..) = wanted { "hash_bucket" } else { "tensor" };
+            match wanted.packed_type() {
+                Some(tensor) => fused.push(format!("{function}({first} .. {last}) {tensor}")),
+                None => columns.push(first.as_str()),
             }
         }
         let more = if files.count() > 1 { format!(" and {} more", files.count() - 1) } else { String::new() };

@@ -3,7 +3,7 @@
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use crate::csv::{Cut, Dialect, Splitter};
+use crate::csv::{Cut, Dialect, Spares, Splitter};
 use crate::error::Result;
 use crate::run::Segment;
 
@@ -20,9 +20,11 @@ impl TextForm {
         file: &InputFile,
         segment: &Segment,
         row_multiple: usize,
+        spares: &Spares,
     ) -> Result<Splitter> {
         let text = file.open_text(self.encoding, segment.range.clone())?;
-        let mut splitter = Splitter::new(text, &file.name, &self.dialect, Cut::at_multiples_of(row_multiple));
+        let mut splitter =
+            Splitter::new(text, &file.name, &self.dialect, Cut::at_multiples_of(row_multiple), spares);
         splitter.line = segment.first_line;
         if segment.range.start == 0 {
             splitter.skip_lines(self.lines_before_data)?;

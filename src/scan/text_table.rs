@@ -8,7 +8,7 @@ use encoding_rs::Encoding;
 
 use super::files::InputFile;
 use super::{Inspection, Origin, Piece, Seams, Table, TextForm, each_segment};
-use crate::csv::{Chunk, Delimiter, Dialect, Wanted};
+use crate::csv::{Chunk, Delimiter, Dialect, Spares, Wanted};
 use crate::error::{Error, Location, Result, excerpt};
 use crate::run::{Job, Jobs, Run, Segment};
 
@@ -72,10 +72,10 @@ impl Table for TextTable {
     }
 
     fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, _: &Run) -> Jobs<Piece> {
-        let copies = wanted.len();
+        let (copies, spares) = (wanted.len(), Spares::default());
         each_segment(self.files.clone(), segments, move |segment| {
             let (table, at) = (self.clone(), segment.file);
-            let mut splitter = self.form().splitter(&self.files[at], segment, 1)?;
+            let mut splitter = self.form().splitter(&self.files[at], segment, 1, &spares)?;
             Ok(Box::new(std::iter::from_fn(move || {
                 let (chunk, table) = (splitter.next_chunk().transpose()?, table.clone());
                 Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))

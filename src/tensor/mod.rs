@@ -1,5 +1,6 @@
 //! Tensors as Arrow arrays: their types, and how a value becomes an element.
 
+mod buckets;
 mod element;
 mod layout;
 mod lists;
@@ -7,6 +8,7 @@ mod notes;
 mod number;
 mod pack;
 
+pub(crate) use buckets::Buckets;
 pub use element::Dtype;
 pub(crate) use element::{Element, Entry, Fill, round_to_half, with_element};
 pub(crate) use layout::{TensorType, bytes_a_row, elements_of, primitive, row_bytes};

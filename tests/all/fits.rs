@@ -144,10 +144,11 @@ fn the_command_line_saves_and_uses_a_fit() {
 
 #[test]
 fn text_stays_text_in_a_file_where_it_looks_like_numbers() {
-    let sql = "SELECT vocab(z), hash_bucket(z, 1000) FROM t";
     let folder = Folder::with("z\n01\n1A\nB\n");
-    let query = folder.sql(sql).unwrap();
-    assert_eq!(with_fit("z\n01\n", sql, &query.fit()).unwrap(), rows(&query.collect().unwrap())[..1]);
+    for sql in ["SELECT vocab(z), hash_bucket(z, 1000) FROM t", "SELECT hash_bucket(z .. z, 1000) FROM t"] {
+        let query = folder.sql(sql).unwrap();
+        assert_eq!(with_fit("z\n01\n", sql, &query.fit()).unwrap(), rows(&query.collect().unwrap())[..1]);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod dialects;
 mod export;
 mod faults;
 mod fits;
+mod hashing;
 mod limits;
 mod loader;
 mod ranks;

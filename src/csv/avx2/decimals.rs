@@ -27,6 +27,7 @@ struct Eight<'a> {
     text: &'a [u8],
     before: &'a [u32; 8],
     after: &'a [u32; 8],
+    quoted: bool,
 }
 
 /// Cells split into eights, with their bounds checked once.
@@ -34,15 +35,42 @@ struct Eights<'a> {
     text: &'a [u8],
     before: &'a [[u32; 8]],
     after: &'a [[u32; 8]],
+    quoted: bool,
 }
 
 impl<'a> Eights<'a> {
     #[target_feature(enable = "avx2")]
-    fn new(Cells { text, before, after }: Cells<'a>) -> Self {
-        let furthest = after.iter().fold(0, |most, end| end.wrapping_sub(REACH).max(most));
-        assert!(furthest as usize + REACH as usize <= text.len());
+    fn new(Cells { text, before, after, quoted }: Cells<'a>) -> Self {
+        let furthest = after.iter().fold(0, |most, end| end.wrapping_sub(REACH + 1).max(most));
+        assert!(furthest as usize + (REACH as usize) < text.len());
         let (before, after) = (before.as_chunks().0, after.as_chunks().0);
-        Self { text, before, after }
+        Self { text, before, after, quoted }
+    }
+
+    #[inline]
+    fn eight(&self, before: &'a [u32; 8], after: &'a [u32; 8]) -> Eight<'a> {
+        Eight { text: self.text, before, after, quoted: self.quoted }
+    }
+
+    /// Runs `kernel` from group `start` until it declines a cell, and returns the group that it stopped
+    /// at. For a cheap kernel this plainer loop is worth having before `run`.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn run_while_clean(
+        &self,
+        mut start: usize,
+        out: &mut [f32],
+        kernel: impl Fn(Eight) -> ([f32; 8], __m256i),
+    ) -> usize {
+        let all = self.before[start..].iter().zip(&self.after[start..]);
+        for ((before, after), out) in all.zip(&mut out.as_chunks_mut().0[start..]) {
+            let (values, good) = kernel(self.eight(before, after));
+            if lanes(good) != 0xff {
+                break;
+            }
+            (*out, start) = (values, start + 1);
+        }
+        start
     }
 
     /// Runs `kernel` from group `start`, until a cell that it declines is one that `outgrown` says
@@ -51,22 +79,12 @@ impl<'a> Eights<'a> {
     #[target_feature(enable = "avx2")]
     fn run<T>(
         &self,
-        mut start: usize,
+        start: usize,
         out: &mut [T],
         declined: &mut Vec<u32>,
         kernel: impl Fn(Eight) -> ([T; 8], __m256i),
         outgrown: impl Fn(&[u8]) -> bool,
     ) -> usize {
-        let lanes = |mask| _mm256_movemask_ps(_mm256_castsi256_ps(mask)) as u8;
-        // Most runs have nothing to decline, and end in this plainer loop.
-        let all = self.before[start..].iter().zip(&self.after[start..]);
-        for ((before, after), out) in all.zip(&mut out.as_chunks_mut().0[start..]) {
-            let (values, good) = kernel(Eight { text: self.text, before, after });
-            if lanes(good) != 0xff {
-                break;
-            }
-            (*out, start) = (values, start + 1);
-        }
         let groups = self.before[start..].chunks(8).zip(self.after[start..].chunks(8));
         let outs = out.as_chunks_mut().0[start..].chunks_mut(8);
 
@@ -74,14 +92,14 @@ impl<'a> Eights<'a> {
             // Empty cells come at random, so they are listed for 64 cells at once and cause no branch.
             let (mut bad, mut stopped) = (0, None);
             for (at, ((before, after), out)) in befores.iter().zip(afters).zip(outs).enumerate() {
-                let cells = Eight { text: self.text, before, after };
+                let cells = self.eight(before, after);
                 let (values, good) = kernel(cells);
                 *out = values;
                 let odd = !lanes(_mm256_or_si256(
                     good,
                     _mm256_cmpeq_epi32(cells.lengths(), _mm256_setzero_si256()),
                 ));
-                let cell = |lane: usize| &self.text[before[lane] as usize + 1..after[lane] as usize];
+                let cell = |lane: usize| cells.cell(lane);
                 let needs_more = |cell: &[u8]| cell.last().is_some_and(u8::is_ascii_digit) && outgrown(cell);
                 if odd != 0 && set_bits(odd.into()).map(cell).any(needs_more) {
                     stopped = Some(first + at);
@@ -98,16 +116,28 @@ impl<'a> Eights<'a> {
     }
 }
 
-impl Eight<'_> {
+impl<'a> Eight<'a> {
+    fn cell(self, lane: usize) -> &'a [u8] {
+        let quote = usize::from(self.quoted);
+        &self.text[self.before[lane] as usize + 1 + quote..self.after[lane] as usize - quote]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn exact_lengths(self) -> __m256i {
+        // SAFETY: any eight u32s are a valid vector.
+        let before = unsafe { transmute::<[u32; 8], __m256i>(*self.before) };
+        _mm256_sub_epi32(
+            _mm256_sub_epi32(self.ends(), before),
+            _mm256_set1_epi32(1 + 2 * i32::from(self.quoted)),
+        )
+    }
+
     /// Capped, so that a length in bits fits 16 bits.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn lengths(self) -> __m256i {
-        // SAFETY: any eight u32s are a valid vector.
-        let [before, after] =
-            unsafe { transmute::<[[u32; 8]; 2], [__m256i; 2]>([*self.before, *self.after]) };
-        let lengths = _mm256_sub_epi32(_mm256_sub_epi32(after, before), _mm256_set1_epi32(1));
-        _mm256_min_epu32(lengths, _mm256_set1_epi32(64))
+        _mm256_min_epu32(self.exact_lengths(), _mm256_set1_epi32(64))
     }
 
     #[inline]
@@ -123,7 +153,9 @@ impl Eight<'_> {
         const { assert!(16 * (PAIR + 1) <= REACH as usize) };
         // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it.
         unsafe {
-            let at = |cell: usize| self.text.as_ptr().add(self.after[cell] as usize - 16 * (PAIR + 1));
+            let text = self.text.as_ptr().wrapping_sub(16 * (PAIR + 1) + usize::from(self.quoted));
+            // Volatile, or the compiler takes each offset out of a vector, which is slower.
+            let at = |cell: usize| text.wrapping_add(std::ptr::read_volatile(&self.after[cell]) as usize);
             _mm256_loadu2_m128i(at(cell + 4).cast(), at(cell).cast())
         }
     }
@@ -135,6 +167,13 @@ impl Eight<'_> {
         let (even, odd) = (self.pair::<PAIR>(first), self.pair::<PAIR>(first + 1));
         [_mm256_unpackhi_epi64(even, odd), _mm256_unpacklo_epi64(even, odd)]
     }
+}
+
+/// A bit for each 32-bit lane.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn lanes(mask: __m256i) -> u8 {
+    _mm256_movemask_ps(_mm256_castsi256_ps(mask)) as u8
 }
 
 /// Spreads eight 32-bit lanes over two vectors of four 64-bit lanes.
@@ -347,6 +386,40 @@ fn tiny_f32(cells: Eight) -> ([f32; 8], __m256i) {
     (floats(_mm256_cvtepi32_ps(fours(digits))), valid)
 }
 
+/// Takes cells of up to seven digits, which are always exact, from group `start` for as long as there
+/// are no others. One test serves many groups. Returns the group that it stopped at.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn only_whole_f32(eights: &Eights, mut start: usize, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+    const GROUPS: usize = 16;
+    let zero = _mm256_setzero_si256();
+    let groups = eights.before[start..].chunks(GROUPS).zip(eights.after[start..].chunks(GROUPS));
+    for ((befores, afters), outs) in groups.zip(out.as_chunks_mut().0[start..].chunks_mut(GROUPS)) {
+        let (mut highest, mut longest, mut empty) = (zero, zero, [0; GROUPS]);
+        for (((before, after), out), empty) in befores.iter().zip(afters).zip(outs).zip(&mut empty) {
+            let cells = eights.eight(before, after);
+            let lengths = cells.exact_lengths();
+            // The mask tells the compiler that no shift is too long, which saves it a test.
+            let bits = spread(_mm256_and_si256(_mm256_slli_epi32::<3>(lengths), _mm256_set1_epi32(56)));
+            let one = digits(cells.words::<0>(0)[0], bits[0]);
+            let other = digits(cells.words::<0>(2)[0], bits[1]);
+            *out = floats(_mm256_cvtepi32_ps(combine(one, other)));
+            *empty = lanes(_mm256_cmpeq_epi32(lengths, zero));
+            highest = _mm256_max_epu8(highest, _mm256_max_epu8(one, other));
+            longest = _mm256_or_si256(longest, lengths);
+        }
+        let odd = _mm256_or_si256(non_digits(highest), _mm256_srli_epi32::<3>(longest));
+        if _mm256_testz_si256(odd, odd) == 0 {
+            break;
+        }
+        for (empty, first) in empty.as_chunks().0.iter().zip((8 * start..).step_by(64)) {
+            declined.extend(set_bits(u64::from_le_bytes(*empty)).map(|cell| (first + cell) as u32));
+        }
+        start += afters.len();
+    }
+    start
+}
+
 /// Up to eight digits, with no sign or point.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -356,12 +429,6 @@ fn whole_f32(cells: Eight) -> ([f32; 8], __m256i) {
     let one = digits(cells.words::<0>(0)[0], bits[0]);
     let other = digits(cells.words::<0>(2)[0], bits[1]);
     let values = combine(one, other);
-    // One test settles the usual case. Seven digits are always exact.
-    let odd_length = _mm256_subs_epu16(lengths, _mm256_set1_epi32(7));
-    let odd = _mm256_or_si256(non_digits(_mm256_max_epu8(one, other)), odd_length);
-    if _mm256_testz_si256(odd, odd) == 1 {
-        return (floats(_mm256_cvtepi32_ps(values)), _mm256_cmpgt_epi32(lengths, _mm256_setzero_si256()));
-    }
     let clean = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(EXACT_IN_F32), values);
     let valid = _mm256_and_si256(_mm256_and_si256(clean, exact), between(0, lengths, 9));
@@ -421,8 +488,11 @@ fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f32(cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
     let eights = Eights::new(cells);
-    let at = eights.run(0, out, declined, |cells| tiny_f32(cells), |_| true);
+    let at = eights.run_while_clean(0, out, |cells| tiny_f32(cells));
+    let at = eights.run(at, out, declined, |cells| tiny_f32(cells), |_| true);
+    let at = only_whole_f32(&eights, at, out, declined);
     let at = eights.run(at, out, declined, |cells| whole_f32(cells), |_| true);
+    let at = eights.run_while_clean(at, out, |cells| short_f32(cells, point));
     let at = eights.run(at, out, declined, |cells| short_f32(cells, point), |cell| cell.len() > 8);
     let at = eights.run(at, out, declined, |cells| long_f32::<2>(cells, point), |cell| cell.len() > 16);
     8 * eights.run(at, out, declined, |cells| long_f32::<3>(cells, point), |_| false)

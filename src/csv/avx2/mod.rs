@@ -4,37 +4,27 @@ mod decimals;
 
 use std::arch::x86_64::*;
 
-use super::simd::{Cells, Masks, Pass, Simd};
+use super::simd::{Cells, Masks, Pass, SCRATCH, Simd};
 
 /// Proof that the CPU has AVX2 and the bit instructions that come with it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
 
-/// For each byte value, the positions of its set bits.
-static BIT_POSITIONS: [__m256i; 256] = {
-    let mut table = [[0u32; 8]; 256];
+/// For each byte value, the positions of its set bits, a byte each.
+static BIT_POSITIONS: [u64; 256] = {
+    let mut table = [0; 256];
     let mut byte = 0;
     while byte < 256 {
-        let (mut bits, mut found) = (byte, 0);
+        let (mut bits, mut shift) = (byte, 0);
         while bits != 0 {
-            table[byte][found] = bits.trailing_zeros();
+            table[byte] |= (bits.trailing_zeros() as u64) << shift;
             bits &= bits - 1;
-            found += 1;
+            shift += 8;
         }
         byte += 1;
     }
-    // SAFETY: any eight u32s are a valid vector.
-    unsafe { std::mem::transmute(table) }
+    table
 };
-
-#[inline(always)]
-fn at_most_four_a_byte(bits: u64) -> bool {
-    const EACH: u64 = 0x0101_0101_0101_0101;
-    let twos = bits - ((bits >> 1) & (0x55 * EACH));
-    let fours = (twos & (0x33 * EACH)) + ((twos >> 2) & (0x33 * EACH));
-    // A byte's count is now in its low half, and reaches 8 with 3 more only if it is over 4.
-    (fours + (fours >> 4) + 3 * EACH) & (8 * EACH) == 0
-}
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
@@ -133,38 +123,33 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn positions(self, mut bits: u64, base: u32, out: &mut [u32; 72]) {
-        if bits.count_ones() <= 5 {
-            for slot in &mut out[..5] {
-                *slot = base + bits.trailing_zeros();
-                bits &= bits.wrapping_sub(1);
-            }
-            return;
-        }
-        // A table has no branch to mispredict, however unevenly the separators fall.
-        let mut found = 0;
-        // SAFETY: `self` shows that the CPU has AVX2. Seven bytes have at most 56 set bits, so the
-        // eight values of each store end inside `out`.
-        unsafe {
-            let mut base = _mm256_set1_epi32(base as i32);
-            // Half as wide a store crosses fewer cache lines. Only a run of empty cells needs more.
-            if at_most_four_a_byte(bits) {
-                let mut base = _mm256_castsi256_si128(base);
-                for byte in bits.to_le_bytes() {
-                    let offsets =
-                        _mm_add_epi32(base, _mm256_castsi256_si128(BIT_POSITIONS[usize::from(byte)]));
-                    _mm_storeu_si128(out.as_mut_ptr().add(found).cast(), offsets);
-                    base = _mm_add_epi32(base, _mm_set1_epi32(8));
-                    found += byte.count_ones() as usize;
+    fn positions(self, masks: &[u64], mut base: u32, mut out: &mut [u32]) {
+        const FEW: usize = 5;
+        for mask in masks {
+            let slots: &mut [u32; SCRATCH] = out.first_chunk_mut().expect("the caller has made room");
+            if mask.count_ones() as usize <= FEW {
+                let mut bits = *mask;
+                for slot in &mut slots[..FEW] {
+                    *slot = base + bits.trailing_zeros();
+                    bits &= bits.wrapping_sub(1);
                 }
-                return;
+            } else {
+                // A table has no branch to mispredict, however unevenly the separators fall.
+                let mut next = slots.as_mut_ptr();
+                for at in 0..8 {
+                    // SAFETY: `self` shows that the CPU has AVX2, and a mask has eight bytes. Seven of
+                    // them have at most 56 set bits, so the eight values of each store end inside `slots`.
+                    unsafe {
+                        // Volatile, because a load of the byte is one instruction and a shift is three.
+                        let byte = usize::from(std::ptr::from_ref(mask).cast::<u8>().add(at).read_volatile());
+                        let bits = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BIT_POSITIONS[byte] as i64));
+                        let first = _mm256_set1_epi32((base + 8 * at as u32) as i32);
+                        _mm256_storeu_si256(next.cast(), _mm256_add_epi32(first, bits));
+                        next = next.add(byte.count_ones() as usize);
+                    }
+                }
             }
-            for byte in bits.to_le_bytes() {
-                let offsets = _mm256_add_epi32(base, BIT_POSITIONS[usize::from(byte)]);
-                _mm256_storeu_si256(out.as_mut_ptr().add(found).cast(), offsets);
-                base = _mm256_add_epi32(base, _mm256_set1_epi32(8));
-                found += byte.count_ones() as usize;
-            }
+            (out, base) = (&mut out[mask.count_ones() as usize..], base + 64);
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::error::{Error, Result, shorten};
 use crate::sql::calls::Call;
 use crate::sql::fit::Recipe;
 use crate::sql::functions::{MOST_ELEMENTS, Split};
+use crate::tensor::Buckets;
 
 /// What the fitted calls of one `SELECT` share.
 pub(super) struct FitScope {
@@ -51,12 +52,10 @@ impl Expressions<'_, '_> {
             }
             "vocab" => self.vocab(&written, arguments)?,
             "hash_bucket" | "one_hot" | "ngrams" => {
-                let most = if name == "hash_bucket" { i64::MAX as usize } else { MOST_ELEMENTS };
-                let size = size_argument(name, &mut arguments, most)?;
                 let call = match name {
-                    "hash_bucket" => Call::HashBucket(size as u64),
-                    "one_hot" => Call::OneHot(size),
-                    _ => Call::Ngrams(size),
+                    "hash_bucket" => Call::HashBucket(buckets_argument(&mut arguments)?),
+                    "one_hot" => Call::OneHot(size_argument(name, &mut arguments, MOST_ELEMENTS)?),
+                    _ => Call::Ngrams(size_argument(name, &mut arguments, MOST_ELEMENTS)?),
                 };
                 let input = self.only_argument(name, arguments)?;
                 self.call(call, vec![input])
@@ -297,6 +296,25 @@ impl VisitorMut for SpellOut<'_, '_, '_> {
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         super::expr::flow(self.spell(expr))
     }
+}
+
+/// The input and the buckets, if `expr` is a well-formed `hash_bucket` of one expression.
+pub(super) fn as_hash_bucket(expr: &Expr) -> Option<(Expr, Buckets)> {
+    let mut arguments = match expr {
+        Expr::Function(call) if syntax::function_name(call) == "hash_bucket" => {
+            Arguments::of(&mut call.clone()).ok()?
+        }
+        _ => return None,
+    };
+    let buckets = arguments.finish().and_then(|()| buckets_argument(&mut arguments)).ok()?;
+    match <[FunctionArgExpr; 1]>::try_from(arguments.unnamed) {
+        Ok([FunctionArgExpr::Expr(input)]) => Some((input, buckets)),
+        _ => None,
+    }
+}
+
+fn buckets_argument(arguments: &mut Arguments) -> Result<Buckets> {
+    size_argument("hash_bucket", arguments, i64::MAX as usize).map(|count| Buckets::new(count as u64))
 }
 
 /// Takes the last unnamed argument, which has to be a count.

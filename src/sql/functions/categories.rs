@@ -14,7 +14,7 @@ use super::texts::{Texts, as_lists, items_of};
 use super::{Element, Ids, Kernel, call};
 use crate::error::{Error, Result, excerpt};
 use crate::run::Run;
-use crate::tensor::{Dtype, TensorType, list_item, primitive};
+use crate::tensor::{Buckets, Dtype, TensorType, list_item, primitive};
 
 struct Vocab {
     ids: Arc<Ids>,
@@ -44,55 +44,41 @@ impl Kernel for Vocab {
         })
     }
 
-    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
-        with_ids(args, &self.ids)
+    fn describe(&self, mut args: Vec<Vec<Element>>) -> Vec<Element> {
+        with_ids(args.swap_remove(0), &self.ids)
     }
 }
 
-fn with_ids(mut args: Vec<Vec<Element>>, ids: &Arc<Ids>) -> Vec<Element> {
-    args.swap_remove(0)
-        .into_iter()
-        .map(|element| Element { ids: Some(ids.clone()), whole: true, ..element })
-        .collect()
+fn with_ids(texts: Vec<Element>, ids: &Arc<Ids>) -> Vec<Element> {
+    texts.into_iter().map(|element| Element { ids: Some(ids.clone()), whole: true, ..element }).collect()
 }
 
-struct HashBucket(u64);
+struct HashBucket(Buckets);
 
-/// `%` with no division, which costs more than the hash. The estimated quotient is at most 1 short.
-fn remainder_by(divisor: u64) -> impl Fn(u64) -> u64 {
-    let reciprocal = u128::from(u64::MAX / divisor);
-    move |value| {
-        let rest = value - ((u128::from(value) * reciprocal) >> 64) as u64 * divisor;
-        rest.min(rest.wrapping_sub(divisor))
-    }
-}
-
-pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: u64) -> Result<Expr> {
-    Ok(call(
-        format!("hash_bucket<{buckets}>"),
-        Texts::id_type("hash_bucket", input_type)?,
-        HashBucket(buckets),
-        vec![input],
-    ))
+pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) -> Result<Expr> {
+    let name = format!("hash_bucket<{}>", buckets.count());
+    Ok(call(name, Texts::id_type("hash_bucket", input_type)?, HashBucket(buckets), vec![input]))
 }
 
 impl Kernel for HashBucket {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
-        let remainder = remainder_by(self.0);
         Texts::of(&args[0].to_array(rows)?)?.ids(
             #[inline(always)]
-            |text| Ok(remainder(xxh3_64(text.unwrap_or_default().as_bytes())) as i64),
+            |text| Ok(self.0.id(text.unwrap_or_default().as_bytes())),
         )
     }
 
-    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
-        let ids = Ids {
-            values: Arc::default(),
-            buckets: Some(self.0 as usize),
-            refuses_unseen: AtomicBool::new(false),
-        };
-        with_ids(args, &Arc::new(ids))
+    fn describe(&self, mut args: Vec<Vec<Element>>) -> Vec<Element> {
+        hashed_into(args.swap_remove(0), self.0)
     }
+}
+
+pub(super) fn hashed_into(texts: Vec<Element>, buckets: Buckets) -> Vec<Element> {
+    let buckets = Some(buckets.count() as usize);
+    with_ids(
+        texts,
+        &Arc::new(Ids { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) }),
+    )
 }
 
 struct OneHot(TensorType);
@@ -172,16 +158,5 @@ impl Kernel for Split {
             chosen.or(used.next_back()).map(|(name, _)| name)
         };
         Ok(Arc::new((0..rows).map(name).collect::<StringArray>()))
-    }
-}
-
-#[cfg(test)]
-proptest::proptest! {
-    #[test]
-    fn the_remainder_is_exact(value in 0..=u64::MAX, divisor in 0..=u64::MAX, shift in 0..64u32) {
-        let divisor = u64::max(divisor >> shift, 1);
-        for value in [value, value - value % divisor, divisor - 1, u64::MAX] {
-            assert_eq!(remainder_by(divisor)(value), value % divisor);
-        }
     }
 }

@@ -1,0 +1,53 @@
+//! The builder for `hash_bucket` over text columns. It hashes each cell where it lies.
+
+use arrow::array::{ArrayRef, BinaryArray};
+
+use super::Dialect;
+use super::cell::{has_no_wrapping, unquote};
+use super::columns::{Builder, Misfit, Step};
+use super::numbers::{Numbers, Selection};
+use crate::memory::Block;
+use crate::tensor::{Buckets, Dtype, Packed, TensorType, primitive};
+
+pub(super) struct Hashed<'a> {
+    pub selection: &'a Selection,
+    pub buckets: Buckets,
+    pub ids: Block<i64>,
+}
+
+/// The id of any cell at all, or `None` if it is not UTF-8.
+fn id_of(written: &[u8], dialect: &Dialect, buckets: Buckets) -> Option<i64> {
+    let text = unquote(written);
+    let text = if dialect.is_named_null(&text) { "" } else { str::from_utf8(&text).ok()? };
+    Some(buckets.id(text.as_bytes()))
+}
+
+impl Builder for Hashed<'_> {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+        let (text, width, buckets) = (step.index.text(), self.selection.columns.len(), self.buckets);
+        let mut ids = &mut self.ids[step.rows_before * width..];
+        for (row, bounds) in step.index.rows.iter().map(|row| step.index.bounds(row)).enumerate() {
+            for run in &self.selection.runs {
+                let bounds = &bounds[run.start..=run.end];
+                let own = ids.split_off_mut(..run.len()).expect("there is room for each row");
+                let needs_no_check = step.dialect.nulls.is_none()
+                    && text[bounds[0] as usize + 1..bounds[run.len()] as usize].is_ascii();
+                for ((column, ends), id) in run.clone().zip(bounds.windows(2)).zip(own) {
+                    let written = &text[ends[0] as usize + 1..ends[1] as usize];
+                    *id = match needs_no_check && has_no_wrapping(written) {
+                        true => buckets.id(written),
+                        false => id_of(written, step.dialect, buckets).ok_or(Misfit { row, column })?,
+                    };
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
+        let width = self.selection.columns.len();
+        let elements = primitive(self.ids.freeze(rows * width));
+        Packed { elements, notes: BinaryArray::new_null(rows) }
+            .into_column(&TensorType::flat(Dtype::Int64, width))
+    }
+}

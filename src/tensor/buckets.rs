@@ -1,0 +1,45 @@
+//! The ids of `hash_bucket`. Trained models depend on them, so they never change.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Buckets {
+    count: u64,
+    reciprocal: u64,
+}
+
+impl Buckets {
+    /// `count` is from 1 to `i64::MAX`.
+    pub fn new(count: u64) -> Self {
+        Self { count, reciprocal: u64::MAX / count }
+    }
+
+    pub fn count(self) -> u64 {
+        self.count
+    }
+
+    /// Missing text has the id of the empty text.
+    #[inline(always)]
+    pub fn id(self, text: &[u8]) -> i64 {
+        self.remainder(xxh3_64(text)) as i64
+    }
+
+    /// `%` with no division, which costs more than the hash. The estimated quotient is at most 1 short.
+    #[inline(always)]
+    fn remainder(self, value: u64) -> u64 {
+        let quotient = ((u128::from(value) * u128::from(self.reciprocal)) >> 64) as u64;
+        let rest = value - quotient * self.count;
+        rest.min(rest.wrapping_sub(self.count))
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #[test]
+    fn the_remainder_is_exact(value in 0..=u64::MAX, divisor in 0..=u64::MAX, shift in 0..64u32) {
+        let divisor = u64::max(divisor >> shift, 1);
+        for value in [value, value - value % divisor, divisor - 1, u64::MAX] {
+            assert_eq!(Buckets::new(divisor).remainder(value), value % divisor);
+        }
+    }
+}
