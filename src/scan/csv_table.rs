@@ -41,7 +41,6 @@ struct Shared {
     /// Types that another process has decided on, and that only it can widen.
     fixed: Option<Vec<ColumnType>>,
     known: Mutex<Knowledge>,
-    spares: Spares,
 }
 
 struct Knowledge {
@@ -92,7 +91,6 @@ impl CsvTable {
             first,
             sampled,
             fixed,
-            spares,
         };
         Ok(Self::as_now_known(&Arc::new(shared)))
     }
@@ -143,10 +141,10 @@ impl CsvTable {
 
 impl Shared {
     /// `None` for an empty file.
-    fn matched(&self, file: usize) -> Result<Option<Matched>> {
+    fn matched(&self, file: usize, spares: &Spares) -> Result<Option<Matched>> {
         match self.sampled.get(file) {
             Some(matched) => Ok(matched.clone()),
-            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), &self.spares)?
+            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), spares)?
                 .map(|(matched, _)| matched)),
         }
     }
@@ -170,11 +168,11 @@ impl Shared {
         T: 'static,
         W: Fn(Chunk) -> Result<T> + Send + Sync + 'static,
     {
-        let (shared, run) = (self.clone(), run.clone());
+        let (shared, run, spares) = (self.clone(), run.clone(), Spares::default());
         let rows_before = Arc::new(Mutex::new(0));
         each_segment(self.files.clone(), segments, move |segment| {
             let at = segment.file;
-            let Some(matched) = shared.matched(at)? else {
+            let Some(matched) = shared.matched(at, &spares)? else {
                 return Ok(Box::new(std::iter::empty()));
             };
             matched.layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
@@ -182,7 +180,7 @@ impl Shared {
                 &shared.files[at],
                 segment,
                 run.row_multiple,
-                &shared.spares,
+                &spares,
             )?;
             splitter.rows_before = *rows_before.lock();
             let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
@@ -305,7 +303,7 @@ impl Table for CsvTable {
     fn seams(&self, file: usize) -> Result<Seams> {
         Ok(self
             .shared
-            .matched(file)?
+            .matched(file, &Spares::default())?
             .map_or(Seams::None, |matched| Seams::Text(self.shared.form(&matched.layout))))
     }
 
