@@ -107,7 +107,8 @@ fn decimals_after(mark: u8, cell: &[u8]) -> Option<bool> {
 
 /// Also returns whether the mark may really group thousands.
 pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bool) {
-    const MARKED_CELLS_JUDGED: usize = 4096;
+    /// Past this many cells with a mark, the rest are judged only until one of them settles it.
+    const FEWEST_JUDGED: usize = 4096;
     // Semicolons are what spreadsheets write where the comma is the decimal mark.
     let semicolons = delimiter == Delimiter::Byte(b';');
     let has = |byte| memchr::memchr(byte, sample.text.content()).is_some();
@@ -115,15 +116,21 @@ pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bo
         return (b'.', false);
     }
     let mut index = Index::new(sample, delimiter, Kernels::best());
-    let mut marked = Vec::new();
-    while marked.len() < MARKED_CELLS_JUDGED && index.step() {
+    let (mut commas, mut points, mut judged) = (None, None, 0);
+    'sample: while index.step() {
         let cells = index.rows.iter().flat_map(|row| index.cells(row));
-        marked.extend(cells.filter(|cell| cell.contains(&b',') || cell.contains(&b'.')).map(bare));
+        for cell in cells.filter(|cell| cell.contains(&b',') || cell.contains(&b'.')).map(bare) {
+            commas = commas.max(decimals_after(b',', cell));
+            points = points.max(decimals_after(b'.', cell));
+            judged += 1;
+            if judged >= FEWEST_JUDGED && commas.max(points) == Some(true) {
+                break 'sample;
+            }
+        }
     }
-    let evidence = |mark: u8| marked.iter().filter_map(|cell| decimals_after(mark, cell)).max();
-    match (evidence(b','), evidence(b'.')) {
+    match (commas, points) {
         (Some(true), None | Some(false)) => (b',', false),
         (Some(false), None) if semicolons => (b',', false),
-        (_, points) => (b'.', semicolons && points == Some(false)),
+        _ => (b'.', semicolons && points == Some(false)),
     }
 }

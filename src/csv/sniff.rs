@@ -19,7 +19,7 @@ use crate::names::distinct_names;
 /// Rows that the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
 /// Wide rows are judged on fewer, so that the first batch does not wait for them.
-const LAYOUT_CELLS: usize = 16 << 10;
+const LAYOUT_CELLS: usize = 20 << 10;
 const FEWEST_ROWS: usize = 8;
 
 /// A row of the sample, with its cells as they are written.
@@ -40,11 +40,8 @@ impl SampleRow<'_> {
 /// The first rows that hold anything but separators and comments.
 pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
     let mut index = Index::new(chunk, dialect.delimiter, Kernels::best());
-    let mut rows: Vec<SampleRow> = Vec::new();
-    let has_enough = |rows: &[SampleRow]| {
-        rows.len() >= FEWEST_ROWS && rows.iter().map(|row| row.cells.len()).sum::<usize>() >= LAYOUT_CELLS
-    };
-    while rows.len() < most && !has_enough(&rows) && index.step() {
+    let (mut rows, mut cells) = (Vec::new(), 0);
+    while index.step() {
         let sampled = index.rows.iter().map(|row| SampleRow {
             cells: index.cells(row).collect(),
             text: index.line(row),
@@ -54,7 +51,13 @@ pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) 
         let is_content = |row: &SampleRow| {
             row.cells.len() > MOST_COLUMNS || row.filled() > 0 && Some(row.text[0]) != dialect.comment
         };
-        rows.extend(sampled.filter(is_content).take(most - rows.len()));
+        for row in sampled.filter(is_content) {
+            cells += row.cells.len();
+            rows.push(row);
+            if rows.len() >= most || rows.len() >= FEWEST_ROWS && cells >= LAYOUT_CELLS {
+                return rows;
+            }
+        }
     }
     rows
 }
@@ -104,7 +107,9 @@ pub(crate) fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layou
         return Err(Error::data(message).at(Location::new(file, first.line, None)));
     }
     let announced = match first.text.trim_ascii_start() {
-        [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte] | [b'"', b's', b'e', b'p', b'=', byte, b'"'] => {
+        [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte] | [b'"', b's', b'e', b'p', b'=', byte, b'"']
+            if *byte != b'"' =>
+        {
             skip = first.line;
             Some(Delimiter::Byte(*byte))
         }

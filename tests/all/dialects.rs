@@ -77,6 +77,22 @@ fn an_ambiguous_file_gets_the_option_that_settles_it() {
 }
 
 #[test]
+fn one_late_cell_in_the_first_megabyte_settles_the_decimal_mark() {
+    let file = |delimiter: &str, late: &str| {
+        let ambiguous = format!("1,234{delimiter}2,345\n").repeat(20_000);
+        Folder::with(format!("a{delimiter}b\n{ambiguous}1,234{delimiter}{late}\n"))
+    };
+    assert_has(file(";", "0.500").error("SELECT tensor(a) FROM t"), &["line 2, column a", "decimal => ','"]);
+    assert_eq!(file("\t", "2,5").text("SELECT max(a) AS a, max(b) AS b FROM t"), "a | b\n1.234 | 2.5");
+}
+
+#[test]
+fn a_quote_is_never_the_delimiter() {
+    let folder = Folder::with(format!("sep=\"\n{}", "\"\"\n".repeat(20)));
+    assert_eq!(folder.text("SELECT count(*) AS n FROM t"), "n\n20");
+}
+
+#[test]
 fn a_guess_that_could_be_wrong_is_a_warning() {
     for (content, option) in [
         ("0,1,2\n3,4,5\n", "header => false"),
