@@ -124,7 +124,7 @@ impl Decoder {
         let mut index = Index::new(chunk, dialect.delimiter, self.kernels);
         let (mut lines, mut odd_lines) = (Vec::with_capacity(most_rows), Vec::new());
         while index.step() {
-            self.layout.sift(&mut index, &mut odd_lines).map_err(plain)?;
+            let sifted = self.layout.sift(&mut index, &mut odd_lines);
             self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
             let step = Step { index: &index, dialect, rows_before: lines.len() };
             let misfits = builders.iter_mut().filter_map(|builder| builder.append(&step, &mut numbers).err());
@@ -132,6 +132,8 @@ impl Decoder {
                 let row = &index.rows[row];
                 return Err(self.misfit(bare(index.cell(row, column)), row.line, column));
             }
+            // Only now, so that of two faults the earlier one is named.
+            sifted.map_err(plain)?;
             lines.extend(index.rows.iter().map(|row| row.line));
         }
         odd_lines.sort_by_key(|odd| odd.line);

@@ -42,6 +42,7 @@ pub(crate) struct OddLine {
 
 impl Layout {
     /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
+    /// After an error it leaves those above the row at fault.
     pub(super) fn sift(&self, index: &mut Index, odd_lines: &mut Vec<OddLine>) -> Result<()> {
         let mut kept = 0;
         for at in 0..index.rows.len() {
@@ -60,7 +61,7 @@ impl Layout {
             } else if self.repeats_header(index, &row) {
                 Some(Reason::RepeatedHeader)
             } else {
-                self.check_shape(index, &row)?.map(Reason::Bad)
+                self.check_shape(index, &row).inspect_err(|_| index.rows.truncate(kept))?.map(Reason::Bad)
             };
             match reason {
                 Some(reason) => odd_lines.push(OddLine { line: row.line, reason }),

@@ -178,3 +178,12 @@ fn the_plan_does_not_grow_with_the_number_of_columns() {
     };
     assert_eq!(plan_size(1_000), plan_size(200_000));
 }
+
+#[test]
+fn of_a_bad_cell_and_a_short_row_the_earlier_is_named() {
+    let sql = "SELECT a FROM read_csv(t, header => true, types => {'a': 'BIGINT'})";
+    for (first, second, cause) in [("x,1", "1", "'x' is not"), ("1", "x,1", "expected 2 cells")] {
+        let folder = Folder::with(format!("a,b\n1,1\n{first}\n1,1\n{second}\n1,1\n"));
+        assert_has(folder.error(sql), &["line 3", cause]);
+    }
+}
