@@ -41,11 +41,16 @@ fn ids_follow_their_rows_through_filters_joins_and_files() {
     let folder = Folder::with("id,a,b,c\n1,red,x,p\n2,,y,q\n3,blue,x,\n");
     folder.write("u.csv", "c,id,b,a\nr,4,z,green\n");
     folder.write("keys.tsv", "key\tn\n3\t1\n9\t2\n1\t3\n");
+    folder.write("ragged.txt", "id,a,b,c\n1,red,x,p\n2,short\n3,blue,y,q\n");
+    folder.write("latin.txt", b"id a b c\n1  caf\xe9 x p\n2 \"a b\"  y q \n");
     for from in [
         "t WHERE id > 1",
         "keys LEFT JOIN t ON key = id ORDER BY n",
         "(SELECT * FROM t LIMIT 2)",
         "'./*.csv'",
+        "keys FULL JOIN t ON key = id ORDER BY n, id",
+        "read_csv('./ragged.txt', on_bad_row => 'skip')",
+        "read_csv('./latin.txt', encoding => 'windows-1252', delim => ' ')",
     ] {
         assert_same_ids(&folder, from);
     }
