@@ -26,17 +26,16 @@ impl Builder for Hashed<'_> {
     fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
         let (text, width, buckets) = (step.index.text(), self.selection.columns.len(), self.buckets);
         let mut ids = &mut self.ids[step.rows_before * width..];
-        for (row, bounds) in step.index.rows.iter().map(|row| step.index.bounds(row)).enumerate() {
+        for (at, row) in step.index.rows.iter().enumerate() {
             for run in &self.selection.runs {
-                let bounds = &bounds[run.start..=run.end];
+                let bounds = &step.index.bounds(row)[run.start..=run.end];
                 let own = ids.split_off_mut(..run.len()).expect("there is room for each row");
-                let needs_no_check = step.dialect.nulls.is_none()
-                    && text[bounds[0] as usize + 1..bounds[run.len()] as usize].is_ascii();
+                let needs_no_check = step.dialect.nulls.is_none() && step.index.stretch(row, run).is_ascii();
                 for ((column, ends), id) in run.clone().zip(bounds.windows(2)).zip(own) {
                     let written = &text[ends[0] as usize + 1..ends[1] as usize];
                     *id = match needs_no_check && has_no_wrapping(written) {
                         true => buckets.id(written),
-                        false => id_of(written, step.dialect, buckets).ok_or(Misfit { row, column })?,
+                        false => id_of(written, step.dialect, buckets).ok_or(Misfit { row: at, column })?,
                     };
                 }
             }

@@ -69,8 +69,9 @@ impl Numbers {
             return;
         };
         let (text, padded) = (index.text(), self.skips_a_space || index.cell(row, *column).starts_with(b" "));
-        // The kernels decline a cell with a quote or a space left in it, so a wrong guess only costs time.
+        // This has to be certain, since the kernels then drop each cell's first and last bytes unseen.
         let quoted = index.is_all_quoted() && !padded;
+        // This is a guess from one row. The kernels decline a cell with a quote in it, so a miss only costs time.
         let has_quote = |run: &Range<usize>| memchr::memchr(b'"', index.stretch(row, run)).is_some();
         let some_quoted = !quoted && index.has_quotes && selection.runs.iter().any(has_quote);
         if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {

@@ -21,7 +21,7 @@ static POWERS: [f64; 24] = [
     1e19, 1e20, 1e21, 1e22, 1e23,
 ];
 
-/// Eight cells whose ends are at least `REACH` bytes into `text`, and inside it.
+/// Eight cells whose ends are more than `REACH` bytes into `text`, and inside it.
 #[derive(Clone, Copy)]
 struct Eight<'a> {
     text: &'a [u8],
@@ -151,7 +151,7 @@ impl<'a> Eight<'a> {
     #[target_feature(enable = "avx2")]
     fn pair<const PAIR: usize>(self, cell: usize) -> __m256i {
         const { assert!(16 * (PAIR + 1) <= REACH as usize) };
-        // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it.
+        // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it, and one for a quote.
         unsafe {
             let text = self.text.as_ptr().wrapping_sub(16 * (PAIR + 1) + usize::from(self.quoted));
             // Volatile, or the compiler takes each offset out of a vector, which is slower.
