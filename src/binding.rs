@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 pub use crate::interrupt::{abandonable, interruptible};
 use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer};
 pub use crate::loader::{Numbers, Place};
 use crate::memory::Pool;
 pub use crate::memory::{Allocator, Region};
 use crate::run::Meters;
-use crate::{Query, Session};
+use crate::{Fit, Query, Session};
 
 /// A batch in main memory.
 pub enum HostBatch {
@@ -102,4 +102,20 @@ pub fn files(query: &Query) -> Option<String> {
 pub fn with_files(mut session: Session, files: String) -> Session {
     session.files = Some(files);
     session
+}
+
+/// For tests: a session that cuts chunks, batches, cache blocks and row groups at this many rows.
+pub fn with_max_batch_rows(mut session: Session, rows: usize) -> Session {
+    session.max_batch_rows = rows.max(1);
+    session
+}
+
+/// The error's text, with any advice as it applies in Python.
+pub fn python_message(error: &Error) -> String {
+    error.clone().worded_for_python().to_string()
+}
+
+/// A fit with which another process plans `query` again, on the same data, and fits nothing.
+pub fn fit_for_copies(query: &Query) -> Fit {
+    query.fit_for_copies()
 }

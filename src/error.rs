@@ -1,7 +1,8 @@
 //! The one error type.
 
-use std::fmt;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::sync::{Arc, Once};
+use std::{fmt, panic};
 
 use arrow::error::ArrowError;
 
@@ -63,6 +64,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    /// The same for Python, where the advice names a keyword and not a flag.
+    python_message: Option<String>,
     location: Option<Location>,
     remedy: Option<Remedy>,
     restartable: bool,
@@ -73,6 +76,7 @@ impl Error {
         Self(Box::new(Details {
             kind,
             message: message.to_string(),
+            python_message: None,
             location: None,
             remedy: None,
             restartable: false,
@@ -106,6 +110,18 @@ impl Error {
 
     pub(crate) fn at(mut self, location: Location) -> Self {
         self.0.location = Some(location);
+        self
+    }
+
+    pub(crate) fn in_python(mut self, message: impl fmt::Display) -> Self {
+        self.0.python_message = Some(message.to_string());
+        self
+    }
+
+    pub(crate) fn worded_for_python(mut self) -> Self {
+        if let Some(message) = self.0.python_message.take() {
+            self.0.message = message;
+        }
         self
     }
 
@@ -195,13 +211,36 @@ pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Runs `work`, and reports a panic in it as an error. Decoders of binary formats can panic on a
-/// damaged file, and a panic on a background thread must not look like the end of the data.
+/// Runs `work`, and reports a panic in it as an error. A panic on a background thread must not look
+/// like the end of the data.
 pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+    cause_of_panic(work).unwrap_or_else(|cause| Err(Error::data(format!("internal error: {cause}"))))
+}
+
+fn cause_of_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    panic::catch_unwind(panic::AssertUnwindSafe(work)).map_err(|panic| {
         let cause = (panic.downcast_ref::<String>().map(String::as_str))
             .or_else(|| panic.downcast_ref::<&str>().copied())
             .unwrap_or("unknown cause");
-        Err(Error::data(format!("internal error: {cause}")))
+        cause.to_owned()
     })
+}
+
+/// Runs a decoder that answers damaged input with a panic, and returns that panic's text without
+/// printing it. A panic anywhere else goes to the program's own hook, as before.
+pub(crate) fn catch_expected_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    thread_local!(static IS_EXPECTED: Cell<bool> = const { Cell::new(false) });
+    static INSTALL_HOOK: Once = Once::new();
+    INSTALL_HOOK.call_once(|| {
+        let programs_hook = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_EXPECTED.get() {
+                programs_hook(panic);
+            }
+        }));
+    });
+    let outer = IS_EXPECTED.replace(true);
+    let outcome = cause_of_panic(work);
+    IS_EXPECTED.set(outer);
+    outcome
 }

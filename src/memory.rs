@@ -31,19 +31,22 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
+    /// Sets the bytes to zero, because a slice over uninitialised memory is undefined behaviour.
+    ///
     /// # Safety
     /// `start` must be aligned to 8, and valid for reads and writes of `bytes` bytes by the
     /// holder alone until `owner` is dropped.
     pub unsafe fn new(start: NonNull<u8>, bytes: usize, owner: impl Any + Send + Sync) -> Self {
-        let owner = Box::new(owner);
-        Self { start, bytes, owner }
+        // SAFETY: the caller promises that these bytes can be written.
+        unsafe { start.write_bytes(0, bytes) };
+        Self { start, bytes, owner: Box::new(owner) }
     }
 
     fn on_heap(bytes: usize) -> Self {
         let mut buffer = MutableBuffer::from_len_zeroed(bytes);
         let start = NonNull::from(buffer.as_slice_mut()).cast();
-        // SAFETY: arrow aligns its buffers to at least 32, and moving one does not move its bytes.
-        unsafe { Self::new(start, bytes, buffer) }
+        // Arrow aligns its buffers to at least 32, and moving one does not move its bytes.
+        Self { start, bytes, owner: Box::new(buffer) }
     }
 }
 
@@ -210,6 +213,17 @@ impl<T: ArrowNativeType> DerefMut for Block<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_block_never_shows_what_its_allocator_left_there() {
+        let pool = Pool::reusing(Arc::new(|bytes| {
+            let mut used_before = vec![u64::MAX; bytes.div_ceil(8)];
+            let start = NonNull::from(&mut used_before[..]).cast();
+            // SAFETY: the vector is aligned to 8 and long enough, and only the region has it.
+            Ok(unsafe { Region::new(start, bytes, used_before) })
+        }));
+        assert_eq!(pool.block::<u64>(100).unwrap()[..], [0; 100]);
+    }
 
     #[test]
     fn memory_is_reused_only_after_its_last_slice_is_dropped() {

@@ -56,6 +56,21 @@ pub(crate) fn is_label(name: &str) -> bool {
     name == "label" || name.starts_with("label_")
 }
 
+/// Whether the leak checks take an output column for a target. `labels` is Hugging Face's name for one.
+/// It is an ordinary column in every other way, as it has always been.
+pub(crate) fn is_checked_as_label(name: &str) -> bool {
+    is_label(name) || name.eq_ignore_ascii_case("labels")
+}
+
+/// Whether a column's name says that it only identifies its row: `id`, `user_id`, `PassengerId`, `_line`.
+pub(crate) fn is_named_like_id(name: &str) -> bool {
+    let last_word = name.rsplit(['_', ' ', '.']).next().unwrap_or(name).to_lowercase();
+    matches!(&*last_word, "id" | "idx" | "index" | "key")
+        || name == "_line"
+        || name.ends_with("Id")
+        || name.ends_with("ID")
+}
+
 /// Names an empty cell by its position, and gives a repeated name a suffix that no other has.
 pub(crate) fn distinct_names(written: &[&str]) -> Vec<String> {
     let reserved: HashSet<&str> = written.iter().copied().collect();

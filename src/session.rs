@@ -23,6 +23,8 @@ pub struct Session {
     fit: Option<Fit>,
     /// A `Snapshot` of the files that another process found behind the same paths.
     pub(crate) files: Option<String>,
+    /// Lowered by tests, so that a small input crosses every boundary between batches.
+    pub(crate) max_batch_rows: usize,
     on_warning: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -41,6 +43,7 @@ impl Session {
             memory_limit: None,
             fit: None,
             files: None,
+            max_batch_rows: usize::MAX,
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
         }
     }
@@ -106,7 +109,8 @@ impl Session {
     }
 
     fn plan(&self, sql: &str, fitting: Fitting) -> Result<Query> {
-        let catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
+        let mut catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
+        catalog.max_batch_rows = self.max_batch_rows;
         if let Some(files) = &self.files {
             *catalog.tables.lock() =
                 serde_json::from_str::<Snapshot>(files).map_err(Error::setting)?.restore()?;

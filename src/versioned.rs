@@ -5,13 +5,13 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// `what` names the format in messages.
-pub(crate) fn from_json<T: DeserializeOwned>(json: &str, what: &str, known: u64) -> Result<T> {
+/// Reads any version from 1 to `newest`. `what` names the format in messages.
+pub(crate) fn from_json<T: DeserializeOwned>(json: &str, what: &str, newest: u64) -> Result<T> {
     let unreadable = |cause| Error::setting(format!("this is not a {what}: {cause}"));
     let json: Value = serde_json::from_str(json).map_err(unreadable)?;
-    if let Some(version) = json["version"].as_u64().filter(|version| *version != known) {
+    if let Some(version) = json["version"].as_u64().filter(|version| !(1..=newest).contains(version)) {
         return Err(Error::setting(format!(
-            "the {what} has format version {version}, and this colfeed reads {known}. Upgrade it"
+            "the {what} has format version {version}, and this colfeed reads up to {newest}. Upgrade it"
         )));
     }
     serde_json::from_value(json).map_err(unreadable)

@@ -13,6 +13,7 @@ from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._source import FitSource, Path, Source, Tables
 from ._workers import Board, Place, in_any_worker, worker_info
+from ._wrappers import refuse_second_sharding, second_batching_warning
 
 if TYPE_CHECKING:
     import torch
@@ -120,6 +121,9 @@ class Loader:
         self._build()
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_second_sharding(self._share()[1])
+        if warning := second_batching_warning():
+            self._source.warn_once(warning)
         # A worker has to join its pass even if it is never asked for a batch.
         if worker := worker_info():
             place, batch_size = self._board.join(worker, self._place, self.batch_size)
@@ -170,6 +174,8 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Gives the next pass this number, from 0. A restored position in that epoch is kept."""
+        # accelerate calls this on every rank, before it starts any workers.
+        refuse_second_sharding(self._share()[1])
         self._catch_up()
         self._build().loader.set_epoch(epoch)
         self._publish()

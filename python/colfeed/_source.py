@@ -10,6 +10,8 @@ from . import _native
 from ._errors import DataError, SettingError, warn
 
 Path: TypeAlias = str | os.PathLike[str]
+# Tests set this, so that a small input crosses every boundary between chunks, batches and row groups.
+MAX_BATCH_ROWS: int | None = None
 
 
 class ArrowStream(Protocol):
@@ -44,11 +46,10 @@ class Source:
 
     def plan(self, files: str | None = None) -> _native.Query:
         """`files` are those that a parent process found behind the same paths."""
-        query = _native.Query(
-            self.sql, self.tables, self.fit, self.settings | {"files": files}, self.warn_once
-        )
+        settings = self.settings | {"files": files, "max_batch_rows": MAX_BATCH_ROWS}
+        query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once)
         # Copies in other processes then fit nothing.
-        self.fit = self.fit or query.fit()
+        self.fit = self.fit or query.fit_for_copies()
         return query
 
     def warn_once(self, message: str) -> None:

@@ -110,6 +110,7 @@ impl Query {
         let session = (tables.into_iter().fold(Session::new(), bind))
             .given(fit.map(|fit| fit.get().0.clone()), Session::fit)
             .given(settings.get("files")?, binding::with_files)
+            .given(settings.get("max_batch_rows")?, binding::with_max_batch_rows)
             .given(settings.get("threads")?, Session::threads)
             .given(settings.get("memory_limit")?, Session::memory_limit);
         let (caller, session) = Caller::new(session, warn);
@@ -123,6 +124,10 @@ impl Query {
 
     fn fit(&self, py: Python) -> PyResult<Fit> {
         self.caller.call(py, &self.planned, |planned| Ok(Fit(planned.query.fit())))
+    }
+
+    fn fit_for_copies(&self, py: Python) -> PyResult<Fit> {
+        self.caller.call(py, &self.planned, |planned| Ok(Fit(binding::fit_for_copies(&planned.query))))
     }
 
     fn files(&self, py: Python) -> PyResult<Option<String>> {

@@ -21,7 +21,7 @@ pub fn exception(py: Python, error: &colfeed::Error) -> PyErr {
     };
     let place = error.location().map(|place| (&place.file, place.line, &place.column));
     let build = || -> PyResult<PyErr> {
-        let exception = errors(py)?.call_method1(class, (error.to_string(),))?;
+        let exception = errors(py)?.call_method1(class, (binding::python_message(error),))?;
         if let Some((file, line, column)) = place {
             exception.setattr("file", file)?;
             exception.setattr("line", line)?;

@@ -53,7 +53,18 @@ impl Pair {
 /// One input column. Each of its elements has a pair with the row's number, then with each target.
 struct Input {
     at: usize,
+    /// Such a column may not be meant for the model, so nothing but a leak is reported of it.
+    is_passed_on: bool,
     pairs: Vec<Vec<Pair>>,
+}
+
+impl Input {
+    /// An id that is only passed along is no feature, whatever it has in common with the label.
+    fn is_passed_on_row_number(&self) -> bool {
+        let is_row_number =
+            |pairs: &Vec<Pair>| pairs[0].is_linear() && pairs[1..].iter().all(|label| label.differs);
+        self.is_passed_on && self.pairs.first().is_some_and(is_row_number)
+    }
 }
 
 pub(super) struct Features {
@@ -66,11 +77,17 @@ pub(super) struct Features {
 
 impl Features {
     pub fn new(plan: &Plan) -> Self {
-        let inputs = plan.inputs().into_iter().map(|at| Input { at, pairs: Vec::new() }).collect();
+        let input = |is_passed_on| move |at| Input { at, is_passed_on, pairs: Vec::new() };
+        let passed_on = plan.passed_on().into_iter().map(input(true));
+        let inputs = plan.inputs().into_iter().map(input(false)).chain(passed_on).collect();
         Self { inputs, labels: plan.labels(), targets: Vec::new(), rows: 0 }
     }
 
-    /// Returns the batch's inputs.
+    pub fn passed_on_row_numbers(&self) -> Vec<usize> {
+        self.inputs.iter().filter(|input| input.is_passed_on_row_number()).map(|input| input.at).collect()
+    }
+
+    /// Returns the batch's inputs, without those that are only passed on.
     pub fn add(&mut self, batch: &RecordBatch) -> Result<Vec<Numbers>> {
         let mut labels = Vec::new();
         for at in &self.labels {
@@ -99,7 +116,7 @@ impl Features {
                     pairs.iter_mut().zip(&others).for_each(|(pair, other)| pair.add(*value, *other));
                 }
             }
-            inputs.push(numbers);
+            inputs.extend((!input.is_passed_on).then_some(numbers));
         }
         self.rows += batch.num_rows() as u64;
         Ok(inputs)
@@ -110,7 +127,7 @@ impl Features {
         let forecast: Vec<HashSet<String>> =
             self.targets.iter().map(|at| plan.forecast_columns(*at)).collect();
         let mut findings = Vec::new();
-        for input in &self.inputs {
+        for input in self.inputs.iter().filter(|input| !input.is_passed_on_row_number()) {
             let (mut constant, mut mostly_missing) = (Vec::new(), Vec::new());
             let mut reported = HashSet::new();
             for (element, pairs) in
@@ -127,6 +144,8 @@ impl Features {
                         ("copies_label", "copies")
                     };
                     Some((Severity::Leak, kind, format!("{verb} {}", name(self.targets[target]))))
+                } else if input.is_passed_on {
+                    continue;
                 } else if pairs[0].is_linear() || column == "_line" {
                     Some((
                         Severity::Warning,

@@ -61,18 +61,33 @@ impl Query {
     /// Reads the result once, and returns what is wrong with it as training data, worst first.
     pub fn check(&self) -> Result<Vec<Finding>> {
         self.with_plain_plan(async |plan, run| {
-            let mut findings = from_plan(plan);
-            let mut from_rows = from_rows(plan, run).await?;
+            let (mut from_rows, row_numbers) = from_rows(plan, run).await?;
+            let mut inputs = plan.inputs();
+            inputs.extend(plan.passed_on().into_iter().filter(|at| !row_numbers.contains(at)));
+            let mut findings = from_plan(plan, &inputs);
             let is_known = |finding: &Finding| findings.iter().any(|known| known.columns == finding.columns);
             from_rows.retain(|finding| finding.severity != Severity::Leak || !is_known(finding));
             findings.extend(from_rows);
+            findings.extend(plan.labels().is_empty().then(no_label));
             findings.sort_by_key(|finding| finding.severity);
             Ok(findings)
         })
     }
 }
 
-fn from_plan(plan: &Plan) -> Vec<Finding> {
+fn no_label() -> Finding {
+    Finding {
+        severity: Severity::Note,
+        kind: "no_label",
+        columns: Vec::new(),
+        problem:
+            "there is no column named label, label_* or labels, so there was no label to check for leaks"
+                .to_owned(),
+        fix: String::new(),
+    }
+}
+
+fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
     let finding = |leak: crate::sql::Leak| {
         let (kind, fix) = match leak.label {
             Some(_) => ("label_in_features", plan.how_to_leave_out(&leak.column, &leak.input)),
@@ -80,10 +95,11 @@ fn from_plan(plan: &Plan) -> Vec<Finding> {
         };
         Finding { severity: Severity::Leak, kind, problem: leak.problem(), columns: vec![leak.column], fix }
     };
-    plan.leaks().into_iter().map(finding).collect()
+    plan.leaks(inputs).into_iter().map(finding).collect()
 }
 
-async fn from_rows(plan: &Plan, run: &Run) -> Result<Vec<Finding>> {
+/// Also returns the columns that are only passed on and have turned out to number the rows.
+async fn from_rows(plan: &Plan, run: &Run) -> Result<(Vec<Finding>, Vec<usize>)> {
     let names = plan.schema.fields().iter().map(|field| field.name().as_str());
     let split = find_name("split", false, names);
     let horizon = if split.is_some() { plan.horizon()? } else { None };
@@ -105,7 +121,7 @@ async fn from_rows(plan: &Plan, run: &Run) -> Result<Vec<Finding>> {
     findings.extend(repeats.finding(plan));
     findings.extend(horizon.and_then(|horizon| forecasts.finding(&horizon)));
     findings.extend(balances.into_iter().filter_map(Balance::finding));
-    Ok(findings)
+    Ok((findings, features.passed_on_row_numbers()))
 }
 
 /// A column's elements, row after row, with NaN for null.

@@ -105,6 +105,12 @@ pub(super) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
     }
 }
 
+/// What a valid timestamp has from its `Z`, `+` or `-` on, which only an offset brings after the date.
+pub(super) fn time_offset(timestamp: &[u8]) -> Option<&[u8]> {
+    let time = timestamp.get(11..)?;
+    time.iter().position(|byte| matches!(byte, b'Z' | b'z' | b'+' | b'-')).map(|start| &time[start..])
+}
+
 /// Says that `cell` is not `expected`, and what can be done about it.
 pub(super) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
     let shown = excerpt(cell);

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder};
+use arrow::array::{
+    ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder, new_null_array,
+};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
 
@@ -10,7 +12,7 @@ use super::cell::{self, bare};
 use super::index::Index;
 use super::numbers::{Numbers, Parse, Selection};
 use super::text_column::TextColumn;
-use super::{Dialect, Kind};
+use super::{Basis, ColumnType, Dialect, Kind};
 use crate::error::{Result, excerpt};
 use crate::memory::{Block, Pool};
 use crate::tensor::{Entry, Notes, Packed, Packing, TensorType, parse_integer, primitive, with_element};
@@ -37,13 +39,13 @@ pub(super) trait Builder {
 
 pub(super) fn column_builder<'a>(
     selection: &'a Selection,
-    kind: Kind,
-    declared: bool,
+    ColumnType { kind, basis }: ColumnType,
     rows: usize,
     pool: &Pool,
 ) -> Result<Box<dyn Builder + 'a>> {
-    let column = selection.columns[0];
+    let (column, declared) = (selection.columns[0], basis == Basis::Declared);
     Ok(match kind {
+        _ if basis == Basis::Unknown => Box::new(BlankColumn(column)),
         Kind::Integer => {
             // A late `3.0` widens a guessed type, as it would have in the sample.
             let parse = move |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
@@ -191,6 +193,19 @@ fn each_cell<T>(
         });
     }
     Ok(())
+}
+
+/// A column that has had no value so far. Its first one decides its type, so any value is a misfit.
+struct BlankColumn(usize);
+
+impl Builder for BlankColumn {
+    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+        each_cell(step, self.0, |_| None::<()>, drop)
+    }
+
+    fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
+        new_null_array(&Kind::Float.data_type(), rows)
+    }
 }
 
 struct BooleanColumn(usize, BooleanBuilder);

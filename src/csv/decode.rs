@@ -144,8 +144,7 @@ impl Decoder {
     fn builders<'a>(&'a self, rows: usize, pool: &Pool) -> Result<Vec<Box<dyn Builder + 'a>>> {
         let builder = |output: &'a Output| match output {
             Output::Column(selection) => {
-                let ColumnType { kind, basis } = self.types[selection.columns[0]];
-                column_builder(selection, kind, basis == Basis::Declared, rows, pool)
+                column_builder(selection, self.types[selection.columns[0]], rows, pool)
             }
             Output::Tensor(selection, booleans, packing) => {
                 tensor_builder(selection, booleans, packing, rows, pool)
@@ -213,6 +212,10 @@ impl Decoder {
         };
         let fix = format!("read_csv(..., types => {{'{name}': '{}'}})", wider.sql_name());
         let message = match wider {
+            _ if basis == Basis::Unknown => format!(
+                "{} is the column's first value, and earlier rows were already handed out as DOUBLE. Declare the type: {fix}",
+                excerpt(cell)
+            ),
             Kind::Text => format!(
                 "{}. To keep the column as text, use {fix}",
                 cell::complain(cell, kind.noun(), dialect)

@@ -70,5 +70,7 @@ pub(crate) struct Options {
     pub encoding: Option<&'static encoding_rs::Encoding>,
     pub types: Vec<(String, Kind)>,
     pub all_text: bool,
+    /// Columns that are text whatever their cells look like, and are otherwise read as guessed text is.
+    pub text_columns: Vec<usize>,
     pub skip_bad_rows: bool,
 }

@@ -29,7 +29,7 @@ mod twin_tests;
 pub(crate) use decode::{Basis, ColumnType, Decoder, Wanted};
 pub(crate) use dialect::{Delimiter, Dialect, Options};
 pub(crate) use lookalike::date_conversion;
-pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk};
+pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk, profile_columns};
 pub(crate) use rows::{Layout, OddLine, Reason};
 pub(crate) use simd::Kernels;
 pub(crate) use sniff::{Sampled, sniff};

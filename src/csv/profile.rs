@@ -153,6 +153,9 @@ pub(crate) struct Profile {
     like_dates: u64,
     /// Cells such as `-`, which spreadsheets write for a missing number.
     dashes: u64,
+    /// Whether some time was written with no offset, and whether some was written with one that is not zero.
+    has_local_time: bool,
+    has_shifted_time: bool,
     first_non_number: Option<Box<(Location, String)>>,
     date_spelling: Option<Box<(String, &'static str)>>,
 }
@@ -170,7 +173,13 @@ impl Profile {
             Look::Is(kind @ (Kind::Integer | Kind::Float)) => count(0, kind),
             Look::Is(Kind::Boolean) => count(1, Kind::Boolean),
             Look::Is(Kind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
-            Look::Is(time) => count(2, time),
+            Look::Is(time) => {
+                count(2, time);
+                let offset = cell::time_offset(cell);
+                self.has_local_time |= offset.is_none() && time != Kind::Date;
+                self.has_shifted_time |=
+                    offset.is_some_and(|offset| offset.iter().any(|byte| (b'1'..=b'9').contains(byte)));
+            }
             Look::HugeInteger => {
                 count(0, Kind::Integer);
                 self.huge += 1;
@@ -209,6 +218,8 @@ impl Profile {
         self.like_numbers += later.like_numbers;
         self.like_dates += later.like_dates;
         self.dashes += later.dashes;
+        self.has_local_time |= later.has_local_time;
+        self.has_shifted_time |= later.has_shifted_time;
         for ((cells, widest), (more, kind)) in self.families.iter_mut().zip(later.families) {
             *cells += more;
             *widest = widest.iter().copied().chain(kind).reduce(Kind::join);
@@ -219,6 +230,11 @@ impl Profile {
 
     pub fn missing(&self) -> u64 {
         self.empty + if self.kind(false) == Kind::Text { 0 } else { self.spelled_missing }
+    }
+
+    /// Whether its times have offsets, and so are moved to UTC. `None` if they are in UTC already.
+    pub fn moves_times_to_utc(&self) -> Option<bool> {
+        (self.has_shifted_time || self.has_local_time).then_some(self.has_shifted_time)
     }
 
     /// Whether every cell so far was missing.
@@ -285,4 +301,20 @@ pub(crate) fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Res
         profile.merge(Profile { present: plain, families, ..Profile::default() });
     }
     Ok((profiles, rows))
+}
+
+/// Tallies only `columns`, and passes over rows of the wrong shape.
+pub(crate) fn profile_columns(chunk: &Chunk, layout: &Layout, columns: &[usize]) -> Result<Vec<Profile>> {
+    let mut profiles = vec![Profile::default(); columns.len()];
+    let mut index = Index::new(chunk, layout.dialect.delimiter, Kernels::best());
+    let lenient = Layout { skip_bad_rows: true, ..layout.clone() };
+    while index.step() {
+        lenient.sift(&mut index, &mut Vec::new())?;
+        for row in &index.rows {
+            for (profile, &column) in profiles.iter_mut().zip(columns) {
+                profile.add(bare(index.cell(row, column)), layout, row.line, column);
+            }
+        }
+    }
+    Ok(profiles)
 }

@@ -33,6 +33,11 @@ impl Cut {
     pub fn at_multiples_of(row_multiple: usize) -> Self {
         Self { bytes: 512 << 10, rows: 32 << 10, row_multiple, most_bytes: 4 << 20 }
     }
+
+    /// Ends every chunk after `rows` rows, if that is sooner than it would end otherwise.
+    pub fn at_most(self, rows: usize) -> Self {
+        if rows < self.rows { Self { rows, row_multiple: 1, ..self } } else { self }
+    }
 }
 
 /// Whole rows, the last of them with a line end.

@@ -22,7 +22,6 @@ const GROUP_BYTES: usize = 8 << 20;
 /// Each column of each group has an entry in the footer, so a wide table gets larger groups.
 const COLUMN_BYTES: usize = 16 << 10;
 const MOST_GROUP_BYTES: usize = 64 << 20;
-const MOST_GROUP_ROWS: usize = 128 << 10;
 /// A file can have 32,767 row groups, so their size grows after each this many.
 const GROUPS_OF_ONE_SIZE: usize = 4096;
 const MOST_ENCODING: usize = 16;
@@ -84,7 +83,7 @@ impl ParquetFile {
                 (COLUMN_BYTES * self.layout.schema.fields().len()).clamp(GROUP_BYTES, MOST_GROUP_BYTES);
             let (batches, rows, bytes) = &mut self.waiting;
             let room = (most_bytes * growth).saturating_sub(*bytes) / row_bytes;
-            let room = room.min(MOST_GROUP_ROWS * growth - *rows).max(usize::from(*rows == 0));
+            let room = room.min(self.layout.max_group_rows * growth - *rows).max(usize::from(*rows == 0));
             let taken = room.min(batch.num_rows());
             batches.extend((taken > 0).then(|| batch.slice(0, taken)));
             (*rows, *bytes) = (*rows + taken, *bytes + taken * row_bytes);

@@ -4,8 +4,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
-use arrow::compute::{concat, take};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::compute::{cast, concat, take};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::basic::{Compression as Codec, Encoding, Type};
 use parquet::file::metadata::KeyValue;
@@ -16,13 +16,14 @@ use crate::error::{Error, Result};
 use crate::names::{distinct_names, find_name};
 use crate::query::Query;
 use crate::scan::VERSION_KEY;
-use crate::tensor::{Dtype, TensorType};
+use crate::tensor::{Dtype, TensorType, map_dictionaries};
 
 /// The layout of the file, as docs/export.md describes it.
 const FORMAT_VERSION: &str = "1";
 
 /// Each of a float32's four bytes then fills one zstd block, with a code table of its own.
 const PAGE_BYTES: usize = 512 << 10;
+const MAX_GROUP_ROWS: usize = 128 << 10;
 
 /// How an export's pages are compressed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,13 +80,15 @@ impl Settings {
 pub(super) struct Layout {
     pub schema: SchemaRef,
     pub properties: WriterProperties,
+    pub max_group_rows: usize,
     flat: bool,
 }
 
 impl Layout {
     /// `queried` is the schema of the batches, whose types may be wider than the plan's once were.
     pub fn new(query: &Query, queried: &SchemaRef, settings: &Settings) -> Result<Self> {
-        let schema = if settings.flat { Arc::new(flattened(query, queried)?) } else { queried.clone() };
+        let schema = if settings.flat { &flattened(query, queried)? } else { &**queried };
+        let schema = Arc::new(Schema::new(schema.fields().iter().map(writable).collect::<Vec<_>>()));
         let codec = match settings.compression {
             Compression::Zstd => Codec::ZSTD(Default::default()),
             Compression::Snappy => Codec::SNAPPY,
@@ -123,7 +126,8 @@ impl Layout {
                 .set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None)
                 .set_column_encoding(leaf.path().clone(), encoding);
         }
-        Ok(Self { schema, properties: properties.build(), flat: settings.flat })
+        let max_group_rows = MAX_GROUP_ROWS.min(query.max_batch_rows());
+        Ok(Self { schema, properties: properties.build(), max_group_rows, flat: settings.flat })
     }
 
     /// Gives `write` each of the file's columns in turn, in one or more pieces.
@@ -133,7 +137,9 @@ impl Layout {
         mut write: impl FnMut(&[ArrayRef]) -> Result<()>,
     ) -> Result<()> {
         for (at, field) in batches[0].schema_ref().fields().iter().enumerate() {
-            let pieces: Vec<ArrayRef> = batches.iter().map(|batch| batch.column(at).clone()).collect();
+            let data_type = writable(field).data_type().clone();
+            let pieces = batches.iter().map(|batch| cast(batch.column(at), &data_type));
+            let pieces: Vec<ArrayRef> = pieces.collect::<Result<_, _>>()?;
             let whole = || concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>());
             match TensorType::of(field.data_type()).map(|tensor| tensor.width() as u64) {
                 Some(width) if self.flat => {
@@ -151,6 +157,18 @@ impl Layout {
         }
         Ok(())
     }
+}
+
+/// Polars' categoricals are dictionaries of views, on which the Parquet writer panics.
+fn writable(field: &FieldRef) -> FieldRef {
+    map_dictionaries(field, |keys, values| {
+        let values = match values {
+            DataType::Utf8View => DataType::Utf8,
+            DataType::BinaryView => DataType::Binary,
+            other => other.clone(),
+        };
+        DataType::Dictionary(Box::new(keys.clone()), Box::new(values))
+    })
 }
 
 /// A plain column keeps its name, and an element gets a suffix if its source's is taken.

@@ -37,7 +37,10 @@ impl Target {
 
     pub fn check_file(&self, exists: bool) -> Result<()> {
         match exists && !self.overwrite {
-            true => Err(self.refusal("exists. To replace it, use --overwrite")),
+            true => {
+                let in_python = self.refusal("exists. To replace it, use overwrite=True");
+                Err(self.refusal("exists. To replace it, use --overwrite").in_python(in_python))
+            }
             false => Ok(()),
         }
     }

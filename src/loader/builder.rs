@@ -150,6 +150,12 @@ impl LoaderBuilder {
                  If those choose or order rows, rows will be lost and repeated: use split() or shuffle",
             );
         }
+        if cache != CacheMode::Off && query.is_volatile() {
+            query.warn(
+                "this loader keeps its rows in a cache, so random() and the like are drawn once, and every epoch \
+                 gets the same values. For new ones in each epoch, turn the cache off and use a shuffle window",
+            );
+        }
         let shared = Shared {
             query,
             form,

@@ -35,17 +35,44 @@ impl Chunk {
         self.bytes.iter().flatten().map(move |bytes| &bytes[row * size(bytes)..][..size(bytes)])
     }
 
-    /// The rows with no copy, if that leaves the batch as the only one to refer to its numbers.
+    /// Those of `rows` that the chunk has. The caller may be writing to rows that were lent, so a
+    /// batch that copies from a chunk which also lends must not even refer to any but its own.
+    pub fn part(&self, rows: &Range<u64>) -> Self {
+        let (start, end) = (rows.start.max(self.rows.start), rows.end.min(self.rows.end));
+        Self::new(start, self.batch.slice((start - self.rows.start) as usize, (end - start) as usize))
+    }
+
+    /// The rows with no copy, if that leaves each numeric column as the only one to refer to its numbers.
     pub fn lend(&self, rows: Range<u64>, pool: &Pool) -> Option<RecordBatch> {
-        let numeric = || self.bytes.iter().flatten();
-        let mut spans: Vec<_> = numeric().map(|bytes| bytes.as_ptr_range()).collect();
-        spans.sort_unstable_by_key(|span| span.start);
-        let apart = spans.windows(2).all(|pair| pair[0].end <= pair[1].start);
         let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
-        (inside && apart && numeric().all(|bytes| pool.lease_of(bytes).is_some())).then(|| {
+        let pooled = || self.bytes.iter().flatten().all(|bytes| pool.lease_of(bytes).is_some());
+        (inside && pooled() && !self.shares_numbers()).then(|| {
             self.batch.slice((rows.start - self.rows.start) as usize, (rows.end - rows.start) as usize)
         })
     }
+
+    /// Whether a numeric column's memory is also part of another column, as in `SELECT x, struct(x)`.
+    fn shares_numbers(&self) -> bool {
+        let mut numeric: Vec<_> = self.bytes.iter().flatten().map(addresses).collect();
+        numeric.sort_unstable_by_key(|span| span.start);
+        let mut others = self.batch.columns().iter().zip(&self.bytes).filter(|(_, bytes)| bytes.is_none());
+        numeric.windows(2).any(|pair| pair[0].end > pair[1].start)
+            || others.any(|(column, _)| overlaps(&column.to_data(), &numeric))
+    }
+}
+
+fn addresses(buffer: &Buffer) -> Range<usize> {
+    buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len()
+}
+
+/// Whether any buffer of `data`, at any depth, reaches into one of `spans`, which are sorted and apart.
+fn overlaps(data: &ArrayData, spans: &[Range<usize>]) -> bool {
+    let reaches_in = |own: Range<usize>| {
+        let next = spans.partition_point(|span| span.end <= own.start);
+        spans.get(next).is_some_and(|span| span.start < own.end)
+    };
+    data.buffers().iter().map(addresses).any(reaches_in)
+        || data.child_data().iter().any(|child| overlaps(child, spans))
 }
 
 /// The elements of a numeric column.

@@ -136,6 +136,10 @@ impl<B: 'static> Epoch<B> {
                     .then(|| chunks[0].lend(positions.clone(), delivery.pool()))
                     .flatten();
                 let (schema, copies) = (chunks[0].batch.schema(), lent.is_none());
+                let chunks = match order.is_sequential() && copies {
+                    true => chunks.iter().map(|chunk| Arc::new(chunk.part(&positions))).collect(),
+                    false => chunks,
+                };
                 let work = move || {
                     let copy = || gather_consecutive(&chunks, &order.rows(positions, known), delivery.pool());
                     let batch = lent.map_or_else(|| meters.gather.time(copy), Ok)?;
@@ -171,7 +175,7 @@ impl<B: 'static> Epoch<B> {
             && let Planned::End(left_out) = self.plan(true)?
         {
             if let (Some(split), 0, 0) = (&self.shared.settings.split, self.position, left_out) {
-                self.shared.query.warn(&format!("no row has the split '{split}'"));
+                self.warn_of_empty_split(split);
             }
             self.shared.progress.lock().finish_epoch(left_out);
             return Ok(None);
@@ -189,6 +193,16 @@ impl<B: 'static> Epoch<B> {
             rows.release_before(self.order.oldest_row(self.position));
         }
         Ok(Some((batch, step.rows)))
+    }
+
+    fn warn_of_empty_split(&self, split: &str) {
+        let query = &self.shared.query;
+        let splits = query.splits().unwrap_or_default();
+        let splits: Vec<String> = splits.iter().map(|name| format!("'{name}'")).collect();
+        query.warn(&match splits.is_empty() {
+            true => format!("no row has the split '{split}'"),
+            false => format!("no row has the split '{split}'. The splits are {}", splits.join(", ")),
+        });
     }
 
     /// A damaged cache entry has removed itself, so asking again rebuilds it.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 use arrow::compute::{cast, concat_batches};
-use arrow::datatypes::{DataType, FieldRef, Fields, Schema};
+use arrow::datatypes::{Fields, Schema};
 
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -14,7 +14,7 @@ use super::table::Table;
 use crate::error::Result;
 use crate::query::{Form, Query, Request, restarting};
 use crate::run::{Meters, progress_bar};
-use crate::tensor::bytes_a_row;
+use crate::tensor::{bytes_a_row, map_dictionaries};
 
 /// Smaller batches, as a selective filter gives, are joined.
 const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
@@ -96,7 +96,8 @@ impl Preload<'_> {
             let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
             let bytes = rows * bytes_a_row(schema.fields());
             let enough = SMALLEST_BLOCK_BYTES.max(SMALLEST_COLUMN_BYTES * schema.fields().len());
-            if bytes >= enough || waiting.len() >= 64 || batches.peek().is_none() {
+            let is_full = bytes >= enough || waiting.len() >= 64 || rows >= self.query.max_batch_rows();
+            if is_full || batches.peek().is_none() {
                 keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;
             }
         }
@@ -106,10 +107,7 @@ impl Preload<'_> {
 
 /// A cache file is read a block at a time, and a dictionary would span blocks.
 fn without_dictionaries(batch: RecordBatch) -> Result<RecordBatch> {
-    let plain = |field: &FieldRef| match field.data_type() {
-        DataType::Dictionary(_, values) => Arc::new((**field).clone().with_data_type((**values).clone())),
-        _ => field.clone(),
-    };
+    let plain = |field| map_dictionaries(field, |_, values| values.clone());
     let fields: Fields = batch.schema_ref().fields().iter().map(plain).collect();
     if fields == *batch.schema_ref().fields() {
         return Ok(batch);

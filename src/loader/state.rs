@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{Loader, Place, Sample, Shuffle};
 use crate::error::{Error, Result};
+use crate::query::OrderFactors;
 use crate::versioned::from_json;
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 /// The position counts over all ranks, so it means the same at any world size or batch size.
 #[derive(Serialize, Deserialize)]
@@ -16,9 +17,12 @@ struct State {
     position: u64,
     #[serde(flatten)]
     order: OrderOf,
+    /// Since version 2.
+    #[serde(flatten)]
+    factors: OrderFactors,
 }
 
-/// All that decides which row stands at a position.
+/// With the factors, all that decides which row stands at a position.
 #[derive(Serialize, Deserialize)]
 struct OrderOf {
     query: String,
@@ -50,7 +54,13 @@ impl<B: 'static> Loader<B> {
     pub fn state(&self) -> Result<String> {
         let order = self.order_of()?;
         let Place { epoch, position, .. } = self.progress().place;
-        let state = State { version: FORMAT_VERSION, epoch, position, order };
+        let state = State {
+            version: FORMAT_VERSION,
+            epoch,
+            position,
+            order,
+            factors: self.shared.query.order_factors(),
+        };
         Ok(serde_json::to_string(&state).expect("plain data"))
     }
 
@@ -71,7 +81,47 @@ impl<B: 'static> Loader<B> {
                 ),
             }));
         }
+        // At the start of an epoch every row is still to come, whatever their order.
+        if state.position > 0 {
+            self.check_factors(&state)?;
+        }
         self.progress().move_to(Place::before(state.epoch, state.position));
         Ok(())
+    }
+
+    fn check_factors(&self, state: &State) -> Result<()> {
+        let (saved, own) = (&state.factors, self.shared.query.order_factors());
+        let limit = |factors: &OrderFactors| match factors.memory_limit {
+            Some(bytes) => format!("a memory limit of {bytes} bytes"),
+            None => "no memory limit".to_owned(),
+        };
+        if state.version == 1 {
+            if own.memory_limit.is_some() {
+                self.shared.query.warn(
+                    "the loader state does not say what memory limit it was saved under. Under another, this \
+                     query's rows come in another order, and the rest of the epoch loses some and repeats others",
+                );
+            }
+            return Ok(());
+        }
+        let difference = if saved.for_prediction != own.for_prediction {
+            "for another query".to_owned()
+        } else if saved.memory_limit != own.memory_limit {
+            format!(
+                "with {}, and this loader has {}. The order of a sort, join or aggregate depends on it, so give \
+                 the same limit",
+                limit(saved),
+                limit(&own)
+            )
+        } else if saved.chunks != own.chunks {
+            "for a table in memory with other chunks. The order of a sort, join or aggregate depends on them, \
+             so build the table in the same way"
+                .to_owned()
+        } else if saved.fit != own.fit {
+            "with another fit, by which this query may choose or order its rows".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::setting(format!("the loader state was saved {difference}")))
     }
 }

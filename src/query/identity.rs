@@ -2,11 +2,31 @@
 
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
+use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 
 use super::Query;
 use crate::error::Result;
-use crate::scan::Table;
+use crate::scan::{Origin, Table};
+
+/// What decides a query's rows and their order, beside its text and its data. Each is left out for a
+/// query that it cannot affect, so that a state is refused only for a reason.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct OrderFactors {
+    /// Prediction skips some filters.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub for_prediction: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_limit: Option<usize>,
+    /// A hash of the lengths of the batches in memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chunks: Option<String>,
+    /// A hash of the learned values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fit: Option<String>,
+}
 
 impl Query {
     pub(crate) fn text(&self) -> &str {
@@ -34,7 +54,33 @@ impl Query {
         }
         let stamps =
             self.tables().iter().map(|table| table.origin().stamps()).collect::<Result<Option<Vec<_>>>>()?;
-        Ok(stamps.map(|stamps| format!("{} {stamps:?} {}", history.normal_text, self.fit().to_json())))
+        let fit = self.0.script.fitting.lock().identity();
+        let OrderFactors { for_prediction, memory_limit, .. } = self.order_factors();
+        let key =
+            |stamps| serde_json::json!([history.normal_text, stamps, fit, for_prediction, memory_limit]);
+        Ok(stamps.map(|stamps| key(stamps).to_string()))
+    }
+
+    pub(crate) fn is_volatile(&self) -> bool {
+        self.0.plan.lock().is_volatile()
+    }
+
+    pub(crate) fn order_factors(&self) -> OrderFactors {
+        let (script, plan) = (&self.0.script, self.0.plan.lock().clone());
+        let is_fragile = plan.has_fragile_order() || script.history.has_fragile_order;
+        let lengths = |table: &Arc<dyn Table>| match table.origin() {
+            Origin::Memory(_, batches) => batches.iter().map(RecordBatch::num_rows).collect(),
+            Origin::Files(_) => Vec::new(),
+        };
+        let lengths: Vec<usize> = self.tables().iter().flat_map(lengths).collect();
+        let hash = |text: String| format!("{:016x}", xxh3_64(text.as_bytes()));
+        let fitting = script.fitting.lock();
+        OrderFactors {
+            for_prediction: fitting.for_prediction,
+            memory_limit: script.catalog.memory_limit.filter(|_| is_fragile),
+            chunks: (is_fragile && !lengths.is_empty()).then(|| hash(serde_json::json!(lengths).to_string())),
+            fit: plan.may_select_by_fit().then(|| fitting.learned_values().map(hash)).flatten(),
+        }
     }
 
     /// Hashes of the query and of its data, which stay the same when the data is copied elsewhere.

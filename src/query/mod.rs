@@ -8,6 +8,7 @@ mod recipe;
 mod retry;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch};
@@ -17,6 +18,7 @@ use rayon::ThreadPool;
 
 pub use batches::{Batches, QueryStream};
 pub(crate) use engine::Engine;
+pub(crate) use identity::OrderFactors;
 #[cfg(feature = "cluster")]
 pub(crate) use recipe::Recipe;
 
@@ -39,6 +41,8 @@ struct Shared {
     /// Replaced when a late cell widens a type.
     plan: Mutex<Arc<Plan>>,
     data_fingerprint: OnceLock<u128>,
+    /// Then no cell that the query reads can widen a type any more.
+    has_run_to_end: AtomicBool,
 }
 
 /// The form in which a run gives its columns.
@@ -116,6 +120,7 @@ impl Query {
                 script,
                 plan,
                 data_fingerprint: OnceLock::new(),
+                has_run_to_end: AtomicBool::new(false),
             }));
             query.settled(&Form::AsQueried).await.map(|_| query)
         })
@@ -126,9 +131,22 @@ impl Query {
         self.0.plan.lock().schema.clone()
     }
 
-    /// What the fitted functions have learned, which they did when the query was planned.
+    /// What the fitted functions have learned when the query was planned, and the types of its inputs.
+    ///
+    /// A late cell can widen a type. So if the query computes from a column that nothing has read to
+    /// its end yet, the first call runs the query once. An error in that run is left for the next one.
     pub fn fit(&self) -> Fit {
-        self.0.script.fitting.lock().fit()
+        let Shared { script, plan, has_run_to_end, .. } = &*self.0;
+        let current = || plan.lock().clone();
+        if !has_run_to_end.load(Ordering::Relaxed) && script.has_unsettled_columns(&current()) {
+            let _ = self.run_silently();
+        }
+        script.fit(&current())
+    }
+
+    /// See [`Fitting::fit_for_copies`].
+    pub(crate) fn fit_for_copies(&self) -> Fit {
+        self.0.script.fitting.lock().fit_for_copies()
     }
 
     /// Starts a run in the background. Dropping the iterator stops it.
@@ -159,6 +177,10 @@ impl Query {
         &self.0.engine.workers
     }
 
+    pub(crate) fn max_batch_rows(&self) -> usize {
+        self.0.script.catalog.max_batch_rows
+    }
+
     pub(crate) fn estimated_rows(&self, form: &Form) -> Option<u64> {
         self.0.plan.lock().estimated_rows().filter(|_| !matches!(form, Form::Tensors { split: Some(_) }))
     }
@@ -170,6 +192,15 @@ impl Query {
         let batches =
             self.sql(&format!("SELECT count(*) FROM result {}", filter.unwrap_or_default()))?.collect()?;
         Ok(batches[0].column(0).as_primitive::<Int64Type>().value(0) as u64)
+    }
+
+    /// The first few values of the column `split`, in order.
+    pub(crate) fn splits(&self) -> Result<Vec<String>> {
+        let sql =
+            "SELECT DISTINCT CAST(split AS VARCHAR) FROM result WHERE split IS NOT NULL ORDER BY 1 LIMIT 20";
+        let batches = self.sql(sql)?.collect()?;
+        let names = batches.iter().flat_map(|batch| batch.column(0).as_string::<i32>().iter().flatten());
+        Ok(names.map(str::to_owned).collect())
     }
 
     pub(crate) fn repeat_warnings(&self, warnings: &[(Topic, String)]) {

@@ -37,7 +37,7 @@ impl Query {
         Ok(Recipe {
             sql: self.text().to_owned(),
             sources: self.sources(),
-            fit: self.fit().to_json(),
+            fit: self.fit_for_copies().to_json(),
             memory_limit: script.catalog.memory_limit,
             tables,
             schema: self.schema().to_string(),

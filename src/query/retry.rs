@@ -1,6 +1,7 @@
 //! Runs a query, and plans it again when the data shows that a guess was wrong.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
@@ -79,6 +80,21 @@ impl Query {
                     }
                 }
             }
+        })
+    }
+
+    /// Runs the query to its end for the sake of its types, and gives no rows and no warnings.
+    pub(super) fn run_silently(&self) -> Result<()> {
+        self.0.engine.block_on(|| async {
+            loop {
+                let (plan, run) = (self.current(&Form::AsQueried)?, Run::new(self.workers()));
+                match async { plan.execute(&run).await?.try_for_each(async |_| Ok(())).await }.await {
+                    Ok(()) => break,
+                    Err(error) => self.recover(&plan, &error)?,
+                }
+            }
+            self.0.has_run_to_end.store(true, Ordering::Relaxed);
+            Ok(())
         })
     }
 

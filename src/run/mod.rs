@@ -67,6 +67,8 @@ pub(crate) struct Run {
     pub pool: Pool,
     /// Scans end their chunks at multiples of this many rows, where they can.
     pub row_multiple: usize,
+    /// No scan gives more rows than this at once. Only tests lower it.
+    pub max_batch_rows: usize,
     pub share: Arc<Share>,
     pub report: Arc<Report>,
     pub meters: Arc<Meters>,
@@ -78,6 +80,7 @@ impl Run {
             workers: workers.clone(),
             pool: Pool::default(),
             row_multiple: 1,
+            max_batch_rows: usize::MAX,
             share: Arc::default(),
             report: Arc::default(),
             meters: Arc::default(),

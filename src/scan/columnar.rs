@@ -1,19 +1,20 @@
 //! Tables that are columns already: Parquet, Arrow IPC and batches in memory.
 
-use std::io::{Read, Seek};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
-use arrow::error::ArrowError;
-use arrow::ipc::reader::{FileReader, StreamReader};
+use parking_lot::Mutex;
 
+use super::convert::{Converted, convert, first_changed_by};
 use super::files::{Format, InputFile};
+use super::ipc::IpcFile;
 use super::parquet::ParquetFile;
 use super::{FILES_AHEAD, Inspection, Origin, Piece, Seams, Table, each_segment, match_columns};
 use crate::csv::Wanted;
-use crate::error::{Error, Result};
+use crate::error::{Error, Location, Result, catch_expected_panic, shorten};
 use crate::run::{Job, Jobs, Run, Segment};
 use crate::tensor::{TensorType, is_packable, pack, row_bytes};
 
@@ -21,25 +22,47 @@ use crate::tensor::{TensorType, is_packable, pack, row_bytes};
 /// bookkeeping.
 const BATCH_BYTES: usize = 4 << 20;
 
-type Batches = Box<dyn Iterator<Item = Result<RecordBatch, ArrowError>> + Send>;
-
 /// For each batch, its number of rows and the work that decodes it.
 pub(super) type Rows = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
 
-/// A failure to get the bytes keeps its own words and kind.
-pub(super) fn unreadable(file: &str, cause: impl std::error::Error + 'static) -> Error {
-    Error::behind(&cause).unwrap_or_else(|| Error::data(format!("{file}: {cause}")))
+/// Runs a decoder on `file`, whose bytes may be damaged, and names the file if it fails or panics.
+pub(super) fn decoding<T, E: std::error::Error + 'static>(
+    file: &str,
+    decode: impl FnOnce() -> Result<T, E>,
+) -> Result<T> {
+    let unreadable = |cause: &str| {
+        let cause = shorten(cause.lines().next().unwrap_or_default(), 200);
+        Error::data(format!("{file}: the file is damaged, or of another format than its name says ({cause})"))
+    };
+    match catch_expected_panic(decode) {
+        Ok(Ok(decoded)) => Ok(decoded),
+        // A failure to get the bytes keeps its own words and kind.
+        Ok(Err(cause)) => Err(Error::behind(&cause).unwrap_or_else(|| unreadable(&cause.to_string()))),
+        Err(panic) => Err(unreadable(&panic)),
+    }
 }
 
+#[derive(Clone)]
 enum Store {
     Files(Arc<[InputFile]>),
     Memory(String, Vec<RecordBatch>),
 }
 
+/// What is known of a column whose files have numbers of different types. It is a double, unless that
+/// would round one of its integers and so make two ids one. Then it is an int64.
+#[derive(Clone, Copy, PartialEq)]
+enum MixedNumbers {
+    NotLookedAt,
+    Doubles,
+    Integers,
+}
+
+#[derive(Clone)]
 pub(super) struct ColumnarTable {
     store: Store,
     names: Vec<String>,
     types: Vec<DataType>,
+    mixed: Arc<Mutex<BTreeMap<usize, MixedNumbers>>>,
 }
 
 fn names_of(schema: &Schema) -> Vec<String> {
@@ -61,19 +84,27 @@ impl ColumnarTable {
             return Err(Error::data(format!("batch {at} of table {name} does not have the table's schema")));
         }
         let store = Store::Memory(name.to_owned(), batches.to_vec());
-        Ok(Self { store, names, types })
+        Ok(Self { store, names, types, mixed: Arc::default() })
     }
 
     pub fn open(files: Arc<[InputFile]>) -> Result<Self> {
         let first = &files[0];
         let schema = schema_of(&files, 0)?;
         let (names, mut types) = (names_of(&schema), types_of(&schema));
+        let mut mixed = BTreeMap::new();
         for (at, file) in files.iter().enumerate().skip(1) {
             files[at..].iter().take(FILES_AHEAD).for_each(InputFile::expect);
             let schema = schema_of(&files, at)?;
             let positions = match_columns((&first.name, &names), (&file.name, &names_of(&schema)))?;
-            for ((known, name), position) in types.iter_mut().zip(&names).zip(positions) {
-                let found = schema.field(position).data_type();
+            for (column, position) in positions.into_iter().enumerate() {
+                let (known, name, found) =
+                    (&mut types[column], &names[column], schema.field(position).data_type());
+                let is_exact = |own: &DataType| own.is_integer() || own.is_decimal();
+                if (is_exact(known) || is_exact(found))
+                    && common_type(known, found) == Some(DataType::Float64)
+                {
+                    mixed.insert(column, MixedNumbers::NotLookedAt);
+                }
                 *known = common_type(known, found).ok_or_else(|| {
                     Error::data(format!(
                         "column {name} is {found} in {}, but {known} in the files before it",
@@ -82,7 +113,26 @@ impl ColumnarTable {
                 })?;
             }
         }
-        Ok(Self { store: Store::Files(files), names, types })
+        Ok(Self { store: Store::Files(files), names, types, mixed: Arc::new(Mutex::new(mixed)) })
+    }
+
+    /// Whether some file has a whole number in `column` that a double cannot hold.
+    fn has_long_integer(&self, column: usize, run: &Run) -> Result<bool> {
+        for segment in self.origin().everything() {
+            for batch in self.rows(&segment, &[column], 32 << 10, run)?.0 {
+                crate::interrupt::check()?;
+                let values = batch?.1()?.column(0).clone();
+                if values.data_type().is_floating() {
+                    break;
+                }
+                if let Converted::Whole(integers) = convert(&values, &DataType::Int64)?
+                    && first_changed_by(&integers, &DataType::Float64)?.is_some()
+                {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// The rows of one segment, and where they have each of `columns`.
@@ -94,11 +144,8 @@ impl ColumnarTable {
         run: &Run,
     ) -> Result<(Rows, Vec<usize>)> {
         let files = match &self.store {
-            Store::Memory(name, batches) => {
-                return Ok((
-                    sliced(name, Box::new(batches.clone().into_iter().map(Ok)), rows),
-                    columns.to_vec(),
-                ));
+            Store::Memory(_, batches) => {
+                return Ok((sliced(batches.clone().into_iter().map(Ok), rows), columns.to_vec()));
             }
             Store::Files(files) => files,
         };
@@ -115,21 +162,39 @@ impl ColumnarTable {
             let (found, projection) = project(parquet.schema())?;
             return Ok((parquet.read(projection, segment.range.clone(), rows, run.pool.clone()), found));
         }
-        let (schema, batches) = read_ipc(file)?;
-        let (found, projection) = project(&schema)?;
-        Ok((sliced(&file.name, Box::new(batches.map(move |batch| batch?.project(&projection))), rows), found))
+        let ipc = IpcFile::open(file)?;
+        let (found, projection) = project(&ipc.schema)?;
+        Ok((sliced(ipc.batches(projection), rows), found))
     }
 
-    /// `found` has an entry for each of the table's columns that is read.
+    /// `found` has an entry for each of the table's columns that is read. The batch starts at `start`.
     fn assemble(
         &self,
         batch: &RecordBatch,
+        start: (usize, u64),
         found: &[usize],
         wanted: &[Wanted],
         run: &Run,
     ) -> Result<Vec<ArrayRef>> {
         let column = |column: usize| batch.column(found[column]);
         let assemble = |wanted: &Wanted| match wanted {
+            Wanted::Column(at) if self.types[*at] == DataType::Int64 => {
+                match convert(column(*at), &DataType::Int64)? {
+                    Converted::Whole(integers) => Ok(integers),
+                    Converted::Unfit(row, value) => {
+                        let (file, first_line) = (self.origin().name(start.0), start.1);
+                        let message = format!(
+                            "{value} does not fit BIGINT, which the column needs for the integers of another file. Read \
+                         the files apart, cast the column, and use UNION ALL"
+                        );
+                        Err(Error::data(message).at(Location::new(
+                            file,
+                            first_line + row as u64,
+                            Some(&self.names[*at]),
+                        )))
+                    }
+                }
+            }
             Wanted::Column(at) => {
                 let exact = CastOptions { safe: false, ..CastOptions::default() };
                 Ok(cast_with_options(column(*at), &self.types[*at], &exact)?)
@@ -160,40 +225,23 @@ fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
 fn schema_of(files: &Arc<[InputFile]>, at: usize) -> Result<SchemaRef> {
     match files[at].format() {
         Format::Parquet => Ok(ParquetFile::open(files, at)?.schema().clone()),
-        _ => Ok(read_ipc(&files[at])?.0),
+        _ => Ok(IpcFile::open(&files[at])?.schema),
     }
 }
 
-fn read_ipc(input: &InputFile) -> Result<(SchemaRef, Batches)> {
-    let mut file = input.open()?;
-    let open = || -> Result<(SchemaRef, Batches), ArrowError> {
-        let mut magic = [0; 6];
-        file.read_exact(&mut magic)?;
-        file.rewind()?;
-        Ok(if &magic == b"ARROW1" {
-            let reader = FileReader::try_new_buffered(file, None)?;
-            (reader.schema(), Box::new(reader))
-        } else {
-            let reader = StreamReader::try_new_buffered(file, None)?;
-            (reader.schema(), Box::new(reader))
-        })
-    };
-    open().map_err(|cause| unreadable(&input.name, cause))
-}
-
 /// Batches that are decoded already, in slices of at most `rows`.
-fn sliced(name: &str, batches: Batches, rows: usize) -> Rows {
-    let name = name.to_owned();
-    Box::new(batches.flat_map(move |batch| {
-        match batch {
-            Ok(batch) => (0..batch.num_rows())
-                .step_by(rows)
-                .map(|start| batch.slice(start, rows.min(batch.num_rows() - start)))
-                .map(|slice| Ok((slice.num_rows(), Box::new(|| Ok(slice)) as Job<_>)))
-                .collect(),
-            Err(cause) => vec![Err(unreadable(&name, cause))],
-        }
-    }))
+fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, rows: usize) -> Rows {
+    let slices = move |batch: Result<RecordBatch>| -> Rows {
+        let batch = match batch {
+            Ok(batch) => batch,
+            Err(error) => return Box::new([Err(error)].into_iter()),
+        };
+        Box::new((0..batch.num_rows()).step_by(rows).map(move |start| {
+            let slice = batch.slice(start, rows.min(batch.num_rows() - start));
+            Ok((slice.num_rows(), Box::new(|| Ok(slice)) as Job<_>))
+        }))
+    };
+    Box::new(batches.flat_map(slices))
 }
 
 impl Table for ColumnarTable {
@@ -225,6 +273,27 @@ impl Table for ColumnarTable {
         is_packable(&self.types[column])
     }
 
+    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+        let mut has_changed = false;
+        for &column in columns {
+            if self.mixed.lock().get(&column) == Some(&MixedNumbers::NotLookedAt) {
+                let needs_integers = self.has_long_integer(column, run)?;
+                let chosen = if needs_integers { MixedNumbers::Integers } else { MixedNumbers::Doubles };
+                self.mixed.lock().insert(column, chosen);
+                has_changed |= needs_integers;
+            }
+        }
+        Ok(has_changed)
+    }
+
+    fn widened(&self) -> Option<Arc<dyn Table>> {
+        let mut table = self.clone();
+        for (column, _) in self.mixed.lock().iter().filter(|(_, chosen)| **chosen == MixedNumbers::Integers) {
+            table.types[*column] = DataType::Int64;
+        }
+        Some(Arc::new(table))
+    }
+
     fn seams(&self, file: usize) -> Result<Seams> {
         Ok(match &self.store {
             Store::Files(files) if files[file].format() == Format::Parquet => {
@@ -239,7 +308,7 @@ impl Table for ColumnarTable {
         columns.sort_unstable();
         columns.dedup();
         let bytes: usize = columns.iter().map(|column| row_bytes(&self.types[*column])).sum();
-        let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10);
+        let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10).min(run.max_batch_rows);
         let rows = if rows > run.row_multiple { rows - rows % run.row_multiple } else { rows };
         let (wanted, run): (Arc<[Wanted]>, _) = (wanted.into(), run.clone());
         let files = match &self.store {
@@ -258,7 +327,7 @@ impl Table for ColumnarTable {
                 let lines = line..line + rows as u64;
                 line = lines.end;
                 Ok(Box::new(move || {
-                    let arrays = table.assemble(&decode()?, &found, &wanted, &run)?;
+                    let arrays = table.assemble(&decode()?, (file, lines.start), &found, &wanted, &run)?;
                     Ok(Piece { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
                 }))
             })))

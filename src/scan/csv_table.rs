@@ -1,5 +1,6 @@
 //! One or more CSV files as a table, with column types that can widen.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -10,8 +11,8 @@ use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::{Origin, Piece, Seams, Table, TextForm, each_segment, match_columns};
 use crate::csv::{
-    Basis, Caveat, Chunk, ColumnType, Decoder, Kernels, Kind, Layout, Options, Profile, Sampled, Spares,
-    Wanted, profile_chunk, sniff,
+    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kernels, Kind, Layout, Options, Profile, Sampled, Spares,
+    Wanted, profile_chunk, profile_columns, sniff,
 };
 use crate::error::{Error, Result};
 use crate::names::{find_name, suggestion};
@@ -23,6 +24,9 @@ const FILES_SAMPLED: usize = 8;
 const WIDENINGS_BEFORE_A_SURVEY: usize = 2;
 /// About a quarter of a gigabyte, which keeps `inspect` to a few seconds.
 const CHUNKS_INSPECTED: usize = 512;
+/// How far planning looks for the first value of a column, about 128 MB. A column can be empty to its
+/// end, and the first batch must not wait for all of a huge input.
+const CHUNKS_LOOKED_AHEAD: usize = 256;
 
 /// A file's layout, and where it has each of the table's columns.
 #[derive(Clone)]
@@ -46,6 +50,8 @@ struct Shared {
 struct Knowledge {
     profiles: Vec<Profile>,
     widenings: usize,
+    /// The columns whose first value planning has looked for.
+    looked_for: HashSet<usize>,
 }
 
 /// The table with the types that were known at one time.
@@ -85,7 +91,7 @@ impl CsvTable {
             found.ok_or_else(|| Error::data(format!("{}: the file is empty", files[0].name)))?;
         let shared = Shared {
             declared: declared_kinds(&options, &first)?,
-            known: Mutex::new(Knowledge { profiles, widenings: 0 }),
+            known: Mutex::new(Knowledge { profiles, widenings: 0, looked_for: HashSet::new() }),
             files,
             options,
             first,
@@ -104,8 +110,11 @@ impl CsvTable {
                 basis: if profile.is_blank() { Basis::Unknown } else { Basis::Sampled },
             },
         };
-        let guessed = || known.profiles.iter().zip(&shared.declared).map(column_type).collect();
-        Self { types: shared.fixed.clone().unwrap_or_else(guessed), shared: shared.clone() }
+        let mut guessed: Vec<_> = known.profiles.iter().zip(&shared.declared).map(column_type).collect();
+        for column in &shared.options.text_columns {
+            guessed[*column] = ColumnType { kind: Kind::Text, basis: Basis::Sampled };
+        }
+        Self { types: shared.fixed.clone().unwrap_or(guessed), shared: shared.clone() }
     }
 
     /// Takes in a cell that did not fit `column`. Returns whether that changed its type.
@@ -119,7 +128,8 @@ impl CsvTable {
             known.profiles = self.shared.survey(usize::MAX, false, run)?.0;
         }
         known.profiles[column].merge(cell);
-        Ok(known.profiles[column].kind(self.shared.options.skip_bad_rows) != self.types[column].kind)
+        let ColumnType { kind, basis } = self.types[column];
+        Ok(basis == Basis::Unknown || known.profiles[column].kind(self.shared.options.skip_bad_rows) != kind)
     }
 
     fn decoder(&self, matched: &Matched, wanted: &[Wanted]) -> Decoder {
@@ -179,7 +189,7 @@ impl Shared {
             let mut splitter = shared.form(&matched.layout).splitter(
                 &shared.files[at],
                 segment,
-                run.row_multiple,
+                Cut::at_multiples_of(run.row_multiple).at_most(run.max_batch_rows),
                 &spares,
             )?;
             splitter.rows_before = *rows_before.lock();
@@ -335,6 +345,41 @@ impl Table for CsvTable {
                 }
             }
         })
+    }
+
+    /// A column with no value in the sample takes its type from the chunk that has its first.
+    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+        let is_blank = |column: &usize| self.types[*column].basis == Basis::Unknown;
+        let is_new = |column: &usize| self.shared.known.lock().looked_for.insert(*column);
+        let blank: Arc<[usize]> = columns.iter().copied().filter(is_blank).filter(is_new).collect();
+        if blank.is_empty() || self.shared.fixed.is_some() {
+            return Ok(false);
+        }
+        let sought = blank.clone();
+        let jobs = self.shared.jobs(self.origin().everything(), run, move |_, matched| {
+            let positions: Vec<usize> = sought.iter().map(|column| matched.positions[*column]).collect();
+            move |chunk| profile_columns(&chunk, &matched.layout, &positions)
+        });
+        let mut found = 0;
+        // An error in the input is left for the scan, which may end before it.
+        for tallies in
+            block_on_stream(Box::pin(in_order(jobs, run))).take(CHUNKS_LOOKED_AHEAD).map_while(Result::ok)
+        {
+            crate::interrupt::check()?;
+            let profiles = &mut self.shared.known.lock().profiles;
+            for (column, tally) in blank.iter().zip(tallies).filter(|(_, tally)| !tally.is_blank()) {
+                found += usize::from(profiles[*column].is_blank());
+                profiles[*column].merge(tally);
+            }
+            if found == blank.len() {
+                break;
+            }
+        }
+        Ok(found > 0)
+    }
+
+    fn moves_times_to_utc(&self, column: usize) -> Option<bool> {
+        self.shared.known.lock().profiles[column].moves_times_to_utc()
     }
 
     fn widened(&self) -> Option<Arc<dyn Table>> {

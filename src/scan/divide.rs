@@ -140,7 +140,7 @@ pub(crate) fn cross(table: &dyn Table, stretch: &Stretch) -> Result<Crossed> {
     let spares = Spares::default();
     if start == 0 {
         let segment = Segment { range: 0..end, ..Segment::whole(stretch.file) };
-        let crossing = form.splitter(file, &segment, 1, &spares)?.cross()?;
+        let crossing = form.splitter(file, &segment, Cut::at_multiples_of(1), &spares)?.cross()?;
         return Ok((crossing.lines > form.lines_before_data).then_some((start, crossing)));
     }
     let opening: &[u8] = if stretch.starts_in_quotes { b"\"" } else { b"" };

@@ -1,16 +1,20 @@
 //! Files and in-memory data as tables that DataFusion can scan.
 
 mod columnar;
+mod convert;
 mod csv_table;
 #[cfg(feature = "cluster")]
 mod divide;
 mod files;
 mod identity;
 mod inspect;
+mod ipc;
 mod listing;
+mod observations;
 mod padded;
 mod parquet;
 mod provider;
+mod retyped;
 mod snapshot;
 mod source;
 mod tensor_pages;
@@ -25,14 +29,17 @@ use arrow::datatypes::DataType;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use self::parquet::VERSION_KEY;
+pub(crate) use convert::Missing;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{Stretch, cross, divide};
 use files::InputFile;
 pub(crate) use files::is_named_like_another_format;
 pub use inspect::Inspection;
 pub(crate) use listing::{Unfinished, inside};
+pub(crate) use observations::{Observations, Observed};
 pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
+pub(crate) use retyped::{Conversion, Retyped};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use source::{Data, Reader, Tables};
 use text_form::TextForm;
@@ -74,6 +81,18 @@ pub(crate) trait Table: Send + Sync {
     /// The types that the first rows led to, for a format that has none of its own.
     fn guessed_types(&self) -> Option<&[ColumnType]> {
         None
+    }
+
+    /// Reads as much as it takes to choose a type for those of `columns` whose type is still open.
+    /// Returns whether any has changed, in which case [`Self::widened`] has the new types.
+    fn look_ahead(&self, _columns: &[usize], _run: &Run) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// For a column of times with no zone: whether they were written with offsets, and moved to UTC.
+    /// `None` if they were in UTC already.
+    fn moves_times_to_utc(&self, _column: usize) -> Option<bool> {
+        Some(false)
     }
 
     /// The table with any types that have been widened since it was opened.

@@ -57,6 +57,11 @@ impl Table for Padded {
         self.is_real(column).then(|| self.inner.caveat(column))?
     }
 
+    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+        let real: Vec<usize> = columns.iter().copied().filter(|column| self.is_real(*column)).collect();
+        self.inner.look_ahead(&real, run)
+    }
+
     fn read(self: Arc<Self>, mut wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
         let is_real = |wanted: &Wanted| self.is_real(wanted.columns()[0]);
         let absent: Arc<[usize]> = (0..wanted.len()).filter(|at| !is_real(&wanted[*at])).collect();

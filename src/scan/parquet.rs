@@ -14,9 +14,10 @@ use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
 };
 use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::columnar::{Rows, unreadable};
+use super::columnar::{Rows, decoding};
 use super::files::{Content, InputFile};
 use super::tensor_pages::read_tensor;
 use crate::error::Result;
@@ -112,8 +113,12 @@ impl ParquetFile {
         let file = &files[at];
         // One request holds most footers whole.
         let tail = file.bytes().saturating_sub(64 << 10)..file.bytes();
-        let footer = ArrowReaderMetadata::load(&Chunks::of(file, [tail].into_iter())?, Default::default());
-        Ok(Self { files: files.clone(), at, footer: footer.map_err(|cause| unreadable(&file.name, cause))? })
+        let chunks = Chunks::of(file, [tail].into_iter())?;
+        let footer = decoding(&file.name, || {
+            let footer = ArrowReaderMetadata::load(&chunks, Default::default())?;
+            check_footer(footer.metadata(), file.bytes()).map(|()| footer)
+        })?;
+        Ok(Self { files: files.clone(), at, footer })
     }
 
     pub fn schema(&self) -> &SchemaRef {
@@ -148,6 +153,30 @@ impl ParquetFile {
     }
 }
 
+fn too_few_rows() -> ParquetError {
+    ParquetError::EOF("a row group has fewer rows than the footer says".to_owned())
+}
+
+/// Buffers are sized by the footer's numbers, so they must agree with each other and with the file.
+fn check_footer(footer: &ParquetMetaData, file_bytes: u64) -> ParquetResult<()> {
+    let is_sound = |group: &RowGroupMetaData| {
+        let is_chunk_sound = |chunk: &ColumnChunkMetaData| {
+            let (start, length) = chunk.byte_range();
+            // Each row has one value of a plain column, and at least one of a list.
+            let counts_agree = match chunk.column_descr().max_rep_level() {
+                0 => chunk.num_values() == group.num_rows(),
+                _ => chunk.num_values() >= group.num_rows(),
+            };
+            counts_agree && start.saturating_add(length) <= file_bytes
+        };
+        group.num_rows() == 0 || group.num_rows() > 0 && group.columns().iter().all(is_chunk_sound)
+    };
+    match footer.row_groups().iter().position(|group| !is_sound(group)) {
+        Some(group) => Err(ParquetError::General(format!("the sizes of row group {group} do not add up"))),
+        None => Ok(()),
+    }
+}
+
 struct Reading {
     file: ParquetFile,
     columns: Vec<usize>,
@@ -175,19 +204,23 @@ impl Reading {
     fn rows(self: &Arc<Self>, group: usize, chunks: Chunks, batch_rows: usize) -> Result<Rows> {
         let (read, rows) = (self.clone(), self.file.footer.metadata().row_group(group).num_rows() as usize);
         if self.is_small(group, batch_rows) {
-            let job: Job<_> = Box::new(move || read.checked(read.whole(group, chunks, rows)));
+            let job: Job<_> = Box::new(move || read.checked(|| read.whole(group, chunks, rows)));
             return Ok(Box::new((rows > 0).then_some(Ok((rows, job))).into_iter()));
         }
-        let reader = self.checked(self.reader(group, chunks, &self.columns, batch_rows))?;
-        Ok(Box::new(reader.map(move |batch| {
-            let batch = read.checked(batch.map_err(ParquetError::from))?;
-            Ok((batch.num_rows(), Box::new(|| Ok(batch)) as Job<_>))
+        let mut reader = self.checked(|| self.reader(group, chunks, &self.columns, batch_rows))?;
+        let mut rows_left = rows;
+        let mut next_batch = move || reader.next().transpose()?.ok_or_else(too_few_rows);
+        Ok(Box::new(std::iter::from_fn(move || {
+            let batch = (rows_left > 0).then(|| read.checked(&mut next_batch))?;
+            rows_left = batch.as_ref().map_or(0, |batch| rows_left.saturating_sub(batch.num_rows()));
+            Some(batch.map(|batch| (batch.num_rows(), Box::new(|| Ok(batch)) as Job<_>)))
         })))
     }
 
-    fn checked<T>(&self, outcome: ParquetResult<T>) -> Result<T> {
-        self.input().check()?;
-        outcome.map_err(|cause| unreadable(&self.input().name, cause))
+    fn checked<T>(&self, decode: impl FnOnce() -> ParquetResult<T>) -> Result<T> {
+        let outcome = decoding(&self.input().name, decode);
+        // A file that has changed would look damaged.
+        self.input().check().and(outcome)
     }
 
     fn reader(
@@ -208,7 +241,7 @@ impl Reading {
         let others = self.columns.iter().zip(&tensors).filter(|(_, tensor)| tensor.is_none());
         let others: Vec<usize> = others.map(|(column, _)| *column).collect();
         let others = self.reader(group, chunks, &others, rows)?.next().transpose()?;
-        let others = others.ok_or_else(|| ParquetError::EOF("a row group has no pages".to_owned()))?;
+        let others = others.ok_or_else(too_few_rows)?;
         let mut others = others.columns().iter().cloned();
         let arrays = tensors.into_iter().filter_map(|tensor| tensor.or_else(|| others.next())).collect();
         let options = RecordBatchOptions::new().with_row_count(Some(rows)).with_match_field_names(false);

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::{Poll, ready};
 
 use arrow::array::{
     ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringArray, StructArray, UInt64Array,
@@ -24,7 +25,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
 use futures::StreamExt;
 
-use super::{Piece, Place, Table};
+use super::{Observations, Piece, Place, Table};
 use crate::csv::{Reason, Wanted};
 use crate::error::shorten;
 use crate::run::{Run, Topic, in_order};
@@ -47,11 +48,18 @@ pub(crate) struct ScanTable {
     pub name: String,
     pub table: Arc<dyn Table>,
     pub outputs: Vec<Output>,
+    /// Shared by every scan of the table.
+    pub observations: Arc<Observations>,
     schema: SchemaRef,
 }
 
 impl ScanTable {
-    pub fn new(name: String, table: Arc<dyn Table>, outputs: Vec<(String, Output)>) -> Self {
+    pub fn new(
+        name: String,
+        table: Arc<dyn Table>,
+        observations: Arc<Observations>,
+        outputs: Vec<(String, Output)>,
+    ) -> Self {
         let field = |(name, output): &(String, Output)| {
             let data_type = match output {
                 Output::Cells(wanted) => match wanted.packed_type() {
@@ -70,7 +78,18 @@ impl ScanTable {
         };
         let schema = Arc::new(Schema::new(outputs.iter().map(field).collect::<Vec<_>>()));
         let outputs = outputs.into_iter().map(|(_, output)| output).collect();
-        Self { name, table, outputs, schema }
+        Self { name, table, outputs, observations, schema }
+    }
+
+    /// The table's columns that it reads in any way.
+    pub fn columns(&self) -> Vec<usize> {
+        self.wanted().iter().flat_map(Wanted::columns).copied().collect()
+    }
+
+    /// The table's columns that it hands on in their own types, and not as part of a tensor.
+    pub fn plain_columns(&self) -> Vec<usize> {
+        let plain = |wanted| if let Wanted::Column(column) = wanted { Some(column) } else { None };
+        self.wanted().into_iter().filter_map(plain).collect()
     }
 
     fn batch(&self, piece: Piece, file: &str) -> Result<RecordBatch> {
@@ -165,14 +184,22 @@ impl DataSource for ScanTable {
         let run = Run::of(context.session_config().options())?.clone();
         let share = run.share.iter().find(|(scan, _)| *scan == self.name);
         let segments = share.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
-        let jobs = self.table.clone().read(self.wanted(), segments, &run);
-
-        let scan = self.clone();
-        let batches = in_order(jobs, &run).map(move |piece| {
+        let (scan, wanted, reads_everything) = (self.clone(), self.wanted(), share.is_none());
+        let jobs = self.table.clone().read(wanted.clone(), segments, &run);
+        let (mut pieces, mut has_failed) = (Box::pin(in_order(jobs, &run).fuse()), false);
+        let batches = futures::stream::poll_fn(move |context| {
+            let Some(piece) = ready!(pieces.poll_next_unpin(context)) else {
+                if reads_everything && !has_failed {
+                    scan.observations.complete(&wanted);
+                }
+                return Poll::Ready(None);
+            };
+            has_failed |= piece.is_err();
             let piece = piece?;
             let file = scan.table.origin().name(piece.file);
             scan.report_odd_lines(&piece, file, &run);
-            scan.batch(piece, file)
+            scan.observations.add(&wanted, &piece.arrays);
+            Poll::Ready(Some(scan.batch(piece, file)))
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches)))
     }

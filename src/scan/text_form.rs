@@ -19,12 +19,11 @@ impl TextForm {
         &self,
         file: &InputFile,
         segment: &Segment,
-        row_multiple: usize,
+        cut: Cut,
         spares: &Spares,
     ) -> Result<Splitter> {
         let text = file.open_text(self.encoding, segment.range.clone())?;
-        let mut splitter =
-            Splitter::new(text, &file.name, &self.dialect, Cut::at_multiples_of(row_multiple), spares);
+        let mut splitter = Splitter::new(text, &file.name, &self.dialect, cut, spares);
         splitter.line = segment.first_line;
         if segment.range.start == 0 {
             splitter.skip_lines(self.lines_before_data)?;

@@ -8,7 +8,7 @@ use encoding_rs::Encoding;
 
 use super::files::InputFile;
 use super::{Inspection, Origin, Piece, Seams, Table, TextForm, each_segment};
-use crate::csv::{Chunk, Delimiter, Dialect, Spares, Wanted};
+use crate::csv::{Chunk, Cut, Delimiter, Dialect, Spares, Wanted};
 use crate::error::{Error, Location, Result, excerpt};
 use crate::run::{Job, Jobs, Run, Segment};
 
@@ -71,11 +71,12 @@ impl Table for TextTable {
         Ok(Seams::Text(self.form()))
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, _: &Run) -> Jobs<Piece> {
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
+        let cut = Cut::at_multiples_of(1).at_most(run.max_batch_rows);
         let (copies, spares) = (wanted.len(), Spares::default());
         each_segment(self.files.clone(), segments, move |segment| {
             let (table, at) = (self.clone(), segment.file);
-            let mut splitter = self.form().splitter(&self.files[at], segment, 1, &spares)?;
+            let mut splitter = self.form().splitter(&self.files[at], segment, cut, &spares)?;
             Ok(Box::new(std::iter::from_fn(move || {
                 let (chunk, table) = (splitter.next_chunk().transpose()?, table.clone());
                 Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 
-use super::Plan;
-use crate::scan::{Origin, ScanTable, Table};
+use super::{Plan, lineage};
+use crate::scan::{Origin, Table};
 
 /// Running the query on each piece of each of these scans, with the others empty, gives every row
 /// of its result once.
@@ -35,11 +34,7 @@ impl Plan {
 }
 
 fn scan_at(node: &LogicalPlan) -> Option<(String, Arc<dyn Table>)> {
-    let LogicalPlan::TableScan(scan) = node else {
-        return None;
-    };
-    let provider = source_as_provider(&scan.source).ok()?;
-    provider.downcast_ref::<ScanTable>().map(|scan| (scan.name.clone(), scan.table.clone()))
+    lineage::scan_at(node).map(|scan| (scan.name.clone(), scan.table.clone()))
 }
 
 fn driving(node: &LogicalPlan) -> Option<Vec<(String, Arc<dyn Table>)>> {

@@ -65,6 +65,11 @@ pub(super) fn elements(plan: &LogicalPlan, at: usize) -> Vec<Element> {
     Element::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
 }
 
+/// Of an expression that `node` evaluates on its inputs.
+pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Element> {
+    of_expression(expr, node, "")
+}
+
 /// Makes unseen text an error in each vocabulary whose ids are a label.
 pub(super) fn mark_labels(plan: &LogicalPlan) {
     let labels = (0..plan.schema().fields().len()).filter(|at| is_label(plan.schema().field(*at).name()));
@@ -82,7 +87,8 @@ pub(super) fn mark_labels(plan: &LogicalPlan) {
 /// At least one element.
 fn describe(definition: Option<&Definition>, otherwise: &str) -> Vec<Element> {
     match definition {
-        Some(Definition::Cells(scan, columns)) => columns
+        Some(Definition::Cells(scan, wanted)) => wanted
+            .columns()
             .iter()
             .map(|at| &scan.table.names()[*at])
             .map(|name| Element::named(name, Some(name)))

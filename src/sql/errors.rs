@@ -1,8 +1,13 @@
 //! Carries our errors through DataFusion, and turns its own into ours.
 
+use arrow::error::ArrowError;
+use datafusion::common::SchemaError;
 use datafusion::error::DataFusionError;
+use indicatif::HumanBytes;
 
+use super::wording::reworded;
 use crate::error::{Error, ErrorKind, shorten};
+use crate::names::{as_sql, suggestion};
 
 /// DataFusion prints whole schemas and expressions in its messages, which on a wide table run to
 /// pages.
@@ -23,9 +28,20 @@ impl From<DataFusionError> for Error {
             _ => ErrorKind::Sql,
         };
         let message = match root {
+            // These quote the user's own text or data, which must stay as it is.
             DataFusionError::SQL(cause, _) => cause.to_string(),
-            DataFusionError::Plan(_) | DataFusionError::Execution(_) => root.message().into_owned(),
-            _ => root.strip_backtrace(),
+            DataFusionError::ArrowError(..) => {
+                root.strip_backtrace().trim_start_matches("Arrow error: ").to_owned()
+            }
+            DataFusionError::SchemaError(cause, _)
+                if let SchemaError::FieldNotFound { field, valid_fields } = &**cause =>
+            {
+                let names =
+                    valid_fields.iter().map(|field| field.name()).filter(|name| !name.contains(['#', '(']));
+                format!("there is no column {}{}", as_sql(&field.name), suggestion(&field.name, names))
+            }
+            DataFusionError::Plan(_) | DataFusionError::Execution(_) => reworded(&root.message()),
+            _ => reworded(&root.strip_backtrace()),
         };
         Self::new(kind, shorten(&message, LONGEST_FOREIGN_MESSAGE))
     }
@@ -34,5 +50,46 @@ impl From<DataFusionError> for Error {
 impl From<Error> for DataFusionError {
     fn from(error: Error) -> Self {
         Self::External(Box::new(error))
+    }
+}
+
+/// For an error of a running plan. Under a memory limit, it says what to change.
+pub(super) fn execution_error(error: DataFusionError, memory_limit: Option<usize>) -> Error {
+    let Some(limit) = memory_limit.filter(|_| Error::behind(&error).is_none()) else {
+        return error.into();
+    };
+    let limit = HumanBytes(limit as u64);
+    let advise = |kind, message: &dyn Fn(&str) -> String| {
+        Error::new(kind, message("--memory-limit (Session::memory_limit in Rust)"))
+            .in_python(message("memory_limit"))
+    };
+    let cannot_spill = |cause: &dyn std::fmt::Display| {
+        advise(ErrorKind::Io, &|setting| {
+            format!(
+                "the query passed its memory limit of {limit}, and cannot spill to {}: {cause}. Set TMPDIR to a \
+                 folder with room, or raise {setting}",
+                std::env::temp_dir().display()
+            )
+        })
+    };
+    match error.find_root() {
+        DataFusionError::IoError(cause) => cannot_spill(cause),
+        DataFusionError::ArrowError(cause, _) if let ArrowError::IoError(_, cause) = &**cause => {
+            cannot_spill(cause)
+        }
+        DataFusionError::ResourcesExhausted(detail) if detail.contains("Join") => {
+            advise(ErrorKind::Setting, &|setting| {
+                format!(
+                    "a join needs more than the memory limit of {limit}. It keeps its left table in memory, so \
+                     write the smaller table first, or raise {setting}"
+                )
+            })
+        }
+        DataFusionError::ResourcesExhausted(_) => advise(ErrorKind::Setting, &|setting| {
+            format!(
+                "a sort, window or aggregate needs more than the memory limit of {limit}, even to spill. Raise {setting}"
+            )
+        }),
+        _ => error.into(),
     }
 }

@@ -22,7 +22,7 @@ fn cell(feed: &Feed) -> Cell {
     (feed.scan.name.clone(), feed.name().to_owned())
 }
 
-fn is_for_training(name: &str) -> bool {
+pub(super) fn is_for_training(name: &str) -> bool {
     is_label(name) || name.eq_ignore_ascii_case("split") || name.eq_ignore_ascii_case("weight")
 }
 
@@ -48,7 +48,9 @@ impl Plan {
         let behind = |outputs: Vec<usize>| {
             outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).collect::<Vec<_>>()
         };
-        let (in_labels, in_features) = (behind(self.labels()), behind(self.inputs()));
+        let mut labels = self.labels();
+        labels.retain(|at| is_label(self.logical.schema().field(*at).name()));
+        let (in_labels, in_features) = (behind(labels), behind(self.tensors()));
         let mut warnings = self.warnings.clone();
         let mut is_skipped = |condition: &Expr, node: &LogicalPlan| {
             let feeds = feeds_of(condition, node);
@@ -81,7 +83,7 @@ impl Plan {
         let schema = self.logical.schema();
         let has = |name: &str| schema.fields().iter().any(|field| field.name() == name);
         let place = self
-            .inputs()
+            .tensors()
             .into_iter()
             .find_map(|at| self.provenance.get(at)?.as_ref())
             .map(|origin| &origin.place);

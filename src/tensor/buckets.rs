@@ -1,6 +1,25 @@
-//! The ids of `hash_bucket`. Trained models depend on them, so they never change.
+//! Keys as text, and the ids of `hash_bucket`. Trained models depend on both, so they never change.
 
+use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
 use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::Result;
+
+/// Each value as the text that stands for it. One file's 7 is another's 7.0, and both are the key `7`.
+pub(crate) fn as_keys(values: &ArrayRef) -> Result<StringArray> {
+    if !values.data_type().is_floating() {
+        return Ok(cast(values, &DataType::Utf8)?.as_string().clone());
+    }
+    // Adding zero turns -0.0 into 0.0.
+    let spell = |value: f64| (!value.is_nan()).then(|| (value + 0.0).to_string());
+    Ok(cast(values, &DataType::Float64)?
+        .as_primitive::<Float64Type>()
+        .iter()
+        .map(|value| spell(value?))
+        .collect())
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Buckets {

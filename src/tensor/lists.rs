@@ -1,15 +1,24 @@
 //! Lists as flat elements.
 
-use arrow::array::{Array, ArrayRef, AsArray, make_array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, make_array, new_null_array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
 
-use super::list_item;
+use super::{list_item, rebased};
 use crate::error::Result;
 
 pub(crate) fn innermost(data_type: &DataType) -> &DataType {
     list_item(data_type).map_or(data_type, innermost)
+}
+
+/// Any kind of list as the ordinary kind, rebased. `None` if the column is not a list.
+pub(crate) fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
+    let Some(item) = list_item(column.data_type()) else {
+        return Ok(None);
+    };
+    let lists = cast(&rebased(column)?, &DataType::new_list(item.clone(), true))?;
+    Ok(Some(lists.as_list().clone()))
 }
 
 pub(crate) enum Flattened {
@@ -26,13 +35,9 @@ pub(crate) enum Flattened {
 pub(crate) fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
     let (mut values, mut per_row) = (column.clone(), 1);
     while let Some(item) = list_item(values.data_type()).cloned() {
-        let lengths: Vec<usize> = match values.data_type() {
-            DataType::List(_) => values.as_list::<i32>().offsets().lengths().collect(),
-            DataType::LargeList(_) => values.as_list::<i64>().offsets().lengths().collect(),
-            _ => Vec::new(),
-        };
         if values.as_fixed_size_list_opt().is_none() {
-            let mut present = lengths.into_iter().enumerate().filter(|(at, _)| values.is_valid(*at));
+            let lists = as_lists(&values)?.expect("it has an item type");
+            let mut present = lists.offsets().lengths().enumerate().filter(|(at, _)| lists.is_valid(*at));
             let Some((_, expected)) = present.next() else {
                 return Ok(Flattened::Even(new_null_array(innermost(&item), column.len() * width), width));
             };
@@ -40,7 +45,7 @@ pub(crate) fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
                 return Ok(Flattened::Ragged { row: at / per_row, length, expected });
             }
             values = cast(
-                &values,
+                &lists,
                 &DataType::FixedSizeList(Field::new_list_field(item, true).into(), expected as i32),
             )?;
         }

@@ -210,11 +210,20 @@ impl Expressions<'_, '_> {
                 "{name}() is fitted on its SELECT's rows, so it can stand only in the select list of a query or a subquery in FROM, and not in split itself"
             )));
         };
+        let unknown_before = self.binder.bound.unknown_names.len();
         let input = self.only_argument(&name, arguments)?;
         let text = self.spelled_out(recipe, written)?;
         let key = (as_written.to_lowercase(), text.clone());
         let known = fit_scope.calls.borrow().get(&key).copied();
-        let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok)?;
+        let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok);
+        // No fit can match a call whose column is missing, and the column is what to tell of.
+        let call = call.map_err(|mismatch| {
+            self.binder
+                .bound
+                .unknown_names
+                .get(unknown_before)
+                .map_or(mismatch, |(_, missing)| missing.clone())
+        })?;
         fit_scope.calls.borrow_mut().insert(key, call);
 
         let learned = self.binder.fitting.learned(call);

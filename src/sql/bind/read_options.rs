@@ -42,6 +42,7 @@ fn csv_options(arguments: &mut Arguments) -> Result<Options> {
         })?,
         comment: arguments.option("comment", "one ASCII character, such as '#'", character_in)?,
         encoding: None,
+        text_columns: Vec::new(),
         types: arguments
             .option(
                 "types",

@@ -1,5 +1,7 @@
 //! Fitted functions: what they have learned, and which call each result belongs to.
 
+mod input_type;
+mod inputs;
 mod learn;
 mod pass;
 mod saved;
@@ -9,13 +11,19 @@ use std::sync::Arc;
 
 use datafusion::sql::sqlparser::tokenizer::Location;
 
+use input_type::InputType;
+pub(super) use inputs::InputName;
+use inputs::Inputs;
 pub(super) use learn::Recipe;
 pub(super) use pass::{Unfitted, fit_pass};
 pub use saved::Fit;
 pub(super) use saved::Learned;
 use saved::{FORMAT_VERSION, Saved, SavedFunction, SavedSet};
 
+use super::Catalog;
+use super::column_use::Usages;
 use crate::error::{Error, Result, counted, shorten};
+use crate::scan::{Observations, Table};
 
 /// Where a call stands in the script's text, and a number that tells apart the things at that place.
 /// A view's calls keep their place wherever the view is used.
@@ -33,7 +41,7 @@ pub(crate) struct Fitting {
     sets: Vec<(Site, SavedSet)>,
     csv_widths: Vec<usize>,
     pub(super) training_only: BTreeSet<Cell>,
-    pub(super) read_as_text: BTreeSet<Cell>,
+    pub(super) inputs: Inputs,
     /// Whether the script is to give new rows to score.
     pub for_prediction: bool,
 }
@@ -49,7 +57,13 @@ fn columns_of<'a>(cells: impl Iterator<Item = &'a Cell>, scan: &str) -> impl Ite
 
 impl Fitting {
     pub fn new(given: Option<Fit>, for_prediction: bool) -> Self {
-        Self { given, for_prediction, ..Self::default() }
+        let inputs = Inputs::new(given.as_ref().map_or(&[], |fit| &fit.0.inputs));
+        Self { given, inputs, for_prediction, ..Self::default() }
+    }
+
+    /// Whether the user gave the fit, so that the rows may be others than those of training.
+    pub(super) fn is_applied_to_new_rows(&self) -> bool {
+        self.given.as_ref().is_some_and(|fit| !fit.0.for_copies)
     }
 
     /// The columns that a scan's table need not have.
@@ -96,10 +110,15 @@ impl Fitting {
         Ok(())
     }
 
-    /// The columns of a scan that were text when the given fit was made. A file with only `01` in
-    /// one would otherwise have the number 1 there, which is another key.
-    pub(super) fn text_columns(&self, scan: &str) -> impl Iterator<Item = &str> {
-        columns_of(self.given.iter().flat_map(|fit| &fit.0.text_columns), scan)
+    /// Opens the table behind the scan called `scan`, with the types that a given fit has for it.
+    pub(super) fn open_input(
+        &mut self,
+        catalog: &Catalog,
+        name: InputName,
+        scan: &str,
+    ) -> Result<(Arc<dyn Table>, Arc<Observations>)> {
+        let text_columns = self.given.iter().flat_map(|fit| &fit.0.text_columns);
+        self.inputs.open(catalog, name, columns_of(text_columns, scan))
     }
 
     pub(super) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
@@ -144,18 +163,52 @@ impl Fitting {
         Ok(())
     }
 
-    pub fn fit(&self) -> Fit {
+    pub(super) fn fit(&self, usages: &Usages) -> Fit {
+        Fit(Arc::new(Saved { inputs: self.inputs.saved(usages), ..self.learned_so_far() }))
+    }
+
+    /// A fit with which another process plans this very query as this one has, and fits nothing.
+    /// It fixes no type that a late cell could widen, so the copy widens just as the original does.
+    pub fn fit_for_copies(&self) -> Fit {
+        if let Some(given) = &self.given {
+            return given.clone();
+        }
+        let mut inputs = self.inputs.saved(&Usages::new());
+        for input in &mut inputs {
+            input.columns.retain(|_, column| column.input_type == InputType::Text);
+        }
+        Fit(Arc::new(Saved { inputs, for_copies: true, ..self.learned_so_far() }))
+    }
+
+    /// Text that changes with all that fitting adds to the meaning of the SQL: what was learned, and
+    /// the types that were imposed. A copy has the same as its original.
+    pub fn identity(&self) -> String {
+        let given = self.given.as_ref().filter(|_| self.is_applied_to_new_rows());
+        let imposed = given.map(|fit| (&fit.0.inputs, &fit.0.text_columns));
+        let learned = self.learned_so_far();
+        serde_json::to_string(&(learned.functions, learned.column_sets, imposed)).expect("plain data")
+    }
+
+    /// The same for the learned values alone. `None` if there is no fitted function.
+    pub fn learned_values(&self) -> Option<String> {
+        let functions = self.learned_so_far().functions;
+        (!functions.is_empty()).then(|| serde_json::to_string(&functions).expect("plain data"))
+    }
+
+    fn learned_so_far(&self) -> Saved {
         let function = |(_, call, learned): &(Site, String, Option<Arc<Learned>>)| {
             Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
         };
-        Fit(Arc::new(Saved {
+        Saved {
             version: FORMAT_VERSION,
             functions: self.calls.iter().filter_map(function).collect(),
             column_sets: self.sets.iter().map(|(_, set)| set.clone()).collect(),
             csv_widths: self.csv_widths.clone(),
             training_only: self.training_only.clone(),
-            text_columns: self.read_as_text.clone(),
-        }))
+            inputs: Vec::new(),
+            text_columns: BTreeSet::new(),
+            for_copies: false,
+        }
     }
 }
 

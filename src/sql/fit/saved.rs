@@ -8,11 +8,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Cell;
+use super::inputs::SavedInput;
 use crate::error::{Error, Result};
 
-pub(super) const FORMAT_VERSION: u64 = 1;
+pub(super) const FORMAT_VERSION: u64 = 2;
 
-/// What a query's fitted functions have learned, and the columns that its ranges stood for.
+/// What a query's fitted functions have learned, the columns that its ranges stood for, and their types.
 /// Given to [`crate::Session::fit`], it makes another query repeat the transform exactly.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fit(pub(super) Arc<Saved>);
@@ -26,8 +27,15 @@ pub(super) struct Saved {
     /// The columns that only labels, splits and weights use.
     #[serde(default)]
     pub training_only: BTreeSet<Cell>,
+    /// Since version 2.
     #[serde(default)]
+    pub inputs: Vec<SavedInput>,
+    /// All that version 1 knew of the inputs' types.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub text_columns: BTreeSet<Cell>,
+    /// Whether it only lets another process repeat the training query itself, on the same data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub for_copies: bool,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

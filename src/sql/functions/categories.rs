@@ -10,13 +10,25 @@ use arrow::datatypes::{DataType, Float64Type};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::texts::{Texts, as_lists, items_of};
-use super::{Element, Ids, Kernel, call};
+use super::texts::{Texts, items_of};
+use super::{Element, Ids, Kernel, call, kernel_of};
 use crate::error::{Error, Result, excerpt};
 use crate::run::Run;
-use crate::tensor::{Buckets, Dtype, TensorType, list_item, primitive};
+use crate::sql::wording::type_name;
+use crate::tensor::{Buckets, Dtype, TensorType, as_lists, list_item, primitive};
 
-struct Vocab {
+/// The function's name, if `expr` is a call that takes its arguments as keys and not as quantities.
+pub(in crate::sql) fn key_function(expr: &Expr) -> Option<&'static str> {
+    let functions = [
+        ("vocab", kernel_of::<Vocab>(expr).is_some()),
+        ("hash_bucket", kernel_of::<HashBucket>(expr).is_some()),
+        ("one_hot", kernel_of::<OneHot>(expr).is_some()),
+        ("split", kernel_of::<Split>(expr).is_some()),
+    ];
+    functions.into_iter().find_map(|(name, is_called)| is_called.then_some(name))
+}
+
+pub(super) struct Vocab {
     ids: Arc<Ids>,
     by_text: HashMap<String, i64>,
 }
@@ -81,13 +93,14 @@ pub(super) fn hashed_into(texts: Vec<Element>, buckets: Buckets) -> Vec<Element>
     )
 }
 
-struct OneHot(TensorType);
+pub(in crate::sql) struct OneHot(TensorType);
 
 pub(in crate::sql) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
     let id = list_item(input_type).unwrap_or(input_type);
     if !(id.is_numeric() || id.is_null() || *id == DataType::Boolean) {
         return Err(Error::sql(format!(
-            "one_hot() takes an id or a list of ids, not {input_type}. For text, use one_hot(vocab(...), n)"
+            "one_hot() takes an id or a list of ids, not {}. For text, use one_hot(vocab(...), n)",
+            type_name(input_type)
         )));
     }
     let tensor = TensorType::flat(Dtype::Float32, classes);

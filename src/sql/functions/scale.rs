@@ -12,6 +12,7 @@ use crate::csv::Kernels;
 use crate::error::{Error, Result};
 use crate::run::Run;
 use crate::sql::fit::Learned;
+use crate::sql::wording::type_name;
 use crate::tensor::{Dtype, Element, TensorType, elements_of};
 
 /// A tensor stays float64 or becomes float32. A plain number becomes a double.
@@ -22,7 +23,8 @@ pub(in crate::sql) fn scaled_type(function: &str, input: &DataType) -> Result<Te
             Ok(TensorType { dtype: Dtype::Float64, shape: Vec::new() })
         }
         None => Err(Error::sql(format!(
-            "{function}() takes a tensor or a number, not {input}. Wrap it in tensor()"
+            "{function}() takes a tensor or a number, not {}. Wrap it in tensor()",
+            type_name(input)
         ))),
     }
 }
@@ -65,7 +67,7 @@ enum Step {
     Fill(Vec<f64>),
 }
 
-struct Scale {
+pub(super) struct Scale {
     step: Step,
     tensor: TensorType,
 }

@@ -15,17 +15,21 @@ use datafusion::logical_expr::{
     WindowUDF, WindowUDFImpl, cast,
 };
 
-use super::texts::{as_lists, items_of};
+use super::texts::items_of;
 use super::{Element, Kernel, call};
 use crate::error::{Error, Result};
 use crate::run::Run;
-use crate::tensor::{Dtype, TensorType, also_null, elements_of, list_item};
+use crate::sql::wording::type_name;
+use crate::tensor::{Dtype, TensorType, also_null, as_lists, elements_of, list_item};
 
 struct Ngrams(usize);
 
 pub(in crate::sql) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Result<Expr> {
     let item = list_item(input_type).ok_or_else(|| {
-        Error::sql(format!("ngrams() takes a list, not {input_type}. Split text with string_to_array()"))
+        Error::sql(format!(
+            "ngrams() takes a list, not {}. Split text with string_to_array()",
+            type_name(input_type)
+        ))
     })?;
     let run = DataType::new_fixed_size_list(item.clone(), length as i32, true);
     Ok(call(format!("ngrams<{length}>"), DataType::new_list(run, true), Ngrams(length), vec![input]))
@@ -85,7 +89,10 @@ impl History {
                 TensorType { dtype, shape: Vec::new() }
             }
             None => {
-                return Err(Error::sql(format!("history() takes a tensor or a number, not {input_type}")));
+                return Err(Error::sql(format!(
+                    "history() takes a tensor or a number, not {}",
+                    type_name(&input_type)
+                )));
             }
         };
         if tensor.width().saturating_mul(rows) > super::MOST_ELEMENTS {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Int64Array, ListArray, StringArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Float64Type};
+use arrow::datatypes::{DataType, Field};
 
 use crate::error::{Error, Result};
-use crate::tensor::list_item;
+use crate::sql::wording::type_name;
+use crate::tensor::{as_keys, as_lists, list_item};
 
 /// A column of texts, or of lists of them.
 pub(in crate::sql) struct Texts {
@@ -22,9 +23,10 @@ impl Texts {
     pub fn id_type(function: &str, input: &DataType) -> Result<DataType> {
         let item = Field::new_list_field(DataType::Int64, true).into();
         match input {
-            _ if list_item(input).unwrap_or(input).is_nested() => {
-                Err(Error::sql(format!("{function}() takes a text or a list of texts, not {input}")))
-            }
+            _ if list_item(input).unwrap_or(input).is_nested() => Err(Error::sql(format!(
+                "{function}() takes a text or a list of texts, not {}",
+                type_name(input)
+            ))),
             DataType::FixedSizeList(_, length) => Ok(DataType::FixedSizeList(item, *length)),
             _ if list_item(input).is_some() => Ok(DataType::List(item)),
             _ => Ok(DataType::Int64),
@@ -34,14 +36,7 @@ impl Texts {
     pub fn of(column: &ArrayRef) -> Result<Self> {
         let lists = as_lists(column)?;
         let values = lists.as_ref().map_or(column, ListArray::values);
-        // One file's 7 is another's 7.0, and both have to be the same key.
-        let texts = if values.data_type().is_floating() {
-            let doubles = cast(values, &DataType::Float64)?;
-            let spell = |value: f64| (!value.is_nan()).then(|| (value + 0.0).to_string());
-            doubles.as_primitive::<Float64Type>().iter().map(|value| spell(value?)).collect()
-        } else {
-            cast(values, &DataType::Utf8)?.as_string().clone()
-        };
+        let texts = as_keys(values)?;
         Ok(Self {
             texts,
             lists,
@@ -81,12 +76,6 @@ impl Texts {
             None => Arc::new(ids),
         })
     }
-}
-
-/// Any kind of list as the ordinary kind. `None` if the column is not a list.
-pub(super) fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
-    let as_list = |item: &DataType| cast(column, &DataType::new_list(item.clone(), true));
-    Ok(list_item(column.data_type()).map(as_list).transpose()?.map(|lists| lists.as_list().clone()))
 }
 
 /// Where a row's items are among the values. A null row has none.

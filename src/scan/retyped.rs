@@ -1,0 +1,140 @@
+//! A table whose columns are read as the types that a model was trained on.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef};
+use arrow::datatypes::DataType;
+
+use super::convert::{Converted, Missing, convert, with_missing_as};
+use super::{Inspection, Origin, Piece, Seams, Table};
+use crate::csv::{Caveat, ColumnType, Wanted};
+use crate::error::{Error, Location, Result};
+use crate::run::{Job, Jobs, Run, Segment};
+
+/// What happens to one column after it has been read.
+#[derive(Clone)]
+pub(crate) struct Conversion {
+    pub target: DataType,
+    pub missing: Option<Missing>,
+    /// Follows a value that does not fit, in the error: what the column was in training, and what to do.
+    pub explanation: String,
+    /// Set if no value can be converted without a guess.
+    pub refuses_all: bool,
+}
+
+pub(crate) struct Retyped {
+    inner: Arc<dyn Table>,
+    conversions: HashMap<usize, Conversion>,
+}
+
+impl Retyped {
+    pub fn with(table: Arc<dyn Table>, conversions: HashMap<usize, Conversion>) -> Arc<dyn Table> {
+        if conversions.is_empty() { table } else { Arc::new(Self { inner: table, conversions }) }
+    }
+
+    fn is_unchanged(&self, column: usize) -> bool {
+        self.data_type(column) == self.inner.data_type(column)
+    }
+
+    fn converted(&self, values: &ArrayRef, column: usize, piece: &Piece) -> Result<ArrayRef> {
+        let conversion = &self.conversions[&column];
+        let unfit = |row: usize, subject: &str| {
+            let (file, name) = (self.origin().name(piece.file), &self.names()[column]);
+            Error::data(format!("{subject} {}", conversion.explanation)).at(Location::new(
+                file,
+                piece.lines[row],
+                Some(name),
+            ))
+        };
+        if conversion.refuses_all
+            && let Some(row) = (0..values.len()).find(|row| values.is_valid(*row))
+        {
+            return Err(unfit(row, "the value"));
+        }
+        match (convert(values, &conversion.target)?, conversion.missing) {
+            (Converted::Unfit(row, value), _) => Err(unfit(row, &value)),
+            (Converted::Whole(values), Some(missing)) => with_missing_as(&values, missing),
+            (Converted::Whole(values), None) => Ok(values),
+        }
+    }
+}
+
+impl Table for Retyped {
+    fn format(&self) -> String {
+        self.inner.format()
+    }
+
+    fn origin(&self) -> Origin<'_> {
+        self.inner.origin()
+    }
+
+    fn names(&self) -> &[String] {
+        self.inner.names()
+    }
+
+    fn data_type(&self, column: usize) -> DataType {
+        self.conversions.get(&column).map_or_else(|| self.inner.data_type(column), |own| own.target.clone())
+    }
+
+    /// A cell that goes straight into a tensor gives the same element whatever its column's type.
+    fn can_pack(&self, column: usize) -> bool {
+        self.inner.can_pack(column)
+    }
+
+    fn can_hash(&self, column: usize) -> bool {
+        self.is_unchanged(column) && self.inner.can_hash(column)
+    }
+
+    fn caveat(&self, column: usize) -> Option<Caveat> {
+        self.is_unchanged(column).then(|| self.inner.caveat(column))?
+    }
+
+    fn seams(&self, file: usize) -> Result<Seams> {
+        self.inner.seams(file)
+    }
+
+    fn guessed_types(&self) -> Option<&[ColumnType]> {
+        self.inner.guessed_types()
+    }
+
+    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+        self.inner.look_ahead(columns, run)
+    }
+
+    fn moves_times_to_utc(&self, column: usize) -> Option<bool> {
+        self.inner.moves_times_to_utc(column)
+    }
+
+    fn has_header(&self) -> Option<bool> {
+        self.inner.has_header()
+    }
+
+    fn estimated_rows(&self) -> Option<u64> {
+        self.inner.estimated_rows()
+    }
+
+    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
+        let to_convert = wanted.iter().enumerate().filter_map(|(at, wanted)| match wanted {
+            Wanted::Column(column) if self.conversions.contains_key(column) => Some((at, *column)),
+            _ => None,
+        });
+        let to_convert: Arc<[(usize, usize)]> = to_convert.collect();
+        let jobs = self.inner.clone().read(wanted, segments, run);
+        let then_convert = move |job: Job<Piece>| -> Job<Piece> {
+            let (table, to_convert) = (self.clone(), to_convert.clone());
+            Box::new(move || {
+                let mut piece = job()?;
+                for &(at, column) in &*to_convert {
+                    piece.arrays[at] = table.converted(&piece.arrays[at], column, &piece)?;
+                }
+                Ok(piece)
+            })
+        };
+        Box::new(jobs.map(move |job| job.map(&then_convert)))
+    }
+
+    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+        self.inner.clone().inspect(run)
+    }
+}

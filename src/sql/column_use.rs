@@ -1,0 +1,113 @@
+//! How far a query's result depends on the type of each column that it reads.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::DataType;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
+
+use super::lineage::feeds_of;
+use crate::tensor::innermost;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ColumnUse {
+    /// It reaches the result as it is, or goes straight from the scan into a tensor.
+    #[default]
+    PassedOn,
+    /// Something is computed from it, which is the same for the integer 3 and the float 3.0.
+    Computed,
+    /// It is divided as an integer or turned into text, where 3 and 3.0 give different results.
+    TypeDependent,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    pub level: ColumnUse,
+    /// Whether the query tells NaN from null by `isnan` or `nanvl`.
+    pub tests_for_nan: bool,
+}
+
+/// By the name of a scan and a column of its table. A column that is only passed on has no entry.
+pub(super) type Usages = HashMap<(String, usize), Usage>;
+
+pub(super) fn usages(plan: &LogicalPlan) -> Usages {
+    let mut found = Usages::new();
+    let _ = plan.apply_with_subqueries(|node| {
+        let schema = merge_schema(&node.inputs());
+        let mut record = |expr: &Expr, level: ColumnUse, tests_for_nan: bool| {
+            for feed in feeds_of(expr, node).into_iter().filter(|feed| !feed.is_fused) {
+                let usage = found.entry((feed.scan.name.clone(), feed.column)).or_default();
+                usage.level = usage.level.max(level);
+                usage.tests_for_nan |= tests_for_nan;
+            }
+        };
+        let is_exact_number = |expr: &Expr| {
+            expr.get_type(&schema).is_ok_and(|own| innermost(&own).is_integer() || own.is_decimal())
+        };
+        node.apply_expressions(|whole| {
+            let bare = if let Expr::Alias(alias) = whole { &alias.expr } else { whole };
+            if matches!((node, bare), (LogicalPlan::Projection(_), Expr::Column(_))) {
+                return Ok(TreeNodeRecursion::Continue);
+            }
+            whole.apply(|expr| {
+                match expr {
+                    Expr::Column(_) => record(expr, ColumnUse::Computed, false),
+                    Expr::ScalarFunction(call) if matches!(call.name(), "isnan" | "nanvl") => {
+                        record(expr, ColumnUse::Computed, true)
+                    }
+                    _ if shows_its_type(expr).is_some_and(is_exact_number) => {
+                        record(expr, ColumnUse::TypeDependent, false)
+                    }
+                    _ => {}
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    });
+    found
+}
+
+/// The operand, if `expr` does something else with an integer than with the same number as a float.
+fn shows_its_type(expr: &Expr) -> Option<&Expr> {
+    use Operator::*;
+    let is_other_kind = |target: &DataType| !innermost(target).is_numeric();
+    match expr {
+        Expr::BinaryExpr(binary) => matches!(
+            binary.op,
+            Divide
+                | StringConcat
+                | BitwiseAnd
+                | BitwiseOr
+                | BitwiseXor
+                | BitwiseShiftLeft
+                | BitwiseShiftRight
+        )
+        .then_some(&binary.left),
+        Expr::Cast(cast) if is_other_kind(cast.field.data_type()) => Some(&cast.expr),
+        Expr::TryCast(cast) if is_other_kind(cast.field.data_type()) => Some(&cast.expr),
+        // Ours take any number. Of DataFusion's, only these are known to.
+        Expr::ScalarFunction(call) if !takes_any_number(expr, call.name()) => call.args.first(),
+        _ => None,
+    }
+}
+
+fn takes_any_number(call: &Expr, name: &str) -> bool {
+    const SAME_FOR_FLOATS: [&str; 14] = [
+        "abs",
+        "array_element",
+        "array_slice",
+        "checked",
+        "coalesce",
+        "get_field",
+        "greatest",
+        "least",
+        "make_array",
+        "named_struct",
+        "nullif",
+        "nvl",
+        "round",
+        "struct",
+    ];
+    super::functions::is_own_call(call) || SAME_FOR_FLOATS.contains(&name)
+}

@@ -1,0 +1,56 @@
+//! Rewrites the plans on which DataFusion would give a wrong value and no error.
+//!
+//! Each file names one fault, and can go when a release of DataFusion no longer has it. There are two
+//! moments to rewrite. [`correct_semantics`] changes the shape of a plan, and runs once, straight after
+//! SQL planning. [`CorrectKernels`] swaps single operations, and runs only when a plan is executed, so
+//! that lineage and the leak checks see the expressions as the user wrote them.
+
+mod in_subquery;
+mod overflow;
+mod set_operations;
+mod sliced_lists;
+
+use datafusion::common::DFSchema;
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::AnalyzerRule;
+
+pub(super) use overflow::extend_long_chain;
+
+/// It must come before the optimizer, which makes joins that look like those of `EXCEPT ALL`.
+pub(super) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let correct = |node| set_operations::count_duplicates(node)?.transform_data(in_subquery::respect_nulls);
+    plan.transform_up_with_subqueries(correct).data()
+}
+
+/// The last rule of the analyzer, so every operand has its final type. It may see a plan twice.
+#[derive(Debug)]
+pub(super) struct CorrectKernels;
+
+impl AnalyzerRule for CorrectKernels {
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let correct = |node| correct_expressions(node)?.transform_data(overflow::widen_sums);
+        plan.transform_up_with_subqueries(correct).data()
+    }
+
+    fn name(&self) -> &str {
+        "correct_kernels"
+    }
+}
+
+fn correct_expressions(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let schema: DFSchema = merge_schema(&node.inputs());
+    let names = NamePreserver::new(&node);
+    let correct = |expr: Expr| {
+        overflow::check_arithmetic(expr, &schema)?
+            .transform_data(|expr| sliced_lists::rebase_arguments(expr, &schema))
+    };
+    node.map_expressions(|expr| {
+        let name = names.save(&expr);
+        Ok(expr.transform_up(correct)?.update_data(|expr| name.restore(expr)))
+    })
+}

@@ -1,0 +1,164 @@
+//! What `/` means on and inside a tensor.
+//!
+//! In SQL `1 / 255` is 0, which nobody means beside a tensor, so there it is floating point. That holds
+//! only for the values of elements. The arguments of an aggregate, the keys of `GROUP BY`, and whatever
+//! only chooses rows or items keep the meaning that they have outside a tensor.
+//!
+//! The keys of `hash_bucket`, `vocab` and `split` are the exception. `hash_bucket(age / 10, city, 100)`
+//! is a tensor, so it hashes 2.5 where `hash_bucket(age / 10, 100)` hashes 2. Trained models depend on
+//! those ids, so they stay, and the query gets a warning.
+
+use arrow::array::ArrayRef;
+use arrow::datatypes::DataType;
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::logical_expr::{
+    BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition,
+};
+
+use super::fit::Unfitted;
+use super::functions::{Kernel, OneHot, call, is_tensor_call, kernel_of, key_function};
+use super::wording::as_written;
+use crate::run::Run;
+
+/// Turns the left side of an integer division into a double. It is not a `CAST`, so that it can be
+/// told from one that the user wrote.
+struct FloatDividend;
+
+impl Kernel for FloatDividend {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> crate::Result<ArrayRef> {
+        Ok(arrow::compute::cast(&args[0].to_array(rows)?, &DataType::Float64)?)
+    }
+}
+
+/// The operand as the user wrote it, if `expr` is one that [`divide_as_floats`] has converted.
+pub(super) fn dividend_in(expr: &Expr) -> Option<&Expr> {
+    match expr {
+        Expr::ScalarFunction(call) if kernel_of::<FloatDividend>(expr).is_some() => call.args.first(),
+        _ => None,
+    }
+}
+
+pub(super) fn divide_as_floats(args: Vec<Expr>, schema: &DFSchema) -> Result<Vec<Expr>> {
+    args.into_iter().map(|arg| with_float_division(arg, schema)).collect()
+}
+
+fn with_float_division(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    // A fraction is no id, so `one_hot(age / 10, 10)` can only mean the whole number.
+    let is_id = kernel_of::<OneHot>(&expr).is_some();
+    // Its second argument is the split, which must be the same as in the query's own column.
+    let is_unfitted = kernel_of::<Unfitted>(&expr).is_some();
+    let is_done = is_tensor_call(&expr);
+    let values = match &mut expr {
+        _ if is_done => &mut [],
+        Expr::AggregateFunction(_) => &mut [],
+        Expr::WindowFunction(call) => match call.fun {
+            WindowFunctionDefinition::AggregateUDF(_) => &mut [],
+            // Functions such as `lag` pass a value on from another row.
+            WindowFunctionDefinition::WindowUDF(_) => call.params.args.get_mut(..1).unwrap_or_default(),
+        },
+        Expr::ScalarFunction(call) if is_id && is_plain_arithmetic(&call.args[0]) => &mut [],
+        Expr::ScalarFunction(call)
+            if is_unfitted || matches!(call.name(), "array_element" | "array_slice") =>
+        {
+            &mut call.args[..1]
+        }
+        _ => {
+            let inside = expr.map_children(|child| with_float_division(child, schema).map(Transformed::yes));
+            return Ok(with_float_dividend(inside.data()?, schema));
+        }
+    };
+    for value in values {
+        *value = with_float_division(std::mem::take(value), schema)?;
+    }
+    Ok(expr)
+}
+
+fn is_plain_arithmetic(expr: &Expr) -> bool {
+    match expr {
+        Expr::BinaryExpr(binary) => is_plain_arithmetic(&binary.left) && is_plain_arithmetic(&binary.right),
+        other => matches!(other, Expr::Column(_) | Expr::Literal(..)),
+    }
+}
+
+/// Changes `expr` itself, if it divides two integers, and none of its parts.
+fn with_float_dividend(mut expr: Expr, schema: &DFSchema) -> Expr {
+    let is_integer = |expr: &Expr| expr.get_type(schema).is_ok_and(|data_type| data_type.is_integer());
+    if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }) = &mut expr
+        && is_integer(right)
+        && is_integer(left)
+    {
+        **left = call("as_double".to_owned(), DataType::Float64, FloatDividend, vec![std::mem::take(left)]);
+    }
+    expr
+}
+
+/// Puts the keys of `GROUP BY` back as they were written, wherever a tensor in `item` has changed them.
+pub(super) fn restore_group_keys(item: Expr, keys: &[Expr], schema: &DFSchema) -> Result<Expr> {
+    let changed = divide_as_floats(keys.to_vec(), schema)?;
+    restore(item, keys, &changed, schema).data()
+}
+
+fn restore(expr: Expr, keys: &[Expr], changed: &[Expr], schema: &DFSchema) -> Result<Transformed<Expr>> {
+    if keys.contains(&expr) || matches!(expr, Expr::AggregateFunction(_)) {
+        return Ok(Transformed::no(expr));
+    }
+    if let Some(at) = changed.iter().position(|key| *key == expr) {
+        return Ok(Transformed::yes(keys[at].clone()));
+    }
+    // A key that is an integer again may itself be divided, and that division is the tensor's.
+    let restored = expr.map_children(|child| restore(child, keys, changed, schema))?;
+    Ok(if restored.transformed {
+        restored.update_data(|expr| with_float_dividend(expr, schema))
+    } else {
+        restored
+    })
+}
+
+/// A warning for each key that is divided as a float only because it stands in a tensor.
+pub(super) fn key_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            expr.apply(|expr| {
+                if let (Some(function), Expr::ScalarFunction(call)) = (key_function(expr), expr) {
+                    let divisions = call.args.iter().filter_map(unrounded_division);
+                    warnings.extend(divisions.map(|division| key_warning(function, division)));
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    })?;
+    Ok(warnings)
+}
+
+/// A user who rounds the quotient has already said what it should be.
+fn unrounded_division(key: &Expr) -> Option<&Expr> {
+    let mut found = None;
+    let _ = key.apply(|expr| {
+        Ok(match expr {
+            Expr::BinaryExpr(binary) if dividend_in(&binary.left).is_some() => {
+                found = Some(expr);
+                TreeNodeRecursion::Stop
+            }
+            // Type coercion may have cast the dividend's neighbour, but never to an integer.
+            Expr::Cast(cast) if cast.field.data_type().is_integer() => TreeNodeRecursion::Jump,
+            Expr::ScalarFunction(call) if matches!(call.name(), "trunc" | "floor" | "ceil" | "round") => {
+                TreeNodeRecursion::Jump
+            }
+            _ if key_function(expr).is_some() => TreeNodeRecursion::Jump,
+            _ => TreeNodeRecursion::Continue,
+        })
+    });
+    found
+}
+
+fn key_warning(function: &str, division: &Expr) -> String {
+    let division = as_written(division);
+    format!(
+        "{division} in {function}() is floating point here, because the call makes a tensor or stands in one, \
+         so 25 / 10 is the key 2.5 and not 2. For whole numbers, write trunc({division}). To keep the ids of a \
+         trained model and end this warning, write CAST(... AS DOUBLE) around the dividend"
+    )
+}

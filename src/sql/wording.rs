@@ -1,0 +1,127 @@
+//! Puts expressions, types and DataFusion's messages into the words that a user knows.
+
+use std::sync::LazyLock;
+
+use arrow::datatypes::DataType;
+use datafusion::logical_expr::Expr;
+use regex::Regex;
+
+use super::division::dividend_in;
+use crate::error::shorten;
+use crate::names::as_sql;
+
+/// A planned expression, as near as can be to how the user wrote it. It leaves out the casts that type
+/// coercion adds, and puts `...` for parts that a message can do without.
+pub(super) fn as_written(expr: &Expr) -> String {
+    shorten(&text_of(expr), 100)
+}
+
+fn text_of(expr: &Expr) -> String {
+    let list = |exprs: &[Expr]| exprs.iter().map(text_of).collect::<Vec<_>>().join(", ");
+    let operand = |expr: &Expr| match without_casts(expr) {
+        Expr::BinaryExpr(_) => format!("({})", text_of(expr)),
+        _ => text_of(expr),
+    };
+    // Our own functions have their settings after a `<` in their names.
+    let call = |name: &str, args| format!("{}({})", name.split('<').next().unwrap_or(name), list(args));
+    match without_casts(expr) {
+        Expr::Column(column) if !column.name.contains(['#', '(']) => as_sql(&column.name),
+        Expr::Literal(value, _) if value.data_type().is_string() => format!("'{value}'"),
+        Expr::Literal(value, _) => value.to_string(),
+        Expr::BinaryExpr(binary) => {
+            format!("{} {} {}", operand(&binary.left), binary.op, operand(&binary.right))
+        }
+        Expr::ScalarFunction(function) => call(function.name(), &function.args),
+        Expr::AggregateFunction(function) => call(function.func.name(), &function.params.args),
+        Expr::WindowFunction(window) => {
+            let clause = match (&window.params.partition_by[..], &window.params.order_by[..]) {
+                ([], []) => String::new(),
+                (keys, []) => format!("PARTITION BY {}", list(keys)),
+                _ => "...".to_owned(),
+            };
+            format!("{} OVER ({clause})", call(window.fun.name(), &window.params.args))
+        }
+        _ => "...".to_owned(),
+    }
+}
+
+fn without_casts(expr: &Expr) -> &Expr {
+    match expr {
+        Expr::Alias(alias) => without_casts(&alias.expr),
+        Expr::Cast(cast) => without_casts(&cast.expr),
+        _ => dividend_in(expr).map_or(expr, without_casts),
+    }
+}
+
+type Rewordings = Vec<(Regex, &'static str)>;
+
+fn compiled(rewordings: &[(&str, &'static str)]) -> Rewordings {
+    rewordings.iter().map(|(pattern, new)| (Regex::new(pattern).expect("a valid pattern"), *new)).collect()
+}
+
+fn rewritten(text: String, rewordings: &Rewordings) -> String {
+    rewordings.iter().fold(text, |text, (pattern, new)| pattern.replace_all(&text, *new).into_owned())
+}
+
+/// Arrow's names for the common types, and those that SQL and our docs have for them.
+static TYPE_NAMES: LazyLock<Rewordings> = LazyLock::new(|| {
+    compiled(&[
+        (r"FixedSizeList\((\d+) x (\w+)(, field: '[^']*')?\)", "a tensor of $1 $2"),
+        (r"\b(Large)?Utf8(View)?\b", "VARCHAR"),
+        (r"\bInt64\b", "BIGINT"),
+        (r"\bInt32\b", "INTEGER"),
+        (r"\bFloat64\b", "DOUBLE"),
+        (r"\bFloat32\b", "FLOAT"),
+        (r"\bBoolean\b", "BOOLEAN"),
+        (r"\bDate32\b", "DATE"),
+    ])
+});
+
+pub(super) fn type_name(data_type: &DataType) -> String {
+    rewritten(data_type.to_string(), &TYPE_NAMES)
+}
+
+/// What means nothing to a user in DataFusion's messages, and what takes its place. DataFusion has only
+/// text for these, so there is no type to match on.
+static FOREIGN_PHRASES: LazyLock<Rewordings> = LazyLock::new(|| {
+    compiled(&[
+        // It calls an argument of the wrong type a bug of its own.
+        (
+            r"(?s)^.*(requires|Expect\w*) \S*String.*No function matches the given name and argument types '([^'(]+)\(([^']*)\)'.*",
+            "$2() takes text, and cannot take ($3). Convert the argument with CAST(... AS VARCHAR)",
+        ),
+        (
+            r"(?s)^.*No function matches the given name and argument types '([^'(]+)\(([^']*)\)'.*",
+            "$1() cannot take ($2). Check the number of arguments, or convert one with CAST",
+        ),
+        (r"(?s)\.?\s*This (issue )?was likely caused by a bug in DataFusion.*", ""),
+        (r"^(Internal error|Error during planning|Schema error|Execution error): ", ""),
+        (
+            r#"(?s)^Column in (\w+( BY)?) must be in GROUP BY.*? column "[^ ]*#.*"#,
+            "a column of tensor() in $1 must be in GROUP BY or in an aggregate function",
+        ),
+        (
+            r"(?s)^.*does not support logical expression (InSubquery|Exists|SetComparison|ScalarSubquery|OuterRef).*",
+            "this subquery is not supported here. Move it to WHERE, or write it as a join",
+        ),
+        // A syntax tree or a plan in Rust's debug form, of which the first word says enough.
+        (r"(?s)\b([A-Z]\w*)(\(\[?[\w(\[]*)? \{ \w+: .*", "$1"),
+        (
+            r"^This feature is not implemented: Unsupported (ast node( in sqltorel)?:? )?",
+            "this is not supported: ",
+        ),
+        // The binder's own columns, scans and calls.
+        (r##"(, )?("?[\w#]+"?\.)?"?#(tensor|place|columns|horizon|fit|row|position|\w+_copy)[\d_]*"?"##, ""),
+        (r##""?#scan\d+"?\.?"##, ""),
+        (r"\b([a-z_]+)<[^<>()]*(\([^<>]*\)[^<>()]*)?>", "$1"),
+        (r"\b(as_double|rebase|checked)\(", "("),
+        // Literals, which it wraps in their types.
+        (r"\b(?:U?Int\d+|Float\d+|Boolean)\(([^()]*)\)", "$1"),
+        (r#"\bUtf8\("([^"]*)"\)"#, "'$1'"),
+    ])
+});
+
+/// One of DataFusion's messages about a query, without internal names and Rust's debug text.
+pub(super) fn reworded(message: &str) -> String {
+    rewritten(rewritten(message.to_owned(), &FOREIGN_PHRASES), &TYPE_NAMES)
+}
