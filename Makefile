@@ -5,6 +5,8 @@ TEST_DATA ?= ../shared/data
 # Arguments for benches/run.py, such as the names of the sections to run.
 BENCH ?=
 
+RUNNABLE_HERE = $(strip $(if $(wildcard $(TEST_DATA)/housing.data),real_files::) $(if $(wildcard /dev/nvidiactl),on_a_gpu))
+
 # For release builds. The benchmark has a section that needs FEATURES=cluster.
 FEATURES ?=
 
@@ -27,10 +29,11 @@ demo: libtorch
 test: test-rust test-python
 
 # Both are built with the cluster, because that feature changes DataFusion's build too.
+# A test that needs the public data or a GPU shows as ignored, and is run afterwards where it can be.
 test-rust: libtorch
-	$(call with,tests/requirements.txt) && COLFEED_TEST_PYTHON="$$python" \
-		COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" cargo test --locked --features cluster \
-		$(if $(wildcard $(TEST_DATA)/housing.data),-- --include-ignored)
+	$(call with,tests/requirements.txt) && export COLFEED_TEST_PYTHON="$$python" COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" \
+		&& cargo test --locked --features cluster \
+		$(if $(RUNNABLE_HERE),&& cargo test --locked --features cluster --test all -- --ignored $(RUNNABLE_HERE))
 
 test-python:
 	$(call with,tests/requirements.txt) && $(call develop,--features cluster) \

@@ -2,8 +2,21 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    note_vector_kernels();
     #[cfg(feature = "torch")]
     build_shim();
+}
+
+/// Only tests ask this, to show as ignored where there is no vector kernel to compare. The library
+/// itself chooses its kernels when it runs.
+fn note_vector_kernels() {
+    println!("cargo::rustc-check-cfg=cfg(built_on_avx2)");
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2")
+        && std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "x86_64")
+    {
+        println!("cargo::rustc-cfg=built_on_avx2");
+    }
 }
 
 #[cfg(feature = "torch")]

@@ -52,7 +52,11 @@ def refuse_second_sharding(world_size: int) -> None:
 def second_batching_warning() -> str | None:
     """For a DataLoader with a `batch_size` straight around the loader."""
     caller = next(_callers(), None)
-    if caller and _is_method_of(caller, "torch", "_IterableDatasetFetcher") and caller.f_locals["auto_collation"]:
+    if (
+        caller
+        and _is_method_of(caller, "torch", "_IterableDatasetFetcher")
+        and caller.f_locals["auto_collation"]
+    ):
         return (
             "the loader yields whole batches, and the DataLoader around it is batching those again, which "
             "adds a dimension. Give the DataLoader batch_size=None, and the loader the batch size that you "

@@ -25,8 +25,15 @@ fn config(cases: u32) -> ProptestConfig {
     }
 }
 
+/// For a comparison with an outside twin, which is worth making with the portable kernels alone.
 fn all_kernels() -> [Kernels; 2] {
     [Kernels::Portable, Kernels::best()]
+}
+
+/// For a comparison of the two, which would prove nothing if both were the portable ones.
+fn portable_and_vector() -> [Kernels; 2] {
+    assert!(!matches!(Kernels::best(), Kernels::Portable), "this CPU has no vector kernels");
+    all_kernels()
 }
 
 /// Gives a few bytes at a time, so that reads end everywhere.
@@ -195,15 +202,17 @@ proptest! {
     }
 
     #[test]
+    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
     fn only_a_cell_in_quotes_loses_its_first_and_last_byte(
         cells in prop::collection::vec(prop_oneof![30 => "\"[0-9]{0,5}\"", 1 => "[0-9]{0,4}|1[0-9]\"| \"12\"|\"12\" |\"1\"23|\"1\"2\"|\"1\"\"2\""], 0..200),
         width in 1..20usize,
     ) {
-        let [slow, fast] = all_kernels().map(|kernels| parse_as::<f32>(&cells, width, kernels));
+        let [slow, fast] = portable_and_vector().map(|kernels| parse_as::<f32>(&cells, width, kernels));
         prop_assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
     }
 
     #[test]
+    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
     fn columns_in_any_order_keep_their_values(
         cells in prop::collection::vec(prop_oneof![0..10u32, 0..1000u32], 40),
         columns in prop::collection::vec(0..6usize, 0..40),
@@ -217,15 +226,17 @@ proptest! {
         let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), Kernels::best());
         let mut found = vec![0f32; columns.len()];
         numbers.parse(&index, &selection, &mut found);
+        prop_assert!(found.len() < 8 || numbers.declined.len() < found.len());
         for at in (0..found.len()).filter(|at| !numbers.declined.contains(&(*at as u32))) {
             prop_assert_eq!(found[at], cells[selection.columns[at]] as f32);
         }
     }
 
     #[test]
+    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
     fn other_dtypes_are_the_same_on_every_kernel(cells in number_cells()) {
         fn same<T: Element>(cells: &[String]) -> Vec<Option<Vec<T>>> {
-            let [slow, fast] = all_kernels().map(|kernels| parse_as::<T>(cells, 1, kernels));
+            let [slow, fast] = portable_and_vector().map(|kernels| parse_as::<T>(cells, 1, kernels));
             assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
             fast
         }
@@ -242,6 +253,7 @@ proptest! {
 
 /// Without this, the tests above would pass with kernels that decline everything.
 #[test]
+#[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
 fn vector_kernels_take_ordinary_numbers_themselves() {
     fn declined<T: Parse>(cell: &str) -> usize {
         let text = format!("{}\r\n", [cell; 64].join(","));
@@ -252,11 +264,10 @@ fn vector_kernels_take_ordinary_numbers_themselves() {
         numbers.parse(&index, &Selection::new((0..64).collect()), &mut [T::default(); 64]);
         numbers.declined.len()
     }
-    let expected = if matches!(Kernels::best(), Kernels::Portable) { 64 } else { 0 };
     for cell in ["7", "123456", "-123.4567", "\"42\"", " 42", "12345.678901", "-0.0012345678901234567"] {
-        assert_eq!(declined::<f32>(cell), expected, "{cell}");
+        assert_eq!(declined::<f32>(cell), 0, "{cell}");
     }
-    assert_eq!(declined::<f64>("-12345.678901"), expected);
-    assert_eq!(declined::<f64>("\"-12345.678901\""), expected);
-    assert_eq!(declined::<i64>("-123456789012"), expected);
+    assert_eq!(declined::<f64>("-12345.678901"), 0);
+    assert_eq!(declined::<f64>("\"-12345.678901\""), 0);
+    assert_eq!(declined::<i64>("-123456789012"), 0);
 }

@@ -47,7 +47,7 @@ impl Query {
             let plan = self.current(form)?;
             if plan.provisional {
                 let run = Run::new(self.workers());
-                if let Err(error) = async { plan.execute(&run).await?.try_next().await }.await {
+                if let Err(error) = plan.try_guessed_lengths(&run).await {
                     self.recover(&plan, &error)?;
                     continue;
                 }

@@ -16,7 +16,7 @@ use super::{FILES_AHEAD, Inspection, Origin, Piece, Seams, Table, each_segment, 
 use crate::csv::Wanted;
 use crate::error::{Error, Location, Result, catch_expected_panic, shorten};
 use crate::run::{Job, Jobs, Run, Segment};
-use crate::tensor::{TensorType, is_packable, pack, row_bytes};
+use crate::tensor::{TensorType, is_packable, map_dictionaries, pack, row_bytes};
 
 /// The size of the batches handed on. Wide flat files need enough rows to pay for each column's
 /// bookkeeping.
@@ -72,7 +72,13 @@ fn names_of(schema: &Schema) -> Vec<String> {
 }
 
 fn types_of(schema: &Schema) -> Vec<DataType> {
-    schema.fields().iter().map(|field| TensorType::inside_plan(field.data_type())).collect()
+    // Polars marks a categorical in a list with metadata, which DataFusion's scalar values would lose.
+    let unmarked = |field| {
+        map_dictionaries(field, |keys, values| {
+            DataType::Dictionary(keys.clone().into(), values.clone().into())
+        })
+    };
+    schema.fields().iter().map(|field| TensorType::inside_plan(unmarked(field).data_type())).collect()
 }
 
 impl ColumnarTable {

@@ -116,7 +116,7 @@ impl ParquetFile {
         let chunks = Chunks::of(file, [tail].into_iter())?;
         let footer = decoding(&file.name, || {
             let footer = ArrowReaderMetadata::load(&chunks, Default::default())?;
-            check_footer(footer.metadata(), file.bytes()).map(|()| footer)
+            check_footer(footer.metadata()).map(|()| footer)
         })?;
         Ok(Self { files: files.clone(), at, footer })
     }
@@ -157,19 +157,21 @@ fn too_few_rows() -> ParquetError {
     ParquetError::EOF("a row group has fewer rows than the footer says".to_owned())
 }
 
-/// Buffers are sized by the footer's numbers, so they must agree with each other and with the file.
-fn check_footer(footer: &ParquetMetaData, file_bytes: u64) -> ParquetResult<()> {
+/// Buffers are sized by a row group's number of rows, so some column has to bear that number out.
+fn check_footer(footer: &ParquetMetaData) -> ParquetResult<()> {
     let is_sound = |group: &RowGroupMetaData| {
-        let is_chunk_sound = |chunk: &ColumnChunkMetaData| {
-            let (start, length) = chunk.byte_range();
-            // Each row has one value of a plain column, and at least one of a list.
-            let counts_agree = match chunk.column_descr().max_rep_level() {
-                0 => chunk.num_values() == group.num_rows(),
-                _ => chunk.num_values() >= group.num_rows(),
-            };
-            counts_agree && start.saturating_add(length) <= file_bytes
+        // Each row has one value of a plain column, and at least one of a list.
+        let agrees = |chunk: &ColumnChunkMetaData| match chunk.column_descr().max_rep_level() {
+            0 => chunk.num_values() == group.num_rows(),
+            _ => chunk.num_values() >= group.num_rows(),
         };
-        group.num_rows() == 0 || group.num_rows() > 0 && group.columns().iter().all(is_chunk_sound)
+        let has_place = |chunk: &ColumnChunkMetaData| {
+            chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()) >= 0
+                && chunk.compressed_size() >= 0
+        };
+        let has_rows_it_claims =
+            group.num_rows() == 0 || group.num_rows() > 0 && group.columns().iter().any(agrees);
+        has_rows_it_claims && group.columns().iter().all(has_place)
     };
     match footer.row_groups().iter().position(|group| !is_sound(group)) {
         Some(group) => Err(ParquetError::General(format!("the sizes of row group {group} do not add up"))),

@@ -114,7 +114,7 @@ static FOREIGN_PHRASES: LazyLock<Rewordings> = LazyLock::new(|| {
         (r##"(, )?("?[\w#]+"?\.)?"?#(tensor|place|columns|horizon|fit|row|position|\w+_copy)[\d_]*"?"##, ""),
         (r##""?#scan\d+"?\.?"##, ""),
         (r"\b([a-z_]+)<[^<>()]*(\([^<>]*\)[^<>()]*)?>", "$1"),
-        (r"\b(as_double|rebase|checked)\(", "("),
+        (r"\b(as_double|same_values|checked)\(", "("),
         // Literals, which it wraps in their types.
         (r"\b(?:U?Int\d+|Float\d+|Boolean)\(([^()]*)\)", "$1"),
         (r#"\bUtf8\("([^"]*)"\)"#, "'$1'"),

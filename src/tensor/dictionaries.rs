@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef};
 
-/// `replace` gets the key type and the value type of each dictionary in `field`.
+/// `replace` gets the key type and the value type of each dictionary in `field`. The metadata of a
+/// dictionary's own field describes that dictionary, and is dropped.
 pub(crate) fn map_dictionaries(field: &FieldRef, replace: fn(&DataType, &DataType) -> DataType) -> FieldRef {
     use DataType::*;
     let inner = |field| map_dictionaries(field, replace);
     let data_type = match field.data_type() {
-        Dictionary(keys, values) => replace(keys, values),
+        Dictionary(keys, values) => {
+            return Arc::new(Field::new(field.name(), replace(keys, values), field.is_nullable()));
+        }
         List(item) => List(inner(item)),
         LargeList(item) => LargeList(inner(item)),
         ListView(item) => ListView(inner(item)),

@@ -92,6 +92,53 @@ fn a_forecast_is_no_leak() {
 }
 
 #[test]
+fn plain_numeric_columns_are_features_too() {
+    for (columns, expected) in [
+        ("tensor(u) AS x, ln(1 + y) AS z, y AS label", "Leak label_in_features y"),
+        ("vocab(y) AS c, y = 1 AS label", "Leak label_in_features y"),
+        ("u, y, y AS label", "Leak label_in_features y"),
+        ("u, line, y AS label", "Leak linear_in_label line"),
+        ("tensor(u, y) AS x, y AS labels", "Leak label_in_features y"),
+    ] {
+        assert_eq!(findings(&format!("SELECT {columns} FROM t")), [expected], "{columns}");
+    }
+}
+
+#[test]
+fn what_is_only_passed_along_raises_no_alarm() {
+    for columns in [
+        "Col1, four, gap, tensor(u) AS x, y AS label",
+        "Col1, tensor(u) AS x, Col1 % 2 AS label",
+        "v AS user_id, tensor(u) AS x, v % 2 AS label",
+        "tensor(u) AS x, y AS label, 1 + y AS weight",
+    ] {
+        assert_eq!(findings(&format!("SELECT {columns} FROM t")), [""; 0], "{columns}");
+    }
+    let repeated = "SELECT Col1, v, tensor(u % 5) AS features, y AS label, split(Col1) AS split FROM t";
+    assert_eq!(findings(repeated), ["Warning row_in_two_splits u"]);
+}
+
+#[test]
+fn it_says_when_there_is_no_label() {
+    let found = table().sql("SELECT tensor(u, y) AS x, y AS target FROM t").unwrap().check().unwrap();
+    assert_eq!(found.iter().map(|finding| finding.kind).collect::<Vec<_>>(), ["no_label"]);
+}
+
+#[test]
+fn a_statistic_of_the_training_rows_takes_nothing_from_another_split() {
+    let sql = |only: &str| {
+        format!(
+            "WITH days AS (SELECT *, CASE WHEN Col1 < 38 THEN 'train' WHEN Col1 >= 40 THEN 'valid' END AS split FROM t),
+            centered AS (SELECT *, v - avg(v) {only} OVER (PARTITION BY Col1 % 2) AS z FROM days)
+            SELECT history(tensor(z, u), 3) OVER w AS features, lead(z) OVER w AS label, split FROM centered
+            WINDOW w AS (PARTITION BY Col1 % 2 ORDER BY Col1)"
+        )
+    };
+    assert_eq!(findings(&sql("FILTER (WHERE split = 'train')")), [""; 0]);
+    assert_eq!(findings(&sql("")), ["Leak label_in_features v", "Warning label_from_another_split v"]);
+}
+
+#[test]
 fn the_command_fails_only_for_a_leak() {
     let folder = table();
     let leaky = folder.run(&["check", "SELECT tensor(u .. y) AS features, y AS label FROM 't.csv'"]);

@@ -32,6 +32,34 @@ fn a_fit_of_format_version_1_is_applied() {
 }
 
 #[test]
+fn a_fit_of_format_version_1_keeps_its_text_columns() {
+    let fit = Fit::from_json(include_str!("../formats/fit-v1-text.json")).unwrap();
+    assert_eq!(with_fit("z\n01\n", "SELECT vocab(z) FROM t", &fit).unwrap(), ["0"]);
+}
+
+#[test]
+fn a_fit_of_format_version_2_is_applied() {
+    let fit = Fit::from_json(include_str!("../formats/fit-v2.json")).unwrap();
+    let sql = "SELECT n / 2, vocab(z), date_part('hour', at), gap IS NULL FROM t";
+    let new_rows = "n,z,at,gap\n3,01,2024-03-01T22:00:00Z,NaN\n";
+    assert_eq!(with_fit(new_rows, sql, &fit).unwrap(), ["1.5 | 0 | 6 | true"]);
+}
+
+#[test]
+fn prediction_does_not_share_the_training_querys_cache() {
+    let folder = Folder::with("a,y\n1,0\n2,\n");
+    let sql = "SELECT tensor(a) AS features, y AS label FROM t WHERE y IS NOT NULL";
+    let session = folder.session().fit(folder.sql(sql).unwrap().fit());
+    let cached = |query: colfeed::Query| {
+        let builder = query.loader().cache(colfeed::CacheMode::Disk).disk_cache(folder.cache());
+        rows(&builder.build_arrow().unwrap().epoch().map(Result::unwrap).collect::<Vec<_>>())
+    };
+    assert_eq!(cached(session.sql(sql).unwrap()), ["[1.0] | 0"]);
+    let predicted = folder.relative(&cached(session.sql_for_prediction(sql).unwrap()).join("\n"));
+    assert_eq!(predicted, "t.csv | 2 | [1.0]\nt.csv | 3 | [2.0]");
+}
+
+#[test]
 fn a_fit_that_does_not_match_is_refused() {
     let fit = Folder::with(TABLE).sql(SQL).unwrap().fit();
     for (content, sql, parts) in [
@@ -48,7 +76,7 @@ fn a_fit_that_does_not_match_is_refused() {
         with_fit("2,3\n5,6\n", sql, &fit).unwrap_err(),
         &["made from 3 columns", "has 2 and no header"],
     );
-    let newer = fit.to_json().replace("\"version\":1", "\"version\":9");
+    let newer = fit.to_json().replace("\"version\":2", "\"version\":9");
     assert_has(Fit::from_json(&newer).unwrap_err().to_string(), &["format version 9"]);
 }
 

@@ -166,7 +166,7 @@ fn a_split_keeps_its_own_rows() {
     assert_eq!((loader.rows().unwrap(), loader.batches().unwrap()), (5, 3));
     assert_eq!(epoch_ids(&mut loader).concat(), [0, 7, 14, 21, 28]);
     assert!(epoch_ids(&mut folder.loader(sql).split("vaild").build_arrow().unwrap()).is_empty());
-    assert_eq!(folder.warnings(), ["no row has the split 'vaild'"]);
+    assert_eq!(folder.warnings(), ["no row has the split 'vaild'. The splits are 'it's', 'other'"]);
 }
 
 #[test]

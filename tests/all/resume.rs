@@ -45,6 +45,24 @@ fn a_state_of_format_version_1_is_restored() {
 }
 
 #[test]
+fn a_state_of_format_version_2_is_restored_under_its_own_memory_limit() {
+    let folder = Folder::with(counting(10));
+    let loader = |limit| {
+        let query = folder.session().memory_limit(limit).sql("SELECT id FROM t ORDER BY -id").unwrap();
+        query.loader().build_arrow().unwrap()
+    };
+    let (state, mut same) = (include_str!("../formats/state-v2.json"), loader(64 << 20));
+    same.restore(state).unwrap();
+    assert_eq!(epoch_ids(&mut same).concat(), [6, 5, 4, 3, 2, 1, 0]);
+    assert_has(loader(32 << 20).restore(state).unwrap_err().to_string(), &["memory limit of 67108864 bytes"]);
+
+    // Version 1 did not record the limit, so all that can be done is to say so.
+    let old = state.replace("\"version\": 2", "\"version\": 1").replace("memory_limit", "unknown");
+    loader(32 << 20).restore(&old).unwrap();
+    assert_has(folder.warnings().concat(), &["does not say what memory limit"]);
+}
+
+#[test]
 fn prefetched_rows_do_not_count_and_the_epochs_go_on() {
     let folder = Folder::with(counting(90_000));
     for (shuffle, cache) in [(Shuffle::Window(20_000), CacheMode::Off), (Shuffle::Global, CacheMode::Disk)] {
@@ -91,7 +109,7 @@ fn a_state_follows_a_copy_of_the_data_and_nothing_else() {
         (copy.loader("SELECT id FROM t WHERE b > 0"), &state, "another query"),
         (same().seed(1), &state, "with seed 0, and this loader has 1"),
         (same().shuffle(Shuffle::Global), &state, "with shuffle \"off\""),
-        (same(), &state.replace("\"version\":1", "\"version\":2"), "format version 2"),
+        (same(), &state.replace("\"version\":2", "\"version\":9"), "format version 9"),
         (same(), &state[..40], "not a loader state"),
     ] {
         assert_has(restore(builder, state).unwrap_err(), &[part]);

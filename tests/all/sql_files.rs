@@ -51,7 +51,21 @@ macro_rules! sql_files {
     )*};
 }
 
-sql_files!(arithmetic, fitted, functions, leaks, names, options, statements, tensor, types);
+sql_files!(
+    arithmetic,
+    corrections,
+    division,
+    fitted,
+    functions,
+    leaks,
+    messages,
+    names,
+    options,
+    statements,
+    tensor,
+    traps,
+    types
+);
 
 #[test]
 fn the_examples_in_the_reference() {

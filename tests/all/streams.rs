@@ -1,5 +1,8 @@
 //! Plans and runs: fusion, repeatable order, and use from async code.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
 use futures::TryStreamExt;
 
 use crate::support::{Folder, assert_has, counting, ids, numbers, wide};
@@ -86,8 +89,14 @@ async fn everything_works_inside_a_callers_runtime() {
 fn dropping_a_run_stops_a_query_that_would_never_end() {
     let folder = Folder::with(counting(10));
     let endless = "SELECT id FROM t UNION ALL SELECT sum(value) FROM generate_series(1, 9000000000000000000)";
-    let mut loader = folder.sql(endless).unwrap().loader().batch_size(10).build_arrow().unwrap();
+    // The thread that runs a query holds its warning handler, so the channel closes when that thread ends.
+    let (held_by_the_query, closed) = mpsc::channel::<String>();
+    let session =
+        folder.session().on_warning(move |warning| drop(held_by_the_query.send(warning.to_owned())));
+    let mut loader = session.sql(endless).unwrap().loader().batch_size(10).build_arrow().unwrap();
     assert_eq!(loader.epoch().next().unwrap().unwrap().num_rows(), 10);
+    drop((loader, session));
+    assert_eq!(closed.recv_timeout(Duration::from_secs(60)), Err(RecvTimeoutError::Disconnected));
 }
 
 #[test]

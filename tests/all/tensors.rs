@@ -89,22 +89,29 @@ fn changing_a_batch_in_place_changes_nothing_else() {
 }
 
 #[test]
-fn cuda_gives_the_same_values_or_a_clear_error() {
+#[ignore = "needs a GPU"]
+fn on_a_gpu_each_transfer_gives_the_cpus_values() {
     let folder = Folder::with(counting(5000));
     let builder =
         folder.sql("SELECT tensor(a, b) AS x FROM t").unwrap().loader().shuffle(Shuffle::Window(999));
     let all = |batches: Vec<Batch>| batches.iter().flat_map(|batch| values(&batch["x"])).collect::<Vec<_>>();
     let on_cpu = all(builder.clone().build().unwrap().epoch().map(Result::unwrap).collect());
+    for transfer in [Transfer::Copy, Transfer::Mapped, Transfer::Resident] {
+        let mut loader = builder.clone().device(Device::Cuda(None)).transfer(transfer).build().unwrap();
+        let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
+        assert!(batches[0]["x"].device().is_cuda());
+        assert_eq!(all(batches), on_cpu);
+    }
+}
+
+#[test]
+fn cuda_is_an_error_only_with_no_gpu_and_auto_says_what_it_chose() {
+    let folder = Folder::with(counting(5));
+    let builder = folder.sql("SELECT tensor(a, b) AS x FROM t").unwrap().loader();
     let has_gpu = Device::Auto.resolve().unwrap().is_cuda();
     for transfer in [Transfer::Copy, Transfer::Mapped, Transfer::Resident] {
-        match builder.clone().device(Device::Cuda(None)).transfer(transfer).build() {
-            Ok(mut loader) => {
-                let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
-                assert!(batches[0]["x"].device().is_cuda());
-                assert_eq!(all(batches), on_cpu);
-            }
-            Err(error) => assert_eq!((error.kind(), has_gpu), (ErrorKind::Device, false), "{error}"),
-        }
+        let failure = builder.clone().device(Device::Cuda(None)).transfer(transfer).build().err();
+        assert_eq!(failure.map(|error| error.kind()), (!has_gpu).then_some(ErrorKind::Device));
     }
     builder.device(Device::Auto).build().unwrap();
     assert_has(folder.warnings().concat(), &[if has_gpu { "auto chose cuda" } else { "auto chose cpu" }]);

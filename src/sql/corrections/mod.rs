@@ -5,10 +5,15 @@
 //! SQL planning. [`CorrectKernels`] swaps single operations, and runs only when a plan is executed, so
 //! that lineage and the leak checks see the expressions as the user wrote them.
 
+mod in_list;
 mod in_subquery;
 mod overflow;
+mod same_values;
 mod set_operations;
 mod sliced_lists;
+mod subquery_order;
+
+use std::sync::Arc;
 
 use datafusion::common::DFSchema;
 use datafusion::common::config::ConfigOptions;
@@ -18,6 +23,8 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::AnalyzerRule;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
 pub(super) use overflow::extend_long_chain;
 
@@ -25,6 +32,18 @@ pub(super) use overflow::extend_long_chain;
 pub(super) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
     let correct = |node| set_operations::count_duplicates(node)?.transform_data(in_subquery::respect_nulls);
     plan.transform_up_with_subqueries(correct).data()
+}
+
+/// The rules for a physical plan: ours, and DataFusion's without the two that push filters down.
+///
+/// Those find a filter's columns by name, so above a join of two tables that both have a column `s`,
+/// `a.s IS NULL` can land on `b.s`. The logical optimizer has already pushed down all that it can, and
+/// our scans take no filters, so nothing is lost.
+pub(super) fn sound_physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
+    let mut rules = PhysicalOptimizer::new().rules;
+    rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    rules.insert(0, Arc::new(subquery_order::KeepSubqueryOrder));
+    rules
 }
 
 /// The last rule of the analyzer, so every operand has its final type. It may see a plan twice.
@@ -44,13 +63,15 @@ impl AnalyzerRule for CorrectKernels {
 
 fn correct_expressions(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let schema: DFSchema = merge_schema(&node.inputs());
-    let names = NamePreserver::new(&node);
+    let (names, is_filter) = (NamePreserver::new(&node), matches!(node, LogicalPlan::Filter(_)));
     let correct = |expr: Expr| {
         overflow::check_arithmetic(expr, &schema)?
             .transform_data(|expr| sliced_lists::rebase_arguments(expr, &schema))
     };
     node.map_expressions(|expr| {
         let name = names.save(&expr);
-        Ok(expr.transform_up(correct)?.update_data(|expr| name.restore(expr)))
+        let corrected =
+            in_list::hide_unsafe_lists(expr, is_filter)?.transform_data(|expr| expr.transform_up(correct))?;
+        Ok(corrected.update_data(|expr| name.restore(expr)))
     })
 }
