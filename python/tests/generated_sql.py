@@ -37,6 +37,9 @@ class Columns:
     floats: list
     texts: list
 
+    def all(self):
+        return self.integers + self.floats + self.texts
+
     def of(self, alias):
         return Columns(*([f"{alias}.{name}" for name in names] for names in vars(self).values()))
 
@@ -69,14 +72,14 @@ class Generator:
         if depth == 0 or self.random.random() < 0.3:
             return self.pick([*columns.integers, *columns.integers, str(self.random.randint(1, 6))])
 
+        divisions = [WHOLE_DIVISION, "%"] if divides else ["%"]
+
         def inner():
             return self.integer(columns, depth - 1, divides)
 
         return self.one_of(
             lambda: f"({inner()} {self.pick('+-*')} {inner()})",
-            lambda: (
-                f"({inner()} {self.pick([WHOLE_DIVISION, '%']) if divides else '%'} {self.random.randint(2, 7)})"
-            ),
+            lambda: f"({inner()} {self.pick(divisions)} {self.random.randint(2, 7)})",
             lambda: f"{self.pick(['coalesce', 'nullif', 'least', 'greatest'])}({inner()}, {inner()})",
             lambda: f"{self.pick(['abs', '-'])}({inner()})",
             lambda: (
@@ -98,9 +101,7 @@ class Generator:
 
         simple = [
             lambda: f"{value()} {self.pick(['=', '<>', '<', '>=', 'IS DISTINCT FROM'])} {value()}",
-            lambda: (
-                f"{self.pick(columns.integers + columns.floats + columns.texts)} IS {self.pick(['', 'NOT '])}NULL"
-            ),
+            lambda: f"{self.pick(columns.all())} IS {self.pick(['', 'NOT '])}NULL",
             lambda: f"{value()} {self.pick(['', 'NOT '])}IN (1, 2, {self.pick(['4', '4', 'NULL', value()])})",
             lambda: f"{value()} {self.pick(['', 'NOT '])}BETWEEN {value()} AND 20",
             lambda: (
@@ -228,8 +229,8 @@ class Generator:
         operator = self.pick(["UNION", "INTERSECT", "EXCEPT"]) + self.pick(["", " ALL", " ALL"])
         more = self.pick(["", ", s"])
         sides = [
-            f"SELECT {self.pick(['', '', 'DISTINCT '])}{self.pick(['k', 'k % 2', 'length(s)'])} AS v{more} FROM {table}"
-            + self.where(columns)
+            f"SELECT {self.pick(['', '', 'DISTINCT '])}{self.pick(['k', 'k % 2', 'length(s)'])} AS v"
+            f"{more} FROM {table}{self.where(columns)}"
             for table, columns in self.random.choices([("t", T), ("u", U)], k=2)
         ]
         rows = f" {operator} ".join(sides)

@@ -5,10 +5,11 @@ import warnings
 from pathlib import Path
 
 import colfeed
-import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
+
+import torch
 
 warnings.simplefilter("ignore", colfeed.ColfeedWarning)
 SQL = "SELECT id, tensor(a, b) AS features, b AS labels FROM 't.csv'"

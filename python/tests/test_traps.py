@@ -10,8 +10,9 @@ import colfeed
 import pandas as pd
 import pyarrow as pa
 import pytest
-import torch
 from support import counter, counting, ids, write
+
+import torch
 
 GROUPS = "SELECT min(id) AS id FROM t GROUP BY s"
 
@@ -132,7 +133,8 @@ def test_a_join_that_runs_out_of_memory_says_what_to_change():
 @pytest.mark.parametrize("fault", ["no folder", "no room"])
 def test_a_spill_that_fails_names_the_folder(fault, tmp_path):
     counting(300_000)
-    sort = "import colfeed; colfeed.query(\"SELECT * FROM 't.csv' ORDER BY -id\", memory_limit=4 << 20).to_arrow()"
+    sql = "SELECT * FROM 't.csv' ORDER BY -id"
+    sort = f"import colfeed; colfeed.query({sql!r}, memory_limit=4 << 20).to_arrow()"
     folder = tmp_path / "absent" / "spills" if fault == "no folder" else tmp_path
     # A limit on the size of files fails a write as a full disk does.
     done = subprocess.run(

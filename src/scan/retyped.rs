@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::DataType;
 
 use super::convert::{Converted, Missing, convert, with_missing_as};
-use super::{Inspection, Origin, Piece, Seams, Table};
+use super::{Inspection, Origin, Piece, Table};
 use crate::csv::{Caveat, ColumnType, Wanted};
 use crate::error::{Error, Location, Result};
 use crate::run::{Job, Jobs, Run, Segment};
@@ -90,7 +90,8 @@ impl Table for Retyped {
         self.is_unchanged(column).then(|| self.inner.caveat(column))?
     }
 
-    fn seams(&self, file: usize) -> Result<Seams> {
+    #[cfg(feature = "cluster")]
+    fn seams(&self, file: usize) -> Result<super::Seams> {
         self.inner.seams(file)
     }
 

@@ -9,15 +9,24 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::CooperativeExec;
 
+/// A task has 128 units of budget each time that it is polled, and each yielding operator takes one
+/// before it polls its input. With more of them above each other, no poll would ever reach a scan.
+const MAX_YIELDING_JOINS: usize = 64;
+
 /// DataFusion yields only in scans, and a join can make any number of rows from one batch of those.
 #[derive(Debug)]
 pub(super) struct YieldAfterJoins;
 
 impl PhysicalOptimizerRule for YieldAfterJoins {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
-        let wrap = |node: Arc<dyn ExecutionPlan>| match node.name().ends_with("JoinExec") {
-            true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),
-            false => Ok(Transformed::no(node)),
+        let mut joins = 0;
+        let wrap = |node: Arc<dyn ExecutionPlan>| {
+            let is_join = node.name().ends_with("JoinExec");
+            joins += usize::from(is_join);
+            match is_join && joins <= MAX_YIELDING_JOINS {
+                true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),
+                false => Ok(Transformed::no(node)),
+            }
         };
         plan.transform_up(wrap).data()
     }

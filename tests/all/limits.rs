@@ -53,6 +53,28 @@ fn deep_sql_runs_up_to_the_limit_and_is_refused_past_it() {
 }
 
 #[test]
+fn sql_that_would_plan_for_minutes_is_simplified_or_refused() {
+    let folder = Folder::with("a,b\n1,\n");
+    let select = |expr: String| format!("SELECT {expr} AS r FROM t");
+    let nested =
+        |depth, form: &str| select((0..depth).fold("b".to_owned(), |inner, _| form.replace("{}", &inner)));
+    let excepts = |count: usize| format!("SELECT a AS r FROM t{}", " EXCEPT SELECT 2".repeat(count));
+    assert_eq!(folder.text(&select(format!("0.5{}", " + a - a + a".repeat(666)))), "r\n666.5");
+    assert_eq!(folder.text(&nested(60, "coalesce({}, a)")), "r\n1");
+    // More joins lie above each other here than a task has budget to yield in.
+    assert_eq!(folder.text(&excepts(200)), "r\n1");
+    for (sql, limit) in [
+        (excepts(999), "limit of 200 INTERSECT and EXCEPT"),
+        (nested(20, "coalesce({} + 1, a)"), "limit of 8"),
+        (nested(20, "CASE WHEN {} > 1 THEN a END"), "limit of 8"),
+        (select(format!("a{}", " / a".repeat(1999))), "limit of 500 operators"),
+        (select(format!("tensor(a){}", " + a".repeat(1999))), "limit of 100 operators on a tensor"),
+    ] {
+        assert_has(folder.error(&sql), &[limit]);
+    }
+}
+
+#[test]
 fn a_file_that_changes_during_a_read_is_an_error() {
     let changes: [fn(File); 2] =
         [|file| file.set_len(1000).unwrap(), |mut file| file.write_all(b"1,2,3\n").unwrap()];
