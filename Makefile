@@ -16,7 +16,7 @@ with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 # Builds the Python package in place, and installs it for that interpreter.
 develop = VIRTUAL_ENV="$${python%/bin/python}" "$$python" -m maturin develop $(1)
 
-.PHONY: demo test test-rust test-python lint bench reproduce release-check gpu-kit fuzz libtorch release
+.PHONY: demo test test-rust test-python lint doc bench reproduce release-check gpu-kit fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -39,7 +39,7 @@ test-python:
 	$(call with,tests/requirements.txt) && $(call develop,--features cluster) \
 		&& COLFEED_TEST_WEED="$$($(PYTHON) scripts/set_up.py seaweedfs)" "$$python" -m pytest
 
-lint: libtorch
+lint: libtorch doc
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --all-targets --features cluster -- -D warnings
@@ -47,6 +47,10 @@ lint: libtorch
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml -- -D warnings
 	$(call with,tests/requirements.txt) && "$$python" -m ruff check && "$$python" -m ruff format --check \
 		&& "$$python" -m mypy
+
+# It needs no libtorch. With the cluster, it shares its checks of DataFusion with clippy.
+doc:
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --package colfeed --lib --features cluster,doc-only
 
 bench: release
 	$(call with,benches/requirements.txt) && $(call develop,--release --features "$(FEATURES)") \

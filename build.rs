@@ -2,21 +2,8 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    note_vector_kernels();
     #[cfg(feature = "torch")]
     build_shim();
-}
-
-/// Only tests ask this, to show as ignored where there is no vector kernel to compare. The library
-/// itself chooses its kernels when it runs.
-fn note_vector_kernels() {
-    println!("cargo::rustc-check-cfg=cfg(built_on_avx2)");
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2")
-        && std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "x86_64")
-    {
-        println!("cargo::rustc-cfg=built_on_avx2");
-    }
 }
 
 #[cfg(feature = "torch")]
@@ -24,6 +11,10 @@ fn build_shim() {
     use std::env;
     use std::path::PathBuf;
 
+    if cfg!(feature = "doc-only") {
+        println!("cargo::rustc-env=COLFEED_LIBTORCH_VERSION=none");
+        return;
+    }
     println!("cargo::rerun-if-changed=src/torch/shim.cpp");
     println!("cargo::rerun-if-env-changed=LIBTORCH_CXX11_ABI");
     println!("cargo::rerun-if-env-changed=LIBTORCH_INCLUDE");

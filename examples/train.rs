@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let query = Session::new().table("data", path).sql(SQL)?;
     let device = Device::cuda_if_available().resolve()?;
     let mut loader =
-        query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).device(device).build()?;
+        query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).device(device).build_tensors()?;
 
     let inputs = loader.schema()[0].shape[0] as i64;
     let weights = nn::VarStore::new(device);

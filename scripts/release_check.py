@@ -19,6 +19,7 @@ from set_up import TORCH_VERSION, libtorch
 ROOT = Path(__file__).resolve().parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 SQL = "sql/wide_no_leak.sql"
+INNER_CRATES = ("colfeed-common", "colfeed-tensor", "colfeed-csv")
 
 
 def run(*command: str | Path, **variables: str) -> str:
@@ -60,21 +61,28 @@ def check_python(url: str, commit: str) -> None:
     shutil.rmtree("venv")
 
 
+def packaged_crate() -> Path:
+    """Packs the crates as for a registry, and unpacks them. Returns the folder of the main one."""
+    packages = [argument for name in ("colfeed", *INNER_CRATES) for argument in ("--package", name)]
+    run("cargo", "package", "--locked", "--no-verify", "--manifest-path", "checkout/Cargo.toml", *packages)
+    folders = {}
+    for name in ("colfeed", *INNER_CRATES):
+        archives = Path(os.environ["CARGO_TARGET_DIR"], "package").glob(f"{name}-[0-9]*.crate")
+        archive = max(archives, key=os.path.getmtime)
+        with tarfile.open(archive) as crate:
+            crate.extractall("packaged", filter="data")
+        folders[name] = Path("packaged", archive.stem).resolve()
+    # No registry has this commit's inner crates, so the unpacked ones stand in for them.
+    patches = "".join(f'{name}.path = "{folders[name]}"\n' for name in INNER_CRATES)
+    manifest = folders["colfeed"] / "Cargo.toml"
+    with manifest.open("a", encoding="utf-8") as file:
+        file.write(f"\n[patch.crates-io]\n{patches}")
+    run("cargo", "update", "--workspace", "--manifest-path", manifest)
+    return folders["colfeed"]
+
+
 def check_cargo(url: str) -> None:
-    target = Path(os.environ["CARGO_TARGET_DIR"])
-    run(
-        "cargo",
-        "package",
-        "--locked",
-        "--no-verify",
-        "--manifest-path",
-        "checkout/Cargo.toml",
-        "--package",
-        "colfeed",
-    )
-    with tarfile.open(max(target.glob("package/colfeed-*.crate"), key=os.path.getmtime)) as crate:
-        crate.extractall("packaged", filter="data")
-    (packaged,) = Path("packaged").iterdir()
+    packaged = packaged_crate()
     install = ["cargo", "install", "--locked", "--force", "--root", "installed"]
     colfeed, with_torch = Path("installed/bin/colfeed"), {"LIBTORCH": str(libtorch())}
 

@@ -1,4 +1,4 @@
-//! Files that appear whole or not at all. The library and the command each compile this.
+//! Files that appear whole or not at all.
 
 use std::fs::File;
 use std::io;

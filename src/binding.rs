@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use colfeed_tensor::Pool;
+pub use colfeed_tensor::{Allocator, Region};
 
 use crate::error::{Error, Result};
-pub use crate::interrupt::{abandonable, interruptible};
+use crate::exec::Meters;
+pub use crate::exec::cancel::{abandonable, interruptible};
 use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer};
 pub use crate::loader::{Numbers, Place};
-use crate::memory::Pool;
-pub use crate::memory::{Allocator, Region};
-use crate::run::Meters;
+pub use crate::query::QuerySpec;
+pub use crate::source::{Data, Snapshot};
 use crate::{Fit, Query, Session};
 
 /// A batch in main memory.
@@ -98,10 +100,9 @@ pub fn files(query: &Query) -> Option<String> {
     query.files()
 }
 
-/// A session that finds those `files` behind the same paths, whatever has changed since.
-pub fn with_files(mut session: Session, files: String) -> Session {
-    session.files = Some(files);
-    session
+/// Plans `spec` with the threads and the warning handler of `session`.
+pub fn plan(session: &Session, spec: QuerySpec) -> Result<Query> {
+    session.plan(spec)
 }
 
 /// For tests: a session that cuts chunks, batches, cache blocks and row groups at this many rows.

@@ -3,63 +3,64 @@
 //! A [`Session`] plans SQL into a [`Query`]. A query gives Arrow batches, a Parquet file, or a
 //! [`Loader`] for a training loop.
 //!
-//! ```no_run
-//! # fn main() -> colfeed::Result<()> {
+//! ```
 //! use colfeed::{Session, Shuffle};
 //!
-//! let sql = "SELECT tensor(Col4 .. Col1620 EXCLUDE (Col29)) AS features, Col29 AS label FROM data";
-//! let query = Session::new().table("data", "dataset.csv").sql(sql)?;
-//! let mut loader = query.loader().batch_size(100).shuffle(Shuffle::Window(10_000)).build()?;
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("houses.csv");
+//! std::fs::write(&path, "rooms,area,price\n2,54.5,210\n3,80.0,305\n5,121.5,480\n")?;
+//! let sql = "SELECT tensor(rooms .. area) AS features, price AS label FROM houses";
+//! let query = Session::new().table("houses", &path).sql(sql)?;
+//!
+//! // `build_tensors` gives libtorch tensors in place of Arrow arrays.
+//! let mut loader = query.loader().batch_size(2).shuffle(Shuffle::Window(10_000)).build_arrow()?;
+//! let mut batch_sizes = Vec::new();
 //! for batch in loader.epoch() {
-//!     println!("{:?}", batch?["features"]);
+//!     batch_sizes.push(batch?.num_rows());
 //! }
-//! # Ok(())
-//! # }
+//! assert_eq!(batch_sizes, [2, 1]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+#![warn(missing_docs, clippy::missing_errors_doc)]
 
+mod analysis;
 mod atomic;
 #[doc(hidden)]
 pub mod binding;
-mod check;
-#[cfg(feature = "cluster")]
 #[doc(hidden)]
-pub mod cluster;
-mod csv;
+pub mod cli;
+mod cluster;
 mod error;
+mod exec;
 mod export;
-mod interrupt;
+mod features;
+mod formats;
 mod loader;
-mod memory;
-mod names;
 mod query;
-mod run;
-mod runtime;
-mod scan;
-mod session;
+mod roles;
+mod source;
 mod sql;
 mod store;
-mod tensor;
 #[cfg(feature = "torch")]
 mod torch;
-mod versioned;
+#[cfg(feature = "torch")]
+mod train;
 
 pub use arrow;
 #[cfg(feature = "torch")]
 pub use tch;
 
-pub use check::{Finding, Severity};
+pub use analysis::{Finding, Severity};
+pub use colfeed_tensor::Dtype;
 pub use error::{Error, ErrorKind, Location, Result};
 pub use export::{Compression, Export};
+pub use features::fit::Fit;
 pub use loader::{
     CacheEntry, CacheMode, Column, Device, DiskCache, Epoch, Loader, LoaderBuilder, Sample, Shuffle, Stats,
     Transfer, Vocabulary,
 };
-pub use query::{Batches, Query, QueryStream};
-pub use scan::Inspection;
-pub use session::Session;
-pub use sql::Fit;
-pub use tensor::Dtype;
+pub use query::{Batches, Query, QueryStream, Session};
+pub use source::Inspection;
 #[cfg(feature = "torch")]
 pub use torch::Batch;

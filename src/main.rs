@@ -1,11 +1,5 @@
-//! The `colfeed` command. It is built on the library's public API alone.
-
-#[cfg(feature = "torch")]
-mod atomic;
-mod cli;
-#[cfg(feature = "torch")]
-mod train;
+//! The `colfeed` command. Its code is in the library, because the Python package runs it too.
 
 fn main() -> std::process::ExitCode {
-    cli::run(std::env::args_os()).into()
+    colfeed::cli::run(std::env::args_os()).into()
 }

@@ -37,14 +37,14 @@ fn each_batch(loader: &mut Loader<Batch>, mut step: impl FnMut(&Batch)) -> Resul
 /// Whether the batches equal the CPU's: when they are kept, and when each is dropped while the
 /// kernel that reads it is still behind a slow one.
 fn check(on_cpu: LoaderBuilder, on_device: LoaderBuilder, device: tch::Device) -> Result<[bool; 2]> {
-    let expected: Vec<Batch> = on_cpu.build()?.epoch().collect::<colfeed::Result<_>>()?;
+    let expected: Vec<Batch> = on_cpu.build_tensors()?.epoch().collect::<colfeed::Result<_>>()?;
     let all_equal = |features: &[Tensor]| {
         let equal =
             |(own, expected): (&Tensor, &Batch)| own.to(tch::Device::Cpu).equal(&expected["features"]);
         features.len() == expected.len()
             && features.iter().zip(&expected).all(|pair| pair.0.device() == device && equal(pair))
     };
-    let (mut loader, mut kept, mut copies) = (on_device.build()?, Vec::new(), Vec::new());
+    let (mut loader, mut kept, mut copies) = (on_device.build_tensors()?, Vec::new(), Vec::new());
     each_batch(&mut loader, |batch| kept.push(batch["features"].shallow_clone()))?;
     let slow = Tensor::ones([if device.is_cuda() { 4096 } else { 8 }; 2], (Kind::Float, device));
     loader.set_epoch(0);
@@ -97,7 +97,7 @@ fn main() -> Result<()> {
     match &args[..] {
         [path, threads] => {
             let session = Session::new().threads(threads.parse()?).table("data", path);
-            let scan = || each_batch(&mut session.sql(SQL)?.loader().build()?, |_| ());
+            let scan = || each_batch(&mut session.sql(SQL)?.loader().build_tensors()?, |_| ());
             println!("{}", json!({"scan": median_seconds(tch::Device::Cpu, scan)?}));
         }
         [path, device, transfer, batches] => {
@@ -108,9 +108,9 @@ fn main() -> Result<()> {
             for shuffle in [Shuffle::Off, Shuffle::Global] {
                 let found = check(query.loader().shuffle(shuffle), on_device(shuffle), device)?;
                 right = [right[0] && found[0], right[1] && found[1]];
-                soak(on_device(shuffle).build()?, device, batches.parse()?)?;
+                soak(on_device(shuffle).build_tensors()?, device, batches.parse()?)?;
             }
-            let [read, fed, alone] = time(on_device(Shuffle::Global).build()?, device)?;
+            let [read, fed, alone] = time(on_device(Shuffle::Global).build_tensors()?, device)?;
             println!(
                 "{}",
                 json!({"kept": right[0], "dropped": right[1], "read": read, "fed": fed, "alone": alone})

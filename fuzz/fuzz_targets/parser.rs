@@ -2,25 +2,14 @@
 //! or on the kernels.
 
 #![no_main]
-#![allow(dead_code, unused_imports, unexpected_cfgs, unfulfilled_lint_expectations)]
-
-#[path = "../../src/csv/mod.rs"]
-mod csv;
-#[path = "../../src/error.rs"]
-mod error;
-#[path = "../../src/memory.rs"]
-mod memory;
-#[path = "../../src/names.rs"]
-mod names;
-#[path = "../../src/tensor/mod.rs"]
-mod tensor;
 
 use std::io::{Cursor, Read};
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
-use csv::{Basis, ColumnType, Cut, Decoder, Kernels, Options, Sampled, Spares, Splitter, Wanted, sniff};
-use tensor::{Buckets, Dtype, Packing};
+use arrow_array::ArrayRef;
+use arrow_select::concat::concat;
+use colfeed_csv::{Basis, ColumnType, Cut, Decoder, Options, Profile, Sampled, Spares, Splitter, sniff};
+use colfeed_tensor::{Buckets, Dtype, InstructionSet, Packing, Pool, Wanted};
 
 /// The rows' lines and columns, or `None` after any error.
 fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Option<(Vec<u64>, Vec<ArrayRef>)> {
@@ -30,12 +19,12 @@ fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Optio
     splitter.skip_lines(decoder.layout.lines_before_data).ok()?;
     let (mut lines, mut chunks) = (Vec::new(), Vec::new());
     while let Some(chunk) = splitter.next_chunk().ok()? {
-        let decoded = decoder.decode(&chunk, &memory::Pool::default()).ok()?;
+        let decoded = decoder.decode(&chunk, &Pool::default()).ok()?;
         lines.extend(decoded.lines);
         chunks.push(decoded.arrays);
     }
     let column = |at: usize| {
-        arrow::compute::concat(&chunks.iter().map(|arrays| &*arrays[at]).collect::<Vec<_>>()).unwrap()
+        concat(&chunks.iter().map(|arrays| &*arrays[at]).collect::<Vec<_>>()).unwrap()
     };
     Some((lines, (0..chunks.first().map_or(0, Vec::len)).map(column).collect()))
 }
@@ -55,7 +44,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(Some((layout, profiles))) = sniff(&file, &options) else {
         return;
     };
-    let column_type = |profile: &csv::Profile| ColumnType {
+    let column_type = |profile: &Profile| ColumnType {
         kind: profile.kind(options.skip_bad_rows),
         basis: Basis::Sampled,
     };
@@ -69,6 +58,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut decoder =
         Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), wanted.collect());
     let whole = decode(open(), &decoder, 1 << 20);
-    decoder.kernels = Kernels::Portable;
+    decoder.kernels = InstructionSet::Portable;
     assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));
 });

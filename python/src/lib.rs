@@ -1,10 +1,6 @@
 //! `colfeed._native`: the library's types, as the Python package uses them.
 
-#![warn(clippy::undocumented_unsafe_blocks)]
-
 mod arrays;
-#[path = "../../src/cli/mod.rs"]
-mod cli;
 mod loader;
 mod local;
 mod query;
@@ -29,6 +25,6 @@ mod _native {
 
     #[pyfunction]
     fn run_command(py: Python, args: Vec<std::ffi::OsString>) -> u8 {
-        py.detach(|| cli::run(args))
+        py.detach(|| colfeed::cli::run(args))
     }
 }

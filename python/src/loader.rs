@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use colfeed::arrow::array::ArrayRef;
-use colfeed::arrow::datatypes::Field;
+use colfeed::arrow::datatypes::{DataType, Field};
 use colfeed::binding::{self, HostBatch, Place};
 use colfeed::{DiskCache, LoaderBuilder, Shuffle};
 use pyo3::IntoPyObjectExt;
@@ -208,14 +208,26 @@ fn to_list<'py>(py: Python<'py>, field: &Field, array: &ArrayRef) -> PyResult<Bo
         let fix = "Use CAST, or format=\"arrow\"";
         raise(py, "DataError", format!("column {} cannot be a Python list: {cause}. {fix}", field.name()))
     };
-    // pyo3-arrow panics on these, at any depth.
-    let kind = field.data_type().to_string();
-    if ["Interval(", "RunEndEncoded(", "Union(", "ListView("].iter().any(|name| kind.contains(name)) {
-        return Err(refuse(&format_args!("it is {kind}")));
+    if !has_python_form(field.data_type()) {
+        return Err(refuse(&format_args!("it is {}", field.data_type())));
     }
     Bound::new(py, PyArray::from_array_ref(array.clone()))?
         .call_method0("to_pylist")
         .map_err(|cause| refuse(&cause))
+}
+
+/// Whether pyo3-arrow can make Python objects of this type. It panics on some, at any depth.
+fn has_python_form(data_type: &DataType) -> bool {
+    use DataType::*;
+    match data_type {
+        Interval(_) | RunEndEncoded(..) | Union(..) | ListView(_) | LargeListView(_) => false,
+        List(item) | LargeList(item) | FixedSizeList(item, _) | Map(item, _) => {
+            has_python_form(item.data_type())
+        }
+        Struct(fields) => fields.iter().all(|field| has_python_form(field.data_type())),
+        Dictionary(_, values) => has_python_form(values),
+        _ => true,
+    }
 }
 
 #[pyclass(frozen, module = "colfeed._native")]

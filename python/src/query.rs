@@ -8,7 +8,8 @@ use std::sync::Arc;
 use colfeed::arrow::array::{ArrayRef, StructArray};
 use colfeed::arrow::datatypes::{Field, SchemaRef};
 use colfeed::arrow::error::ArrowError;
-use colfeed::{Batches, Export, Session, binding};
+use colfeed::binding::{self, Data, QuerySpec};
+use colfeed::{Batches, Export, Session};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -101,22 +102,25 @@ impl Query {
         warn: Py<PyAny>,
     ) -> PyResult<Self> {
         let (py, settings) = (settings.py(), Settings(settings));
-        let bind = |session: Session, (name, source): (String, Source)| match source {
-            Source::Path(path) => session.table(&name, path),
-            Source::Memory(table) => {
-                session.batches(&name, table.get().schema.clone(), table.get().batches.clone())
-            }
+        let table_data = |source: Source| match source {
+            Source::Path(path) => Data::Path(path),
+            Source::Memory(table) => Data::Batches(table.get().schema.clone(), table.get().batches.clone()),
         };
-        let session = (tables.into_iter().fold(Session::new(), bind))
-            .given(fit.map(|fit| fit.get().0.clone()), Session::fit)
-            .given(settings.get("files")?, binding::with_files)
+        let spec = QuerySpec {
+            sql,
+            tables: tables.into_iter().map(|(name, source)| (name, table_data(source))).collect(),
+            files: settings.parse("files")?,
+            fit: fit.map(|fit| fit.get().0.clone()),
+            for_prediction: false,
+            memory_limit: settings.get("memory_limit")?,
+        };
+        let session = Session::new()
             .given(settings.get("max_batch_rows")?, binding::with_max_batch_rows)
-            .given(settings.get("threads")?, Session::threads)
-            .given(settings.get("memory_limit")?, Session::memory_limit);
+            .given(settings.get("threads")?, Session::threads);
         let (caller, session) = Caller::new(session, warn);
         let plan = |session: &mut Session| {
             let session = session.clone();
-            let query = binding::abandonable(move || session.sql(&sql))?;
+            let query = binding::abandonable(move || binding::plan(&session, spec))?;
             Ok(Local::new(Planned { query, announced: None, unread: None }))
         };
         Ok(Self { planned: caller.call(py, &Local::new(session), plan)?, caller })

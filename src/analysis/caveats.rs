@@ -3,13 +3,14 @@
 //! One dirty cell makes a numeric column text, and then `max`, `<` and `ORDER BY` would still
 //! run, in alphabetical order.
 
+use colfeed_common::as_sql;
+use colfeed_csv::{Caveat, date_conversion};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 
 use super::lineage::{Feed, feeds, feeds_of};
-use crate::csv::{Caveat, date_conversion};
 use crate::error::{Error, Location, Result};
-use crate::names::{as_sql, is_label};
+use crate::roles::Role;
 
 /// Returns the warnings. Numbers that would be compared as text are an error.
 pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
@@ -20,7 +21,7 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
     {
         for (_, caveat) in caveats(feeds(plan, at)) {
             match caveat {
-                Caveat::Numbers(location, complaint) if is_label(field.name()) => {
+                Caveat::Numbers(location, complaint) if Role::Label.is_role_of(field.name()) => {
                     return Err(not_a_number(&location, &complaint));
                 }
                 Caveat::Numbers(location, complaint) => {
@@ -101,7 +102,8 @@ fn not_a_number(location: &Location, complaint: &str) -> Error {
 }
 
 /// If `error` is about text where a number was needed, names the cell that made the column text.
-pub(super) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
+pub(crate) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
+    // DataFusion reports an argument of the wrong type with text alone, so there is no type to match on.
     let message = error.to_string();
     let about_text = ["VARCHAR", "Utf8", "String", "Cannot cast string", "is not a number"]
         .iter()
@@ -120,7 +122,7 @@ pub(super) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
         (Some((location, complaint)), _) => not_a_number(location, complaint),
         (None, Some((location, complaint))) => {
             let cause = message.lines().next().unwrap_or_default();
-            let cause = crate::error::shorten(cause, 120);
+            let cause = colfeed_common::shorten(cause, 120);
             not_a_number(
                 location,
                 &format!("{}. That makes the column text, and the query fails on it ({cause})", complaint),

@@ -1,37 +1,16 @@
 //! How far a query's result depends on the type of each column that it reads.
 
-use std::collections::HashMap;
-
 use arrow::datatypes::DataType;
+use colfeed_tensor::innermost;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 
 use super::lineage::feeds_of;
-use crate::tensor::innermost;
+use crate::features::fit::{ColumnUse, Usages};
+use crate::features::is_own_call;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum ColumnUse {
-    /// It reaches the result as it is, or goes straight from the scan into a tensor.
-    #[default]
-    PassedOn,
-    /// Something is computed from it, which is the same for the integer 3 and the float 3.0.
-    Computed,
-    /// It is divided as an integer or turned into text, where 3 and 3.0 give different results.
-    TypeDependent,
-}
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct Usage {
-    pub level: ColumnUse,
-    /// Whether the query tells NaN from null by `isnan` or `nanvl`.
-    pub tests_for_nan: bool,
-}
-
-/// By the name of a scan and a column of its table. A column that is only passed on has no entry.
-pub(super) type Usages = HashMap<(String, usize), Usage>;
-
-pub(super) fn usages(plan: &LogicalPlan) -> Usages {
+pub(crate) fn usages(plan: &LogicalPlan) -> Usages {
     let mut found = Usages::new();
     let _ = plan.apply_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
@@ -109,5 +88,5 @@ fn takes_any_number(call: &Expr, name: &str) -> bool {
         "round",
         "struct",
     ];
-    super::functions::is_own_call(call) || SAME_FOR_FLOATS.contains(&name)
+    is_own_call(call) || SAME_FOR_FLOATS.contains(&name)
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 
-use super::{Plan, lineage};
-use crate::scan::{Origin, Table};
+use super::lineage;
+use crate::source::{Origin, Table};
+use crate::sql::Plan;
 
 /// Running the query on each piece of each of these scans, with the others empty, gives every row
 /// of its result once.

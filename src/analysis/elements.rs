@@ -1,68 +1,22 @@
 //! Names each element of an output column after where it comes from.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
+use colfeed_tensor::TensorType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use super::functions::{History, describe_call};
 use super::lineage::{Definition, definition_of, definitions, feeds_of};
-use crate::names::is_label;
-use crate::tensor::TensorType;
+use crate::features::{Element, History, describe_call};
+use crate::roles::{Role, Roles};
+use crate::sql::Plan;
 
-/// The ids that one call of `vocab` or `hash_bucket` gives.
-#[derive(Debug)]
-pub(crate) struct Ids {
-    pub values: Arc<[String]>,
-    pub buckets: Option<usize>,
-    /// Set once the plan shows that the ids are a label.
-    pub refuses_unseen: AtomicBool,
-}
-
-impl Ids {
-    /// One more than the largest id.
-    pub fn size(&self) -> usize {
-        self.buckets.unwrap_or(self.values.len() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
+impl Plan {
+    /// Where each element of the output column `at` comes from. The plan must have no bundles.
+    pub fn elements(&self, at: usize) -> Vec<Element> {
+        let field = self.logical.schema().field(at);
+        let found = describe(definitions(&self.logical, at).first(), field.name());
+        Element::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
     }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Element {
-    /// For a person: `close[-2]`, `sex=Male`.
-    pub name: String,
-    /// The table's column, if one alone is behind it.
-    pub column: Option<String>,
-    pub ids: Option<Arc<Ids>>,
-    /// Whether it gets all that the call behind `ids` gives, and not one part of an n-gram.
-    pub whole: bool,
-}
-
-impl Element {
-    pub fn named(name: impl Into<String>, column: Option<&str>) -> Self {
-        Self { name: name.into(), column: column.map(str::to_owned), ids: None, whole: true }
-    }
-
-    /// After arithmetic, it is no id any more.
-    pub fn computed(self) -> Self {
-        Self { ids: None, ..self }
-    }
-
-    /// Exactly `width` elements. One that stands for a whole list is numbered.
-    pub fn spread(elements: Vec<Self>, width: usize) -> Vec<Self> {
-        if elements.len() == width {
-            return elements;
-        }
-        (1..=width)
-            .map(|at| Self { name: format!("{}[{at}]", elements[0].name), ..elements[0].clone() })
-            .collect()
-    }
-}
-
-/// One for each element of the plan's output column `at`.
-pub(super) fn elements(plan: &LogicalPlan, at: usize) -> Vec<Element> {
-    let field = plan.schema().field(at);
-    let found = describe(definitions(plan, at).first(), field.name());
-    Element::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
 }
 
 /// Of an expression that `node` evaluates on its inputs.
@@ -72,7 +26,7 @@ pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Ele
 
 /// Makes unseen text an error in each vocabulary whose ids are a label.
 pub(super) fn mark_labels(plan: &LogicalPlan) {
-    let labels = (0..plan.schema().fields().len()).filter(|at| is_label(plan.schema().field(*at).name()));
+    let labels = Roles::of(plan.schema().fields()).all(Role::Label);
     for definition in labels.flat_map(|at| definitions(plan, at)) {
         for ids in describe(Some(&definition), "")
             .into_iter()

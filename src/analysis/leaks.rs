@@ -4,16 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use arrow::datatypes::DataType;
+use colfeed_common::{as_sql, is_named_like_id};
+use colfeed_tensor::list_item;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFrame};
 
-use super::Plan;
-use super::carry::carry_up;
 use super::lineage::{Feed, feeds, visit_computation};
-use super::prediction::is_for_training;
 use crate::error::Result;
-use crate::names::{as_sql, is_checked_as_label, is_label, is_named_like_id};
-use crate::tensor::list_item;
+use crate::roles::{Role, is_checked_as_label};
+use crate::sql::{Plan, carry_up};
 
 /// A column that reaches a model's input when it should not.
 pub(crate) struct Leak {
@@ -53,8 +52,9 @@ impl Plan {
     /// The positions of the outputs that are tensors and not labels.
     pub fn tensors(&self) -> Vec<usize> {
         let fields = self.logical.schema().fields();
-        let is_input =
-            |name: &str, tensor: bool| !is_label(name) && (tensor || name.eq_ignore_ascii_case("features"));
+        let is_input = |name: &str, tensor: bool| {
+            !Role::Label.is_role_of(name) && (tensor || Role::Features.is_role_of(name))
+        };
         (0..fields.len())
             .filter(|at| is_input(fields[*at].name(), list_item(fields[*at].data_type()).is_some()))
             .collect()
@@ -83,8 +83,7 @@ impl Plan {
         let fields = self.logical.schema().fields();
         (0..fields.len()).filter(|at| {
             let (name, data_type) = (fields[*at].name(), fields[*at].data_type());
-            let has_role =
-                is_for_training(name) || is_checked_as_label(name) || name.eq_ignore_ascii_case("features");
+            let has_role = Role::of(name).is_some();
             (data_type.is_numeric() || *data_type == DataType::Boolean) && !has_role && !name.starts_with('#')
         })
     }

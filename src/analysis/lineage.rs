@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
+use colfeed_tensor::Wanted;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::DefaultTableSource;
@@ -10,9 +11,9 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
-use super::functions::History;
-use crate::csv::Wanted;
-use crate::scan::{Output, ScanTable};
+use crate::features::{History, Ngrams, kernel_of};
+use crate::roles::TRAIN_SPLIT;
+use crate::source::{Output, ScanTable};
 
 /// Stands for "any number of rows", and is small enough to add to.
 const FAR: i64 = 1 << 40;
@@ -179,7 +180,7 @@ pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> 
             return call.args.iter().flat_map(|arg| feeds_of(arg, node)).collect();
         }
         // Features and label are different items of an n-gram, though both come from one cell.
-        Expr::ScalarFunction(call) if is_ngrams(call.name()) => {}
+        _ if kernel_of::<Ngrams>(expr).is_some() => {}
         // A rank is made of its order.
         Expr::WindowFunction(window) if window.params.args.is_empty() || window.fun.name() == "ntile" => {
             found.extend(window.params.order_by.iter().flat_map(|key| feeds_of(&key.expr, node)));
@@ -198,7 +199,7 @@ pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> 
                 match part {
                     Expr::Column(column) if !traced.insert(column) => {}
                     Expr::Column(_) | Expr::WindowFunction(_) => found.extend(feeds_of(part, node)),
-                    Expr::ScalarFunction(call) if is_ngrams(call.name()) => {}
+                    _ if kernel_of::<Ngrams>(part).is_some() => {}
                     _ => return Ok(TreeNodeRecursion::Continue),
                 }
                 Ok(TreeNodeRecursion::Jump)
@@ -209,16 +210,12 @@ pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> 
     found
 }
 
-fn is_ngrams(function: &str) -> bool {
-    function.starts_with("ngrams<")
-}
-
 /// Whether the window is a statistic of a whole group's training rows. Like a fitted function, that is
 /// known before any row is scored, and takes nothing from another split.
 fn is_training_statistic(window: &WindowFunction) -> bool {
     let is_train = |side: &Expr| {
         let side = if let Expr::Cast(cast) = side { &cast.expr } else { side };
-        matches!(side, Expr::Literal(value, _) if value.try_as_str() == Some(Some("train")))
+        matches!(side, Expr::Literal(value, _) if value.try_as_str() == Some(Some(TRAIN_SPLIT)))
     };
     let selects_train = |condition: &Expr| match condition {
         Expr::BinaryExpr(test) if test.op == Operator::Eq => is_train(&test.left) || is_train(&test.right),

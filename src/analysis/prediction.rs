@@ -9,21 +9,17 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident};
 
-use super::Plan;
-use super::fit::Cell;
-use super::functions::{Kernel, call};
 use super::lineage::{Feed, feeds, feeds_of};
 use crate::error::Result;
-use crate::names::is_label;
-use crate::run::Run;
-use crate::scan::{Place, Table};
+use crate::exec::Run;
+use crate::features::fit::Cell;
+use crate::features::{Kernel, call};
+use crate::roles::{Role, is_for_training};
+use crate::source::{Place, Table};
+use crate::sql::Plan;
 
 fn cell(feed: &Feed) -> Cell {
     (feed.scan.name.clone(), feed.name().to_owned())
-}
-
-pub(super) fn is_for_training(name: &str) -> bool {
-    is_label(name) || name.eq_ignore_ascii_case("split") || name.eq_ignore_ascii_case("weight")
 }
 
 impl Plan {
@@ -32,7 +28,7 @@ impl Plan {
     }
 
     /// The columns that new rows need not have: those behind a label, split or weight, and no feature.
-    pub(super) fn training_only_columns(&self) -> BTreeSet<Cell> {
+    pub fn training_only_columns(&self) -> BTreeSet<Cell> {
         let fields = self.logical.schema().fields();
         let for_training =
             self.cells_behind((0..fields.len()).filter(|at| is_for_training(fields[*at].name())));
@@ -44,12 +40,12 @@ impl Plan {
     }
 
     /// The plan without what only training needs, and with each row's `_file` and `_line` in front.
-    pub(super) fn for_prediction(&self) -> Result<Self> {
+    pub fn for_prediction(&self) -> Result<Self> {
         let behind = |outputs: Vec<usize>| {
             outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).collect::<Vec<_>>()
         };
         let mut labels = self.labels();
-        labels.retain(|at| is_label(self.logical.schema().field(*at).name()));
+        labels.retain(|at| Role::Label.is_role_of(self.logical.schema().field(*at).name()));
         let (in_labels, in_features) = (behind(labels), behind(self.tensors()));
         let mut warnings = self.warnings.clone();
         let mut is_skipped = |condition: &Expr, node: &LogicalPlan| {

@@ -3,27 +3,21 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use colfeed_common::as_sql;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::WindowFunction;
-use datafusion::logical_expr::{Expr, LogicalPlan, Volatility, WindowFunctionDefinition};
+use datafusion::logical_expr::{Expr, LogicalPlan, WindowFunctionDefinition};
 
 use super::elements::elements_of_expression;
-use super::functions::{OneHot, kernel_of};
 use super::lineage::{scan_at, visit_computation};
-use super::prediction::is_for_training;
-use super::wording::as_written;
 use crate::error::Result;
-use crate::names::as_sql;
-
-/// Whether this call itself gives another value each time, as `random()` does.
-pub(super) fn is_volatile_call(expr: &Expr) -> bool {
-    matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility == Volatility::Volatile)
-}
+use crate::features::{OneHot, kernel_of};
+use crate::roles::{Role, Roles, is_for_training};
+use crate::sql::{as_written, is_volatile_call};
 
 /// For a column `split` that is drawn at random.
 pub(super) fn random_split_warning(plan: &LogicalPlan) -> Option<String> {
-    let fields = plan.schema().fields();
-    let split = fields.iter().position(|field| field.name().eq_ignore_ascii_case("split"))?;
+    let split = Roles::of(plan.schema().fields()).all(Role::Split).next()?;
     let mut random = None;
     visit_computation(plan, [split], &mut |expr, _| {
         if is_volatile_call(expr) {
@@ -71,7 +65,7 @@ fn shared_position_warning(ids: &Expr, node: &LogicalPlan) -> Option<String> {
 }
 
 /// For a query that is given a fit: statistics that look fitted, and are not.
-pub(super) fn recomputed_statistic_warnings(plan: &LogicalPlan) -> Vec<String> {
+pub(crate) fn recomputed_statistic_warnings(plan: &LogicalPlan) -> Vec<String> {
     let fields = plan.schema().fields();
     let outputs = (0..fields.len()).filter(|at| !is_for_training(fields[*at].name()));
     let mut statistics = Vec::new();

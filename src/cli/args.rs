@@ -3,9 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use colfeed::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
-
-use super::Outcome;
+use super::CommandResult;
+use crate::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
 
 #[derive(clap::Args)]
 pub struct SessionArgs {
@@ -53,7 +52,7 @@ fn binding(text: &str) -> Result<(String, PathBuf), &'static str> {
 
 fn column_device(text: &str) -> Result<(String, Device), String> {
     let (name, device) = text.rsplit_once('=').ok_or("expected NAME=DEVICE")?;
-    Ok((name.to_owned(), device.parse().map_err(|error: colfeed::Error| error.to_string())?))
+    Ok((name.to_owned(), device.parse().map_err(|error: crate::Error| error.to_string())?))
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
@@ -61,7 +60,7 @@ fn size(text: &str) -> Result<u64, &'static str> {
 }
 
 impl SessionArgs {
-    pub fn session(&self) -> Outcome<Session> {
+    pub fn session(&self) -> CommandResult<Session> {
         let mut session = Session::new();
         for (name, path) in &self.table {
             session = session.table(name, path);
@@ -77,12 +76,12 @@ impl SessionArgs {
 }
 
 impl QueryArgs {
-    pub fn plan(&self) -> Outcome<Query> {
+    pub fn plan(&self) -> CommandResult<Query> {
         self.plan_with(None)
     }
 
     /// `fit` takes the place of `--fit`.
-    pub fn plan_with(&self, fit: Option<Fit>) -> Outcome<Query> {
+    pub fn plan_with(&self, fit: Option<Fit>) -> CommandResult<Query> {
         let fit = fit.map(Ok).or_else(|| self.fit.as_ref().map(Fit::load)).transpose()?;
         let query = fit.into_iter().fold(self.session.session()?, Session::fit).sql(&self.sql()?)?;
         self.save_fit.iter().try_for_each(|path| query.fit().save(path))?;
@@ -94,7 +93,7 @@ impl QueryArgs {
             .is_ok_and(|file| Path::new(&self.query).canonicalize().is_ok_and(|own| own == file))
     }
 
-    pub fn sql(&self) -> Outcome<String> {
+    fn sql(&self) -> CommandResult<String> {
         let path = Path::new(&self.query);
         let named_like_a_file =
             path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("sql"));

@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::Outcome;
+use super::CommandResult;
 use super::args::{LoaderArgs, QueryArgs};
+use crate::roles::Role;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,7 +27,7 @@ pub struct Args {
     loader: LoaderArgs,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let mut start = Instant::now();
     let mut loader = args.loader.apply(&args.query.plan()?).build()?;
     for epoch in 1..=args.epochs.get() {
@@ -62,18 +63,18 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 #[cfg(feature = "torch")]
-fn sum_of_features(batch: &colfeed::Batch) -> Outcome<Option<f64>> {
+fn sum_of_features(batch: &crate::Batch) -> CommandResult<Option<f64>> {
     let sum = |features: &tch::Tensor| features.f_sum(tch::Kind::Double)?.f_double_value(&[]);
-    Ok(batch.tensor("features").map(sum).transpose()?)
+    Ok(batch.tensor(Role::Features.name()).map(sum).transpose()?)
 }
 
 #[cfg(not(feature = "torch"))]
-fn sum_of_features(batch: &colfeed::arrow::array::RecordBatch) -> Outcome<Option<f64>> {
-    use colfeed::arrow::array::AsArray;
-    use colfeed::arrow::compute::{cast, sum};
-    use colfeed::arrow::datatypes::{DataType, Float64Type};
+fn sum_of_features(batch: &arrow::array::RecordBatch) -> CommandResult<Option<f64>> {
+    use arrow::array::AsArray;
+    use arrow::compute::{cast, sum};
+    use arrow::datatypes::{DataType, Float64Type};
 
-    let Some(features) = batch.column_by_name("features") else {
+    let Some(features) = batch.column_by_name(Role::Features.name()) else {
         return Ok(None);
     };
     let elements = features.as_fixed_size_list_opt().map_or(features, |tensor| tensor.values());

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use colfeed::{CacheEntry, DiskCache};
 use indicatif::{HumanBytes, HumanDuration};
 
-use super::{Outcome, note};
+use super::{CommandResult, note};
+use crate::{CacheEntry, DiskCache};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -15,7 +15,7 @@ pub enum Command {
     Clear,
 }
 
-pub fn run(command: &Command) -> Outcome {
+pub fn run(command: &Command) -> CommandResult {
     let cache = DiskCache::from_env()?;
     match command {
         Command::List => {

@@ -2,10 +2,9 @@
 
 use std::io::{self, Write};
 
-use colfeed::Severity;
-
 use super::args::QueryArgs;
-use super::{Outcome, note};
+use super::{CommandResult, note};
+use crate::Severity;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,9 +15,9 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let findings = args.query.plan()?.check()?;
-    let print = |finding: &colfeed::Finding| match args.json {
+    let print = |finding: &crate::Finding| match args.json {
         true => writeln!(io::stdout(), "{}", serde_json::json!(finding)),
         false => writeln!(io::stdout(), "{finding}"),
     };

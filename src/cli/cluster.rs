@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
-use super::Outcome;
+use super::CommandResult;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,8 +45,8 @@ pub struct Network {
 }
 
 #[cfg(feature = "cluster")]
-pub fn run(command: Command) -> Outcome {
-    use colfeed::cluster::{Executor, Scheduler};
+pub fn run(command: Command) -> CommandResult {
+    use crate::cluster::{Executor, Scheduler};
 
     let host = |Network { bind, host }: Network| {
         let written = if bind.is_ipv6() { format!("[{bind}]") } else { bind.to_string() };
@@ -68,6 +68,6 @@ pub fn run(command: Command) -> Outcome {
 }
 
 #[cfg(not(feature = "cluster"))]
-pub fn run(_: Command) -> Outcome {
+pub fn run(_: Command) -> CommandResult {
     Err("this build of colfeed has no cluster. Build it with --features cluster".into())
 }

@@ -3,16 +3,16 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use colfeed::{Batch, Device, Loader};
 use tch::{Kind, Tensor};
 
-use super::Outcome;
+use super::CommandResult;
+use crate::{Batch, Device, Loader};
 
 /// Rows, inputs and outputs of one linear layer.
 const STEPS: [(&str, [i64; 3]); 2] = [("small", [2, 13, 1]), ("large", [512, 1617, 1024])];
 const TIME_FOR_EACH: Duration = Duration::from_millis(300);
 
-pub fn run() -> Outcome {
+pub fn run() -> CommandResult {
     let mut out = io::stdout().lock();
     let threads = std::thread::available_parallelism()?;
     writeln!(out, "libtorch {}, with {} threads", env!("COLFEED_LIBTORCH_VERSION"), tch::get_num_threads())?;
@@ -74,7 +74,7 @@ fn timings(device: tch::Device) -> String {
 
 /// Where each tensor of a batch is.
 pub fn placement(batch: &Batch, loader: &Loader<Batch>) -> String {
-    let describe = |column: colfeed::Column| {
+    let describe = |column: crate::Column| {
         let tensor = batch.tensor(&column.name)?;
         Some(format!(
             "{} {}{:?} on {}",

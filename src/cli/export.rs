@@ -3,10 +3,9 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use colfeed::{Compression, Export};
-
 use super::args::QueryArgs;
-use super::{Outcome, note};
+use super::{CommandResult, note};
+use crate::{Compression, Export};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +40,7 @@ pub struct Args {
     cluster: Option<String>,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     if args.query.is_in(&args.output) {
         return Err(format!("the export would replace its own query, {}", args.output.display()).into());
     }

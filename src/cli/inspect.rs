@@ -3,9 +3,8 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use colfeed::Session;
-
-use super::Outcome;
+use super::CommandResult;
+use crate::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,6 +12,6 @@ pub struct Args {
     path: PathBuf,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     Ok(writeln!(io::stdout(), "{}", Session::new().inspect(&args.path)?)?)
 }

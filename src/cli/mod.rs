@@ -24,7 +24,7 @@ use clap::{Parser, Subcommand};
 #[cfg(not(feature = "torch"))]
 use without_torch::{self as predict, self as train, devices};
 
-pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+use crate::error::CommandResult;
 
 /// SQL over wide CSV files, straight into tensors.
 #[derive(Parser)]
@@ -87,16 +87,6 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Err(error) => {
             note(format_args!("error: {error}"));
             1
-        }
-    }
-}
-
-/// Repeats `attempt` while it fails only because a type was widened under it.
-fn restarting<T>(mut attempt: impl FnMut() -> Outcome<T>) -> Outcome<T> {
-    loop {
-        match attempt() {
-            Err(error) if error.downcast_ref().is_some_and(colfeed::Error::can_restart) => {}
-            outcome => return outcome,
         }
     }
 }

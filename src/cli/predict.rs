@@ -3,14 +3,15 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use colfeed::arrow::array::RecordBatch;
-use colfeed::{Device, Fit, Query, Session};
+use arrow::array::RecordBatch;
 
 use super::args::SessionArgs;
 use super::query::{Format, print};
-use super::{Outcome, note, restarting};
+use super::{CommandResult, note};
 use crate::atomic::write_whole;
+use crate::query::restarting;
 use crate::train::{Checkpoint, Predictor};
+use crate::{Device, Query, Session};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,16 +34,13 @@ pub struct Args {
     device: Device,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let format = args.output.as_deref().map(format_of).transpose()?;
     let checkpoint = Checkpoint::load(&args.folder)?;
     let predictor = Predictor::new(&checkpoint, args.device.resolve()?)?;
-    let record = &checkpoint.record;
-    let tables = rebound(record.query.tables.clone(), &args.session.table)?;
-    let session =
-        tables.iter().fold(args.session.session()?, |session, (name, path)| session.table(name, path));
-    let query =
-        session.fit(Fit::from_json(&record.fit.to_string())?).sql_for_prediction(&record.query.sql)?;
+    let session = args.session.session()?;
+    let tables = rebound(checkpoint.record.query.tables.clone(), &args.session.table)?;
+    let query = session.plan(checkpoint.record.spec_for_prediction(tables, session.spec.memory_limit)?)?;
     if let Some(path) =
         args.output.as_deref().filter(|path| query.reads(path) || path.exists() && !args.overwrite)
     {
@@ -54,7 +52,7 @@ pub fn run(args: &Args) -> Outcome {
         return Err(format!("{} {why}", path.display()).into());
     }
 
-    let scored = restarting(|| score(&query, &predictor))?;
+    let scored = restarting(|| score(&query, &predictor))??;
     let unscored: usize = scored
         .iter()
         .filter_map(|batch| batch.column_by_name("prediction"))
@@ -73,13 +71,19 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
-/// At least one batch.
-fn score(query: &Query, predictor: &Predictor) -> Outcome<Vec<RecordBatch>> {
-    let mut scored: Vec<_> = query.batches().map(|batch| predictor.score(&batch?)).collect::<Outcome<_>>()?;
-    if scored.is_empty() {
-        scored.push(predictor.score(&RecordBatch::new_empty(query.schema()))?);
+/// At least one batch. The outer error is the query's, after which it may restart. The inner one is the model's.
+fn score(query: &Query, predictor: &Predictor) -> crate::Result<CommandResult<Vec<RecordBatch>>> {
+    let mut scored = Vec::new();
+    for batch in query.batches() {
+        match predictor.score(&batch?) {
+            Ok(batch) => scored.push(batch),
+            Err(error) => return Ok(Err(error)),
+        }
     }
-    Ok(scored)
+    if scored.is_empty() {
+        return Ok(predictor.score(&RecordBatch::new_empty(query.schema())).map(|empty| vec![empty]));
+    }
+    Ok(Ok(scored))
 }
 
 /// The saved tables with new paths. A path in the query goes by itself or by its file's stem, and
@@ -87,7 +91,7 @@ fn score(query: &Query, predictor: &Predictor) -> Outcome<Vec<RecordBatch>> {
 fn rebound(
     mut tables: Vec<(String, PathBuf)>,
     given: &[(String, PathBuf)],
-) -> Outcome<Vec<(String, PathBuf)>> {
+) -> CommandResult<Vec<(String, PathBuf)>> {
     for (name, path) in given {
         let is_meant = |saved: &str| {
             saved.eq_ignore_ascii_case(name)
@@ -104,7 +108,7 @@ fn rebound(
 }
 
 /// `None` for Parquet.
-fn format_of(path: &Path) -> Outcome<Option<Format>> {
+fn format_of(path: &Path) -> CommandResult<Option<Format>> {
     match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
         "parquet" => Ok(None),
         "csv" => Ok(Some(Format::Csv)),

@@ -3,14 +3,15 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use colfeed::Query;
-use colfeed::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
-use colfeed::arrow::util::display::{ArrayFormatter, FormatOptions};
-use colfeed::arrow::util::pretty::pretty_format_batches_with_options;
-use colfeed::arrow::{csv, json};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::util::pretty::pretty_format_batches_with_options;
+use arrow::{csv, json};
 
 use super::args::QueryArgs;
-use super::{Outcome, note, restarting};
+use super::{CommandResult, note};
+use crate::Query;
+use crate::query::restarting;
 
 /// A table is for reading. The other formats print everything.
 const TABLE_ROWS: usize = 1000;
@@ -32,11 +33,11 @@ pub enum Format {
     Jsonl,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     print(&args.query.plan()?, args.format, &mut io::stdout().lock())
 }
 
-pub fn print(query: &Query, format: Format, out: &mut impl Write) -> Outcome {
+pub fn print(query: &Query, format: Format, out: &mut impl Write) -> CommandResult {
     if format == Format::Table {
         return print_table(query, out);
     }
@@ -50,7 +51,7 @@ pub fn print(query: &Query, format: Format, out: &mut impl Write) -> Outcome {
     Ok(out.flush()?)
 }
 
-fn encode(batch: &RecordBatch, format: Format, first: bool) -> Outcome<Vec<u8>> {
+fn encode(batch: &RecordBatch, format: Format, first: bool) -> CommandResult<Vec<u8>> {
     let mut bytes = Vec::new();
     if format == Format::Csv {
         csv::WriterBuilder::new()
@@ -67,13 +68,13 @@ fn encode(batch: &RecordBatch, format: Format, first: bool) -> Outcome<Vec<u8>> 
     Ok(bytes)
 }
 
-fn print_table(query: &Query, out: &mut impl Write) -> Outcome {
+fn print_table(query: &Query, out: &mut impl Write) -> CommandResult {
     let (mut shown, rows) = restarting(|| first_rows(query))?;
     if shown.is_empty() {
         shown.push(RecordBatch::new_empty(query.schema()));
     }
     let shown: Vec<_> =
-        shown.iter().map(|batch| lists_as_text(batch, TABLE_ELEMENTS)).collect::<Outcome<_>>()?;
+        shown.iter().map(|batch| lists_as_text(batch, TABLE_ELEMENTS)).collect::<CommandResult<_>>()?;
     writeln!(
         out,
         "{}",
@@ -86,7 +87,7 @@ fn print_table(query: &Query, out: &mut impl Write) -> Outcome {
 }
 
 /// The rows that a table shows, and how many there are in all.
-fn first_rows(query: &Query) -> Outcome<(Vec<RecordBatch>, usize)> {
+fn first_rows(query: &Query) -> crate::Result<(Vec<RecordBatch>, usize)> {
     let (mut shown, mut rows) = (Vec::new(), 0);
     for batch in query.batches() {
         let batch = batch?;
@@ -99,9 +100,9 @@ fn first_rows(query: &Query) -> Outcome<(Vec<RecordBatch>, usize)> {
 }
 
 /// Writes nested values as text, with at most `most` elements of a tensor.
-fn lists_as_text(batch: &RecordBatch, most: usize) -> Outcome<RecordBatch> {
+fn lists_as_text(batch: &RecordBatch, most: usize) -> CommandResult<RecordBatch> {
     let options = FormatOptions::new().with_null("NULL");
-    let as_text = |column: &ArrayRef| -> Outcome<ArrayRef> {
+    let as_text = |column: &ArrayRef| -> CommandResult<ArrayRef> {
         if !column.data_type().is_nested() {
             return Ok(column.clone());
         }
@@ -125,5 +126,5 @@ fn lists_as_text(batch: &RecordBatch, most: usize) -> Outcome<RecordBatch> {
         .iter()
         .zip(batch.columns())
         .map(|(field, column)| Ok((field.name(), as_text(column)?, true)));
-    Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<Outcome<Vec<_>>>()?)?)
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<CommandResult<Vec<_>>>()?)?)
 }

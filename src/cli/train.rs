@@ -6,15 +6,16 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use colfeed::{Batch, Device, Fit, Loader, Query};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use super::args::{LoaderArgs, QueryArgs};
-use super::{Outcome, devices, note};
+use super::{CommandResult, devices, note};
+use crate::roles::{Role, Roles, TRAIN_SPLIT};
 use crate::train::{
     Checkpoint, EventFile, Method, Model, Recipe, Record, Scores, Source, TaskChoice, Trainer,
 };
+use crate::{Batch, Device, Loader, Query};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +72,7 @@ impl Args {
     }
 
     /// The checkpoint to go on from, if there is one.
-    fn resumed(&self) -> Outcome<Option<Checkpoint>> {
+    fn resumed(&self) -> CommandResult<Option<Checkpoint>> {
         let Some(folder) = self.out.as_deref().filter(|folder| Checkpoint::path(folder).exists()) else {
             if self.resume {
                 note("no epoch has finished yet, so training starts from the beginning");
@@ -99,20 +100,22 @@ impl Args {
     }
 
     /// For training and, if the query has a split, for evaluation.
-    fn loaders(&self, query: &Query) -> Outcome<(Loader<Batch>, Option<Loader<Batch>>)> {
-        if !query.schema().fields().iter().any(|field| field.name().eq_ignore_ascii_case("split")) {
-            return Ok((self.loader.apply(query).build()?, None));
+    fn loaders(&self, query: &Query) -> CommandResult<(Loader<Batch>, Option<Loader<Batch>>)> {
+        if Roles::of(query.schema().fields()).all(Role::Split).next().is_none() {
+            return Ok((self.loader.apply(query).build_tensors()?, None));
         }
-        let train =
-            self.loader.apply(query).split(self.loader.split.as_deref().unwrap_or("train")).build()?;
-        Ok((train, Some(self.loader.apply_for_evaluation(query).split("valid").build()?)))
+        let train = self
+            .loader
+            .apply(query)
+            .split(self.loader.split.as_deref().unwrap_or(TRAIN_SPLIT))
+            .build_tensors()?;
+        Ok((train, Some(self.loader.apply_for_evaluation(query).split("valid").build_tensors()?)))
     }
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &Args) -> CommandResult {
     let (device, resumed) = (args.loader.device.resolve()?, args.resumed()?);
-    let saved_fit =
-        resumed.as_ref().map(|checkpoint| Fit::from_json(&checkpoint.record.fit.to_string())).transpose()?;
+    let saved_fit = resumed.as_ref().map(|checkpoint| checkpoint.record.fit()).transpose()?;
     let query = args.query.plan_with(saved_fit)?;
     let mut trainer = Trainer::new(&query, &args.recipe(), device)?;
     let (mut train, mut valid) = args.loaders(&query)?;
@@ -176,7 +179,11 @@ pub fn run(args: &Args) -> Outcome {
     Ok(())
 }
 
-fn resume(checkpoint: Checkpoint, trainer: &mut Trainer, loader: &mut Loader<Batch>) -> Outcome<Checkpoint> {
+fn resume(
+    checkpoint: Checkpoint,
+    trainer: &mut Trainer,
+    loader: &mut Loader<Batch>,
+) -> CommandResult<Checkpoint> {
     loader
         .restore(&checkpoint.record.loader_state.to_string())
         .map_err(|cause| format!("cannot resume: {cause}"))?;
@@ -186,17 +193,7 @@ fn resume(checkpoint: Checkpoint, trainer: &mut Trainer, loader: &mut Loader<Bat
     Ok(Checkpoint { state: trainer.state(), ..checkpoint })
 }
 
-fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> Outcome<Checkpoint> {
-    let tables = query.sources().into_iter().map(|(name, path)| {
-        Ok((
-            name,
-            if path == Path::new("-") || path.to_string_lossy().contains("://") {
-                path
-            } else {
-                std::path::absolute(path)?
-            },
-        ))
-    });
+fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> CommandResult<Checkpoint> {
     let record = Record {
         epoch: 0,
         steps: 0,
@@ -205,14 +202,14 @@ fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> Outcome<Ch
         recipe: args.recipe(),
         architecture: trainer.architecture.clone(),
         task: trainer.task.clone(),
-        query: Source { sql: args.query.sql()?, tables: tables.collect::<Outcome<_>>()? },
+        query: Source::of(query)?,
         fit: serde_json::from_str(&query.fit().to_json())?,
         loader_state: serde_json::Value::Null,
     };
     Ok(Checkpoint { record, state: trainer.state(), best: BTreeMap::new() })
 }
 
-fn open_events(folder: &Path) -> Outcome<EventFile> {
+fn open_events(folder: &Path) -> CommandResult<EventFile> {
     let events = std::fs::create_dir_all(folder).and_then(|()| EventFile::create(folder));
     Ok(events.map_err(|cause| format!("{}: {cause}", folder.display()))?)
 }

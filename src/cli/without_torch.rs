@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use super::Outcome;
+use super::CommandResult;
 
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
@@ -11,12 +11,12 @@ pub struct Args {
     ignored: Vec<OsString>,
 }
 
-pub fn run(_: &Args) -> Outcome {
+pub fn run(_: &Args) -> CommandResult {
     devices::run()
 }
 
 pub mod devices {
-    pub fn run() -> super::Outcome {
+    pub fn run() -> super::CommandResult {
         Err("this command needs libtorch, which this build of colfeed does not link. To get one that does, \
              run `make release` in colfeed's source folder, and use target/release/colfeed"
             .into())

@@ -5,22 +5,22 @@ use std::time::{Duration, Instant};
 
 use ballista_core::execution_plans::execute_physical_plan;
 use ballista_core::extension::SessionConfigExt;
+use colfeed_common::shorten;
 use datafusion::prelude::SessionConfig;
 use datafusion_proto::protobuf::PhysicalPlanNode;
 use futures::TryStreamExt;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
-use super::exec::{self, FAILURE};
-use super::tasks::{Job, Part, Task, from_json, to_json};
+use super::operator::{self, FAILURE};
+use super::tasks::{Job, Part, Task, from_json, schema_hash, to_json};
 use super::with_scheme;
-use crate::error::{Error, Result, shorten};
+use crate::analysis::{Divisible, bytes_of};
+use crate::error::{BoxedError, Error, Result};
+use crate::exec::{Report, Share, cancel};
 use crate::export::{Output, Settings, Shards};
-use crate::interrupt;
 use crate::query::{Form, Query, Request};
-use crate::run::{Report, Share};
-use crate::scan::{Stretch, divide};
-use crate::sql::{Divisible, bytes_of};
+use crate::source::{Stretch, divide};
 use crate::store::Bucket;
 
 /// The input of one task, unless the number of shards says otherwise. A small input gets smaller
@@ -44,7 +44,12 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
     if let Some(shards) = settings.shards.filter(|shards| *shards as u64 > MOST_TASKS) {
         return Err(Error::setting(format!("a cluster writes at most {MOST_TASKS} shards, not {shards}")));
     }
-    let job = Job { recipe: query.recipe()?, settings: settings.clone(), staging: output.staging.clone() };
+    let job = Job {
+        spec: query.spec_for_executors()?,
+        schema_hash: schema_hash(query)?,
+        settings: settings.clone(),
+        staging: output.staging.clone(),
+    };
     let cluster = Cluster { query, url: with_scheme(url), job: job.encode()? };
     cluster.wait_for_an_executor()?;
     // Each task would have its own `now()`, and its own sample of a table that all of them read.
@@ -75,18 +80,19 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
 impl Cluster<'_> {
     /// Ballista would queue the job for as long as it has no executor.
     fn wait_for_an_executor(&self) -> Result<()> {
-        let failed = |cause: &dyn std::fmt::Display| Error::io(format!("the cluster at {}", self.url), cause);
-        std::net::TcpStream::connect(&self.url["http://".len()..]).map_err(|cause| failed(&cause))?;
+        let failed = |cause: BoxedError| Error::io(format!("the cluster at {}", self.url), cause);
+        std::net::TcpStream::connect(&self.url["http://".len()..]).map_err(|cause| failed(cause.into()))?;
         let (scheduler, start) = (Bucket::connect(&format!("{}/readyz", self.url))?.0, Instant::now());
         // Each request is itself retried for some seconds.
         while scheduler.download("", std::io::sink()).is_err() {
-            interrupt::check()?;
+            cancel::check()?;
             if start.elapsed() > PATIENCE {
-                return Err(failed(
-                    &"it is not a scheduler, or has no executor. Start one with colfeed cluster executor",
+                return Err(Error::io_message(
+                    format!("the cluster at {}", self.url),
+                    "it is not a scheduler, or has no executor. Start one with colfeed cluster executor",
                 ));
             }
-            std::thread::sleep(interrupt::INTERVAL * 10);
+            std::thread::sleep(cancel::INTERVAL * 10);
         }
         Ok(())
     }
@@ -120,7 +126,7 @@ impl Cluster<'_> {
 
     /// The reply to each of `tasks`.
     fn run<T: DeserializeOwned>(&self, doing: &str, tasks: &[Task]) -> Result<Vec<T>> {
-        let plan = exec::plan(&self.job, &tasks.iter().map(to_json).collect::<Result<Vec<_>>>()?)?;
+        let plan = operator::plan(&self.job, &tasks.iter().map(to_json).collect::<Result<Vec<_>>>()?)?;
         // A lost executor then costs only the tasks that it had.
         let config =
             SessionConfig::new_with_ballista().set_str("ballista.scheduler.max_partitions_per_task", "1");
@@ -132,7 +138,7 @@ impl Cluster<'_> {
         spinner.enable_steady_tick(Duration::from_millis(200));
         let batches = self.query.engine().block_on(|| async {
             let (codec, session, own) =
-                (exec::codec(), format!("colfeed-{:032x}", fastrand::u128(..)), config.ballista_config());
+                (operator::codec(), format!("colfeed-{:032x}", fastrand::u128(..)), config.ballista_config());
             let replies = execute_physical_plan::<PhysicalPlanNode>(
                 self.url.clone(),
                 &own,
@@ -145,10 +151,10 @@ impl Cluster<'_> {
         });
         spinner.finish_and_clear();
         let batches = batches?.map_err(|error| self.explain(&error.to_string(), tasks))?;
-        let mut replies: Vec<_> = batches.iter().flat_map(exec::rows).collect();
+        let mut replies: Vec<_> = batches.iter().flat_map(operator::rows).collect();
         replies.sort_unstable();
         if !replies.iter().map(|(number, _)| *number).eq(0..tasks.len() as u64) {
-            return Err(Error::io(
+            return Err(Error::io_message(
                 &self.url,
                 format!("{} replies came for {} tasks", replies.len(), tasks.len()),
             ));
@@ -165,9 +171,9 @@ impl Cluster<'_> {
             Some((tasks.get(number.parse::<usize>().ok()?)?, percent_decode_str(message).decode_utf8_lossy()))
         };
         let Some((task, message)) = ours() else {
-            return Error::io(format!("the cluster at {}", self.url), shorten(failure, 600));
+            return Error::io_message(format!("the cluster at {}", self.url), shorten(failure, 600));
         };
-        let on_executor = Error::io("on an executor", message);
+        let on_executor = Error::io_message("on an executor", message);
         let Task::Write { share, .. } = task else {
             return on_executor;
         };

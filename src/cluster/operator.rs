@@ -21,7 +21,7 @@ use datafusion_proto::physical_plan::{
 use futures::TryStreamExt;
 
 use super::tasks::Worker;
-use crate::interrupt::while_awaited;
+use crate::exec::cancel::{CancellationToken, run_cancellable};
 
 /// One task or one reply, with its number.
 fn row(number: u64, json: &str) -> Result<RecordBatch> {
@@ -70,7 +70,10 @@ impl TasksExec {
     async fn run(self, tasks: RecordBatch) -> Result<RecordBatch> {
         let (number, task) =
             rows(&tasks).map(|(number, task)| (number, task.to_owned())).next().expect("one task a batch");
-        let (_guard, work) = while_awaited(move || self.worker.run(&self.job, &task));
+        // Ballista cancels a task by dropping this future, which does not stop a blocking thread.
+        let token = CancellationToken::new();
+        let _cancel_on_drop = token.clone().drop_guard();
+        let work = move || run_cancellable(token, || self.worker.run(&self.job, &task));
         let reply =
             tokio::task::spawn_blocking(work).await.map_err(|cause| internal_datafusion_err!("{cause}"))?;
         let encoded = |error: crate::Error| {

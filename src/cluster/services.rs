@@ -9,10 +9,10 @@ use ballista_scheduler::config::SchedulerConfig;
 use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 
-use super::exec::codec;
+use super::operator::codec;
 use super::with_scheme;
-use crate::error::{Error, Result};
-use crate::runtime::OwnRuntime;
+use crate::error::{BoxedError, Error, Result};
+use crate::exec::OwnRuntime;
 
 /// They only pass messages. The work runs on each query's own threads.
 const SERVICE_THREADS: usize = 2;
@@ -32,14 +32,13 @@ pub struct Scheduler {
 impl Scheduler {
     /// Serves until the process ends. `listening` gets its URL.
     pub fn run(self, listening: impl FnOnce(&str)) -> Result<()> {
-        let failed =
-            |cause: &dyn std::fmt::Display| Error::io(format!("the scheduler on {}", self.address), cause);
+        let failed = |cause: BoxedError| Error::io(format!("the scheduler on {}", self.address), cause);
         OwnRuntime::new(SERVICE_THREADS, STACK_BYTES)?.block_on(async {
             let listener =
-                tokio::net::TcpListener::bind(self.address).await.map_err(|cause| failed(&cause))?;
+                tokio::net::TcpListener::bind(self.address).await.map_err(|cause| failed(cause.into()))?;
             let config = SchedulerConfig {
                 external_host: self.host.clone(),
-                bind_port: listener.local_addr().map_err(|cause| failed(&cause))?.port(),
+                bind_port: listener.local_addr().map_err(|cause| failed(cause.into()))?.port(),
                 executor_timeout_seconds: self.timeout_seconds,
                 no_executors_grace_period_seconds: self.timeout_seconds,
                 expire_dead_executor_interval_seconds: HEARTBEAT_SECONDS,
@@ -56,7 +55,7 @@ impl Scheduler {
                 listening(&url);
                 start_grpc_service_with_listener(listener, scheduler).await
             };
-            serve.await.map_err(|cause| failed(&cause))
+            serve.await.map_err(|cause| failed(cause.into()))
         })
     }
 }
@@ -85,18 +84,18 @@ impl Executor {
         let (scheduler_host, scheduler_port) = address.ok_or_else(|| {
             Error::setting(format!("the scheduler must be HOST:PORT, not {}", self.scheduler))
         })?;
-        let failed = |cause: &dyn std::fmt::Display| Error::io(format!("the executor for {url}"), cause);
+        let failed = |cause: BoxedError| Error::io(format!("the executor for {url}"), cause);
         // Ballista announces the ports that it is given, so it cannot be given 0.
         let wanted = [0, 1].map(|offset| self.port.map_or(0, |port| port.saturating_add(offset)));
         let listeners = wanted.map(|port| TcpListener::bind((self.bind, port)));
         let [port, grpc_port] = listeners
             .map(|listener| listener.and_then(|listener| listener.local_addr()).map(|own| own.port()));
-        let work = tempfile::tempdir().map_err(|cause| failed(&cause))?;
+        let work = tempfile::tempdir().map_err(|cause| failed(cause.into()))?;
         let config = ExecutorProcessConfig {
             bind_host: SocketAddr::new(self.bind, 0).to_string().trim_end_matches(":0").to_owned(),
             external_host: self.host,
-            port: port.map_err(|cause| failed(&cause))?,
-            grpc_port: grpc_port.map_err(|cause| failed(&cause))?,
+            port: port.map_err(|cause| failed(cause.into()))?,
+            grpc_port: grpc_port.map_err(|cause| failed(cause.into()))?,
             scheduler_host,
             scheduler_port,
             scheduler_connect_timeout_seconds: 30,
@@ -107,6 +106,6 @@ impl Executor {
             ..ExecutorProcessConfig::default()
         };
         let runtime = OwnRuntime::new(SERVICE_THREADS, STACK_BYTES)?;
-        runtime.block_on(start_executor_process(Arc::new(config))).map_err(|cause| failed(&cause))
+        runtime.block_on(start_executor_process(Arc::new(config))).map_err(|cause| failed(cause.into()))
     }
 }

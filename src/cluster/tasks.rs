@@ -2,14 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
+use arrow::ipc::writer::StreamWriter;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
+use crate::exec::{Share, Tally, Topic};
 use crate::export::{Settings, Shards, Staging, Written};
-use crate::query::{Form, Query, Recipe, Request};
-use crate::run::{Share, Tally, Topic};
-use crate::scan::{Stretch, cross};
+use crate::query::{Form, Query, QuerySpec, Request, Session};
+use crate::source::{Stretch, cross};
 
 /// The two sides must plan alike.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -19,7 +21,9 @@ const MOST_JOB_BYTES: usize = 8 << 20;
 /// What the tasks of one export share.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Job {
-    pub recipe: Recipe,
+    pub spec: QuerySpec,
+    /// See [`schema_hash`].
+    pub schema_hash: u64,
     pub settings: Settings,
     pub staging: Staging,
 }
@@ -38,9 +42,16 @@ pub(super) struct Part {
     pub tallies: Vec<(Topic, Tally)>,
 }
 
+/// A hash of the result's columns, by which an executor makes sure that it has planned the same query.
+pub(super) fn schema_hash(query: &Query) -> Result<u64> {
+    let empty_stream = StreamWriter::try_new(Vec::new(), &query.schema())?.into_inner()?;
+    Ok(xxh3_64(&empty_stream))
+}
+
 pub(super) fn to_json(value: &impl Serialize) -> Result<String> {
-    serde_json::to_string(value)
-        .map_err(|cause| Error::setting(format!("this cannot be sent to a cluster: {cause}")))
+    serde_json::to_string(value).map_err(|cause| {
+        Error::setting(format!("this cannot be sent to a cluster: {cause}")).caused_by(cause)
+    })
 }
 
 pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
@@ -83,8 +94,13 @@ impl Worker {
     fn planned(&self, job: &Arc<[u8]>) -> Result<Arc<Planned>> {
         let mut last = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         if last.as_ref().is_none_or(|last| last.job != *job) {
-            let Job { recipe, settings, staging } = Job::decode(job)?;
-            *last = Some(Arc::new(Planned { job: job.clone(), query: recipe.plan()?, settings, staging }));
+            let Job { spec, schema_hash: expected_schema, settings, staging } = Job::decode(job)?;
+            // The client has given the warnings of planning, and each task's reply has those of its run.
+            let query = Session::new().on_warning(|_| ()).plan(spec)?;
+            if schema_hash(&query)? != expected_schema {
+                return Err(Error::data("the query has other columns here than where it was started"));
+            }
+            *last = Some(Arc::new(Planned { job: job.clone(), query, settings, staging }));
         }
         Ok(last.clone().expect("set above"))
     }

@@ -1,13 +1,13 @@
 //! Carries our errors through DataFusion, and turns its own into ours.
 
 use arrow::error::ArrowError;
+use colfeed_common::{as_sql, shorten, suggestion};
 use datafusion::common::SchemaError;
 use datafusion::error::DataFusionError;
 use indicatif::HumanBytes;
 
 use super::wording::reworded;
-use crate::error::{Error, ErrorKind, shorten};
-use crate::names::{as_sql, suggestion};
+use super::{Error, ErrorKind};
 
 /// DataFusion prints whole schemas and expressions in its messages, which on a wide table run to
 /// pages.
@@ -43,7 +43,7 @@ impl From<DataFusionError> for Error {
             DataFusionError::Plan(_) | DataFusionError::Execution(_) => reworded(&root.message()),
             _ => reworded(&root.strip_backtrace()),
         };
-        Self::new(kind, shorten(&message, LONGEST_FOREIGN_MESSAGE))
+        Self::new(kind, shorten(&message, LONGEST_FOREIGN_MESSAGE)).caused_by(error)
     }
 }
 
@@ -54,7 +54,7 @@ impl From<Error> for DataFusionError {
 }
 
 /// For an error of a running plan. Under a memory limit, it says what to change.
-pub(super) fn execution_error(error: DataFusionError, memory_limit: Option<usize>) -> Error {
+pub(crate) fn execution_error(error: DataFusionError, memory_limit: Option<usize>) -> Error {
     let Some(limit) = memory_limit.filter(|_| Error::behind(&error).is_none()) else {
         return error.into();
     };
@@ -72,11 +72,12 @@ pub(super) fn execution_error(error: DataFusionError, memory_limit: Option<usize
             )
         })
     };
-    match error.find_root() {
+    let advice = match error.find_root() {
         DataFusionError::IoError(cause) => cannot_spill(cause),
         DataFusionError::ArrowError(cause, _) if let ArrowError::IoError(_, cause) = &**cause => {
             cannot_spill(cause)
         }
+        // Only the text says which operator asked for the memory.
         DataFusionError::ResourcesExhausted(detail) if detail.contains("Join") => {
             advise(ErrorKind::Setting, &|setting| {
                 format!(
@@ -90,6 +91,7 @@ pub(super) fn execution_error(error: DataFusionError, memory_limit: Option<usize
                 "a sort, window or aggregate needs more than the memory limit of {limit}, even to spill. Raise {setting}"
             )
         }),
-        _ => error.into(),
-    }
+        _ => return error.into(),
+    };
+    advice.caused_by(error)
 }

@@ -1,10 +1,19 @@
-//! The one error type.
+//! The one error type, and the conversions to it from the errors of other crates.
 
-use std::cell::Cell;
-use std::sync::{Arc, Once};
-use std::{fmt, panic};
+mod from_datafusion;
+mod panics;
+mod wording;
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::sync::Arc;
 
 use arrow::error::ArrowError;
+pub use colfeed_common::Location;
+
+pub(crate) use from_datafusion::execution_error;
+pub(crate) use panics::{catch_expected_panic, catch_panic};
+pub(crate) use wording::type_name;
 
 /// The result of a colfeed call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,38 +34,25 @@ pub enum ErrorKind {
     Device,
 }
 
-/// A position in the input.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Location {
-    /// The file's path, or the name of an in-memory table.
-    pub file: String,
-    /// From 1, as an editor counts. In a source with no lines, the row number.
-    pub line: u64,
-    /// The column's name, when one column is the cause.
-    pub column: Option<String>,
-}
+/// An error of any type, such as the one that lies behind one of ours.
+pub(crate) type BoxedError = Box<dyn StdError + Send + Sync>;
 
-impl Location {
-    pub(crate) fn new(file: &str, line: u64, column: Option<&str>) -> Self {
-        Self { file: file.to_owned(), line, column: column.map(str::to_owned) }
-    }
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, line {}", self.file, self.line)?;
-        match &self.column {
-            Some(column) => write!(f, ", column {column}"),
-            None => Ok(()),
-        }
-    }
-}
-
-/// Corrects a guess that the plan was built on. Returns whether anything changed.
-pub(crate) type Remedy = Arc<dyn Fn() -> Result<bool> + Send + Sync>;
+/// The result of a part of the `colfeed` command, which only has to print its errors.
+pub(crate) type CommandResult<T = ()> = Result<T, Box<dyn StdError>>;
 
 /// A failure, with its cause and, for bad input, its position.
+///
+/// The message is complete by itself. If another library's error lies behind it, such as an
+/// [`std::io::Error`], [`source`](StdError::source) gives that one.
+///
+/// ```
+/// use std::error::Error as _;
+///
+/// let error = colfeed::Fit::load("no-such-fit.json").unwrap_err();
+/// assert_eq!(error.kind(), colfeed::ErrorKind::Io);
+/// let cause = error.source().and_then(|cause| cause.downcast_ref::<std::io::Error>());
+/// assert_eq!(cause.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound));
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -67,7 +63,7 @@ struct Details {
     /// The same for Python, where the advice names a keyword and not a flag.
     python_message: Option<String>,
     location: Option<Location>,
-    remedy: Option<Remedy>,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
     restartable: bool,
 }
 
@@ -78,7 +74,7 @@ impl Error {
             message: message.to_string(),
             python_message: None,
             location: None,
-            remedy: None,
+            source: None,
             restartable: false,
         }))
     }
@@ -95,15 +91,22 @@ impl Error {
         Self::new(ErrorKind::Setting, message)
     }
 
-    pub(crate) fn io(subject: impl fmt::Display, cause: impl fmt::Display) -> Self {
-        let (subject, cause) = (format!("{subject}: "), cause.to_string());
-        // A cause that came through `io::Read` may be ours, and name the file already.
-        Self::new(ErrorKind::Io, subject.clone() + cause.strip_prefix(&subject).unwrap_or(&cause))
+    /// `subject`, such as a file's name, could not be read or written because of another library's error.
+    pub(crate) fn io(subject: impl fmt::Display, cause: impl Into<BoxedError>) -> Self {
+        let cause = cause.into();
+        Self::io_message(subject, &cause).caused_by(cause)
+    }
+
+    /// Like [`Self::io`], for a reason that we put into words ourselves.
+    pub(crate) fn io_message(subject: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        let (prefix, reason) = (format!("{subject}: "), reason.to_string());
+        // A reason that came through `io::Read` may be one of our errors, which names the file already.
+        Self::new(ErrorKind::Io, prefix.clone() + reason.strip_prefix(&prefix).unwrap_or(&reason))
     }
 
     /// One of ours that another library has wrapped in `error`.
-    pub(crate) fn behind(error: &(dyn std::error::Error + 'static)) -> Option<Self> {
-        std::iter::successors(Some(error), |error| error.source())
+    pub(crate) fn behind(error: &(dyn StdError + 'static)) -> Option<Self> {
+        std::iter::successors(Some(error), |&error| error.source())
             .find_map(|cause| cause.downcast_ref())
             .cloned()
     }
@@ -125,17 +128,16 @@ impl Error {
         self
     }
 
-    pub(crate) fn with_remedy(mut self, remedy: impl Fn() -> Result<bool> + Send + Sync + 'static) -> Self {
-        self.0.remedy = Some(Arc::new(remedy));
+    /// Sets what [`StdError::source`] gives.
+    pub(crate) fn caused_by(mut self, cause: impl Into<BoxedError>) -> Self {
+        self.0.source = Some(Arc::from(cause.into()));
         self
     }
 
-    pub(crate) fn remedy(&self) -> Option<&Remedy> {
-        self.0.remedy.as_ref()
-    }
-
+    /// Marks an error whose cause has been dealt with: see [`Self::can_restart`]. The cause is
+    /// dropped, so that nothing tries to deal with it again.
     pub(crate) fn restartable(mut self) -> Self {
-        self.0.remedy = None;
+        self.0.source = None;
         self.0.restartable = true;
         self
     }
@@ -174,73 +176,44 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.0.source.as_deref().map(|source| source as &dyn StdError)
+    }
+}
 
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
-        Self::data(error)
+        Self::data(&error).caused_by(error)
+    }
+}
+
+#[doc(hidden)]
+impl From<colfeed_tensor::Error> for Error {
+    fn from(error: colfeed_tensor::Error) -> Self {
+        match error {
+            colfeed_tensor::Error::Arrow(cause) => cause.into(),
+            colfeed_tensor::Error::Allocation(reason) => Self::new(ErrorKind::Device, reason),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<colfeed_csv::Error> for Error {
+    fn from(error: colfeed_csv::Error) -> Self {
+        match error {
+            colfeed_csv::Error::Data { message, location: Some(location) } => {
+                Self::data(message).at(location)
+            }
+            colfeed_csv::Error::Data { message, location: None } => Self::data(message),
+            colfeed_csv::Error::Read { file, source } => Self::io(file, source),
+            colfeed_csv::Error::Tensor(cause) => cause.into(),
+        }
     }
 }
 
 pub(crate) const CHANGED: &str = "the file changed while the query was using it. Run the query again";
 
-pub(crate) fn no_thread(cause: impl fmt::Display) -> Error {
+pub(crate) fn no_thread(cause: impl Into<BoxedError>) -> Error {
     Error::io("cannot start a thread", cause)
-}
-
-pub(crate) fn shorten(text: &str, most: usize) -> String {
-    match text.char_indices().nth(most) {
-        Some((end, _)) => format!("{}...", &text[..end]),
-        None => text.to_owned(),
-    }
-}
-
-/// A cell as a message shows it: quoted, on one line, and short.
-pub(crate) fn excerpt(cell: &[u8]) -> String {
-    let text = String::from_utf8_lossy(&cell[..cell.len().min(256)]);
-    let visible = |c: char| match c.is_control() {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
-    };
-    let text: String = shorten(&text, 60).chars().map(visible).collect();
-    format!("'{text}'")
-}
-
-/// "1 row", "2 rows".
-pub(crate) fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// Runs `work`, and reports a panic in it as an error. A panic on a background thread must not look
-/// like the end of the data.
-pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    cause_of_panic(work).unwrap_or_else(|cause| Err(Error::data(format!("internal error: {cause}"))))
-}
-
-fn cause_of_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    panic::catch_unwind(panic::AssertUnwindSafe(work)).map_err(|panic| {
-        let cause = (panic.downcast_ref::<String>().map(String::as_str))
-            .or_else(|| panic.downcast_ref::<&str>().copied())
-            .unwrap_or("unknown cause");
-        cause.to_owned()
-    })
-}
-
-/// Runs a decoder that answers damaged input with a panic, and returns that panic's text without
-/// printing it. A panic anywhere else goes to the program's own hook, as before.
-pub(crate) fn catch_expected_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    thread_local!(static IS_EXPECTED: Cell<bool> = const { Cell::new(false) });
-    static INSTALL_HOOK: Once = Once::new();
-    INSTALL_HOOK.call_once(|| {
-        let programs_hook = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            if !IS_EXPECTED.get() {
-                programs_hook(panic);
-            }
-        }));
-    });
-    let outer = IS_EXPECTED.replace(true);
-    let outcome = cause_of_panic(work);
-    IS_EXPECTED.set(outer);
-    outcome
 }

@@ -1,10 +1,21 @@
-//! Lets a thread that waits inside colfeed be told to stop, as Python must on Ctrl-C.
+//! How work is stopped.
+//!
+//! Whoever hands work to another thread makes a [`CancellationToken`] for it, and cancels that token
+//! when the result is no longer wanted, usually by dropping a guard. The work notices in one of two ways:
+//!
+//! - A future runs under [`until_cancelled`], and is dropped at its next `await`.
+//! - Blocking code runs under [`run_cancellable`], and fails at its next [`check`] or [`receive`]. These
+//!   find the token in a thread-local, so it need not be passed down through every call.
+//!
+//! Ctrl-C in Python starts the same chain. The caller's thread runs under [`interruptible`], its wait fails,
+//! and it cancels the token of the work that it was waiting for.
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
+
+pub(crate) use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::error::{Error, ErrorKind, Result, catch_panic, no_thread};
 
@@ -26,7 +37,7 @@ pub fn interruptible<T>(must_stop: impl Fn() -> bool + 'static, work: impl FnOnc
     result
 }
 
-pub(crate) fn interrupted() -> Error {
+fn interrupted() -> Error {
     Error::new(ErrorKind::Io, "interrupted")
 }
 
@@ -50,16 +61,34 @@ pub(crate) fn receive<T>(receiver: &Receiver<T>) -> Result<Option<T>> {
     }
 }
 
-/// Makes `work`, which another thread will run, stop once the guard that comes with it is dropped.
-pub(crate) fn while_awaited<T>(work: impl FnOnce() -> Result<T>) -> (Arc<()>, impl FnOnce() -> Result<T>) {
-    let guard = Arc::new(());
-    let caller = Arc::downgrade(&guard);
-    (guard, move || interruptible(move || caller.strong_count() == 0, || catch_panic(work)))
+/// Runs blocking `work` on this thread. Its waits fail once `token` is cancelled, and a panic is an error.
+pub(crate) fn run_cancellable<T>(token: CancellationToken, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    interruptible(move || token.is_cancelled(), || catch_panic(work))
+}
+
+/// The result of `work`, or an error if `token` is cancelled first.
+pub(crate) async fn until_cancelled<T>(
+    token: CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        // The token is looked at first, so that work that is always ready stops too.
+        biased;
+        () = token.cancelled() => Err(interrupted()),
+        outcome = work => outcome,
+    }
 }
 
 /// Runs `work` on a thread that an interrupted caller does not wait for.
+///
+/// # Errors
+///
+/// That of `work`, or one that says that the caller was interrupted.
 pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let ((sender, receiver), (_guard, work)) = (mpsc::channel(), while_awaited(work));
-    std::thread::Builder::new().spawn(move || drop(sender.send(work()))).map_err(no_thread)?;
+    let token = CancellationToken::new();
+    let _cancel_on_return = token.clone().drop_guard();
+    let (sender, receiver) = mpsc::channel();
+    let run = move || drop(sender.send(run_cancellable(token, work)));
+    std::thread::Builder::new().spawn(run).map_err(no_thread)?;
     receive(&receiver)?.expect("panics are caught")
 }

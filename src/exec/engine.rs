@@ -7,12 +7,11 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
-use futures::future::{AbortHandle, AbortRegistration, Abortable};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::error::{Error, Result, catch_panic, no_thread};
-use crate::interrupt::{interrupted, interruptible, receive};
-use crate::runtime::OwnRuntime;
+use super::OwnRuntime;
+use super::cancel::{CancellationToken, receive, run_cancellable, until_cancelled};
+use crate::error::{Error, Result, no_thread};
 
 /// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
 const STACK_BYTES: usize = 128 << 20;
@@ -23,13 +22,17 @@ pub(crate) struct Engine {
     runtime: OwnRuntime,
 }
 
-/// It keeps a flag, because a wait inside a poll can use up the thread's own token.
-struct Unpark(Thread, AtomicBool);
+/// Wakes the query thread. A blocking call inside `poll` also parks that thread, and can consume the
+/// token of our `unpark`, so each wake-up is recorded in a flag as well.
+struct QueryThreadWaker {
+    thread: Thread,
+    is_woken: AtomicBool,
+}
 
-impl Wake for Unpark {
+impl Wake for QueryThreadWaker {
     fn wake(self: Arc<Self>) {
-        self.1.store(true, Ordering::Release);
-        self.0.unpark();
+        self.is_woken.store(true, Ordering::Release);
+        self.thread.unpark();
     }
 }
 
@@ -51,26 +54,24 @@ impl Engine {
     fn run<T, F: Future<Output = Result<T>>>(
         &self,
         work: impl FnOnce() -> F,
-        abort: AbortRegistration,
+        token: CancellationToken,
     ) -> Result<T> {
-        let (runtime, handle) = (&self.runtime, abort.handle());
-        let _inside = runtime.enter();
-        let drive = || {
-            let mut work = pin!(Abortable::new(work(), abort));
-            let woken = Arc::new(Unpark(thread::current(), AtomicBool::new(false)));
-            let waker = Waker::from(woken.clone());
+        let _inside_runtime = self.runtime.enter();
+        run_cancellable(token.clone(), || {
+            let mut work = pin!(until_cancelled(token, work()));
+            let state =
+                Arc::new(QueryThreadWaker { thread: thread::current(), is_woken: AtomicBool::new(false) });
+            let waker = Waker::from(state.clone());
             loop {
-                match runtime.block_on(async { work.as_mut().poll(&mut Context::from_waker(&waker)) }) {
-                    Poll::Ready(outcome) => return outcome.map_err(|_| interrupted())?,
-                    Poll::Pending => {
-                        while !woken.1.swap(false, Ordering::Acquire) {
-                            thread::park();
-                        }
-                    }
+                let poll_once = async { work.as_mut().poll(&mut Context::from_waker(&waker)) };
+                if let Poll::Ready(outcome) = self.runtime.block_on(poll_once) {
+                    return outcome;
+                }
+                while !state.is_woken.swap(false, Ordering::Acquire) {
+                    thread::park();
                 }
             }
-        };
-        interruptible(move || handle.is_aborted(), || catch_panic(drive))
+        })
     }
 
     fn thread() -> thread::Builder {
@@ -82,11 +83,14 @@ impl Engine {
         &self,
         work: impl FnOnce() -> F + Send,
     ) -> Result<T> {
-        let ((abort, registration), (sender, receiver)) = (AbortHandle::new_pair(), mpsc::channel());
+        let token = CancellationToken::new();
+        let (sender, receiver) = mpsc::channel();
         thread::scope(|scope| {
-            let run = move || drop(sender.send(self.run(work, registration)));
+            // The scope waits for the thread, so a caller that is interrupted has to stop the work first.
+            let _cancel_on_return = token.clone().drop_guard();
+            let run = move || drop(sender.send(self.run(work, token)));
             Self::thread().spawn_scoped(scope, run).map_err(no_thread)?;
-            receive(&receiver).inspect_err(|_| abort.abort())?.expect("`run` catches panics")
+            receive(&receiver)?.expect("`run` catches panics")
         })
     }
 
@@ -94,10 +98,10 @@ impl Engine {
     pub fn spawn<F: Future<Output = Result<()>>>(
         self: &Arc<Self>,
         work: impl FnOnce() -> F + Send + 'static,
-        abort: AbortRegistration,
+        token: CancellationToken,
         then: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<()> {
         let engine = self.clone();
-        Self::thread().spawn(move || then(engine.run(work, abort))).map(drop).map_err(no_thread)
+        Self::thread().spawn(move || then(engine.run(work, token))).map(drop).map_err(no_thread)
     }
 }

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use colfeed_common::counted;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-
-use crate::error::counted;
 
 /// What a warning is about. The text in a variant tells one tensor or scan from another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::output::{Held, Target, Written};
 use crate::error::Result;
-use crate::scan::{Unfinished, inside};
-use crate::store::{Bucket, Object};
+use crate::formats::export::Unfinished;
+use crate::store::{Bucket, Object, inside};
 
 pub(super) fn join(folder: &str, name: &str) -> String {
     match (folder.trim_end_matches('/'), name) {

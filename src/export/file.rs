@@ -15,7 +15,7 @@ use rayon::ThreadPool;
 use super::layout::Layout;
 use super::output::{Sink, Written};
 use crate::error::{Error, Result};
-use crate::run::Task;
+use crate::exec::Task;
 
 /// Before encoding. Small groups keep every core busy in little memory, in writing and in reading.
 const GROUP_BYTES: usize = 8 << 20;
@@ -41,7 +41,7 @@ pub(super) struct ParquetFile {
 fn failed(name: &str, cause: ParquetError) -> Error {
     match cause {
         ParquetError::External(cause) => Error::io(name, cause),
-        other => Error::data(format!("{name}: {other}")),
+        other => Error::data(format!("{name}: {other}")).caused_by(other),
     }
 }
 

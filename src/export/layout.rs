@@ -6,6 +6,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
 use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use colfeed_common::distinct_names;
+use colfeed_tensor::{Dtype, TensorType, map_dictionaries};
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::basic::{Compression as Codec, Encoding, Type};
 use parquet::file::metadata::KeyValue;
@@ -13,13 +15,9 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::names::{distinct_names, find_name};
+use crate::formats::export::{FORMAT_VERSION, VERSION_KEY};
 use crate::query::Query;
-use crate::scan::VERSION_KEY;
-use crate::tensor::{Dtype, TensorType, map_dictionaries};
-
-/// The layout of the file, as docs/export.md describes it.
-const FORMAT_VERSION: &str = "1";
+use crate::roles::{Role, Roles};
 
 /// Each of a float32's four bytes then fills one zstd block, with a code table of its own.
 const PAGE_BYTES: usize = 512 << 10;
@@ -71,7 +69,7 @@ pub(crate) struct Settings {
 impl Settings {
     /// The column that rows are sent to folders by.
     pub fn split_column(&self, schema: &Schema) -> Result<Option<usize>> {
-        let found = || find_name("split", false, schema.fields().iter().map(|field| field.name().as_str()));
+        let found = || Roles::of(schema.fields()).find(Role::Split);
         let absent = || Error::setting("the query has no column named split to make folders by");
         self.by_split.then(|| found().ok_or_else(absent)).transpose()
     }

@@ -20,12 +20,25 @@ pub(crate) use shards::Shards;
 
 use crate::error::{Error, Result};
 use crate::query::{Query, restarting};
-use crate::scan::is_named_like_another_format;
+use crate::source::is_named_like_another_format;
 
 /// A name has five digits for its shard.
 const MOST_SHARDS: usize = 100_000;
 
+/// Has other machines write a query's rows, and adds their files to the output. The cluster gives one, so
+/// that this module need not know of it.
+type RemoteWriter = dyn Fn(&Query, &Settings, &mut Output) -> Result<()> + Send + Sync;
+
 /// Collects the settings of an export. Made by [`Query::export`].
+///
+/// ```
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("squares");
+/// let query = colfeed::Session::new().sql("SELECT value * value AS square FROM generate_series(1, 100)")?;
+/// let rows = query.export(&path).shards(4).write()?;
+/// assert_eq!((rows, std::fs::read_dir(&path)?.count()), (100, 4));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct Export {
     query: Query,
@@ -34,7 +47,8 @@ pub struct Export {
     settings: Settings,
     shuffle: bool,
     seed: u64,
-    cluster: Option<String>,
+    /// Set if other machines write the files.
+    remote_writer: Option<Box<RemoteWriter>>,
 }
 
 impl Query {
@@ -44,7 +58,7 @@ impl Query {
         let path: PathBuf = path.into();
         let local = path.to_str().and_then(|path| path.strip_prefix("file://")).map(PathBuf::from);
         let (query, path, settings) = (self.clone(), local.unwrap_or(path), Settings::default());
-        Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, cluster: None }
+        Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, remote_writer: None }
     }
 }
 
@@ -91,13 +105,22 @@ impl Export {
         self
     }
 
-    /// Has the executors of the scheduler at `url` do the work. It needs the `cluster` feature.
-    pub fn cluster(mut self, url: &str) -> Self {
-        self.cluster = Some(url.to_owned());
+    pub(crate) fn written_elsewhere(
+        mut self,
+        writer: impl Fn(&Query, &Settings, &mut Output) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.remote_writer = Some(Box::new(writer));
         self
     }
 
     /// Writes the output, and returns its number of rows. It appears only when it is whole.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Query::collect`], and:
+    ///
+    /// - [`Setting`](crate::ErrorKind::Setting) if the path is an input, or exists and may not be replaced, or two settings conflict.
+    /// - [`Io`](crate::ErrorKind::Io) if the output cannot be written.
     pub fn write(self) -> Result<u64> {
         let Self { query, path, settings, .. } = &self;
         if query.reads(path) {
@@ -109,13 +132,13 @@ impl Export {
         if let Some(shards) = settings.shards.filter(|shards| !(1..=MOST_SHARDS).contains(shards)) {
             return Err(Error::setting(format!("the shards must be from 1 to {MOST_SHARDS}, not {shards}")));
         }
-        if self.shuffle && self.cluster.is_some() {
+        if self.shuffle && self.remote_writer.is_some() {
             return Err(Error::setting(
                 "a shuffle needs all rows in one place. Export with the cluster, then shuffle that",
             ));
         }
         settings.split_column(&query.schema())?;
-        let is_folder = settings.shards.is_some() || settings.by_split || self.cluster.is_some();
+        let is_folder = settings.shards.is_some() || settings.by_split || self.remote_writer.is_some();
         if !is_folder && is_named_like_another_format(path) {
             query.warn(&format!("{} will be Parquet, whatever its name says", path.display()));
         }
@@ -127,14 +150,9 @@ impl Export {
     }
 
     fn fill(&self, output: &mut Output) -> Result<()> {
-        match &self.cluster {
+        match &self.remote_writer {
             None => rows::write(&self.query, &self.settings, self.shuffle.then_some(self.seed), output),
-            #[cfg(feature = "cluster")]
-            Some(url) => crate::cluster::export(&self.query, &self.settings, url, output),
-            #[cfg(not(feature = "cluster"))]
-            Some(_) => {
-                Err(Error::setting("this build of colfeed has no cluster. Build it with --features cluster"))
-            }
+            Some(write_remotely) => write_remotely(&self.query, &self.settings, output),
         }
     }
 }

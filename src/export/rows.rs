@@ -4,17 +4,15 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
+use colfeed_tensor::{Pool, bytes_a_row};
 
 use super::layout::Settings;
 use super::output::Output;
 use super::shards::{ByFolder, Folder, Shards, check_splits, folder_of, rows_by_folder};
 use crate::error::Result;
-use crate::interrupt;
+use crate::exec::{cancel, progress_bar};
 use crate::loader::{Order, Shuffle, Table};
-use crate::memory::Pool;
 use crate::query::{Form, Query};
-use crate::run::progress_bar;
-use crate::tensor::bytes_a_row;
 
 const GATHER_BYTES: usize = 4 << 20;
 
@@ -37,7 +35,7 @@ pub(super) fn write(
     let total = shards.counts.as_ref().map(|counts| counts.values().sum());
     let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&Form::AsQueried)));
     let mut write = |batch: Result<RecordBatch>| {
-        let batch = interrupt::check().and(batch)?;
+        let batch = cancel::check().and(batch)?;
         progress.inc(batch.num_rows() as u64);
         shards.write(batch)
     };

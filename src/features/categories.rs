@@ -7,18 +7,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
+use colfeed_common::excerpt;
+use colfeed_tensor::{Buckets, Dtype, TensorType, as_lists, list_item, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
+use serde_json::json;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::texts::{Texts, items_of};
 use super::{Element, Ids, Kernel, call, kernel_of};
-use crate::error::{Error, Result, excerpt};
-use crate::run::Run;
-use crate::sql::wording::type_name;
-use crate::tensor::{Buckets, Dtype, TensorType, as_lists, list_item, primitive};
+use crate::error::{Error, Result, type_name};
+use crate::exec::Run;
 
 /// The function's name, if `expr` is a call that takes its arguments as keys and not as quantities.
-pub(in crate::sql) fn key_function(expr: &Expr) -> Option<&'static str> {
+pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
     let functions = [
         ("vocab", kernel_of::<Vocab>(expr).is_some()),
         ("hash_bucket", kernel_of::<HashBucket>(expr).is_some()),
@@ -33,7 +34,7 @@ pub(super) struct Vocab {
     by_text: HashMap<String, i64>,
 }
 
-pub(in crate::sql) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -> Result<Expr> {
+pub(crate) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -> Result<Expr> {
     let name = format!("vocab<{} texts, {:x}>", values.len(), xxh3_64(values.join("\0").as_bytes()));
     let by_text = values.iter().cloned().zip(0..).collect();
     let ids = Arc::new(Ids { values, buckets: None, refuses_unseen: AtomicBool::new(false) });
@@ -67,7 +68,7 @@ fn with_ids(texts: Vec<Element>, ids: &Arc<Ids>) -> Vec<Element> {
 
 struct HashBucket(Buckets);
 
-pub(in crate::sql) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) -> Result<Expr> {
+pub(crate) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) -> Result<Expr> {
     let name = format!("hash_bucket<{}>", buckets.count());
     Ok(call(name, Texts::id_type("hash_bucket", input_type)?, HashBucket(buckets), vec![input]))
 }
@@ -93,9 +94,9 @@ pub(super) fn hashed_into(texts: Vec<Element>, buckets: Buckets) -> Vec<Element>
     )
 }
 
-pub(in crate::sql) struct OneHot(TensorType);
+pub(crate) struct OneHot(TensorType);
 
-pub(in crate::sql) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
+pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
     let id = list_item(input_type).unwrap_or(input_type);
     if !(id.is_numeric() || id.is_null() || *id == DataType::Boolean) {
         return Err(Error::sql(format!(
@@ -143,14 +144,17 @@ impl Kernel for OneHot {
 
 /// Each split's name and fraction, in the order in which they share out the hashes.
 #[derive(Clone)]
-pub(in crate::sql) struct Split {
+pub(crate) struct Split {
     pub fractions: Vec<(String, f64)>,
     pub seed: u64,
 }
 
 impl Split {
     pub fn plan(self, keys: Vec<Expr>) -> Expr {
-        call(format!("split<{:?}, seed {}>", self.fractions, self.seed), DataType::Utf8, self, keys)
+        // Two calls are equal if their names are, so JSON's quoting keeps different splits apart.
+        let describe = |(name, fraction): &(String, f64)| format!("({}, {})", json!(name), json!(fraction));
+        let fractions: Vec<String> = self.fractions.iter().map(describe).collect();
+        call(format!("split<[{}], seed {}>", fractions.join(", "), self.seed), DataType::Utf8, self, keys)
     }
 }
 

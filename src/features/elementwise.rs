@@ -3,18 +3,17 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
+use colfeed_tensor::{Dtype, Element, Packing, RowNote, TensorType, elements_of, pack, primitive};
 use datafusion::common::DFSchema;
 use datafusion::functions::{core, math};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
 use super::{Element as Described, Kernel, ListWidths, call};
-use crate::error::{Error, Result};
-use crate::run::Run;
-use crate::sql::wording::type_name;
-use crate::tensor::{Dtype, Element, Packing, RowNote, TensorType, elements_of, pack, primitive};
+use crate::error::{Error, Result, type_name};
+use crate::exec::Run;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::sql) enum Operation {
+pub(crate) enum Operation {
     Add,
     Subtract,
     Multiply,
@@ -35,8 +34,20 @@ impl Operation {
         [Least, Greatest, Abs, Ln, Exp, Sqrt].into_iter().find(|operation| operation.name() == function)
     }
 
-    fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+    fn name(self) -> &'static str {
+        match self {
+            Add => "add",
+            Subtract => "subtract",
+            Multiply => "multiply",
+            Divide => "divide",
+            Least => "least",
+            Greatest => "greatest",
+            Negate => "negate",
+            Abs => "abs",
+            Ln => "ln",
+            Exp => "exp",
+            Sqrt => "sqrt",
+        }
     }
 
     /// DataFusion's own form, for a call with no tensor in it.
@@ -55,7 +66,7 @@ impl Operation {
 }
 
 /// At least one of `args` is a tensor.
-pub(in crate::sql) fn elementwise(
+pub(crate) fn elementwise(
     operation: Operation,
     args: Vec<Expr>,
     schema: &DFSchema,
@@ -119,9 +130,7 @@ impl Kernel for Elementwise {
         let computed = match dtype {
             Dtype::Float64 => self.compute::<f64>(&args, rows, run)?,
             Dtype::Float32 | Dtype::Float16 => self.compute::<f32>(&args, rows, run)?,
-            Dtype::Int64 | Dtype::Int32 | Dtype::UInt8 | Dtype::Bool => {
-                self.compute::<i64>(&args, rows, run)?
-            }
+            _integers => self.compute::<i64>(&args, rows, run)?,
         };
         if *computed.data_type() == dtype.data_type() {
             return Ok(self.tensor.array(computed, nulls));

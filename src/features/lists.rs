@@ -5,23 +5,30 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::datatypes::DataType;
+use colfeed_tensor::list_item;
 use datafusion::sql::sqlparser::tokenizer::Location;
 use parking_lot::Mutex;
 
-use crate::tensor::list_item;
-
 /// Tells one list from another, and stays the same when the script is planned again.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(in crate::sql) enum ListSite {
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ListSite {
     /// An argument of `tensor()`: where its `SELECT` stands, and its whole text with any table's name.
     Argument(Location, String),
     /// A column of the result, by position, which a loader makes a tensor of.
     Output(usize),
 }
 
+/// The source of the error that a tensor raises when it first sees a list whose length was only guessed.
+#[derive(Debug, thiserror::Error)]
+#[error("the list has {width} elements, and the query was planned without knowing that")]
+pub(crate) struct UnknownListWidth {
+    pub site: ListSite,
+    pub width: usize,
+}
+
 /// The lengths of one script's lists.
 #[derive(Default)]
-pub(in crate::sql) struct ListWidths {
+pub(crate) struct ListWidths {
     learned: Mutex<HashMap<ListSite, usize>>,
     guessed: AtomicBool,
     met_only_nulls: AtomicBool,
@@ -42,7 +49,7 @@ impl ListWidths {
         width
     }
 
-    pub(super) fn learn(&self, site: &ListSite, width: usize) {
+    pub fn learn(&self, site: &ListSite, width: usize) {
         self.learned.lock().entry(site.clone()).or_insert(width);
     }
 

@@ -1,7 +1,9 @@
 //! The functions that make and change tensors.
 
 mod categories;
+mod element_origin;
 mod elementwise;
+pub(crate) mod fit;
 mod lists;
 mod pack;
 mod scale;
@@ -15,29 +17,28 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
+use colfeed_tensor::Pool;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-pub(super) use categories::{OneHot, Split, hash_bucket, key_function, one_hot, vocab};
-pub(super) use elementwise::{Operation, elementwise};
-pub(super) use lists::{ListSite, ListWidths};
-pub(super) use pack::{PackSpec, Part, Source};
-pub(crate) use scale::floats_of;
-pub(super) use scale::{scale, scaled_type};
-pub(super) use sequences::{History, ngrams};
-pub(super) use texts::Texts;
+pub(crate) use categories::{OneHot, Split, hash_bucket, key_function, one_hot, vocab};
+pub(crate) use element_origin::{Element, Ids};
+pub(crate) use elementwise::{Operation, elementwise};
+pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
+pub(crate) use pack::{PackSpec, Part, Source};
+pub(crate) use scale::{floats_of, scale, scaled_type};
+pub(crate) use sequences::{History, Ngrams, ngrams};
+pub(crate) use texts::Texts;
 
-use super::elements::{Element, Ids};
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::run::Run;
+use crate::exec::Run;
 
 /// The widest row that a size in the query can ask for.
-pub(super) const MOST_ELEMENTS: usize = 1 << 24;
+pub(crate) const MOST_ELEMENTS: usize = 1 << 24;
 
 /// The work of one call, with everything but its arguments settled at planning.
-pub(super) trait Kernel: Any + Send + Sync {
+pub(crate) trait Kernel: Any + Send + Sync {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef>;
 
     /// The result's elements, from those of each argument.
@@ -53,26 +54,26 @@ fn function_of(expr: &Expr) -> Option<(&Function, &[Expr])> {
     }
 }
 
-pub(super) fn is_own_call(expr: &Expr) -> bool {
+pub(crate) fn is_own_call(expr: &Expr) -> bool {
     function_of(expr).is_some()
 }
 
 /// Whether `expr` is `tensor()` itself, or arithmetic on a tensor.
-pub(super) fn is_tensor_call(expr: &Expr) -> bool {
+pub(crate) fn is_tensor_call(expr: &Expr) -> bool {
     kernel_of::<pack::Pack>(expr).is_some() || kernel_of::<elementwise::Elementwise>(expr).is_some()
 }
 
 /// Whether `expr` applies a vocabulary or statistics.
-pub(super) fn is_fitted_call(expr: &Expr) -> bool {
+pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some() || kernel_of::<scale::Scale>(expr).is_some()
 }
 
-pub(super) fn kernel_of<K: Kernel>(expr: &Expr) -> Option<&K> {
+pub(crate) fn kernel_of<K: Kernel>(expr: &Expr) -> Option<&K> {
     (&*function_of(expr)?.0.kernel as &dyn Any).downcast_ref()
 }
 
 /// `None` unless `expr` is a call of ours.
-pub(super) fn describe_call(
+pub(crate) fn describe_call(
     expr: &Expr,
     describe_args: impl FnOnce(&[Expr]) -> Vec<Vec<Element>>,
 ) -> Option<Vec<Element>> {
@@ -87,7 +88,7 @@ struct Function {
     kernel: Arc<dyn Kernel>,
 }
 
-pub(super) fn call(name: String, returns: DataType, kernel: impl Kernel, args: Vec<Expr>) -> Expr {
+pub(crate) fn call(name: String, returns: DataType, kernel: impl Kernel, args: Vec<Expr>) -> Expr {
     let signature = Signature::variadic_any(Volatility::Immutable);
     let kernel = Arc::new(kernel);
     ScalarUDF::from(Function { name, returns, signature, kernel }).call(args)

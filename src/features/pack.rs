@@ -4,24 +4,23 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{Int64Type, UInt64Type};
+use colfeed_common::{as_sql, counted};
+use colfeed_csv::Caveat;
+use colfeed_tensor::{
+    Buckets, Flattened, Packing, RowNote, TensorType, also_null, elements_of, flatten, innermost,
+    is_packable, list_item, pack, primitive,
+};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
 use super::categories::hashed_into;
-use super::{Element, Kernel, ListSite, ListWidths, call};
-use crate::csv::Caveat;
-use crate::error::{Error, Result, counted};
-use crate::names::as_sql;
-use crate::run::{Run, Topic};
-use crate::scan::{Place, Table};
-use crate::sql::wording::type_name;
-use crate::tensor::{
-    Buckets, Flattened, Packing, RowNote, TensorType, also_null, elements_of, flatten, innermost,
-    is_packable, list_item, pack, primitive,
-};
+use super::{Element, Kernel, ListSite, ListWidths, UnknownListWidth, call};
+use crate::error::{Error, Result, type_name};
+use crate::exec::{Run, Topic};
+use crate::source::{Place, Table};
 
 #[derive(Clone)]
-pub(in crate::sql) enum Source {
+pub(crate) enum Source {
     /// These columns of the part's table, which its scan has packed, or hashed into buckets.
     Cells(Arc<[usize]>, Option<Buckets>),
     /// A value or a list, with its name or text.
@@ -29,7 +28,7 @@ pub(in crate::sql) enum Source {
 }
 
 #[derive(Clone)]
-pub(in crate::sql) struct Part {
+pub(crate) struct Part {
     pub source: Source,
     /// The position in `PackSpec::tables` of the table that its rows come from.
     pub table: Option<usize>,
@@ -37,7 +36,7 @@ pub(in crate::sql) struct Part {
 
 /// A call takes one argument for each part, and then the place column of each table.
 #[derive(Clone)]
-pub(in crate::sql) struct PackSpec {
+pub(crate) struct PackSpec {
     pub parts: Vec<Part>,
     pub tables: Vec<Arc<dyn Table>>,
     pub shape: Option<Vec<usize>>,
@@ -165,14 +164,10 @@ impl Rows<'_> {
                 return Ok((values, width));
             }
             (Flattened::Even(_, width), None) => {
-                let (widths, site) = (self.pack.list_widths.clone(), site.clone());
                 let error = Error::data(format!(
                     "the length of {label} was not known when the first rows were handed out"
                 ));
-                return Err(error.with_remedy(move || {
-                    widths.learn(&site, width);
-                    Ok(true)
-                }));
+                return Err(error.caused_by(UnknownListWidth { site: site.clone(), width }));
             }
             (Flattened::Even(values, width), Some(planned)) if width == planned => {
                 return Ok((values, width));

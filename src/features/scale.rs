@@ -5,18 +5,16 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
+use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, elements_of};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
+use super::fit::Learned;
 use super::{Element as Described, Kernel, call};
-use crate::csv::Kernels;
-use crate::error::{Error, Result};
-use crate::run::Run;
-use crate::sql::fit::Learned;
-use crate::sql::wording::type_name;
-use crate::tensor::{Dtype, Element, TensorType, elements_of};
+use crate::error::{Error, Result, type_name};
+use crate::exec::Run;
 
 /// A tensor stays float64 or becomes float32. A plain number becomes a double.
-pub(in crate::sql) fn scaled_type(function: &str, input: &DataType) -> Result<TensorType> {
+pub(crate) fn scaled_type(function: &str, input: &DataType) -> Result<TensorType> {
     match TensorType::of(input) {
         Some(tensor) => Ok(TensorType { dtype: tensor.dtype.max(Dtype::Float32), ..tensor }),
         None if input.is_numeric() || input.is_null() => {
@@ -45,12 +43,7 @@ pub(crate) fn floats_of(column: &ArrayRef) -> Result<(ArrayRef, usize)> {
 }
 
 /// `name` has to tell this fit from any other.
-pub(in crate::sql) fn scale(
-    name: String,
-    input: Expr,
-    tensor: TensorType,
-    learned: &Learned,
-) -> Result<Expr> {
+pub(crate) fn scale(name: String, input: Expr, tensor: TensorType, learned: &Learned) -> Result<Expr> {
     let step = match learned {
         Learned::Scaling { center, scale } if center.len() == scale.len() => {
             Step::Scale(center.clone(), scale.iter().map(|scale| scale.recip()).collect())
@@ -110,7 +103,7 @@ impl Scale {
         let mut out = run.pool.block::<T>(values.len())?;
         let width = self.tensor.width();
         let rows = out.chunks_exact_mut(width).zip(values.chunks_exact(width));
-        Kernels::best().vectorise(
+        InstructionSet::best().vectorise(
             #[inline(always)]
             || {
                 for (out, row) in rows {
@@ -134,7 +127,7 @@ impl Scale {
         let nulls = input.logical_nulls();
         Ok(match (self.tensor.shape.is_empty(), &self.step) {
             (true, Step::Scale(..)) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
-            _ => self.tensor.array(crate::tensor::primitive(out), nulls),
+            _ => self.tensor.array(colfeed_tensor::primitive(out), nulls),
         })
     }
 }

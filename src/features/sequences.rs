@@ -7,6 +7,7 @@ use arrow::array::{Array, ArrayRef, FixedSizeListArray, ListArray, UInt64Array, 
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, FieldRef};
+use colfeed_tensor::{Dtype, TensorType, also_null, as_lists, elements_of, list_item};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::function::{PartitionEvaluatorArgs, WindowUDFFieldArgs};
@@ -17,14 +18,12 @@ use datafusion::logical_expr::{
 
 use super::texts::items_of;
 use super::{Element, Kernel, call};
-use crate::error::{Error, Result};
-use crate::run::Run;
-use crate::sql::wording::type_name;
-use crate::tensor::{Dtype, TensorType, also_null, as_lists, elements_of, list_item};
+use crate::error::{Error, Result, type_name};
+use crate::exec::Run;
 
-struct Ngrams(usize);
+pub(crate) struct Ngrams(usize);
 
-pub(in crate::sql) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Result<Expr> {
+pub(crate) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Result<Expr> {
     let item = list_item(input_type).ok_or_else(|| {
         Error::sql(format!(
             "ngrams() takes a list, not {}. Split text with string_to_array()",
@@ -61,7 +60,7 @@ impl Kernel for Ngrams {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(in crate::sql) struct History {
+pub(crate) struct History {
     pub rows: usize,
     name: String,
     tensor: TensorType,
@@ -165,7 +164,7 @@ impl PartitionEvaluator for History {
         } else {
             let recent = values[0].slice(range.start, self.rows);
             let nulls = recent.nulls().map(|nulls| nulls.expand(self.tensor.width() / self.rows));
-            self.tensor.array(also_null(elements_of(&recent), nulls)?, None)
+            self.tensor.array(also_null(elements_of(&recent), nulls).map_err(Error::from)?, None)
         };
         Ok(ScalarValue::FixedSizeList(Arc::new(row.to_data().into())))
     }

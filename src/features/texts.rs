@@ -6,13 +6,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Int64Array, ListArray, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
+use colfeed_tensor::{as_keys, as_lists, list_item};
 
-use crate::error::{Error, Result};
-use crate::sql::wording::type_name;
-use crate::tensor::{as_keys, as_lists, list_item};
+use crate::error::{Error, Result, type_name};
 
 /// A column of texts, or of lists of them.
-pub(in crate::sql) struct Texts {
+pub(crate) struct Texts {
     texts: StringArray,
     lists: Option<ListArray>,
     fixed_length: Option<i32>,

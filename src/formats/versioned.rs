@@ -7,7 +7,8 @@ use crate::error::{Error, Result};
 
 /// Reads any version from 1 to `newest`. `what` names the format in messages.
 pub(crate) fn from_json<T: DeserializeOwned>(json: &str, what: &str, newest: u64) -> Result<T> {
-    let unreadable = |cause| Error::setting(format!("this is not a {what}: {cause}"));
+    let unreadable =
+        |cause: serde_json::Error| Error::setting(format!("this is not a {what}: {cause}")).caused_by(cause);
     let json: Value = serde_json::from_str(json).map_err(unreadable)?;
     if let Some(version) = json["version"].as_u64().filter(|version| !(1..=newest).contains(version)) {
         return Err(Error::setting(format!(

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use colfeed_tensor::Pool;
 use parking_lot::Mutex;
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     Transfer, checked_batch_size,
 };
 use crate::error::{Error, Result};
-use crate::memory::Pool;
 use crate::query::{Form, Query};
 
 /// Collects a loader's settings. Made by [`Query::loader`].
@@ -121,6 +121,11 @@ impl LoaderBuilder {
     }
 
     /// A loader of Arrow batches, in the types that the tensors would have.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if a setting is out of range, does not go with another, or needs a column
+    /// that the query does not have. Most faults in the data come later, from the epoch that meets them.
     pub fn build_arrow(self) -> Result<Loader<RecordBatch>> {
         let is_cuda = |device: &Device| matches!(device, Device::Cuda(_));
         if is_cuda(&self.settings.device)
@@ -131,7 +136,12 @@ impl LoaderBuilder {
         self.build_with(AsArrow(Pool::default()))
     }
 
-    /// Without the `torch` feature, the same as [`Self::build_arrow`].
+    /// The same as [`Self::build_arrow`]. With the `torch` feature it gives tensors, so its type can change
+    /// when another crate turns that feature on. Prefer `build_arrow`, which never changes.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::build_arrow`].
     #[cfg(not(feature = "torch"))]
     pub fn build(self) -> Result<Loader<RecordBatch>> {
         self.build_arrow()

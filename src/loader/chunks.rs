@@ -8,10 +8,9 @@ use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::FieldRef;
+use colfeed_tensor::{Pool, TensorType, elements_of, prefetch};
 
 use crate::error::Result;
-use crate::memory::{Pool, prefetch};
-use crate::tensor::{TensorType, elements_of};
 
 /// Consecutive rows.
 pub(super) struct Chunk {

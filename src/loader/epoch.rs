@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
+use colfeed_tensor::bytes_a_row;
 
 use super::chunks::gather_consecutive;
 use super::order::Order;
@@ -14,9 +15,8 @@ use super::stored::Stored;
 use super::streamed::Streamed;
 use super::{CacheMode, Handover, Shared};
 use crate::error::{Error, Result};
+use crate::exec::Task;
 use crate::query::Request;
-use crate::run::Task;
-use crate::tensor::bytes_a_row;
 
 /// Below this, handing a batch to another thread costs more than putting it together.
 const SMALLEST_SHARED_BYTES: usize = 32 << 10;

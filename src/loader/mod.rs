@@ -22,6 +22,7 @@ mod table;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
+use colfeed_tensor::Pool;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use builder::LoaderBuilder;
@@ -40,10 +41,10 @@ pub(crate) use stored::Fetch;
 pub(crate) use table::Table;
 
 use crate::error::{Error, Result};
-use crate::memory::Pool;
+use crate::exec::Meters;
+use crate::features::fit::Fit;
 use crate::query::{Form, Query};
-use crate::run::Meters;
-use crate::sql::{Fit, Plan};
+use crate::sql::Plan;
 use progress::Progress;
 use settings::Settings;
 use stored::Stored;
@@ -83,6 +84,23 @@ impl Delivery<RecordBatch> for AsArrow {
 }
 
 /// Yields a query's rows as batches of type `B`, one epoch at a time.
+///
+/// A job that was stopped goes on from a saved [`Self::state`]:
+///
+/// ```
+/// let query = colfeed::Session::new().sql("SELECT value AS label FROM generate_series(1, 10)")?;
+/// let builder = query.loader().batch_size(4).shuffle(colfeed::Shuffle::Window(10)).seed(7);
+///
+/// let mut stopped = builder.clone().build_arrow()?;
+/// let first_batch = stopped.epoch().next().expect("there are rows")?;
+/// let state = stopped.state()?;
+///
+/// let mut resumed = builder.build_arrow()?;
+/// resumed.restore(&state)?;
+/// let rest: Vec<_> = resumed.epoch().collect::<Result<_, _>>()?;
+/// assert_eq!([first_batch.num_rows(), rest[0].num_rows(), rest[1].num_rows()], [4, 4, 2]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Loader<B> {
     shared: Arc<Shared<B>>,
 }
@@ -123,6 +141,10 @@ impl<B: 'static> Loader<B> {
     }
 
     /// The rows in a whole epoch, over all ranks. It may scan the input once, and builds no cache.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Query::collect`], if it has to scan the input.
     pub fn rows(&self) -> Result<u64> {
         let Shared { query, settings, stored, counted_rows, .. } = &*self.shared;
         let stored = stored.lock().as_ref().map(|stored| stored.rows);
@@ -133,12 +155,20 @@ impl<B: 'static> Loader<B> {
     }
 
     /// This rank's batches in a whole epoch, at the current batch size. See [`Self::rows`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::rows`].
     pub fn batches(&self) -> Result<u64> {
         let rows = self.rows()?;
         Ok(self.shared.settings.ranks.batches(rows, self.shared.progress.lock().batch_size))
     }
 
     /// Changes the size from the next batch on, also in the middle of an epoch.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if `rows` is 0.
     pub fn set_batch_size(&mut self, rows: usize) -> Result<()> {
         self.shared.progress.lock().batch_size = checked_batch_size(rows)?;
         Ok(())

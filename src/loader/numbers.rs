@@ -2,11 +2,10 @@
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::Buffer;
+use colfeed_tensor::{Dtype, Pool, TensorType};
 
 use super::chunks::bytes_of;
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::tensor::{Dtype, TensorType};
 
 /// A contiguous row-major array.
 pub struct Numbers {

@@ -6,15 +6,16 @@ use std::sync::atomic::Ordering;
 use arrow::array::RecordBatch;
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{Fields, Schema};
+use colfeed_tensor::{bytes_a_row, map_dictionaries};
+use serde_json::json;
 
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{Contents, DiskCache, FORMAT_VERSION, Writer};
 use super::table::Table;
 use crate::error::Result;
+use crate::exec::{Meters, progress_bar};
 use crate::query::{Form, Query, Request, restarting};
-use crate::run::{Meters, progress_bar};
-use crate::tensor::{bytes_a_row, map_dictionaries};
 
 /// Smaller batches, as a selective filter gives, are joined.
 const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
@@ -53,9 +54,8 @@ impl Preload<'_> {
 
     pub fn onto_disk(self, cache: &DiskCache) -> Result<Table> {
         let key = self.query.cache_key()?.map(|query| {
-            xxh3_128(
-                format!("{FORMAT_VERSION} {} {:?} {query}", env!("CARGO_PKG_VERSION"), self.form).as_bytes(),
-            )
+            let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, query]);
+            xxh3_128(key.to_string().as_bytes())
         });
         let file = cache.entry(key, |writer| self.write(writer, cache))?;
         self.query.repeat_warnings(&file.contents.warnings);

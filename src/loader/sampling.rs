@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::table::Table;
 use crate::error::{Error, Result};
-use crate::names::find_name;
+use crate::roles::{Role, Roles};
 
 /// How rows are drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,12 +39,12 @@ impl FromStr for Sample {
 impl Sample {
     /// The position of the column that decides the draws.
     pub(super) fn column(self, schema: &Schema) -> Result<usize> {
-        let (name, needs) = match self {
-            Self::Weighted => ("weight", "weighted sampling needs a plain numeric column named weight"),
-            Self::Balanced => ("label", "balanced sampling needs a column named label"),
+        let (role, needs) = match self {
+            Self::Weighted => (Role::Weight, "weighted sampling needs a plain numeric column named weight"),
+            Self::Balanced => (Role::Label, "balanced sampling needs a column named label"),
         };
-        let found = find_name(name, false, schema.fields().iter().map(|field| field.name().as_str()));
-        found
+        Roles::of(schema.fields())
+            .find(role)
             .filter(|at| self == Self::Balanced || schema.field(*at).data_type().is_numeric())
             .ok_or_else(|| Error::setting(needs))
     }

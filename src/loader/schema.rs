@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
+use colfeed_tensor::{Dtype, TensorType};
 
-use crate::sql::Element;
-use crate::tensor::{Dtype, TensorType};
+use crate::features::Element;
 
 /// One column of a loader's batches.
 #[derive(Clone, Debug, PartialEq)]

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Loader, Place, Sample, Shuffle};
 use crate::error::{Error, Result};
+use crate::formats::from_json;
 use crate::query::OrderFactors;
-use crate::versioned::from_json;
 
 const FORMAT_VERSION: u64 = 2;
 
@@ -51,6 +51,10 @@ impl<B: 'static> Loader<B> {
 
     /// A few hundred bytes of JSON that name the next row that the consumer has not taken. All
     /// ranks have the same state after the same step.
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if an input file cannot be read for its fingerprint, or has changed.
     pub fn state(&self) -> Result<String> {
         let order = self.order_of()?;
         let Place { epoch, position, .. } = self.progress().place;
@@ -66,6 +70,11 @@ impl<B: 'static> Loader<B> {
 
     /// Makes the next pass finish the epoch that `state` was saved in. The world size and the
     /// batch size may differ. Other data, another query or another order is refused.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if `state` is not a loader state, is from a later release, or counts in another
+    /// order of rows. The loader then stays where it was.
     pub fn restore(&mut self, state: &str) -> Result<()> {
         let state: State = from_json(state, "loader state", FORMAT_VERSION)?;
         let [saved, own] = [&state.order, &self.order_of()?].map(|order| serde_json::json!(order));

@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use crate::error::counted;
-use crate::run::Meters;
+use colfeed_common::counted;
+
+use crate::exec::Meters;
 
 /// Counts and times of one epoch. Its `Display` form is a one-line summary.
 #[derive(Clone, Debug, Default, PartialEq)]

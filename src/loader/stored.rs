@@ -9,7 +9,7 @@ use super::sampling::Weights;
 use super::table::Table;
 use super::{CacheMode, Delivery, DiskCache, Handover, Shared};
 use crate::error::Result;
-use crate::run::Meters;
+use crate::exec::Meters;
 
 /// Makes a batch of any rows of a table.
 pub(crate) trait Fetch<B>: Send + Sync {

@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
+use colfeed_tensor::Pool;
 
 use super::cache::CacheFile;
 use super::chunks::{Chunk, gather};
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::run::Meters;
+use crate::exec::Meters;
 
 /// A gather that takes longer than this for each row, and each 4 KB, is waiting for the disk.
 const SLOWEST_FROM_MEMORY: Duration = Duration::from_micros(8);

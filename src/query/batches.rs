@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use futures::Stream;
-use futures::future::AbortHandle;
 use futures::task::AtomicWaker;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Query, Request};
 use crate::error::{Error, Result};
-use crate::interrupt::receive;
+use crate::exec::cancel::{CancellationToken, receive};
 
 enum Message {
     /// With its share of the queue, which is given back when the batch is taken.
@@ -26,7 +25,7 @@ enum Message {
 pub struct Batches {
     receiver: Option<Receiver<Message>>,
     waker: Arc<AtomicWaker>,
-    abort: AbortHandle,
+    token: CancellationToken,
     /// Disconnected when the run has ended.
     ended: Receiver<()>,
 }
@@ -34,7 +33,7 @@ pub struct Batches {
 impl Query {
     pub(crate) fn start(&self, request: Request) -> Batches {
         let (sender, receiver) = mpsc::channel();
-        let (abort, registration) = AbortHandle::new_pair();
+        let token = CancellationToken::new();
         let waker = Arc::new(AtomicWaker::new());
         let send = {
             let waker = waker.clone();
@@ -62,9 +61,9 @@ impl Query {
         };
         self.0
             .engine
-            .spawn(produce, registration, end)
+            .spawn(produce, token.clone(), end)
             .unwrap_or_else(|error| send(Message::End(Err(error))));
-        Batches { receiver: Some(receiver), waker, abort, ended }
+        Batches { receiver: Some(receiver), waker, token, ended }
     }
 }
 
@@ -100,7 +99,7 @@ impl Iterator for Batches {
 
 impl Drop for Batches {
     fn drop(&mut self) {
-        self.abort.abort();
+        self.token.cancel();
         // Waiting lets the run give its warnings before the program moves on, or exits. A large
         // join can take long to notice, and is left to stop by itself.
         let _ = self.ended.recv_timeout(Duration::from_millis(500));

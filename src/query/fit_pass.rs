@@ -3,33 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
+use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{ColumnarValue, Expr, LogicalPlan, Projection, cast, ident};
+use datafusion::logical_expr::{Expr, LogicalPlan, Projection, cast, ident};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use super::learn::Learner;
-use super::{Fitting, Recipe};
 use crate::error::{Error, Result};
-use crate::run::Run;
-use crate::sql::Plan;
-use crate::sql::carry::carry_up;
-use crate::sql::functions::{Kernel, kernel_of};
-
-/// Stands in for a call until it is fitted. Its arguments are the input and, if there is one, the split.
-#[derive(Clone, Copy)]
-pub(in crate::sql) struct Unfitted {
-    pub call: usize,
-    pub recipe: Recipe,
-}
-
-impl Kernel for Unfitted {
-    fn evaluate(&self, _: &[ColumnarValue], _: usize, _: &Run) -> Result<ArrayRef> {
-        Err(Error::sql("a fitted function cannot be evaluated here"))
-    }
-}
+use crate::exec::Run;
+use crate::features::fit::{Fitting, Learner, Unfitted};
+use crate::features::kernel_of;
+use crate::roles::TRAIN_SPLIT;
+use crate::sql::{Plan, carry_up};
 
 /// A call, and the plan whose rows it is fitted on.
 #[derive(Clone)]
@@ -84,7 +70,7 @@ impl<'p> Task<'p> {
 }
 
 /// Fits some of the plan's unfitted calls. Returns false if there were none.
-pub(in crate::sql) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run: &Run) -> Result<bool> {
+pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run: &Run) -> Result<bool> {
     let mut ready = Vec::new();
     for task in tasks(&plan.logical).into_values() {
         if task.is_ready(plan, run)? {
@@ -120,7 +106,7 @@ pub(in crate::sql) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run:
             let rows: Vec<usize> = match split {
                 Some(split) => (0..)
                     .zip(split.as_string::<i32>())
-                    .filter(|(_, name)| *name == Some("train"))
+                    .filter(|(_, name)| *name == Some(TRAIN_SPLIT))
                     .map(|(row, _)| row)
                     .collect(),
                 None => (0..batch.num_rows()).collect(),

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 
-use super::Query;
+use super::{Query, QuerySpec};
 use crate::error::Result;
-use crate::scan::{Origin, Table};
+use crate::source::{Origin, Table};
 
 /// What decides a query's rows and their order, beside its text and its data. Each is left out for a
 /// query that it cannot affect, so that a state is refused only for a reason.
@@ -39,26 +40,31 @@ impl Query {
 
     /// `None` if a path is not UTF-8.
     pub(crate) fn files(&self) -> Option<String> {
-        serde_json::to_string(&self.0.script.catalog.tables.lock().snapshot(true).ok()?).ok()
+        serde_json::to_string(&self.0.script.catalog.registry.tables.lock().snapshot(true).ok()?).ok()
     }
 
     pub(crate) fn is_repeatable(&self) -> bool {
         !self.0.script.history.varies && self.0.plan.lock().is_repeatable()
     }
 
-    /// Text that changes whenever the result may have, or `None` if nothing can tell.
-    pub(crate) fn cache_key(&self) -> Result<Option<String>> {
-        let history = &self.0.script.history;
+    /// A value that changes whenever the result may have, or `None` if nothing can tell.
+    pub(crate) fn cache_key(&self) -> Result<Option<Value>> {
         if !self.is_repeatable() {
             return Ok(None);
         }
-        let stamps =
-            self.tables().iter().map(|table| table.origin().stamps()).collect::<Result<Option<Vec<_>>>>()?;
+        // Each field of the spec is in the key. For the first four, the key has what planning made of
+        // them, so that two specs that mean the same thing share an entry.
+        let QuerySpec { sql: _, tables: _, files: _, fit: _, for_prediction, memory_limit } = self.spec();
+        let sql = &self.0.script.history.normal_text;
+        let files: Option<Vec<String>> =
+            self.tables().iter().map(|table| table.origin().stamps()).collect::<Result<_>>()?;
         let fit = self.0.script.fitting.lock().identity();
-        let OrderFactors { for_prediction, memory_limit, .. } = self.order_factors();
-        let key =
-            |stamps| serde_json::json!([history.normal_text, stamps, fit, for_prediction, memory_limit]);
-        Ok(stamps.map(|stamps| key(stamps).to_string()))
+        let memory_limit = memory_limit.filter(|_| self.has_fragile_order());
+        Ok(files.map(|files| json!([sql, files, fit, for_prediction, memory_limit])))
+    }
+
+    fn has_fragile_order(&self) -> bool {
+        self.0.script.history.has_fragile_order || self.0.plan.lock().has_fragile_order()
     }
 
     pub(crate) fn is_volatile(&self) -> bool {
@@ -67,7 +73,7 @@ impl Query {
 
     pub(crate) fn order_factors(&self) -> OrderFactors {
         let (script, plan) = (&self.0.script, self.0.plan.lock().clone());
-        let is_fragile = plan.has_fragile_order() || script.history.has_fragile_order;
+        let is_fragile = self.has_fragile_order();
         let lengths = |table: &Arc<dyn Table>| match table.origin() {
             Origin::Memory(_, batches) => batches.iter().map(RecordBatch::num_rows).collect(),
             Origin::Files(_) => Vec::new(),
@@ -76,9 +82,9 @@ impl Query {
         let hash = |text: String| format!("{:016x}", xxh3_64(text.as_bytes()));
         let fitting = script.fitting.lock();
         OrderFactors {
-            for_prediction: fitting.for_prediction,
-            memory_limit: script.catalog.memory_limit.filter(|_| is_fragile),
-            chunks: (is_fragile && !lengths.is_empty()).then(|| hash(serde_json::json!(lengths).to_string())),
+            for_prediction: self.spec().for_prediction,
+            memory_limit: self.spec().memory_limit.filter(|_| is_fragile),
+            chunks: (is_fragile && !lengths.is_empty()).then(|| hash(json!(lengths).to_string())),
             fit: plan.may_select_by_fit().then(|| fitting.learned_values().map(hash)).flatten(),
         }
     }

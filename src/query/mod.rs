@@ -1,11 +1,13 @@
 //! A planned query, and the runs of it.
 
 mod batches;
-mod engine;
+mod fit_pass;
 mod identity;
-#[cfg(feature = "cluster")]
-mod recipe;
-mod retry;
+mod replan;
+mod run;
+mod script;
+mod session;
+mod spec;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,28 +15,44 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Int64Type, SchemaRef};
+use colfeed_tensor::Pool;
 use parking_lot::Mutex;
 use rayon::ThreadPool;
+use serde::Serialize;
 
 pub use batches::{Batches, QueryStream};
-pub(crate) use engine::Engine;
 pub(crate) use identity::OrderFactors;
-#[cfg(feature = "cluster")]
-pub(crate) use recipe::Recipe;
+pub(crate) use replan::restarting;
+use script::Script;
+pub use session::Session;
+pub use spec::QuerySpec;
 
+use crate::analysis::{Finding, findings};
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::run::{Meters, Report, Run, Share, Topic, Warner};
-use crate::sql::{Catalog, Fit, Fitting, Plan, Script};
+use crate::exec::{Engine, Meters, Report, Run, Share, Topic, Warner};
+use crate::features::fit::Fit;
+use crate::sql::Plan;
 
 /// How far a run gets ahead of its consumer, unless it is told otherwise.
 pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
 
 /// A query that can be run any number of times. Each run gives the same rows in the same order.
+///
+/// ```
+/// use colfeed::arrow::array::AsArray;
+/// use colfeed::arrow::datatypes::Int64Type;
+///
+/// let numbers = colfeed::Session::new().sql("SELECT value AS n FROM generate_series(1, 100)")?;
+/// let batches = numbers.sql("SELECT sum(n) FROM result")?.collect()?;
+/// assert_eq!(batches[0].column(0).as_primitive::<Int64Type>().value(0), 5050);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 pub struct Query(Arc<Shared>);
 
 struct Shared {
+    /// As it was given. A query from [`Query::sql`] has the spec of the query that it was planned on.
+    spec: Arc<QuerySpec>,
     engine: Arc<Engine>,
     warner: Arc<Warner>,
     script: Script,
@@ -46,7 +64,7 @@ struct Shared {
 }
 
 /// The form in which a run gives its columns.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, PartialEq, Serialize)]
 pub(crate) enum Form {
     AsQueried,
     Tensors { split: Option<String> },
@@ -81,27 +99,21 @@ impl Request {
 }
 
 impl Query {
-    pub(crate) fn plan(
-        engine: Arc<Engine>,
-        catalog: Catalog,
-        fitting: Fitting,
-        warner: Warner,
-        sql: &str,
-    ) -> Result<Self> {
+    /// Plans `sql` with this query's result as the table `result`. Only what `sql` uses is read.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Session::sql`], and [`Sql`](crate::ErrorKind::Sql) if this query is for prediction or is not a `SELECT`.
+    pub fn sql(&self, sql: &str) -> Result<Self> {
+        let Shared { spec, engine, warner, script, .. } = &*self.0;
         let run = Run::new(&engine.workers);
-        Self::of_script(&engine, Arc::new(warner), &run, || {
-            Script::start(Arc::new(catalog), fitting, sql, &run)
+        Self::of_script(spec.clone(), engine, warner.clone(), &run, || {
+            script.followed_by("result", sql, &run)
         })
     }
 
-    /// Plans `sql` with this query's result as the table `result`. Only what `sql` uses is read.
-    pub fn sql(&self, sql: &str) -> Result<Self> {
-        let Shared { engine, warner, script, .. } = &*self.0;
-        let run = Run::new(&engine.workers);
-        Self::of_script(engine, warner.clone(), &run, || script.followed_by("result", sql, &run))
-    }
-
     fn of_script<F>(
+        spec: Arc<QuerySpec>,
         engine: &Arc<Engine>,
         warner: Arc<Warner>,
         run: &Run,
@@ -113,8 +125,9 @@ impl Query {
         engine.block_on(|| async {
             let script = script().await?;
             warner.give(run.report.warnings(true));
-            let plan = Mutex::new(Arc::new(script.first_plan(run).await?));
+            let plan = Mutex::new(script.first_plan(run).await?);
             let query = Self(Arc::new(Shared {
+                spec,
                 engine: engine.clone(),
                 warner,
                 script,
@@ -144,7 +157,7 @@ impl Query {
         script.fit(&current())
     }
 
-    /// See [`Fitting::fit_for_copies`].
+    /// See [`crate::features::fit::Fitting::fit_for_copies`].
     pub(crate) fn fit_for_copies(&self) -> Fit {
         self.0.script.fitting.lock().fit_for_copies()
     }
@@ -160,8 +173,27 @@ impl Query {
     }
 
     /// The whole result. If a late cell widens a type, it starts again.
+    ///
+    /// # Errors
+    ///
+    /// - [`Data`](crate::ErrorKind::Data) for a row or a cell that the query cannot use. The error has its location.
+    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read, or has changed since the query was planned.
+    /// - [`Setting`](crate::ErrorKind::Setting) if the query needs more than the session's memory limit.
     pub fn collect(&self) -> Result<Vec<RecordBatch>> {
         restarting(|| self.batches().collect())
+    }
+
+    /// Reads the result once, and returns what is wrong with it as training data, worst first.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::collect`]. A leak is a [`Finding`], and not an error.
+    pub fn check(&self) -> Result<Vec<Finding>> {
+        self.with_plain_plan(findings)
+    }
+
+    pub(crate) fn spec(&self) -> &QuerySpec {
+        &self.0.spec
     }
 
     pub(crate) fn plan_in(&self, form: &Form) -> Result<Arc<Plan>> {
@@ -213,22 +245,12 @@ impl Query {
 
     /// Whether the query reads the file at `path`, or one in the folder there.
     pub fn reads(&self, path: impl AsRef<Path>) -> bool {
-        self.0.script.catalog.tables.lock().reads(path.as_ref())
+        self.0.script.catalog.registry.tables.lock().reads(path.as_ref())
     }
 
     /// The paths that the query reads, each with its name there: a table's, or the path itself.
     /// [`crate::Session::table`] can bind either to another path.
     pub fn sources(&self) -> Vec<(String, PathBuf)> {
-        self.0.script.catalog.sources.lock().clone()
-    }
-}
-
-/// Repeats `attempt` while it fails only because a type was widened under it.
-pub(crate) fn restarting<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    loop {
-        match attempt() {
-            Err(error) if error.can_restart() => {}
-            outcome => return outcome,
-        }
+        self.0.script.catalog.registry.sources.lock().clone()
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a query, and plans it again when the data shows that a guess was wrong.
+//! Runs a query, and decides whether it can go on after it has been planned again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,9 +7,10 @@ use arrow::array::RecordBatch;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+use super::replan::{Attempt, replanning};
 use super::{Form, Query, Request};
 use crate::error::{Error, Result};
-use crate::run::{Run, Warner};
+use crate::exec::{Run, Warner};
 use crate::sql::Plan;
 
 type Stream = BoxStream<'static, Result<RecordBatch>>;
@@ -17,7 +18,7 @@ type Stream = BoxStream<'static, Result<RecordBatch>>;
 /// Gives a run's warnings when it ends, also if it is dropped half-way.
 struct Reporter<'a> {
     warner: &'a Warner,
-    run: Option<Run>,
+    run: Option<&'a Run>,
     complete: bool,
 }
 
@@ -30,6 +31,7 @@ impl Drop for Reporter<'_> {
 }
 
 impl Query {
+    /// The query's latest plan, with its columns in `form`.
     fn current(&self, form: &Form) -> Result<Arc<Plan>> {
         let plan = self.0.plan.lock().clone();
         match form {
@@ -41,27 +43,35 @@ impl Query {
         }
     }
 
-    /// The plan, after a look at the first rows if it needs the length of a list.
-    pub(super) async fn settled(&self, form: &Form) -> Result<Arc<Plan>> {
-        loop {
-            let plan = self.current(form)?;
-            if plan.provisional {
-                let run = Run::new(self.workers());
-                if let Err(error) = plan.try_guessed_lengths(&run).await {
-                    self.recover(&plan, &error)?;
-                    continue;
-                }
+    /// [`replanning`] that also keeps the query's own plan up to date, and so its schema.
+    async fn replanning<T>(
+        &self,
+        make_plan: impl Fn() -> Result<Arc<Plan>>,
+        work: impl AsyncFnMut(Arc<Plan>) -> Result<T>,
+    ) -> Result<T> {
+        let make_plan = |attempt| {
+            if attempt == Attempt::AfterReplan {
+                let plan = Arc::new(self.0.script.plan(true)?);
+                *self.0.plan.lock() = plan;
             }
-            plan.warnings.iter().for_each(|warning| self.0.warner.remark(warning));
-            return Ok(plan);
-        }
+            make_plan()
+        };
+        replanning(&self.0.script, make_plan, work).await
     }
 
-    /// Corrects the guess behind `error` and plans again, or returns what to tell the user.
-    fn recover(&self, plan: &Plan, error: &Error) -> Result<()> {
-        plan.correct_guess(error)?;
-        *self.0.plan.lock() = Arc::new(self.0.script.plan(true)?);
+    /// Reads the first rows if `plan` has guessed the length of a list, and gives the plan's warnings.
+    async fn confirm_guessed_lengths(&self, plan: &Plan) -> Result<()> {
+        if plan.provisional {
+            plan.try_guessed_lengths(&Run::new(self.workers())).await?;
+        }
+        plan.warnings.iter().for_each(|warning| self.0.warner.remark(warning));
         Ok(())
+    }
+
+    /// The plan in `form`, once the lengths of its lists are known.
+    pub(super) async fn settled(&self, form: &Form) -> Result<Arc<Plan>> {
+        let confirm = async |plan: Arc<Plan>| self.confirm_guessed_lengths(&plan).await.map(|()| plan);
+        self.replanning(|| self.current(form), confirm).await
     }
 
     /// Runs `work` on the plan with no bundles, and again whenever a type widens under it.
@@ -69,33 +79,29 @@ impl Query {
         &self,
         work: impl AsyncFn(&Plan, &Run) -> Result<T> + Sync,
     ) -> Result<T> {
-        self.0.engine.block_on(|| async {
-            loop {
-                let (plan, run) = (self.0.script.plan(false)?, Run::new(self.workers()));
-                match work(&plan, &run).await {
-                    Err(error) => self.recover(&plan, &error)?,
-                    done => {
-                        self.0.warner.give(run.report.warnings(true));
-                        return done;
-                    }
-                }
-            }
+        self.0.engine.block_on(|| {
+            let work_and_warn = async |plan: Arc<Plan>| {
+                let run = Run::new(self.workers());
+                let result = work(&plan, &run).await?;
+                self.0.warner.give(run.report.warnings(true));
+                Ok(result)
+            };
+            self.replanning(|| self.0.script.plan(false).map(Arc::new), work_and_warn)
         })
     }
 
     /// Runs the query to its end for the sake of its types, and gives no rows and no warnings.
     pub(super) fn run_silently(&self) -> Result<()> {
-        self.0.engine.block_on(|| async {
-            loop {
-                let (plan, run) = (self.current(&Form::AsQueried)?, Run::new(self.workers()));
-                match async { plan.execute(&run).await?.try_for_each(async |_| Ok(())).await }.await {
-                    Ok(()) => break,
-                    Err(error) => self.recover(&plan, &error)?,
-                }
-            }
-            self.0.has_run_to_end.store(true, Ordering::Relaxed);
-            Ok(())
-        })
+        self.0.engine.block_on(|| {
+            let read_all = async |plan: Arc<Plan>| {
+                let mut batches = plan.execute(&Run::new(self.workers())).await?;
+                while batches.try_next().await?.is_some() {}
+                Ok(())
+            };
+            self.replanning(|| self.current(&Form::AsQueried), read_all)
+        })?;
+        self.0.has_run_to_end.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     fn run_for(&self, plan: &Plan, request: &Request) -> Run {
@@ -107,46 +113,70 @@ impl Query {
         }
     }
 
+    /// Runs the query, and gives each batch to `emit`.
     pub(super) async fn drive(
         &self,
         request: &Request,
         mut emit: impl AsyncFnMut(RecordBatch),
     ) -> Result<()> {
-        let mut reporter = Reporter { warner: &self.0.warner, run: None, complete: false };
-        let mut emitted = 0;
-        let mut interrupted: Option<(Arc<Plan>, Error)> = None;
-        loop {
-            let plan = self.settled(&request.form).await?;
-            let run = reporter.run.insert(self.run_for(&plan, request)).clone();
+        let mut handed_out = HandedOut::default();
+        let attempt = async |plan: Arc<Plan>| {
+            self.confirm_guessed_lengths(&plan).await?;
+            let run = self.run_for(&plan, request);
+            let mut reporter = Reporter { warner: &self.0.warner, run: Some(&run), complete: false };
             request.meters.restart();
-            let attempt = async {
-                let mut stream = plan.execute(&run).await?;
-                if let Some((old, error)) = interrupted.as_ref().filter(|_| emitted > 0) {
-                    // The wider type may have changed nothing that went out, as when its column
-                    // is only in a WHERE. Then the run can go on.
-                    let unreported = Run { report: Arc::default(), meters: Arc::default(), ..run.clone() };
-                    if old.schema != plan.schema
-                        || !start_alike(old.execute(&unreported).await?, &mut stream, emitted).await?
-                    {
-                        return Err(error.clone().restartable());
-                    }
+            match handed_out.continue_with(&plan, &run, &mut emit).await {
+                Ok(()) => {
+                    reporter.complete = true;
+                    request.report.absorb(run.report.tallies(), u64::max);
+                    Ok(())
                 }
-                while let Some(batch) = stream.try_next().await? {
-                    (emitted, interrupted) = (emitted + 1, None);
-                    emit(batch).await;
+                Err(error) => {
+                    // The counts of a run that failed would be misleading, and a new run counts again.
+                    reporter.run = None;
+                    handed_out.cut_short.get_or_insert((plan, error.clone()));
+                    Err(error)
                 }
-                Ok(())
-            };
-            let Err(error) = attempt.await else {
-                reporter.complete = true;
-                request.report.absorb(run.report.tallies(), u64::max);
-                return Ok(());
-            };
-            // The counts of a run that failed would be misleading, and a new run counts again.
-            reporter.run = None;
-            self.recover(&plan, &error)?;
-            interrupted = interrupted.or(Some((plan, error)));
+            }
+        };
+        self.replanning(|| self.current(&request.form), attempt).await
+    }
+}
+
+/// What the consumer of a run has been given so far.
+#[derive(Default)]
+struct HandedOut {
+    batches: usize,
+    /// The plan that gave the last of those batches, and the error that then stopped it.
+    cut_short: Option<(Arc<Plan>, Error)>,
+}
+
+impl HandedOut {
+    /// Runs `plan`, and emits the batches that come after those that have been handed out.
+    ///
+    /// A wider type may have changed nothing that went out, as when its column is only in a `WHERE`. The
+    /// old plan is run again beside the new one to find that out. If they differ, the consumer has to restart.
+    async fn continue_with(
+        &mut self,
+        plan: &Plan,
+        run: &Run,
+        emit: &mut impl AsyncFnMut(RecordBatch),
+    ) -> Result<()> {
+        let mut stream = plan.execute(run).await?;
+        if let Some((old_plan, error)) = self.cut_short.as_ref().filter(|_| self.batches > 0) {
+            let unreported = Run { report: Arc::default(), meters: Arc::default(), ..run.clone() };
+            let is_unchanged = old_plan.schema == plan.schema
+                && start_alike(old_plan.execute(&unreported).await?, &mut stream, self.batches).await?;
+            if !is_unchanged {
+                return Err(error.clone().restartable());
+            }
         }
+        while let Some(batch) = stream.try_next().await? {
+            self.batches += 1;
+            self.cut_short = None;
+            emit(batch).await;
+        }
+        Ok(())
     }
 }
 

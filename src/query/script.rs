@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use colfeed_common::shorten;
 use datafusion::common::SchemaError;
 use datafusion::error::DataFusionError;
 use datafusion::logical_expr::LogicalPlan;
@@ -13,19 +14,15 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
-use super::bind::{Binder, Bound, View};
-use super::caveats::blame_dirty_cell;
-use super::column_use::usages;
-use super::corrections::correct_semantics;
-use super::errors::execution_error;
-use super::fit::{Fit, Fitting, fit_pass};
-use super::functions::ListWidths;
-use super::parse::parse;
-use super::traps::recomputed_statistic_warnings;
-use super::{Catalog, Plan};
-use crate::error::{Error, Result, shorten};
-use crate::run::Run;
-use crate::scan::{ScanTable, Table};
+use super::fit_pass::fit_pass;
+use super::replan::replanning;
+use crate::analysis::{blame_dirty_cell, checked, recomputed_statistic_warnings, usages};
+use crate::error::{Error, Result, execution_error};
+use crate::exec::Run;
+use crate::features::ListWidths;
+use crate::features::fit::{Fit, Fitting};
+use crate::source::{ScanTable, Table};
+use crate::sql::{Binder, Bound, Catalog, Plan, View, correct_semantics, parse};
 
 pub(crate) struct Script {
     pub catalog: Arc<Catalog>,
@@ -33,9 +30,9 @@ pub(crate) struct Script {
     query: Statement,
     pub history: History,
     pub fitting: Mutex<Fitting>,
-    list_widths: Arc<ListWidths>,
+    pub list_widths: Arc<ListWidths>,
     /// For reading ahead while a statement is planned.
-    workers: Arc<ThreadPool>,
+    pub workers: Arc<ThreadPool>,
 }
 
 /// What a script's result depends on, apart from the tables of its last statement.
@@ -126,22 +123,31 @@ impl Script {
     }
 
     /// Plans the query for the first time, and fits its functions.
-    pub async fn first_plan(&self, run: &Run) -> Result<Plan> {
-        let plan = self.fitted(|| self.plan(true), run).await?;
+    pub async fn first_plan(&self, run: &Run) -> Result<Arc<Plan>> {
+        let plan = self.with_fitted_plan(|| self.plan(true), run, async |plan| Ok(plan)).await?;
         let mut fitting = self.fitting.lock();
         fitting.training_only = plan.training_only_columns();
         fitting.check_repeated_calls().map(|()| plan)
     }
 
-    async fn fitted(&self, plan: impl Fn() -> Result<Plan>, run: &Run) -> Result<Plan> {
-        // The run that follows has the same things to report.
-        let run = Run::new(&run.workers);
+    /// Fits the functions of the statement that `make_plan` plans, and then runs `work` on its plan.
+    ///
+    /// A call whose input is another fitted call has to wait for that one, so this may take several passes.
+    async fn with_fitted_plan<T>(
+        &self,
+        make_plan: impl Fn() -> Result<Plan>,
+        run: &Run,
+        work: impl AsyncFn(Arc<Plan>) -> Result<T>,
+    ) -> Result<T> {
+        // The passes' warnings are dropped, because the run that follows has the same things to report.
+        let silent_run = Run::new(&run.workers);
+        let fit_or_work = async |plan: Arc<Plan>| match fit_pass(&plan, &self.fitting, &silent_run).await? {
+            true => Ok(None),
+            false => work(plan).await.map(Some),
+        };
         loop {
-            let plan = plan()?;
-            match fit_pass(&plan, &self.fitting, &run).await {
-                Ok(true) => {}
-                Ok(false) => return Ok(plan),
-                Err(error) => plan.correct_guess(&error)?,
+            if let Some(result) = replanning(self, |_| make_plan().map(Arc::new), &fit_or_work).await? {
+                return Ok(result);
             }
         }
     }
@@ -177,18 +183,14 @@ impl Script {
                 self.views
                     .retain(|view| !names.iter().any(|name| view.name.eq_ignore_ascii_case(&own_name(name))));
             }
-            _ => loop {
-                let plan = self
-                    .fitted(|| self.plan_statement(&statement, Purpose::Statement)?.checked(), run)
-                    .await?;
-                let Err(error) = self.run_once(&plan, run).await else {
-                    self.history.varies |= !plan.is_repeatable();
-                    self.history.has_fragile_order |= plan.has_fragile_order();
-                    self.history.tables.extend(plan.tables);
-                    break;
-                };
-                plan.correct_guess(&error)?;
-            },
+            _ => {
+                let make_plan = || checked(self.plan_statement(&statement, Purpose::Statement)?);
+                let run_once = async |plan: Arc<Plan>| self.run_once(&plan, run).await.map(|()| plan);
+                let plan = self.with_fitted_plan(make_plan, run, run_once).await?;
+                self.history.varies |= !plan.is_repeatable();
+                self.history.has_fragile_order |= plan.has_fragile_order();
+                self.history.tables.extend(plan.tables.iter().cloned());
+            }
         }
         Ok(())
     }
@@ -208,7 +210,7 @@ impl Script {
     pub fn plan(&self, bundle: bool) -> Result<Plan> {
         let for_prediction = self.fitting.lock().for_prediction;
         let plan = self.plan_statement(&self.query, Purpose::Query { bundle: bundle && !for_prediction })?;
-        let mut plan = if for_prediction { plan.for_prediction()? } else { plan }.checked()?;
+        let mut plan = checked(if for_prediction { plan.for_prediction()? } else { plan })?;
         if self.fitting.lock().is_applied_to_new_rows() {
             plan.warnings.extend(recomputed_statistic_warnings(&plan.logical));
         }
@@ -247,7 +249,7 @@ impl Script {
             {
                 continue;
             }
-            let warnings = self.catalog.tables.lock().warnings.clone();
+            let warnings = self.catalog.registry.tables.lock().warnings.clone();
             return Ok(Plan::new(self.catalog.clone(), self.list_widths.clone(), logical, bound, warnings));
         }
     }
@@ -314,6 +316,7 @@ fn planning_error(error: DataFusionError, bound: &Bound) -> Error {
         }
     }
     let error = blame_dirty_cell(error.into(), &bound.caveats);
+    // DataFusion reports an argument of the wrong type with text alone, so there is no type to match on.
     let message = error.to_string();
     if error.location().is_none() && message.contains("a tensor of ") {
         let cause = shorten(message.lines().next().unwrap_or_default(), 200);

@@ -7,22 +7,29 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
+use super::{Query, QuerySpec};
 use crate::error::{Error, Result};
-use crate::query::{Engine, Query};
-use crate::run::{Run, Warner};
-use crate::scan::{Data, Inspection, Reader, Snapshot, Tables};
-use crate::sql::{Catalog, Fit, Fitting};
+use crate::exec::{Engine, Run, Warner};
+use crate::features::fit::Fit;
+use crate::source::{Data, Inspection, Reader, Tables};
 
 /// Plans SQL. It holds only settings, so it is cheap to make and to clone.
+///
+/// ```
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("points.csv");
+/// std::fs::write(&path, "x,y\n1,2\n3,4\n")?;
+/// let session = colfeed::Session::new().table("points", &path).threads(2);
+/// let query = session.sql("SELECT tensor(x, y) AS features FROM points")?;
+/// assert_eq!(query.schema().field(0).name(), "features");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Session {
-    tables: Vec<(String, Data)>,
+    /// The settings that decide a query's result. Its SQL is filled in for each query.
+    pub(crate) spec: QuerySpec,
     threads: Option<usize>,
-    memory_limit: Option<usize>,
-    fit: Option<Fit>,
-    /// A `Snapshot` of the files that another process found behind the same paths.
-    pub(crate) files: Option<String>,
     /// Lowered by tests, so that a small input crosses every boundary between batches.
     pub(crate) max_batch_rows: usize,
     on_warning: Arc<dyn Fn(&str) + Send + Sync>,
@@ -38,11 +45,8 @@ impl Session {
     /// A session with no tables, that uses every core and prints warnings to standard error.
     pub fn new() -> Self {
         Self {
-            tables: Vec::new(),
+            spec: QuerySpec::default(),
             threads: None,
-            memory_limit: None,
-            fit: None,
-            files: None,
             max_batch_rows: usize::MAX,
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
         }
@@ -60,8 +64,7 @@ impl Session {
     }
 
     fn bind(mut self, name: &str, data: Data) -> Self {
-        self.tables.retain(|(known, _)| known != name);
-        self.tables.push((name.to_owned(), data));
+        self.spec.bind(name, data);
         self
     }
 
@@ -73,13 +76,13 @@ impl Session {
 
     /// Bounds the memory of sorts, joins and aggregates. Past it they spill to disk or fail.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.memory_limit = Some(bytes);
+        self.spec.memory_limit = Some(bytes);
         self
     }
 
     /// Makes queries use this fit, and fit nothing themselves. One that it does not match is refused.
     pub fn fit(mut self, fit: Fit) -> Self {
-        self.fit = Some(fit);
+        self.spec.fit = Some(fit);
         self
     }
 
@@ -91,8 +94,15 @@ impl Session {
 
     /// Plans `sql`: one query, or several statements with the query last. Fitted functions are
     /// fitted now, which reads the input.
+    ///
+    /// # Errors
+    ///
+    /// - [`Sql`](crate::ErrorKind::Sql) if the SQL cannot be planned, or does not match the session's fit.
+    /// - [`Io`](crate::ErrorKind::Io) if a file that it names cannot be read.
+    /// - [`Data`](crate::ErrorKind::Data) if a file is not a table, or a function cannot be fitted on it.
+    /// - [`Setting`](crate::ErrorKind::Setting) if the number of threads is out of range.
     pub fn sql(&self, sql: &str) -> Result<Query> {
-        self.plan(sql, Fitting::new(self.fit.clone(), false))
+        self.plan(QuerySpec { sql: sql.to_owned(), ..self.spec.clone() })
     }
 
     /// Plans a training query so that it gives new rows to score. It needs the training's [`Self::fit`].
@@ -100,25 +110,27 @@ impl Session {
     /// Labels, `split` and `weight` are left out, and the files need not have the columns behind
     /// them. Filters on the label alone are skipped. `_file` and `_line` come first, if the rows
     /// have such a place.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::sql`], and [`Setting`](crate::ErrorKind::Setting) if the session has no fit.
     pub fn sql_for_prediction(&self, sql: &str) -> Result<Query> {
-        let fit = self
-            .fit
-            .clone()
-            .ok_or_else(|| Error::setting("prediction needs the fit of the training query"))?;
-        self.plan(sql, Fitting::new(Some(fit), true))
+        if self.spec.fit.is_none() {
+            return Err(Error::setting("prediction needs the fit of the training query"));
+        }
+        self.plan(QuerySpec { sql: sql.to_owned(), for_prediction: true, ..self.spec.clone() })
     }
 
-    fn plan(&self, sql: &str, fitting: Fitting) -> Result<Query> {
-        let mut catalog = Catalog::new(self.tables.clone(), self.memory_limit)?;
-        catalog.max_batch_rows = self.max_batch_rows;
-        if let Some(files) = &self.files {
-            *catalog.tables.lock() =
-                serde_json::from_str::<Snapshot>(files).map_err(Error::setting)?.restore()?;
-        }
-        Query::plan(Engine::new(self.threads)?, catalog, fitting, Warner::new(self.on_warning.clone()), sql)
+    /// Plans `spec` in place of the session's own tables, fit and memory limit.
+    pub(crate) fn plan(&self, spec: QuerySpec) -> Result<Query> {
+        spec.plan(&Engine::new(self.threads)?, Warner::new(self.on_warning.clone()), self.max_batch_rows)
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if nothing can be read at `path`, and [`Data`](crate::ErrorKind::Data) if it is not a table.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<Inspection> {
         let (engine, path) = (Engine::new(self.threads)?, path.as_ref());
         let mut tables = Tables::default();

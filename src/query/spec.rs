@@ -1,29 +1,72 @@
-//! All that another machine needs to plan a query as this one has.
+//! All that decides what a query gives.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Engine, Query};
-use crate::error::{Error, Result};
-use crate::run::Warner;
-use crate::scan::{Data, Origin, Snapshot};
-use crate::sql::{Catalog, Fit, Fitting};
+use super::Query;
+use super::script::Script;
+use crate::error::Result;
+use crate::exec::{Engine, Run, Warner};
+use crate::features::fit::{Fit, Fitting};
+use crate::source::{Data, Snapshot, TableRegistry};
+use crate::sql::Catalog;
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Recipe {
-    sql: String,
-    sources: Vec<(String, PathBuf)>,
-    fit: String,
-    memory_limit: Option<usize>,
-    tables: Snapshot,
-    schema: String,
+/// All that a process needs to plan a query. Two processes with the same spec get the same rows.
+///
+/// Every query is planned from one: a [`crate::Session`] collects it, Python builds it from its arguments,
+/// a cluster sends it to the executors, and a checkpoint rebuilds it for prediction. The cache key and the
+/// copies name each field, so a new field does not compile until they have all dealt with it.
+///
+/// What cannot change a result, such as the number of threads, is not in it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct QuerySpec {
+    /// One query, or several statements with the query last.
+    pub sql: String,
+    /// What each table name is bound to. A name may also be a path that is quoted in the SQL.
+    pub tables: Vec<(String, Data)>,
+    /// The files that another process found behind the same paths. Without it, they are listed afresh.
+    pub files: Option<Snapshot>,
+    /// What the fitted functions use. Without it, they are fitted on the data.
+    #[serde(with = "fit_as_json")]
+    pub fit: Option<Fit>,
+    /// Whether the SQL is a training query that is to give new rows to score.
+    pub for_prediction: bool,
+    /// The bytes that sorts, joins and aggregates may take. Spilling changes the order of their rows.
+    pub memory_limit: Option<usize>,
 }
 
+impl QuerySpec {
+    /// Binds `name` to `data`, in place of anything that it was bound to before.
+    pub(crate) fn bind(&mut self, name: &str, data: Data) {
+        self.tables.retain(|(known, _)| known != name);
+        self.tables.push((name.to_owned(), data));
+    }
+
+    /// Plans the query, and fits its functions unless it has a fit.
+    pub(super) fn plan(self, engine: &Arc<Engine>, warner: Warner, max_batch_rows: usize) -> Result<Query> {
+        let spec = Arc::new(self);
+        let Self { sql, tables, files, fit, for_prediction, memory_limit } = &*spec;
+        let listed = files.clone().map(Snapshot::restore).transpose()?.unwrap_or_default();
+        let catalog =
+            Catalog::new(TableRegistry::new(tables.clone(), listed), *memory_limit, max_batch_rows)?;
+        let fitting = Fitting::new(fit.clone(), *for_prediction);
+        let run = Run::new(&engine.workers);
+        let script = || Script::start(Arc::new(catalog), fitting, sql, &run);
+        Query::of_script(spec.clone(), engine, Arc::new(warner), &run, script)
+    }
+}
+
+#[cfg(feature = "cluster")]
 impl Query {
-    pub(crate) fn recipe(&self) -> Result<Recipe> {
-        let script = &self.0.script;
-        if script.history.scripts > 1 || script.fitting.lock().for_prediction {
+    /// The spec with which another machine plans this query as this one has. It holds all that planning
+    /// has found out: the files, their columns' types and the fit.
+    pub(crate) fn spec_for_executors(&self) -> Result<QuerySpec> {
+        use crate::error::Error;
+        use crate::source::Origin;
+
+        let (spec, script) = (self.spec(), &self.0.script);
+        if script.history.scripts > 1 || spec.for_prediction {
             return Err(Error::setting("only a query from Session::sql can run on a cluster"));
         }
         for table in self.tables() {
@@ -33,30 +76,31 @@ impl Query {
                 )));
             }
         }
-        let tables = script.catalog.tables.lock().snapshot(false)?;
-        Ok(Recipe {
-            sql: self.text().to_owned(),
-            sources: self.sources(),
-            fit: self.fit_for_copies().to_json(),
-            memory_limit: script.catalog.memory_limit,
-            tables,
-            schema: self.schema().to_string(),
+        let files = script.catalog.registry.tables.lock().snapshot(false)?;
+        Ok(QuerySpec {
+            sql: spec.sql.clone(),
+            tables: self.sources().into_iter().map(|(name, path)| (name, Data::Path(path))).collect(),
+            files: Some(files),
+            fit: Some(self.fit_for_copies()),
+            for_prediction: spec.for_prediction,
+            memory_limit: spec.memory_limit,
         })
     }
 }
 
-impl Recipe {
-    /// The query gives no warnings: its runs report theirs, and planning's have been given.
-    pub fn plan(self) -> Result<Query> {
-        let bindings = self.sources.into_iter().map(|(name, path)| (name, Data::Path(path)));
-        let catalog = Catalog::new(bindings.collect(), self.memory_limit)?;
-        *catalog.tables.lock() = self.tables.restore()?;
-        let (fitting, silent) =
-            (Fitting::new(Some(Fit::from_json(&self.fit)?), false), Warner::new(std::sync::Arc::new(|_| ())));
-        let query = Query::plan(Engine::new(None)?, catalog, fitting, silent, &self.sql)?;
-        match query.schema().to_string() == self.schema {
-            true => Ok(query),
-            false => Err(Error::data("the query has other columns here than where it was started")),
-        }
+/// A fit travels as the text of [`Fit::to_json`], so that it has only one stored form.
+mod fit_as_json {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Fit;
+
+    pub fn serialize<S: Serializer>(fit: &Option<Fit>, serializer: S) -> Result<S::Ok, S::Error> {
+        fit.as_ref().map(Fit::to_json).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Fit>, D::Error> {
+        let json = Option::<String>::deserialize(deserializer)?;
+        json.map(|json| Fit::from_json(&json).map_err(D::Error::custom)).transpose()
     }
 }

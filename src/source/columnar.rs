@@ -6,6 +6,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
+use colfeed_common::shorten;
+use colfeed_tensor::{TensorType, Wanted, is_packable, map_dictionaries, pack, row_bytes};
 use parking_lot::Mutex;
 
 use super::convert::{Converted, convert, first_changed_by};
@@ -13,10 +15,8 @@ use super::files::{Format, InputFile};
 use super::ipc::IpcFile;
 use super::parquet::ParquetFile;
 use super::{FILES_AHEAD, Inspection, Origin, Piece, Seams, Table, each_segment, match_columns};
-use crate::csv::Wanted;
-use crate::error::{Error, Location, Result, catch_expected_panic, shorten};
-use crate::run::{Job, Jobs, Run, Segment};
-use crate::tensor::{TensorType, is_packable, map_dictionaries, pack, row_bytes};
+use crate::error::{Error, Location, Result, catch_expected_panic};
+use crate::exec::{Job, Jobs, Run, Segment};
 
 /// The size of the batches handed on. Wide flat files need enough rows to pay for each column's
 /// bookkeeping.
@@ -26,7 +26,7 @@ const BATCH_BYTES: usize = 4 << 20;
 pub(super) type Rows = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
 
 /// Runs a decoder on `file`, whose bytes may be damaged, and names the file if it fails or panics.
-pub(super) fn decoding<T, E: std::error::Error + 'static>(
+pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
     file: &str,
     decode: impl FnOnce() -> Result<T, E>,
 ) -> Result<T> {
@@ -37,7 +37,9 @@ pub(super) fn decoding<T, E: std::error::Error + 'static>(
     match catch_expected_panic(decode) {
         Ok(Ok(decoded)) => Ok(decoded),
         // A failure to get the bytes keeps its own words and kind.
-        Ok(Err(cause)) => Err(Error::behind(&cause).unwrap_or_else(|| unreadable(&cause.to_string()))),
+        Ok(Err(cause)) => {
+            Err(Error::behind(&cause).unwrap_or_else(|| unreadable(&cause.to_string()).caused_by(cause)))
+        }
         Err(panic) => Err(unreadable(&panic)),
     }
 }
@@ -66,7 +68,7 @@ pub(super) struct ColumnarTable {
 }
 
 fn names_of(schema: &Schema) -> Vec<String> {
-    crate::names::distinct_names(
+    colfeed_common::distinct_names(
         &schema.fields().iter().map(|field| field.name().as_str()).collect::<Vec<_>>(),
     )
 }
@@ -126,7 +128,7 @@ impl ColumnarTable {
     fn has_long_integer(&self, column: usize, run: &Run) -> Result<bool> {
         for segment in self.origin().everything() {
             for batch in self.rows(&segment, &[column], 32 << 10, run)?.0 {
-                crate::interrupt::check()?;
+                crate::exec::cancel::check()?;
                 let values = batch?.1()?.column(0).clone();
                 if values.data_type().is_floating() {
                     break;

@@ -6,10 +6,11 @@ use arrow::array::{Array, ArrayRef, AsArray, Float64Array, StringArray, make_com
 use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Float64Type};
 use arrow::util::display::array_value_to_string;
+use colfeed_common::excerpt;
+use colfeed_tensor::{as_keys, is_usual_null, rebased};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Result, excerpt};
-use crate::tensor::{as_keys, is_usual_null, rebased};
+use crate::error::Result;
 
 pub(super) enum Converted {
     Whole(ArrayRef),

@@ -1,22 +1,24 @@
 //! One or more CSV files as a table, with column types that can widen.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
+use colfeed_common::{find_name, suggestion};
+use colfeed_csv::{
+    Basis, Caveat, Chunk, ColumnType, Cut, DecodeError, Decoder, Kind, Layout, Options, Profile, Sampled,
+    Spares, profile_chunk, profile_columns, sniff,
+};
+use colfeed_tensor::{InstructionSet, Wanted};
 use futures::executor::block_on_stream;
 use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::{Origin, Piece, Seams, Table, TextForm, each_segment, match_columns};
-use crate::csv::{
-    Basis, Caveat, Chunk, ColumnType, Cut, Decoder, Kernels, Kind, Layout, Options, Profile, Sampled, Spares,
-    Wanted, profile_chunk, profile_columns, sniff,
-};
 use crate::error::{Error, Result};
-use crate::names::{find_name, suggestion};
-use crate::run::{Job, Jobs, Run, Segment, in_order};
+use crate::exec::{Job, Jobs, Run, Segment, in_order};
 
 /// Files whose first rows decide the types. The rest are looked at when the scan reaches them.
 const FILES_SAMPLED: usize = 8;
@@ -58,6 +60,41 @@ struct Knowledge {
 pub(super) struct CsvTable {
     shared: Arc<Shared>,
     types: Vec<ColumnType>,
+}
+
+/// The source of the error for a cell that its column's guessed type cannot hold.
+#[derive(thiserror::Error)]
+#[error("the type that was guessed for column {} is too narrow", table.names()[*column])]
+pub(crate) struct TypeTooNarrow {
+    table: Arc<CsvTable>,
+    column: usize,
+    /// The profile of that one cell.
+    cell: Profile,
+}
+
+impl TypeTooNarrow {
+    /// Adds the cell to what is known of its column. Returns whether the next plan will have another type.
+    pub fn widen(&self, run: &Run) -> Result<bool> {
+        let shared = &self.table.shared;
+        if shared.fixed.is_some() {
+            return Ok(false);
+        }
+        let mut known = shared.known.lock();
+        known.widenings += 1;
+        if known.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
+            known.profiles = shared.survey(usize::MAX, false, run)?.0;
+        }
+        let profile = &mut known.profiles[self.column];
+        profile.merge(self.cell.clone());
+        let ColumnType { kind, basis } = self.table.types[self.column];
+        Ok(basis == Basis::Unknown || profile.kind(shared.options.skip_bad_rows) != kind)
+    }
+}
+
+impl fmt::Debug for TypeTooNarrow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl CsvTable {
@@ -115,21 +152,6 @@ impl CsvTable {
             guessed[*column] = ColumnType { kind: Kind::Text, basis: Basis::Sampled };
         }
         Self { types: shared.fixed.clone().unwrap_or(guessed), shared: shared.clone() }
-    }
-
-    /// Takes in a cell that did not fit `column`. Returns whether that changed its type.
-    fn widen(&self, column: usize, cell: Profile, run: &Run) -> Result<bool> {
-        if self.shared.fixed.is_some() {
-            return Ok(false);
-        }
-        let mut known = self.shared.known.lock();
-        known.widenings += 1;
-        if known.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
-            known.profiles = self.shared.survey(usize::MAX, false, run)?.0;
-        }
-        known.profiles[column].merge(cell);
-        let ColumnType { kind, basis } = self.types[column];
-        Ok(basis == Basis::Unknown || known.profiles[column].kind(self.shared.options.skip_bad_rows) != kind)
     }
 
     fn decoder(&self, matched: &Matched, wanted: &[Wanted]) -> Decoder {
@@ -195,7 +217,7 @@ impl Shared {
             splitter.rows_before = *rows_before.lock();
             let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
             Ok(Box::new(std::iter::from_fn(move || {
-                let chunk = splitter.next_chunk().transpose()?;
+                let chunk = splitter.next_chunk().map_err(Error::from).transpose()?;
                 *rows_before.lock() = splitter.rows_before;
                 let work = work.clone();
                 Some(chunk.map(|chunk| Box::new(move || work(chunk)) as Job<T>))
@@ -216,7 +238,7 @@ impl Shared {
         let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
         let (mut profiles, mut rows) = (vec![Profile::default(); self.first.names.len()], 0);
         for chunk in chunks.by_ref().take(most_chunks) {
-            crate::interrupt::check()?;
+            crate::exec::cancel::check()?;
             let ((tallies, more_rows), matched) = chunk?;
             merge(&mut profiles, tallies, &matched);
             rows += more_rows;
@@ -240,7 +262,7 @@ fn look_at(
 ) -> Result<Option<(Matched, Vec<Profile>)>> {
     let mut options = options.clone();
     options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
-    let open = || file.open_text(options.encoding, Segment::EVERYTHING);
+    let open = || file.open_text(options.encoding, Segment::EVERYTHING).map_err(std::io::Error::other);
     let Some((layout, profiles)) = sniff(&Sampled { name: &file.name, open: &open, spares }, &options)?
     else {
         return Ok(None);
@@ -268,7 +290,7 @@ fn declared_kinds(options: &Options, layout: &Layout) -> Result<Vec<Option<Kind>
 
 impl Table for CsvTable {
     fn format(&self) -> String {
-        format!("csv, kernel={}", Kernels::best().name())
+        format!("csv, kernel={}", InstructionSet::best().name())
     }
 
     fn origin(&self) -> Origin<'_> {
@@ -332,16 +354,12 @@ impl Table for CsvTable {
                     lines: decoded.lines,
                     odd_lines: decoded.odd_lines,
                 }),
-                Err((error, None)) => Err(error),
-                Err((error, Some(misfit))) => {
-                    let (position, cell) = *misfit;
-                    let column = matched
-                        .positions
-                        .iter()
-                        .position(|at| *at == position)
-                        .expect("every column is matched");
-                    let (table, run) = (table.clone(), Run::new(&run.workers));
-                    Err(error.with_remedy(move || table.widen(column, cell.clone(), &run)))
+                Err(DecodeError { error, unfit_cell: None }) => Err(error.into()),
+                Err(DecodeError { error, unfit_cell: Some(unfit) }) => {
+                    let column = matched.positions.iter().position(|at| *at == unfit.column);
+                    let column = column.expect("every column is matched");
+                    let cause = TypeTooNarrow { table: table.clone(), column, cell: unfit.profile };
+                    Err(Error::from(error).caused_by(cause))
                 }
             }
         })
@@ -358,14 +376,14 @@ impl Table for CsvTable {
         let sought = blank.clone();
         let jobs = self.shared.jobs(self.origin().everything(), run, move |_, matched| {
             let positions: Vec<usize> = sought.iter().map(|column| matched.positions[*column]).collect();
-            move |chunk| profile_columns(&chunk, &matched.layout, &positions)
+            move |chunk| Ok(profile_columns(&chunk, &matched.layout, &positions)?)
         });
         let mut found = 0;
         // An error in the input is left for the scan, which may end before it.
         for tallies in
             block_on_stream(Box::pin(in_order(jobs, run))).take(CHUNKS_LOOKED_AHEAD).map_while(Result::ok)
         {
-            crate::interrupt::check()?;
+            crate::exec::cancel::check()?;
             let profiles = &mut self.shared.known.lock().profiles;
             for (column, tally) in blank.iter().zip(tallies).filter(|(_, tally)| !tally.is_blank()) {
                 found += usize::from(profiles[*column].is_blank());

@@ -7,13 +7,13 @@
 use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 
+use colfeed_csv::{Crossing, Cut, Spares, Splitter};
 use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
 use super::{Origin, Seams, Table, TextForm};
-use crate::csv::{Crossing, Cut, Spares, Splitter};
 use crate::error::{Error, Result};
-use crate::run::Segment;
+use crate::exec::Segment;
 
 /// A file with a longer line than this at a cut is left whole.
 const LONGEST_SEARCH: u64 = 16 << 20;

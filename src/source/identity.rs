@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use serde_json::json;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::files::{Content, InputFile};
@@ -17,12 +18,12 @@ const PIECE_BYTES: u64 = 64 << 10;
 /// Changes whenever one of the files does, and when one is copied. `None` if one is a pipe, or
 /// has no etag.
 pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
-    let mut stamps = String::new();
+    let mut stamps = Vec::new();
     for file in files {
         let local = match &file.content {
             Content::Local(local) if local.spool.is_none() => local,
             Content::Remote(object) if object.version.etag.is_some() => {
-                stamps += &format!("{:?} {:?}\n", object.url(), object.version);
+                stamps.push(json!([object.url(), object.version]));
                 continue;
             }
             _ => return Ok(None),
@@ -33,15 +34,11 @@ pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
         // Until the file system's clock has ticked, another write could leave the same time.
         let tick = Duration::from_millis(if now.ctime_nsec() == 0 { 2000 } else { 20 });
         std::thread::sleep((changed + tick).duration_since(SystemTime::now()).unwrap_or_default().min(tick));
-        stamps += &format!(
-            "{:?} {:?} {} {:?} {changed:?}\n",
-            file.name,
-            local.path,
-            now.len(),
-            now.modified().ok()
-        );
+        // A path need not be UTF-8, and a time may be before 1970, so both are given as plain numbers.
+        let times = [now.mtime(), now.mtime_nsec(), now.ctime(), now.ctime_nsec()];
+        stamps.push(json!([file.name, local.path.as_os_str().as_encoded_bytes(), now.len(), times]));
     }
-    Ok(Some(stamps))
+    Ok(Some(json!(stamps).to_string()))
 }
 
 /// Hashes sizes and content, so it survives a copy. Of large files it takes evenly spaced pieces.

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use colfeed_common::{as_sql, counted, shorten};
+use colfeed_csv::{Caveat, Delimiter, Layout, date_conversion};
+use colfeed_tensor::{Wanted, list_item};
 use futures::executor::block_on_stream;
 
 use super::Table;
-use crate::csv::{Caveat, Delimiter, Layout, Wanted, date_conversion};
-use crate::error::{Result, counted, shorten};
-use crate::names::as_sql;
-use crate::run::{Run, in_order};
-use crate::tensor::list_item;
+use crate::error::Result;
+use crate::exec::{Run, in_order};
 
 /// With the lines around them, this many fit a screen.
 const MOST_RUNS_SHOWN: usize = 24;

@@ -1,16 +1,14 @@
 //! Finds the files behind a path, a folder or a pattern.
 
-use std::collections::HashSet;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use colfeed_common::counted;
 
 use super::files::{InputFile, known_format};
-use crate::error::{Error, Result, counted};
-use crate::store::{Bucket, Object, is_url};
-use crate::versioned::from_json;
+use crate::error::{Error, Result};
+use crate::formats::export::Unfinished;
+use crate::store::{Bucket, Object, inside, is_url};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 const MATCHING: glob::MatchOptions = glob::MatchOptions {
@@ -18,48 +16,6 @@ const MATCHING: glob::MatchOptions = glob::MatchOptions {
     require_literal_separator: true,
     require_literal_leading_dot: true,
 };
-
-/// Stands in each folder of an export while its files appear in a bucket, which has no rename.
-/// Other readers take it for a broken Parquet file, and so cannot take a part for the whole.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Unfinished {
-    pub version: u64,
-    /// The files of a whole export, from this folder. It is empty except at the export's root.
-    pub whole: Vec<String>,
-}
-
-impl Unfinished {
-    pub const NAME: &str = "UNFINISHED.parquet";
-    pub const VERSION: u64 = 1;
-
-    pub fn is_at(key: &str) -> bool {
-        key.rsplit('/').next() == Some(Self::NAME)
-    }
-
-    /// Those of a folder's `objects` that make a whole export: all of them, unless one was cut short.
-    pub fn whole(folder: &str, mut objects: Vec<Object>) -> Result<Vec<Object>> {
-        let Some(marker) =
-            objects.iter().filter(|object| Self::is_at(&object.key)).min_by_key(|object| object.key.len())
-        else {
-            return Ok(objects);
-        };
-        let mut json = String::new();
-        if inside(folder, &marker.key) == Self::NAME {
-            let file = InputFile::remote(marker.clone());
-            file.open()?.read_to_string(&mut json).map_err(|cause| Error::io(&file.name, cause))?;
-            let whole: HashSet<_> =
-                from_json::<Self>(&json, "marker", Self::VERSION)?.whole.into_iter().collect();
-            objects.retain(|object| whole.contains(inside(folder, &object.key)));
-            return Ok(objects);
-        }
-        Ok(Vec::new())
-    }
-}
-
-/// The rest of `key`, which is under `folder`.
-pub(crate) fn inside<'a>(folder: &str, key: &'a str) -> &'a str {
-    key[folder.len()..].trim_start_matches('/')
-}
 
 /// The files that a path, folder or pattern stands for, in order of name.
 pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
@@ -91,7 +47,7 @@ fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
 }
 
 fn some<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
-    if matches.is_empty() { Err(Error::io(pattern, "no file matches")) } else { Ok(matches) }
+    if matches.is_empty() { Err(Error::io_message(pattern, "no file matches")) } else { Ok(matches) }
 }
 
 /// Those of a folder's `files` that hold its rows. `inside` gives a file's path from the folder.
@@ -107,7 +63,7 @@ fn data_files<T>(
     let (known, others): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| known_format(&inside(file)).is_some());
     match (known.is_empty(), others.first()) {
-        (true, None) => return Err(Error::io(folder, "the folder has no files")),
+        (true, None) => return Err(Error::io_message(folder, "the folder has no files")),
         (true, Some(_)) => return Ok(others),
         (false, None) => {}
         (false, Some(first)) => warnings.push(format!(
@@ -143,7 +99,9 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
             some(url, objects)?
         }
         (_, None) => match under(&bucket, &key, |_| true)? {
-            none if none.is_empty() => return Err(Error::io(url, "there is no such object or folder")),
+            none if none.is_empty() => {
+                return Err(Error::io_message(url, "there is no such object or folder"));
+            }
             objects => data_files(url, objects, |object| inside(&key, &object.key).into(), warnings)?,
         },
     };
@@ -162,7 +120,8 @@ fn under(bucket: &Arc<Bucket>, folder: &str, wanted: impl Fn(&str) -> bool) -> R
     else {
         return Ok(objects);
     };
-    let unfinished = Error::io(marker.name(), "an export to this folder has not finished. Run it again");
+    let unfinished =
+        Error::io_message(marker.name(), "an export to this folder has not finished. Run it again");
     let whole = Unfinished::whole(folder, objects)?;
     if whole.is_empty() { Err(unfinished) } else { Ok(whole) }
 }

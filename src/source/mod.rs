@@ -14,9 +14,10 @@ mod observations;
 mod padded;
 mod parquet;
 mod provider;
+mod registry;
 mod retyped;
 mod snapshot;
-mod source;
+mod tables;
 mod tensor_pages;
 mod text_form;
 mod text_table;
@@ -26,27 +27,29 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
+use colfeed_csv::{Caveat, ColumnType, OddLine};
+use colfeed_tensor::Wanted;
 use xxhash_rust::xxh3::Xxh3Default;
 
-pub(crate) use self::parquet::VERSION_KEY;
 pub(crate) use convert::Missing;
+pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{Stretch, cross, divide};
 use files::InputFile;
 pub(crate) use files::is_named_like_another_format;
 pub use inspect::Inspection;
-pub(crate) use listing::{Unfinished, inside};
 pub(crate) use observations::{Observations, Observed};
 pub(crate) use padded::Padded;
 pub(crate) use provider::{Output, ScanTable};
+pub(crate) use registry::TableRegistry;
 pub(crate) use retyped::{Conversion, Retyped};
-pub(crate) use snapshot::Snapshot;
-pub(crate) use source::{Data, Reader, Tables};
+pub use snapshot::Snapshot;
+pub use tables::Data;
+pub(crate) use tables::{Reader, Tables};
 use text_form::TextForm;
 
-use crate::csv::{Caveat, ColumnType, OddLine, Wanted};
 use crate::error::{Error, Location, Result};
-use crate::run::{Jobs, Run, Segment};
+use crate::exec::{Jobs, Run, Segment};
 
 /// Consecutive rows of one file.
 pub(crate) struct Piece {

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef};
+use colfeed_tensor::Wanted;
 use parking_lot::Mutex;
 
 use super::convert::has_nan;
-use crate::csv::Wanted;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Observed {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, NullArray};
 use arrow::datatypes::DataType;
+use colfeed_csv::Caveat;
+use colfeed_tensor::Wanted;
 
 use super::{Inspection, Origin, Piece, Table};
-use crate::csv::{Caveat, Wanted};
 use crate::error::Result;
-use crate::run::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, Run, Segment};
 
 pub(crate) struct Padded {
     inner: Arc<dyn Table>,

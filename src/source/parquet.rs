@@ -9,6 +9,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use bytes::{Buf, Bytes};
+use colfeed_tensor::{Pool, TensorType};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
@@ -21,13 +22,10 @@ use super::columnar::{Rows, decoding};
 use super::files::{Content, InputFile};
 use super::tensor_pages::read_tensor;
 use crate::error::Result;
-use crate::memory::Pool;
-use crate::run::Job;
+use crate::exec::Job;
+use crate::formats::export::VERSION_KEY;
 use crate::store::{Fetch, Object};
-use crate::tensor::TensorType;
 
-/// The key in an export's metadata.
-pub(crate) const VERSION_KEY: &str = "colfeed.format_version";
 /// A row group that is larger than this, in batches or in bytes, is streamed by one thread.
 const MOST_BATCHES_AT_ONCE: usize = 8;
 const MOST_BYTES_AT_ONCE: i64 = 64 << 20;

@@ -11,6 +11,9 @@ use arrow::array::{
 };
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
+use colfeed_common::shorten;
+use colfeed_csv::Reason;
+use colfeed_tensor::{Packed, Wanted};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Statistics;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -26,10 +29,7 @@ use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
 use futures::StreamExt;
 
 use super::{Observations, Piece, Place, Table};
-use crate::csv::{Reason, Wanted};
-use crate::error::shorten;
-use crate::run::{Run, Topic, in_order};
-use crate::tensor::Packed;
+use crate::exec::{Run, Topic, in_order};
 
 #[derive(Clone)]
 pub(crate) enum Output {

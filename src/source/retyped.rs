@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::DataType;
+use colfeed_csv::{Caveat, ColumnType};
+use colfeed_tensor::Wanted;
 
 use super::convert::{Converted, Missing, convert, with_missing_as};
 use super::{Inspection, Origin, Piece, Table};
-use crate::csv::{Caveat, ColumnType, Wanted};
 use crate::error::{Error, Location, Result};
-use crate::run::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, Run, Segment};
 
 /// What happens to one column after it has been read.
 #[derive(Clone)]

@@ -1,24 +1,25 @@
 //! The files and column types that a query was planned on, so that another process sees the same.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 
+use colfeed_csv::ColumnType;
 use serde::{Deserialize, Serialize};
 
-use super::Tables;
 use super::files::{Content, InputFile, LocalFile, Stamp};
-use crate::csv::ColumnType;
+use super::{Reader, Tables};
 use crate::error::{Error, Result};
 use crate::store::{Bucket, Object, Version};
 
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Snapshot {
+/// What stood behind each path when a query was planned.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Snapshot {
     listed: Vec<(PathBuf, Vec<Listed>)>,
-    types: HashMap<String, Vec<ColumnType>>,
+    types: Vec<((PathBuf, Reader), Vec<ColumnType>)>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 enum Listed {
     Local { name: String, path: PathBuf, stamp: Stamp },
     Remote { key: String, version: Version },
@@ -42,16 +43,17 @@ impl Tables {
             .listed
             .iter()
             .map(|(path, files)| Ok((path.clone(), files.iter().map(describe).collect::<Result<_>>()?)));
-        let types = self.opened.iter().filter_map(|(key, table)| {
-            Some((format!("{key:?}"), table.widened()?.guessed_types()?.to_vec()))
-        });
+        let types = self
+            .opened
+            .iter()
+            .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())));
         Ok(Snapshot { listed: listed.collect::<Result<_>>()?, types: types.filter(|_| !nearby).collect() })
     }
 }
 
 impl Snapshot {
-    pub fn restore(self) -> Result<Tables> {
-        let mut tables = Tables { fixed: self.types, ..Tables::default() };
+    pub(crate) fn restore(self) -> Result<Tables> {
+        let mut tables = Tables { fixed: self.types.into_iter().collect(), ..Tables::default() };
         for (written, files) in self.listed {
             let is_remote = files.iter().any(|file| matches!(file, Listed::Remote { .. }));
             let bucket = is_remote.then(|| Bucket::connect(&written.to_string_lossy())).transpose()?;
@@ -69,5 +71,14 @@ impl Snapshot {
             tables.listed.insert(written, files);
         }
         Ok(tables)
+    }
+}
+
+/// Reads the JSON in which Python hands a snapshot to its worker processes.
+impl FromStr for Snapshot {
+    type Err = Error;
+
+    fn from_str(json: &str) -> Result<Self> {
+        serde_json::from_str(json).map_err(|cause| Error::setting(&cause).caused_by(cause))
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use colfeed_csv::{ColumnType, Options};
 use encoding_rs::Encoding;
+use serde::{Deserialize, Serialize};
 
 use super::Table;
 use super::columnar::ColumnarTable;
@@ -14,17 +16,19 @@ use super::csv_table::CsvTable;
 use super::files::{Content, Format, InputFile, STANDARD_INPUT_NAME};
 use super::listing::list;
 use super::text_table::TextTable;
-use crate::csv::{ColumnType, Options};
 use crate::error::{Error, Result};
 
 /// What a table's name is bound to.
-#[derive(Clone)]
-pub(crate) enum Data {
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Data {
+    /// A file, a folder, a pattern or a URL.
     Path(PathBuf),
+    /// A table in memory, which cannot be sent to another machine.
+    #[serde(skip)]
     Batches(SchemaRef, Vec<RecordBatch>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Reader {
     ByExtension,
     Csv(Options),
@@ -35,8 +39,8 @@ pub(crate) enum Reader {
 pub(crate) struct Tables {
     pub(super) listed: HashMap<PathBuf, Arc<[InputFile]>>,
     pub(super) opened: HashMap<(PathBuf, Reader), Arc<dyn Table>>,
-    /// Column types that are given and not guessed, by the `Debug` form of a key of `opened`.
-    pub(super) fixed: HashMap<String, Vec<ColumnType>>,
+    /// Column types that are given and not guessed. The keys are those of `opened`.
+    pub(super) fixed: HashMap<(PathBuf, Reader), Vec<ColumnType>>,
     /// What opening the tables had to say.
     pub warnings: Vec<String>,
 }
@@ -56,7 +60,7 @@ impl Tables {
             None => list(path, &mut self.warnings)?.into(),
         };
         self.listed.insert(path.to_owned(), files.clone());
-        let fixed = self.fixed.get(&format!("{key:?}")).cloned();
+        let fixed = self.fixed.get(&key).cloned();
         let table: Arc<dyn Table> = match &key.1 {
             Reader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
             Reader::Csv(options) => {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayData, ArrayRef, make_array};
+use colfeed_tensor::{Dtype, InstructionSet, Pool, TensorType};
 use parquet::basic::{Encoding, Type};
 use parquet::column::page::Page;
 use parquet::errors::{ParquetError, Result};
@@ -11,9 +12,6 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::parquet::Chunks;
-use crate::csv::Kernels;
-use crate::memory::Pool;
-use crate::tensor::{Dtype, TensorType};
 
 /// `None` if the chunk has a null, or is encoded in another way.
 pub(super) fn read_tensor(
@@ -82,7 +80,7 @@ fn after_levels(page: &[u8]) -> Option<&[u8]> {
 fn join_streams<const N: usize>(streams: &[u8], out: &mut [u8]) {
     let out = out.as_chunks_mut::<N>().0;
     let streams: [&[u8]; N] = std::array::from_fn(|byte| &streams[byte * out.len()..][..out.len()]);
-    Kernels::best().vectorise(
+    InstructionSet::best().vectorise(
         #[inline(always)]
         || {
             let streams = streams.map(|stream| &stream[..out.len()]);

@@ -1,11 +1,11 @@
 //! How the text of a file is cut into rows.
 
+use colfeed_csv::{Cut, Dialect, Spares, Splitter};
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use crate::csv::{Cut, Dialect, Spares, Splitter};
 use crate::error::Result;
-use crate::run::Segment;
+use crate::exec::Segment;
 
 pub(crate) struct TextForm {
     pub dialect: Dialect,

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
+use colfeed_common::excerpt;
+use colfeed_csv::{Chunk, Cut, Delimiter, Dialect, Spares};
+use colfeed_tensor::Wanted;
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
 use super::{Inspection, Origin, Piece, Seams, Table, TextForm, each_segment};
-use crate::csv::{Chunk, Cut, Delimiter, Dialect, Spares, Wanted};
-use crate::error::{Error, Location, Result, excerpt};
-use crate::run::{Job, Jobs, Run, Segment};
+use crate::error::{Error, Location, Result};
+use crate::exec::{Job, Jobs, Run, Segment};
 
 pub(super) struct TextTable {
     files: Arc<[InputFile]>,
@@ -78,7 +80,7 @@ impl Table for TextTable {
             let (table, at) = (self.clone(), segment.file);
             let mut splitter = self.form().splitter(&self.files[at], segment, cut, &spares)?;
             Ok(Box::new(std::iter::from_fn(move || {
-                let (chunk, table) = (splitter.next_chunk().transpose()?, table.clone());
+                let (chunk, table) = (splitter.next_chunk().map_err(Error::from).transpose()?, table.clone());
                 Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))
             })))
         })

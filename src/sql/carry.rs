@@ -7,7 +7,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Projection
 
 /// Goes down from `node` through nodes that `passes` accepts. `extra` gives the aliased expressions
 /// to evaluate on each one's output. Returns the new plan and their names, lowest first.
-pub(super) fn carry_up(
+pub(crate) fn carry_up(
     node: &LogicalPlan,
     passes: &dyn Fn(&LogicalPlan) -> bool,
     extra: &mut dyn FnMut(&LogicalPlan) -> Vec<Expr>,

@@ -17,10 +17,10 @@ use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition,
 };
 
-use super::fit::Unfitted;
-use super::functions::{Kernel, OneHot, call, is_tensor_call, kernel_of, key_function};
-use super::wording::as_written;
-use crate::run::Run;
+use super::as_written::as_written;
+use crate::exec::Run;
+use crate::features::fit::Unfitted;
+use crate::features::{Kernel, OneHot, call, is_tensor_call, kernel_of, key_function};
 
 /// Turns the left side of an integer division into a double. It is not a `CAST`, so that it can be
 /// told from one that the user wrote.
@@ -117,7 +117,7 @@ fn restore(expr: Expr, keys: &[Expr], changed: &[Expr], schema: &DFSchema) -> Re
 }
 
 /// A warning for each key that is divided as a float only because it stands in a tensor.
-pub(super) fn key_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
+pub(crate) fn key_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     plan.apply_with_subqueries(|node| {
         node.apply_expressions(|expr| {

@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::ast::{
     Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Visit, VisitMut, Visitor, VisitorMut,
 };
 
-use super::functions::is_tensor_call;
 use crate::error::{Error, Result};
+use crate::features::is_tensor_call;
 
 /// Operators in a row, as in `a + b + c`. Each makes the tree one level deeper.
 const MAX_CHAIN: usize = 2_000;

@@ -9,6 +9,8 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::CooperativeExec;
 
+use super::joins::is_join;
+
 /// A task has 128 units of budget each time that it is polled, and each yielding operator takes one
 /// before it polls its input. With more of them above each other, no poll would ever reach a scan.
 const MAX_YIELDING_JOINS: usize = 64;
@@ -21,7 +23,7 @@ impl PhysicalOptimizerRule for YieldAfterJoins {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
         let mut joins = 0;
         let wrap = |node: Arc<dyn ExecutionPlan>| {
-            let is_join = node.name().ends_with("JoinExec");
+            let is_join = is_join(&*node);
             joins += usize::from(is_join);
             match is_join && joins <= MAX_YIELDING_JOINS {
                 true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),

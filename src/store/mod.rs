@@ -19,15 +19,14 @@ use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
 use object_store::{ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
 
 pub(crate) use object::{Fetch, Object, Version};
 pub(crate) use reader::RangeReader;
 pub(crate) use upload::{Upload, Uploaded};
 
 use crate::error::{Error, Result};
-use crate::interrupt::receive;
-use crate::runtime::OwnRuntime;
+use crate::exec::OwnRuntime;
+use crate::exec::cancel::{CancellationToken, DropGuard, receive, until_cancelled};
 
 /// Enough to decrypt several gigabytes a second.
 const MOST_THREADS: usize = 4;
@@ -37,6 +36,11 @@ pub(crate) fn is_url(path: &str) -> bool {
     let is_scheme =
         |scheme: &str| !scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
     path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme) && scheme != "file")
+}
+
+/// The rest of `key`, which is under `folder`.
+pub(crate) fn inside<'a>(folder: &str, key: &'a str) -> &'a str {
+    key[folder.len()..].trim_start_matches('/')
 }
 
 /// A bucket, or one file on a web server, whose key is empty.
@@ -51,17 +55,14 @@ pub(crate) struct Bucket {
 }
 
 /// A request under way. Dropping it cancels it.
-struct Pending<T>(mpsc::Receiver<Result<T>>, AbortHandle);
+struct Pending<T> {
+    reply: mpsc::Receiver<Result<T>>,
+    _cancel_on_drop: DropGuard,
+}
 
 impl<T> Pending<T> {
     fn wait(&self) -> Result<T> {
-        receive(&self.0)?.unwrap_or_else(|| Err(Error::io("a request", "its task stopped")))
-    }
-}
-
-impl<T> Drop for Pending<T> {
-    fn drop(&mut self) {
-        self.1.abort();
+        receive(&self.reply)?.unwrap_or_else(|| Err(Error::io_message("a request", "its task stopped")))
     }
 }
 
@@ -102,7 +103,7 @@ impl Bucket {
                 store.map(|store| (Arc::new(store) as _, None))
             }
             _ => {
-                return Err(Error::io(
+                return Err(Error::io_message(
                     url,
                     "an address must start with s3://, gs://, az://, http:// or https://",
                 ));
@@ -138,15 +139,22 @@ impl Bucket {
         let ((sender, receiver), name, root) = (mpsc::channel(), self.name(key), self.root.clone());
         let query = root.split_once('?').map(|(_, query)| format!("?{query}"));
         let request = Key::parse(key).map(|key| request(self.store.clone(), key));
-        let task = self.runtime.spawn(async move {
-            let outcome = async { request?.await }.await.map_err(|cause: object_store::Error| {
-                let cause = cause.to_string();
-                Error::io(name, query.map(|query| cause.replace(&query, "")).unwrap_or(cause))
-            });
-            // An error here means only that nobody waits any more.
-            let _ = sender.send(outcome);
+        let outcome = async move {
+            async { request?.await }.await.map_err(|cause: object_store::Error| {
+                match query {
+                    // A URL's query may be a secret, so an error that quotes it is not kept as the source.
+                    Some(query) => Error::io_message(name, cause.to_string().replace(&query, "")),
+                    None => Error::io(name, cause),
+                }
+            })
+        };
+        let token = CancellationToken::new();
+        let pending = Pending { reply: receiver, _cancel_on_drop: token.clone().drop_guard() };
+        self.runtime.spawn(async move {
+            // An error in sending means only that nobody waits any more.
+            let _ = sender.send(until_cancelled(token, outcome).await);
         });
-        Pending(receiver, task.abort_handle())
+        pending
     }
 
     fn object(self: &Arc<Self>, meta: ObjectMeta) -> Object {

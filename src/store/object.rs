@@ -60,7 +60,7 @@ impl Fetch {
     pub fn wait(&self) -> Result<Bytes> {
         let wait = || {
             let bytes = self.pending.lock().expect("nothing panics with it").wait()?;
-            bytes.ok_or_else(|| Error::io(&self.name, CHANGED))
+            bytes.ok_or_else(|| Error::io_message(&self.name, CHANGED))
         };
         self.outcome.get_or_init(wait).clone()
     }

@@ -5,9 +5,8 @@ use std::ops::Index;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::SchemaRef;
+use colfeed_common::find_name;
 use tch::Tensor;
-
-use crate::names::find_name;
 
 #[derive(Debug)]
 pub(super) enum Value {
@@ -17,6 +16,15 @@ pub(super) enum Value {
 
 /// One tensor for each numeric column, and one Arrow array for each other. They belong to the
 /// caller: they can be kept, or changed in place.
+///
+/// ```
+/// let sql = "SELECT tensor(value, -value) AS features, 'a' AS name FROM generate_series(1, 3)";
+/// let mut loader = colfeed::Session::new().sql(sql)?.loader().build_tensors()?;
+/// let batch = loader.epoch().next().expect("there are rows")?;
+/// assert_eq!(batch["features"].size(), [3, 2]);
+/// assert!(batch.array("name").is_some());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Batch {
     pub(super) schema: SchemaRef,
     pub(super) rows: usize,

@@ -9,6 +9,10 @@ use crate::loader::Device;
 impl Device {
     /// The `tch` device that this stands for, such as a `VarStore` needs. A GPU is tried out
     /// first. Call this before anything in `tch` asks about CUDA: it loads libtorch's CUDA half.
+    ///
+    /// # Errors
+    ///
+    /// [`Device`](crate::ErrorKind::Device) if a GPU is named and cannot be used. `Auto` then gives the CPU.
     pub fn resolve(self) -> Result<tch::Device> {
         self.choose().map(|(device, _)| device)
     }

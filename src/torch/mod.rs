@@ -8,6 +8,8 @@ mod shim;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use colfeed_common::{find_name, suggestion};
+use colfeed_tensor::Pool;
 
 use tch::Tensor;
 
@@ -18,12 +20,24 @@ use shim::{Pinned, Stream};
 
 use crate::error::{Error, Result};
 use crate::loader::{Delivery, Device, Fetch, Handover, Loader, LoaderBuilder, Numbers, Table, Transfer};
-use crate::memory::Pool;
-use crate::names::{find_name, suggestion};
 
 impl LoaderBuilder {
-    /// A loader of tensors.
+    /// The same as [`Self::build_tensors`]. Without the `torch` feature it is [`Self::build_arrow`], so its type
+    /// can change when another crate turns that feature on. Prefer those two, which never change.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::build_tensors`].
     pub fn build(self) -> Result<Loader<Batch>> {
+        self.build_tensors()
+    }
+
+    /// A loader of libtorch tensors. It needs the `torch` feature.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::build_arrow`], and [`Device`](crate::ErrorKind::Device) if a GPU is asked for and cannot be used.
+    pub fn build_tensors(self) -> Result<Loader<Batch>> {
         let choose = |device: Device| -> Result<tch::Device> {
             let (device, choice) = device.choose()?;
             choice.iter().for_each(|choice| self.query.warn(choice));

@@ -10,8 +10,8 @@ use tch::{TchError, Tensor};
 use super::batch::{Batch, Value};
 use super::{AsTensors, Route, shim};
 use crate::error::{Error, ErrorKind, Result};
+use crate::exec::Meters;
 use crate::loader::{Fetch, Handover, Numbers, Table};
-use crate::run::Meters;
 
 pub(super) struct Resident {
     delivery: Arc<AsTensors>,

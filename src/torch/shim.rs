@@ -4,12 +4,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
 
 use arrow::buffer::Buffer;
+use colfeed_tensor::{Dtype, Region};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Region;
-use crate::tensor::Dtype;
 
 type Failure = *const c_char;
 type Handle = *mut c_void;
@@ -100,6 +99,7 @@ pub(super) unsafe fn adopt(
         Dtype::Float32 => (6, 4),
         Dtype::Float64 => (7, 8),
         Dtype::Bool => (11, 1),
+        other => unreachable!("{other} has no scalar type here"),
     };
     assert_eq!(sizes.iter().product::<i64>() * size, bytes.len() as i64);
     let (data, device) = (bytes.as_ptr(), mapped_on.map_or(-1, |gpu| gpu as c_int));

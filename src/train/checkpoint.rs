@@ -12,19 +12,36 @@ use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Architecture, Recipe, Task};
-use crate::cli::Outcome;
+use crate::error::CommandResult;
+use crate::features::fit::Fit;
+use crate::query::{Query, QuerySpec};
+use crate::source::Data;
 
 const FORMAT_VERSION: &str = "1";
 const FILE_NAME: &str = "checkpoint.safetensors";
 /// Before the names of the best epoch's weights. The last epoch's have no prefix.
 const BEST: &str = "best.";
 
-/// The query as it was given.
+/// The part of a [`QuerySpec`] that a checkpoint stores beside its fit. Its fields are a stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Source {
     pub sql: String,
     /// Each table that it reads, by the name or path that it has there, and where that was.
     pub tables: Vec<(String, PathBuf)>,
+}
+
+impl Source {
+    /// Local paths are made absolute, so that prediction finds the tables from any folder.
+    pub fn of(query: &Query) -> std::io::Result<Self> {
+        let mut tables = query.sources();
+        for (_, path) in &mut tables {
+            let is_local = path != Path::new("-") && !path.to_string_lossy().contains("://");
+            if is_local {
+                *path = std::path::absolute(&path)?;
+            }
+        }
+        Ok(Self { sql: query.spec().sql.clone(), tables })
+    }
 }
 
 /// All of a checkpoint but its tensors.
@@ -42,6 +59,28 @@ pub struct Record {
     pub loader_state: Value,
 }
 
+impl Record {
+    pub fn fit(&self) -> crate::Result<Fit> {
+        Fit::from_json(&self.fit.to_string())
+    }
+
+    /// The training query, set to give the rows of `tables` for scoring.
+    pub fn spec_for_prediction(
+        &self,
+        tables: Vec<(String, PathBuf)>,
+        memory_limit: Option<usize>,
+    ) -> crate::Result<QuerySpec> {
+        Ok(QuerySpec {
+            sql: self.query.sql.clone(),
+            tables: tables.into_iter().map(|(name, path)| (name, Data::Path(path))).collect(),
+            files: None,
+            fit: Some(self.fit()?),
+            for_prediction: true,
+            memory_limit,
+        })
+    }
+}
+
 pub struct Checkpoint {
     pub record: Record,
     /// The last epoch's weights, and the optimizer's tensors.
@@ -54,7 +93,7 @@ impl Checkpoint {
         folder.join(FILE_NAME)
     }
 
-    pub fn save(&self, folder: &Path) -> Outcome {
+    pub fn save(&self, folder: &Path) -> CommandResult {
         let best = self.best.iter().map(|(name, tensor)| (format!("{BEST}{name}"), tensor));
         let tensors: Vec<_> = (self.state.iter().map(|(name, tensor)| (name.clone(), tensor)).chain(best))
             .map(|(name, tensor)| (name, tensor.size(), bytes_of(tensor)))
@@ -86,14 +125,14 @@ impl Checkpoint {
         Ok(write().map_err(|cause| format!("{}: {cause}", path.display()))?)
     }
 
-    pub fn load(folder: &Path) -> Outcome<Self> {
+    pub fn load(folder: &Path) -> CommandResult<Self> {
         let path = Self::path(folder);
         let bytes = std::fs::read(&path)
             .map_err(|cause| format!("{}: {cause}. train --out writes it", path.display()))?;
         Ok(Self::parse(&bytes).map_err(|cause| format!("{} cannot be used: {cause}", path.display()))?)
     }
 
-    fn parse(bytes: &[u8]) -> Outcome<Self> {
+    fn parse(bytes: &[u8]) -> CommandResult<Self> {
         let (file, header) = (SafeTensors::deserialize(bytes)?, SafeTensors::read_metadata(bytes)?.1);
         let entry = |key: &str| {
             header
@@ -129,7 +168,7 @@ impl Checkpoint {
     pub fn restore(
         saved: &BTreeMap<String, Tensor>,
         live: impl IntoIterator<Item = (String, Tensor)>,
-    ) -> Outcome {
+    ) -> CommandResult {
         let _no_gradients = tch::no_grad_guard();
         for (name, mut tensor) in live {
             let saved = saved.get(&name).filter(|saved| saved.size() == tensor.size());

@@ -9,9 +9,8 @@ mod task;
 
 use std::collections::BTreeMap;
 
-use colfeed::arrow::array::AsArray;
-use colfeed::arrow::datatypes::Int64Type;
-use colfeed::{Batch, Column, Dtype, Loader, Query};
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
 use serde::{Deserialize, Serialize};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Tensor};
@@ -24,7 +23,9 @@ use optimizer::Optimizer;
 pub use predict::Predictor;
 pub use task::{Task, TaskChoice};
 
-use crate::cli::Outcome;
+use crate::error::CommandResult;
+use crate::roles::Role;
+use crate::{Batch, Column, Dtype, Loader, Query};
 
 /// The choices that decide a run's weights, beside the loader's order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +71,7 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub fn new(query: &Query, recipe: &Recipe, device: Device) -> Outcome<Self> {
+    pub fn new(query: &Query, recipe: &Recipe, device: Device) -> CommandResult<Self> {
         let (features, label) = features_and_label(query)?;
         let task = Task::choose(recipe.task, query, &label)?;
         let architecture = Architecture {
@@ -85,7 +86,7 @@ impl Trainer {
         let weights = nn::VarStore::new(device);
         let network = architecture.build(&weights.root())?;
         let optimizer = Optimizer::new(recipe.optimizer, recipe.lr, weights.variables());
-        let sources = [("features", features.sources), ("label", label.sources)];
+        let sources = [(Role::Features.name(), features.sources), (Role::Label.name(), label.sources)];
         Ok(Self { architecture, task, steps: 0, seed: recipe.seed, sources, weights, network, optimizer })
     }
 
@@ -105,7 +106,7 @@ impl Trainer {
         epoch: u64,
         loader: &mut Loader<Batch>,
         mut report: impl FnMut(&Batch, Scores, &Loader<Batch>),
-    ) -> Outcome<Scores> {
+    ) -> CommandResult<Scores> {
         // The generator's state cannot be saved, so dropout starts afresh in each epoch.
         tch::manual_seed(xxhash_rust::xxh3::xxh3_64_with_seed(&epoch.to_le_bytes(), self.seed) as i64);
         let mut scores = Scores::default();
@@ -129,7 +130,7 @@ impl Trainer {
     }
 
     /// `None` if there are no rows.
-    pub fn evaluate(&self, loader: &mut Loader<Batch>) -> Outcome<Option<Scores>> {
+    pub fn evaluate(&self, loader: &mut Loader<Batch>) -> CommandResult<Option<Scores>> {
         let _no_gradients = tch::no_grad_guard();
         let mut scores = Scores::default();
         for batch in loader.epoch() {
@@ -141,16 +142,17 @@ impl Trainer {
         Ok((scores.rows > 0).then_some(scores))
     }
 
-    fn forward(&self, batch: &Batch, training: bool) -> Outcome<(Tensor, Tensor)> {
+    fn forward(&self, batch: &Batch, training: bool) -> CommandResult<(Tensor, Tensor)> {
         let device = self.weights.device();
-        let features = batch["features"].f_to_device(device)?.f_to_kind(self.architecture.input_kind())?;
+        let features =
+            batch[Role::Features.name()].f_to_device(device)?.f_to_kind(self.architecture.input_kind())?;
         Ok((
             self.network.forward_t(&features, training),
-            self.task.target(&batch["label"].f_to_device(device)?)?,
+            self.task.target(&batch[Role::Label.name()].f_to_device(device)?)?,
         ))
     }
 
-    fn finite(&self, loss: &Tensor, batch: &Batch, when: &str) -> Outcome<f64> {
+    fn finite(&self, loss: &Tensor, batch: &Batch, when: &str) -> CommandResult<f64> {
         let value = loss.f_double_value(&[])?;
         if value.is_finite() {
             return Ok(value);
@@ -171,7 +173,7 @@ impl Trainer {
     }
 }
 
-fn features_and_label(query: &Query) -> Outcome<(Column, Column)> {
+fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
     let columns = query.loader().build_arrow()?.schema();
     let named = |name: &str| match columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)) {
         Some(column) if column.dtype.is_some() => Ok(column.clone()),
@@ -180,7 +182,7 @@ fn features_and_label(query: &Query) -> Outcome<(Column, Column)> {
             "train needs a column named {name}, as in SELECT tensor(a .. z) AS features, y AS label"
         )),
     };
-    let (features, label) = (named("features")?, named("label")?);
+    let (features, label) = (named(Role::Features.name())?, named(Role::Label.name())?);
     match columns
         .iter()
         .find(|column| !column.shape.is_empty() && column.name != features.name && column.name != label.name)
@@ -194,7 +196,7 @@ fn features_and_label(query: &Query) -> Outcome<(Column, Column)> {
 }
 
 /// One more than the largest id: from the vocabularies, or else from the data.
-fn id_count(query: &Query, features: &Column) -> Outcome<i64> {
+fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
     const MOST_IDS: i64 = 10_000_000;
     if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());

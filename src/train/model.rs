@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tch::nn::{self, Path, SequentialT};
 use tch::{Kind, Tensor};
 
-use crate::cli::Outcome;
+use crate::error::CommandResult;
 
 const HIDDEN_UNITS: i64 = 128;
 const EMBEDDING_SIZE: i64 = 32;
@@ -55,7 +55,7 @@ impl Architecture {
         if self.model == Model::Ngram { Kind::Int64 } else { Kind::Float }
     }
 
-    pub fn build(&self, weights: &Path) -> Outcome<SequentialT> {
+    pub fn build(&self, weights: &Path) -> CommandResult<SequentialT> {
         let inputs: i64 = self.shape.iter().product();
         let flat = || nn::seq_t().add_fn(move |rows| rows.view([-1, inputs]));
         let (body, width) = match self.model {
@@ -82,7 +82,7 @@ impl Architecture {
     }
 
     /// Also returns how many values come out for each row.
-    fn convolutions(&self, weights: &Path) -> Outcome<(SequentialT, i64)> {
+    fn convolutions(&self, weights: &Path) -> CommandResult<(SequentialT, i64)> {
         let (mut channels, mut sides) = match self.shape[..] {
             [height, width] => (1, [height, width]),
             [channels, height, width] => (channels, [height, width]),

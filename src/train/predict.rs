@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use colfeed::arrow::array::{
+use arrow::array::{
     Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, Int64Array, RecordBatch, StringArray,
 };
-use colfeed::arrow::buffer::NullBuffer;
-use colfeed::arrow::compute::{cast, is_null, nullif};
-use colfeed::arrow::datatypes::{DataType, Field, Float32Type, Int64Type};
+use arrow::buffer::NullBuffer;
+use arrow::compute::{cast, is_null, nullif};
+use arrow::datatypes::{DataType, Field, Float32Type, Int64Type};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Kind, Tensor};
 
 use super::{Architecture, Checkpoint, Task};
-use crate::cli::Outcome;
+use crate::error::CommandResult;
+use crate::roles::Role;
 
 /// Bounds the network's working memory.
 const ROWS_AT_ONCE: i64 = 512;
@@ -25,7 +26,7 @@ pub struct Predictor {
 }
 
 impl Predictor {
-    pub fn new(checkpoint: &Checkpoint, device: Device) -> Outcome<Self> {
+    pub fn new(checkpoint: &Checkpoint, device: Device) -> CommandResult<Self> {
         let (architecture, task) = (checkpoint.record.architecture.clone(), checkpoint.record.task.clone());
         let weights = nn::VarStore::new(device);
         let network = architecture.build(&weights.root())?;
@@ -34,12 +35,11 @@ impl Predictor {
     }
 
     /// The batch with its features replaced by predictions, which are null where a feature is missing.
-    pub fn score(&self, batch: &RecordBatch) -> Outcome<RecordBatch> {
+    pub fn score(&self, batch: &RecordBatch) -> CommandResult<RecordBatch> {
         let schema = batch.schema();
         let names = schema.fields().iter().map(|field| field.name().as_str());
-        let (features, ids): (Vec<_>, Vec<_>) = names
-            .zip(batch.columns().iter().cloned())
-            .partition(|(name, _)| name.eq_ignore_ascii_case("features"));
+        let (features, ids): (Vec<_>, Vec<_>) =
+            names.zip(batch.columns().iter().cloned()).partition(|(name, _)| Role::Features.is_role_of(name));
         let (inputs, complete) = self.inputs(&features.first().ok_or("the query has no features")?.1)?;
         let _no_gradients = tch::no_grad_guard();
         let forward = |rows: &Tensor| self.network.forward_t(&rows.to(self.device), false).to(Device::Cpu);
@@ -58,7 +58,7 @@ impl Predictor {
     }
 
     /// The features as a tensor, and which rows have them all.
-    fn inputs(&self, features: &ArrayRef) -> Outcome<(Tensor, NullBuffer)> {
+    fn inputs(&self, features: &ArrayRef) -> CommandResult<(Tensor, NullBuffer)> {
         let width = self.architecture.shape.iter().product::<i64>() as usize;
         let item =
             if self.architecture.input_kind() == Kind::Int64 { DataType::Int64 } else { DataType::Float32 };
@@ -85,7 +85,7 @@ impl Predictor {
         Ok((flat.f_view([rows.len() as i64, width as i64])?, (0..rows.len()).map(is_complete).collect()))
     }
 
-    fn columns(&self, outputs: &Tensor) -> Outcome<Vec<(&'static str, ArrayRef)>> {
+    fn columns(&self, outputs: &Tensor) -> CommandResult<Vec<(&'static str, ArrayRef)>> {
         Ok(match &self.task {
             Task::Regression { .. } => vec![("prediction", floats(outputs)?)],
             Task::Classification { values, names } => {
@@ -126,7 +126,7 @@ impl Predictor {
 }
 
 /// A `[rows, n]` tensor as a column: plain if n is 1.
-fn floats(rows: &Tensor) -> Outcome<ArrayRef> {
+fn floats(rows: &Tensor) -> CommandResult<ArrayRef> {
     let values = Arc::new(Float32Array::from(Vec::<f32>::try_from(rows.flatten(0, -1))?));
     Ok(match rows.size()[1] {
         1 => values,

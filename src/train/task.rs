@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use colfeed::arrow::array::{Array, ArrayRef, AsArray};
-use colfeed::arrow::compute::cast;
-use colfeed::arrow::datatypes::{DataType, Float64Type, Int64Type};
-use colfeed::{Column, Dtype, Query};
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Reduction, TchError, Tensor};
 
-use crate::cli::Outcome;
+use crate::error::CommandResult;
+use crate::{Column, Dtype, Query};
 
 /// `auto` takes an integer label with more values than this for a quantity.
 const MOST_CLASSES_BY_DEFAULT: usize = 1000;
@@ -46,7 +46,7 @@ pub enum Task {
 }
 
 impl Task {
-    pub fn choose(choice: TaskChoice, query: &Query, label: &Column) -> Outcome<Self> {
+    pub fn choose(choice: TaskChoice, query: &Query, label: &Column) -> CommandResult<Self> {
         let width = label.sources.len();
         // One-hot elements are named `source=class`.
         let class = |source: &String| source.split_once('=').map_or(&**source, |(_, class)| class).to_owned();
@@ -122,7 +122,7 @@ impl Task {
 }
 
 /// If the label is all 0 and 1: whether each row has exactly one 1.
-fn hot_elements(query: &Query) -> Outcome<Option<bool>> {
+fn hot_elements(query: &Query) -> CommandResult<Option<bool>> {
     let mut one_hot = true;
     for batch in query
         .sql("SELECT label FROM result WHERE label IS NOT NULL")?
@@ -144,7 +144,7 @@ fn hot_elements(query: &Query) -> Outcome<Option<bool>> {
 }
 
 /// `None` unless the label is an integer with at most `most` values.
-fn integer_classes(query: &Query, label: &Column, most: usize) -> Outcome<Option<Task>> {
+fn integer_classes(query: &Query, label: &Column, most: usize) -> CommandResult<Option<Task>> {
     if !matches!(label.dtype, Some(Dtype::Bool | Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Ok(None);
     }

@@ -8,6 +8,7 @@ mod export;
 mod faults;
 mod fits;
 mod hashing;
+mod layers;
 mod limits;
 mod loader;
 mod ranks;

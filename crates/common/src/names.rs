@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 /// The exact match or, for an unquoted name, the only match in another letter case.
-pub(crate) fn find_name<'a>(
+pub fn find_name<'a>(
     typed: &str,
     quoted: bool,
     names: impl Iterator<Item = &'a str> + Clone,
@@ -18,7 +18,7 @@ pub(crate) fn find_name<'a>(
 }
 
 /// The end of a message about an unknown name: the closest one, or a few of those that exist.
-pub(crate) fn suggestion<'a>(typed: &str, names: impl Iterator<Item = &'a str> + Clone) -> String {
+pub fn suggestion<'a>(typed: &str, names: impl Iterator<Item = &'a str> + Clone) -> String {
     let lower = typed.to_lowercase();
     let distance = |name: &str| strsim::damerau_levenshtein(&lower, &name.to_lowercase());
     let near = names.clone().filter(|name| name.len().abs_diff(typed.len()) < 8);
@@ -37,7 +37,7 @@ pub(crate) fn suggestion<'a>(typed: &str, names: impl Iterator<Item = &'a str> +
 }
 
 /// The name as it has to be written in a query.
-pub(crate) fn as_sql(name: &str) -> String {
+pub fn as_sql(name: &str) -> String {
     const RESERVED: &str = "all and array as between by case cast distinct else end except exclude \
         false from group having in interval is join like limit not null on or order select then \
         true union when where with user current_date current_time current_timestamp";
@@ -50,20 +50,8 @@ pub(crate) fn as_sql(name: &str) -> String {
     }
 }
 
-/// Whether an output column is a target: `label` or `label_*`.
-pub(crate) fn is_label(name: &str) -> bool {
-    let name = name.to_lowercase();
-    name == "label" || name.starts_with("label_")
-}
-
-/// Whether the leak checks take an output column for a target. `labels` is Hugging Face's name for one.
-/// It is an ordinary column in every other way, as it has always been.
-pub(crate) fn is_checked_as_label(name: &str) -> bool {
-    is_label(name) || name.eq_ignore_ascii_case("labels")
-}
-
 /// Whether a column's name says that it only identifies its row: `id`, `user_id`, `PassengerId`, `_line`.
-pub(crate) fn is_named_like_id(name: &str) -> bool {
+pub fn is_named_like_id(name: &str) -> bool {
     let last_word = name.rsplit(['_', ' ', '.']).next().unwrap_or(name).to_lowercase();
     matches!(&*last_word, "id" | "idx" | "index" | "key")
         || name == "_line"
@@ -72,7 +60,7 @@ pub(crate) fn is_named_like_id(name: &str) -> bool {
 }
 
 /// Names an empty cell by its position, and gives a repeated name a suffix that no other has.
-pub(crate) fn distinct_names(written: &[&str]) -> Vec<String> {
+pub fn distinct_names(written: &[&str]) -> Vec<String> {
     let reserved: HashSet<&str> = written.iter().copied().collect();
     if reserved.len() == written.len() && !reserved.contains("") {
         return written.iter().map(|name| (*name).to_owned()).collect();

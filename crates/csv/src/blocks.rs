@@ -1,11 +1,11 @@
 //! Walks text 64 bytes at a time, and works out which bytes are inside quotes.
 
-use super::Delimiter;
-use super::simd::{Masks, Simd, set_bits};
-use super::text::{MARGIN, Text};
+use crate::Delimiter;
+use crate::simd::{Masks, Simd, set_bits};
+use crate::text::{MARGIN, Text};
 
 /// Bit `i` of each mask stands for the byte at `start + i`.
-pub(super) struct Block {
+pub(crate) struct Block {
     pub start: usize,
     /// Delimiters and line ends that end a cell.
     pub separators: u64,
@@ -17,7 +17,7 @@ pub(super) struct Block {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Blocks {
+pub(crate) struct Blocks {
     delimiter: Delimiter,
     pub next: usize,
     /// All ones when the next block starts inside quotes.
@@ -126,7 +126,7 @@ impl Blocks {
 }
 
 /// Whether only padding stands between the end of `before` and the start of its last cell.
-pub(super) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
+pub(crate) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
     let separates = |byte: &u8| delimiter.bytes().contains(byte) || matches!(byte, b'\r' | b'\n');
     let last = (before.iter().rev()).find(|byte| separates(byte) || !matches!(byte, b' ' | b'\t'));
     last.is_none_or(separates)
@@ -134,6 +134,6 @@ pub(super) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
 
 /// Whether the CR or LF at `at` completes a line end, as the CR of a CRLF does not.
 #[inline(always)]
-pub(super) fn ends_line(text: &[u8], at: usize) -> bool {
+pub(crate) fn ends_line(text: &[u8], at: usize) -> bool {
     text[at] == b'\n' || text[at + 1] != b'\n'
 }

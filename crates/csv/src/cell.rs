@@ -2,16 +2,16 @@
 
 use std::borrow::Cow;
 
-use arrow::compute::kernels::cast_utils::string_to_datetime;
+use arrow_cast::parse::string_to_datetime;
 use chrono::{DateTime, NaiveDate, Utc};
+use colfeed_common::excerpt;
+use colfeed_tensor::{Element, Entry, parse_number};
 
-use super::{Dialect, NOT_UTF8};
-use crate::error::excerpt;
-use crate::tensor::{Element, Entry, parse_number};
+use crate::{Dialect, NOT_UTF8};
 
 /// The cell's text. Spaces inside its quotes are kept.
 #[inline]
-pub(super) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
+pub(crate) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
     match written.trim_ascii() {
         [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => Cow::Borrowed(inner),
         [b'"', rest @ ..] => Cow::Owned(unescape(rest).0),
@@ -22,7 +22,7 @@ pub(super) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
 /// A quick test that the cell is its own text. Spaces, tabs and the quote all come no later than the
 /// quote in ASCII.
 #[inline(always)]
-pub(super) fn has_no_wrapping(written: &[u8]) -> bool {
+pub(crate) fn has_no_wrapping(written: &[u8]) -> bool {
     written.first().zip(written.last()).is_some_and(|(first, last)| *first > b'"' && *last > b'"')
 }
 
@@ -44,7 +44,7 @@ fn unescape(mut rest: &[u8]) -> (Vec<u8>, bool) {
 
 /// Whether a cell spans lines and goes on after its closing quote. That is how a quote that was
 /// never closed looks, once it has taken in the rows up to the next quote.
-pub(super) fn is_runaway(written: &[u8]) -> bool {
+pub(crate) fn is_runaway(written: &[u8]) -> bool {
     match written.trim_ascii() {
         [b'"', rest @ ..] => memchr::memchr2(b'\r', b'\n', rest).is_some() && unescape(rest).1,
         _ => false,
@@ -53,7 +53,7 @@ pub(super) fn is_runaway(written: &[u8]) -> bool {
 
 /// The cell's text for any type but text, where spaces inside quotes are padding too.
 #[inline]
-pub(super) fn bare(written: &[u8]) -> &[u8] {
+pub(crate) fn bare(written: &[u8]) -> &[u8] {
     match written.trim_ascii() {
         [b'"', inner @ .., b'"'] => inner.trim_ascii(),
         plain => plain,
@@ -61,7 +61,7 @@ pub(super) fn bare(written: &[u8]) -> &[u8] {
 }
 
 #[inline]
-pub(super) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> Entry<T> {
+pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> Entry<T> {
     if dialect.is_null(cell) {
         Entry::Missing
     } else if dialect.decimal == b'.' {
@@ -77,13 +77,13 @@ pub(super) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> Entry<T> {
     }
 }
 
-pub(super) fn boolean(cell: &[u8]) -> Option<bool> {
+pub(crate) fn boolean(cell: &[u8]) -> Option<bool> {
     let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
     (is(b"true") || is(b"false")).then(|| is(b"true"))
 }
 
 /// `2024-01-31`, as days since 1970.
-pub(super) fn date(cell: &[u8]) -> Option<i32> {
+pub(crate) fn date(cell: &[u8]) -> Option<i32> {
     let [year @ .., b'-', m1, m2, b'-', d1, d2] = cell else {
         return None;
     };
@@ -95,7 +95,7 @@ pub(super) fn date(cell: &[u8]) -> Option<i32> {
 }
 
 /// An ISO date, or date and time. A time with an offset is moved to UTC.
-pub(super) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
+pub(crate) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
     date(cell.get(..10)?)?;
     let text = std::str::from_utf8(cell).ok()?;
     // Arrow insists on seconds, which spreadsheets leave out.
@@ -106,13 +106,13 @@ pub(super) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
 }
 
 /// What a valid timestamp has from its `Z`, `+` or `-` on, which only an offset brings after the date.
-pub(super) fn time_offset(timestamp: &[u8]) -> Option<&[u8]> {
+pub(crate) fn time_offset(timestamp: &[u8]) -> Option<&[u8]> {
     let time = timestamp.get(11..)?;
     time.iter().position(|byte| matches!(byte, b'Z' | b'z' | b'+' | b'-')).map(|start| &time[start..])
 }
 
 /// Says that `cell` is not `expected`, and what can be done about it.
-pub(super) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
+pub(crate) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
     let shown = excerpt(cell);
     if std::str::from_utf8(cell).is_err() {
         return format!("{shown} {NOT_UTF8}");

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, BooleanBufferBuilder, BooleanBuilder, PrimitiveArray, PrimitiveBuilder, new_null_array,
+use arrow_array::builder::{BooleanBuilder, PrimitiveBuilder};
+use arrow_array::types::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
+use arrow_array::{ArrayRef, PrimitiveArray, new_null_array};
+use arrow_buffer::{BooleanBufferBuilder, NullBuffer};
+use colfeed_common::excerpt;
+use colfeed_tensor::{
+    Block, Entry, Notes, Packed, Packing, Pool, TensorType, parse_integer, primitive, with_element,
 };
-use arrow::buffer::NullBuffer;
-use arrow::datatypes::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
 
-use super::cell::{self, bare};
-use super::index::Index;
-use super::numbers::{Numbers, Parse, Selection};
-use super::text_column::TextColumn;
-use super::{Basis, ColumnType, Dialect, Kind};
-use crate::error::{Result, excerpt};
-use crate::memory::{Block, Pool};
-use crate::tensor::{Entry, Notes, Packed, Packing, TensorType, parse_integer, primitive, with_element};
+use crate::cell::{self, bare};
+use crate::error::Result;
+use crate::index::Index;
+use crate::numbers::{Numbers, Parse, Selection};
+use crate::text_column::TextColumn;
+use crate::{Basis, ColumnType, Dialect, Kind};
 
 /// The rows of one step, with what it takes to read them.
-pub(super) struct Step<'a> {
+pub(crate) struct Step<'a> {
     pub index: &'a Index<'a>,
     pub dialect: &'a Dialect,
     /// Rows of the chunk that came before these.
@@ -27,17 +28,17 @@ pub(super) struct Step<'a> {
 
 /// A cell that is not of its column's type. The row is counted in its step.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Misfit {
+pub(crate) struct Misfit {
     pub row: usize,
     pub column: usize,
 }
 
-pub(super) trait Builder {
+pub(crate) trait Builder {
     fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit>;
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
 }
 
-pub(super) fn column_builder<'a>(
+pub(crate) fn column_builder<'a>(
     selection: &'a Selection,
     ColumnType { kind, basis }: ColumnType,
     rows: usize,
@@ -76,7 +77,7 @@ pub(super) fn column_builder<'a>(
 }
 
 /// `booleans` says which elements come from boolean columns.
-pub(super) fn tensor_builder<'a>(
+pub(crate) fn tensor_builder<'a>(
     selection: &'a Selection,
     booleans: &'a [bool],
     packing: &Packing,

@@ -2,73 +2,62 @@
 
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow_array::ArrayRef;
+use colfeed_common::{Location, excerpt};
+use colfeed_tensor::{Buckets, Entry, InstructionSet, Packing, Pool, Wanted};
 use serde::{Deserialize, Serialize};
 
-use super::cell::{self, bare};
-use super::columns::{Builder, Misfit, Step, column_builder, tensor_builder};
-use super::hashed::Hashed;
-use super::index::Index;
-use super::numbers::{Numbers, Selection};
-use super::profile::Look;
-use super::simd::Kernels;
-use super::{Chunk, Kind, Layout, OddLine, Profile, Reason};
-use crate::error::{Error, Location, Result, excerpt};
-use crate::memory::Pool;
-use crate::tensor::{Buckets, Dtype, Entry, Packing, TensorType};
-
-/// One output, by column position.
-#[derive(Clone)]
-pub(crate) enum Wanted {
-    Column(usize),
-    /// Comes out as a `Packed` column.
-    Tensor(Vec<usize>, Packing),
-    /// The ids of text columns, as a `Packed` column of int64.
-    Hashed(Vec<usize>, Buckets),
-}
-
-impl Wanted {
-    pub fn columns(&self) -> &[usize] {
-        match self {
-            Self::Column(column) => std::slice::from_ref(column),
-            Self::Tensor(columns, _) | Self::Hashed(columns, _) => columns,
-        }
-    }
-
-    /// The type of one row of a `Packed` column.
-    pub fn packed_type(&self) -> Option<TensorType> {
-        match self {
-            Self::Column(_) => None,
-            Self::Tensor(columns, packing) => Some(TensorType::flat(packing.dtype, columns.len())),
-            Self::Hashed(columns, _) => Some(TensorType::flat(Dtype::Int64, columns.len())),
-        }
-    }
-}
+use crate::cell::{self, bare};
+use crate::columns::{Builder, Misfit, Step, column_builder, tensor_builder};
+use crate::error::{Error, Result};
+use crate::hashed::Hashed;
+use crate::index::Index;
+use crate::numbers::{Numbers, Selection};
+use crate::profile::Look;
+use crate::{Chunk, Kind, Layout, OddLine, Profile, Reason};
 
 /// How a column is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct ColumnType {
+pub struct ColumnType {
     pub kind: Kind,
     pub basis: Basis,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Basis {
+pub enum Basis {
     Declared,
     Sampled,
     /// Every sampled cell was missing.
     Unknown,
 }
 
-pub(crate) struct Decoded {
+pub struct Decoded {
     pub arrays: Vec<ArrayRef>,
     pub lines: Vec<u64>,
     pub odd_lines: Vec<OddLine>,
 }
 
-/// A chunk's first error. If a wider type would hold the cell, it comes with the cell's column
-/// and a tally of that one cell.
-pub(crate) type Failure = (Error, Option<Box<(usize, Profile)>>);
+/// The first error in a chunk.
+#[derive(Debug)]
+pub struct DecodeError {
+    pub error: Error,
+    /// Set if the error is a cell that a wider type of its column would hold.
+    pub unfit_cell: Option<Box<UnfitCell>>,
+}
+
+#[derive(Debug)]
+pub struct UnfitCell {
+    /// The column's position in the file.
+    pub column: usize,
+    /// The profile of this one cell, which can be merged into the column's.
+    pub profile: Profile,
+}
+
+impl From<Error> for DecodeError {
+    fn from(error: Error) -> Self {
+        Self { error, unfit_cell: None }
+    }
+}
 
 enum Output {
     Column(Selection),
@@ -76,13 +65,13 @@ enum Output {
     Hashed(Selection, Buckets),
 }
 
-pub(crate) struct Decoder {
+pub struct Decoder {
     pub layout: Arc<Layout>,
     types: Vec<ColumnType>,
     outputs: Vec<Output>,
     /// With `on_bad_row => 'skip'`: the typed columns that the kernels can check, and the rest.
     checked: Option<(Selection, Vec<usize>)>,
-    pub kernels: Kernels,
+    pub kernels: InstructionSet,
 }
 
 impl Decoder {
@@ -110,16 +99,15 @@ impl Decoder {
             layout,
             types,
             checked,
-            kernels: Kernels::best(),
+            kernels: InstructionSet::best(),
         }
     }
 
-    pub fn decode(&self, chunk: &Chunk, pool: &Pool) -> Result<Decoded, Failure> {
-        let plain = |error| (error, None);
+    pub fn decode(&self, chunk: &Chunk, pool: &Pool) -> Result<Decoded, DecodeError> {
         let dialect = &self.layout.dialect;
         // A whole row has a byte for each column, so short rows cannot ask for a huge buffer.
         let most_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
-        let mut builders = self.builders(most_rows, pool).map_err(plain)?;
+        let mut builders = self.builders(most_rows, pool)?;
         let mut numbers = Numbers::new(dialect, self.kernels);
         let mut index = Index::new(chunk, dialect.delimiter, self.kernels);
         let (mut lines, mut odd_lines) = (Vec::with_capacity(most_rows), Vec::new());
@@ -133,7 +121,7 @@ impl Decoder {
                 return Err(self.misfit(bare(index.cell(row, column)), row.line, column));
             }
             // Only now, so that of two faults the earlier one is named.
-            sifted.map_err(plain)?;
+            sifted?;
             lines.extend(index.rows.iter().map(|row| row.line));
         }
         odd_lines.sort_by_key(|odd| odd.line);
@@ -196,13 +184,13 @@ impl Decoder {
         }
     }
 
-    fn misfit(&self, cell: &[u8], line: u64, column: usize) -> Failure {
+    fn misfit(&self, cell: &[u8], line: u64, column: usize) -> DecodeError {
         let Layout { file, dialect, names, .. } = &*self.layout;
         let ColumnType { kind, basis } = self.types[column];
         let name = &names[column];
         let location = Location::new(file, line, Some(name));
         if basis == Basis::Declared || kind == Kind::Text {
-            return (Error::data(cell::complain(cell, kind.noun(), dialect)).at(location), None);
+            return Error::data(cell::complain(cell, kind.noun(), dialect)).at(location).into();
         }
         let mut tally = Profile::default();
         tally.add(cell, &self.layout, line, column);
@@ -227,6 +215,7 @@ impl Decoder {
                 kind.sql_name()
             ),
         };
-        (Error::data(message).at(location), Some(Box::new((column, tally))))
+        let unfit_cell = Some(Box::new(UnfitCell { column, profile: tally }));
+        DecodeError { error: Error::data(message).at(location), unfit_cell }
     }
 }

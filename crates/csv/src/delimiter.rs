@@ -1,11 +1,11 @@
 //! Finds the delimiter and the decimal mark.
 
-use super::cell::bare;
-use super::index::Index;
-use super::simd::Kernels;
-use super::sniff::{SampleRow, mode, sample_rows};
-use super::{Chunk, Delimiter, Dialect, Options};
-use crate::tensor::{Entry, parse_number};
+use colfeed_tensor::{Entry, InstructionSet, parse_number};
+
+use crate::cell::bare;
+use crate::index::Index;
+use crate::sniff::{SampleRow, mode, sample_rows};
+use crate::{Chunk, Delimiter, Dialect, Options};
 
 /// Of candidates that do equally well, the first wins: commas are the likeliest to be data.
 const CANDIDATES: [u8; 4] = *b"\t;|,";
@@ -60,7 +60,7 @@ impl Split {
 }
 
 /// Also returns another delimiter, if one fits just as evenly.
-pub(super) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Option<Delimiter>) {
+pub(crate) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Option<Delimiter>) {
     let present = |byte: &u8| memchr::memchr(*byte, lines.text.content()).is_some();
     let candidates = CANDIDATES.into_iter().filter(present).map(Delimiter::Byte);
     let mut splits: Vec<(Delimiter, Split)> =
@@ -106,7 +106,7 @@ fn decimals_after(mark: u8, cell: &[u8]) -> Option<bool> {
 }
 
 /// Also returns whether the mark may really group thousands.
-pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bool) {
+pub(crate) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bool) {
     /// Past this many cells with a mark, the rest are judged only until one of them settles it.
     const FEWEST_JUDGED: usize = 4096;
     // Semicolons are what spreadsheets write where the comma is the decimal mark.
@@ -115,7 +115,7 @@ pub(super) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bo
     if delimiter == Delimiter::Byte(b',') || !(has(b',') || semicolons && has(b'.')) {
         return (b'.', false);
     }
-    let mut index = Index::new(sample, delimiter, Kernels::best());
+    let mut index = Index::new(sample, delimiter, InstructionSet::best());
     let (mut commas, mut points, mut judged) = (None, None, 0);
     'sample: while index.step() {
         let cells = index.rows.iter().flat_map(|row| index.cells(row));

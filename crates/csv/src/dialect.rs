@@ -1,10 +1,12 @@
 //! How a file is written, and what the user has said about it.
 
-use super::Kind;
-use crate::tensor::is_usual_null;
+use colfeed_tensor::is_usual_null;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Delimiter {
+use crate::Kind;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Delimiter {
     Byte(u8),
     /// Any run of spaces and tabs.
     Spaces,
@@ -14,7 +16,7 @@ pub(crate) enum Delimiter {
 
 impl Delimiter {
     /// The bytes that can separate cells.
-    pub(super) fn bytes(self) -> [u8; 2] {
+    pub(crate) fn bytes(self) -> [u8; 2] {
         match self {
             Self::Byte(byte) => [byte; 2],
             Self::Spaces => [b' ', b'\t'],
@@ -30,7 +32,7 @@ impl Delimiter {
 /// - A quote inside an unquoted cell is an ordinary character.
 /// - Text after a closing quote joins the cell, unless the cell spans lines.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Dialect {
+pub struct Dialect {
     pub delimiter: Delimiter,
     pub decimal: u8,
     pub comment: Option<u8>,
@@ -45,7 +47,7 @@ impl Dialect {
 
     /// Whether `cell` is missing in a column of any type but text.
     #[inline]
-    pub(super) fn is_null(&self, cell: &[u8]) -> bool {
+    pub(crate) fn is_null(&self, cell: &[u8]) -> bool {
         match &self.nulls {
             _ if cell.is_empty() => true,
             Some(_) => self.is_named_null(cell),
@@ -53,14 +55,14 @@ impl Dialect {
         }
     }
 
-    pub(super) fn is_named_null(&self, cell: &[u8]) -> bool {
+    pub(crate) fn is_named_null(&self, cell: &[u8]) -> bool {
         self.nulls.iter().flatten().any(|null| null.as_bytes() == cell)
     }
 }
 
 /// The options of `read_csv`. Whatever is unset is found from the file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Options {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Options {
     pub delimiter: Option<Delimiter>,
     pub header: Option<bool>,
     pub skip: Option<u64>,

@@ -1,15 +1,14 @@
 //! The builder for `hash_bucket` over text columns. It hashes each cell where it lies.
 
-use arrow::array::{ArrayRef, BinaryArray};
+use arrow_array::{ArrayRef, BinaryArray};
+use colfeed_tensor::{Block, Buckets, Dtype, Packed, TensorType, primitive};
 
-use super::Dialect;
-use super::cell::{has_no_wrapping, unquote};
-use super::columns::{Builder, Misfit, Step};
-use super::numbers::{Numbers, Selection};
-use crate::memory::Block;
-use crate::tensor::{Buckets, Dtype, Packed, TensorType, primitive};
+use crate::Dialect;
+use crate::cell::{has_no_wrapping, unquote};
+use crate::columns::{Builder, Misfit, Step};
+use crate::numbers::{Numbers, Selection};
 
-pub(super) struct Hashed<'a> {
+pub(crate) struct Hashed<'a> {
     pub selection: &'a Selection,
     pub buckets: Buckets,
     pub ids: Block<i64>,

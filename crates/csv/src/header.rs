@@ -2,24 +2,26 @@
 
 use std::ops::RangeInclusive;
 
-use super::cell::{bare, number};
-use super::profile::Look;
-use super::sniff::{SampleRow, mode};
-use super::{Delimiter, Dialect, Kind};
-use crate::error::{Error, Result, excerpt};
-use crate::tensor::Entry;
+use colfeed_common::excerpt;
+use colfeed_tensor::Entry;
+
+use crate::cell::{bare, number};
+use crate::error::{Error, Result};
+use crate::profile::Look;
+use crate::sniff::{SampleRow, mode};
+use crate::{Delimiter, Dialect, Kind};
 
 const YEARS: RangeInclusive<f64> = 1800.0..=2200.0;
 /// Rows under a cell that are looked at to tell whether it is like them.
 const ROWS_COMPARED: usize = 32;
 
-pub(super) struct Guess {
+pub(crate) struct Guess {
     pub header: bool,
     pub sure: bool,
 }
 
 /// The position of the table's first row. Rows before it are titles.
-pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<usize> {
+pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<usize> {
     let look = |cell: &[u8]| Look::of(bare(cell), dialect);
     // Counted from the end, so that on a tie the table outweighs its titles.
     let usual_cells = mode(rows.iter().rev().map(|row| row.cells.len()));
@@ -122,7 +124,7 @@ fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparis
     found
 }
 
-pub(super) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<Guess> {
+pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<Guess> {
     let Comparison { names, alike, gaps, texts, recurring, numbers, years, whole_over_decimals } =
         compare(first, body, dialect);
     let guess = |header, sure| Ok(Guess { header, sure });

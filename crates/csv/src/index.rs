@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
-use super::blocks::{Blocks, ends_line};
-use super::simd::{Kernels, Pass, SCRATCH, Simd, set_bits};
-use super::text::{MARGIN, Text};
-use super::{Chunk, Delimiter, MOST_COLUMNS};
+use colfeed_tensor::InstructionSet;
+
+use crate::blocks::{Blocks, ends_line};
+use crate::simd::{Kernels, Pass, SCRATCH, Simd, set_bits};
+use crate::text::{MARGIN, Text};
+use crate::{Chunk, Delimiter, MOST_COLUMNS};
 
 /// Keeps the offsets, and the text that they point to, in the first two levels of cache.
 const BLOCKS_A_STEP: usize = 512;
 
 /// A row that is not empty.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Row {
+pub(crate) struct Row {
     /// The index in `separators` of the one before the row's first cell.
     pub first: usize,
     pub cells: usize,
@@ -20,9 +22,9 @@ pub(super) struct Row {
     pub last_line: u64,
 }
 
-pub(super) struct Index<'a> {
+pub(crate) struct Index<'a> {
     text: &'a Text,
-    kernels: Kernels,
+    kernels: InstructionSet,
     blocks: Blocks,
     /// Offsets into the text. Only the first `found` mean anything.
     separators: Vec<u32>,
@@ -41,7 +43,7 @@ pub(super) struct Index<'a> {
 }
 
 impl<'a> Index<'a> {
-    pub fn new(chunk: &'a Chunk, delimiter: Delimiter, kernels: Kernels) -> Self {
+    pub fn new(chunk: &'a Chunk, delimiter: Delimiter, kernels: InstructionSet) -> Self {
         Self {
             text: &chunk.text,
             kernels,

@@ -2,6 +2,8 @@
 //!
 //! [`sniff`] finds a file's [`Layout`]. A [`Splitter`] cuts its text into chunks of whole rows,
 //! and a [`Decoder`] turns each chunk into columns and tensors.
+//!
+//! This crate is a part of `colfeed`, and has no stable API of its own.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -11,6 +13,7 @@ mod columns;
 mod decode;
 mod delimiter;
 mod dialect;
+mod error;
 mod hashed;
 mod header;
 mod index;
@@ -26,21 +29,19 @@ mod text_column;
 #[cfg(test)]
 mod twin_tests;
 
-pub(crate) use decode::{Basis, ColumnType, Decoder, Wanted};
-pub(crate) use dialect::{Delimiter, Dialect, Options};
-pub(crate) use lookalike::date_conversion;
-pub(crate) use profile::{Caveat, Kind, Profile, profile_chunk, profile_columns};
-pub(crate) use rows::{Layout, OddLine, Reason};
-pub(crate) use simd::Kernels;
-pub(crate) use sniff::{Sampled, sniff};
-#[cfg(feature = "cluster")]
-pub(crate) use split::Crossing;
-pub(crate) use split::{Chunk, Cut, Splitter};
-pub(crate) use text::Spares;
+pub use decode::{Basis, ColumnType, DecodeError, Decoded, Decoder, UnfitCell};
+pub use dialect::{Delimiter, Dialect, Options};
+pub use error::{Error, Result};
+pub use lookalike::date_conversion;
+pub use profile::{Caveat, Kind, Profile, profile_chunk, profile_columns};
+pub use rows::{Layout, OddLine, Reason};
+pub use sniff::{Sampled, sniff};
+pub use split::{Chunk, Crossing, Cut, Splitter};
+pub use text::Spares;
 
 /// The longest row. Without a bound, an unclosed quote would take in the rest of the file.
-pub(crate) const MOST_ROW_BYTES: usize = 256 << 20;
-pub(crate) const MOST_COLUMNS: usize = 1_000_000;
+pub const MOST_ROW_BYTES: usize = 256 << 20;
+pub const MOST_COLUMNS: usize = 1_000_000;
 
 const NOT_UTF8: &str =
     "is not UTF-8. Name the file's encoding, such as read_csv(..., encoding => 'windows-1252')";

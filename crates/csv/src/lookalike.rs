@@ -3,8 +3,8 @@
 
 use chrono::{NaiveDate, NaiveTime};
 
-use super::Kind;
-use super::profile::Look;
+use crate::Kind;
+use crate::profile::Look;
 
 /// Month-first comes before day-first, so a day-first match shows that the other failed. Two-digit
 /// years come first, because `%Y` takes them too.
@@ -41,7 +41,7 @@ const FIRST_DAY: &str = "1|";
 const TIME_FORMATS: [&str; 5] = [" %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p", "T%H:%M:%S%.f"];
 
 /// The SQL that turns `column`, which holds such as `example`, into dates or timestamps.
-pub(crate) fn date_conversion(column: &str, example: &str, format: &str) -> String {
+pub fn date_conversion(column: &str, example: &str, format: &str) -> String {
     if MONTH_FORMATS.contains(&format) {
         return format!("to_date('{FIRST_DAY}' || {column}, '{format}')");
     }
@@ -55,7 +55,7 @@ pub(crate) fn date_conversion(column: &str, example: &str, format: &str) -> Stri
 }
 
 /// For a cell that is none of the real types.
-pub(super) fn resemblance(cell: &[u8]) -> Look {
+pub(crate) fn resemblance(cell: &[u8]) -> Look {
     let plain = Look::Is(Kind::Text);
     if cell.len() > 48 || !cell.iter().any(u8::is_ascii_digit) {
         return plain;

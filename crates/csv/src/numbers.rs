@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::index::Index;
-use super::simd::{Cells, Kernels};
-use super::{Delimiter, Dialect};
-use crate::tensor::{Dtype, Element, Entry, parse_number, round_to_half};
+use colfeed_tensor::{Dtype, Element, Entry, InstructionSet, parse_number, round_to_half};
+
+use crate::index::Index;
+use crate::simd::{Cells, Kernels};
+use crate::{Delimiter, Dialect};
 
 /// Columns of a file, in the order of their elements.
 #[derive(Clone, Debug)]
-pub(super) struct Selection {
+pub(crate) struct Selection {
     pub columns: Vec<usize>,
     /// The same, as ranges of neighbours.
     pub runs: Vec<Range<usize>>,
@@ -27,8 +28,8 @@ impl Selection {
 const LONG_RUN: usize = 128;
 
 /// The kernels, with their working space.
-pub(super) struct Parser {
-    kernels: Kernels,
+pub(crate) struct Parser {
+    kernels: InstructionSet,
     point: u8,
     doubles: Vec<f64>,
     /// Positions in its last output that it left unparsed, in order.
@@ -36,7 +37,7 @@ pub(super) struct Parser {
 }
 
 /// One serves all the outputs of a chunk.
-pub(super) struct Numbers {
+pub(crate) struct Numbers {
     parser: Parser,
     skips_a_space: bool,
     before: Vec<u32>,
@@ -46,13 +47,13 @@ pub(super) struct Numbers {
 }
 
 impl Numbers {
-    pub fn new(dialect: &Dialect, kernels: Kernels) -> Self {
+    pub fn new(dialect: &Dialect, kernels: InstructionSet) -> Self {
         // The kernels would take a null spelling such as -999 for a number.
         let numeric_null = (dialect.nulls.iter().flatten()).any(|null| {
             parse_number::<f64>(null.replace(',', ".").as_bytes()) != Entry::NotANumber
                 && null.contains(|c: char| c.is_ascii_digit())
         });
-        let kernels = if numeric_null { Kernels::Portable } else { kernels };
+        let kernels = if numeric_null { InstructionSet::Portable } else { kernels };
         Self {
             parser: Parser { kernels, point: dialect.decimal, doubles: Vec::new(), declined: Vec::new() },
             skips_a_space: dialect.delimiter == Delimiter::Spaces,
@@ -172,7 +173,7 @@ impl Parser {
     }
 }
 
-pub(super) trait Parse: Element {
+pub(crate) trait Parse: Element {
     fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
         parser.through_f64(cells, out, |double| match Self::from_float(double) {
             // The slow path has the text, which settles a tie and shows a lost integer.

@@ -1,18 +1,18 @@
 //! Column types: what each cell looks like, and the type that a column's cells add up to.
 
-use arrow::datatypes::{DataType, TimeUnit};
+use arrow_schema::{DataType, TimeUnit};
+use colfeed_common::{Location, excerpt};
+use colfeed_tensor::{Entry, InstructionSet, parse_integer};
 use serde::{Deserialize, Serialize};
 
-use super::cell::{self, bare};
-use super::index::Index;
-use super::numbers::{Numbers, Selection};
-use super::simd::Kernels;
-use super::{Chunk, Dialect, Layout};
-use crate::error::{Location, Result, excerpt};
-use crate::tensor::{Entry, parse_integer};
+use crate::cell::{self, bare};
+use crate::error::Result;
+use crate::index::Index;
+use crate::numbers::{Numbers, Selection};
+use crate::{Chunk, Dialect, Layout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub enum Kind {
     Integer,
     Float,
     Boolean,
@@ -62,7 +62,7 @@ impl Kind {
     }
 
     /// For "this cell is not ...".
-    pub(super) fn noun(self) -> &'static str {
+    pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Integer => "an integer",
             Self::Float => "a number",
@@ -74,7 +74,7 @@ impl Kind {
     }
 
     /// The narrowest type that holds both.
-    pub(super) fn join(self, other: Self) -> Self {
+    pub(crate) fn join(self, other: Self) -> Self {
         use Kind::*;
         match (self, other) {
             _ if self == other => self,
@@ -88,7 +88,7 @@ impl Kind {
 
 /// What one cell looks like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Look {
+pub(crate) enum Look {
     Missing,
     Is(Kind),
     /// Past int64. As floats, two such ids could become one.
@@ -132,7 +132,7 @@ impl Look {
 
 /// Why a text column may not be meant as text.
 #[derive(Clone, Debug)]
-pub(crate) enum Caveat {
+pub enum Caveat {
     /// It is mostly numbers. This is the first cell that is not one, and what to do about it.
     Numbers(Location, String),
     /// It is mostly dates, such as this one, which the format reads.
@@ -141,7 +141,7 @@ pub(crate) enum Caveat {
 
 /// A tally of one column's cells.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Profile {
+pub struct Profile {
     empty: u64,
     /// Cells such as `NA`, which a text column keeps as text.
     spelled_missing: u64,
@@ -161,7 +161,7 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub(crate) fn add(&mut self, cell: &[u8], layout: &Layout, line: u64, column: usize) {
+    pub fn add(&mut self, cell: &[u8], layout: &Layout, line: u64, column: usize) {
         let look = Look::of(cell, &layout.dialect);
         let mut count = |family: usize, kind: Kind| {
             let (cells, widest) = &mut self.families[family];
@@ -268,13 +268,13 @@ impl Profile {
 
 /// Tallies every column of a chunk, and counts its rows. Rows of the wrong shape are an error
 /// only if `strict`: a sample leaves them for the scan to report.
-pub(crate) fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Result<(Vec<Profile>, u64)> {
+pub fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Result<(Vec<Profile>, u64)> {
     let mut profiles = vec![Profile::default(); layout.names.len()];
-    let mut index = Index::new(chunk, layout.dialect.delimiter, Kernels::best());
+    let mut index = Index::new(chunk, layout.dialect.delimiter, InstructionSet::best());
     let lenient = (!strict).then(|| Layout { skip_bad_rows: true, ..layout.clone() });
     let width = profiles.len();
     let every_column = Selection::new((0..width).collect());
-    let mut numbers = Numbers::new(&layout.dialect, Kernels::best());
+    let mut numbers = Numbers::new(&layout.dialect, InstructionSet::best());
     let (mut rows, mut scratch, mut has_fraction) = (0, Vec::new(), vec![false; width]);
     while index.step() {
         lenient.as_ref().unwrap_or(layout).sift(&mut index, &mut Vec::new())?;
@@ -304,9 +304,9 @@ pub(crate) fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Res
 }
 
 /// Tallies only `columns`, and passes over rows of the wrong shape.
-pub(crate) fn profile_columns(chunk: &Chunk, layout: &Layout, columns: &[usize]) -> Result<Vec<Profile>> {
+pub fn profile_columns(chunk: &Chunk, layout: &Layout, columns: &[usize]) -> Result<Vec<Profile>> {
     let mut profiles = vec![Profile::default(); columns.len()];
-    let mut index = Index::new(chunk, layout.dialect.delimiter, Kernels::best());
+    let mut index = Index::new(chunk, layout.dialect.delimiter, InstructionSet::best());
     let lenient = Layout { skip_bad_rows: true, ..layout.clone() };
     while index.step() {
         lenient.sift(&mut index, &mut Vec::new())?;

@@ -1,13 +1,15 @@
 //! Tells the table's rows from the other lines of a file.
 
-use super::cell::{bare, is_runaway, unquote};
-use super::index::{Index, Row};
-use super::{Dialect, MOST_COLUMNS};
-use crate::error::{Error, Location, Result, counted, excerpt};
+use colfeed_common::{Location, counted, excerpt};
+
+use crate::cell::{bare, is_runaway, unquote};
+use crate::error::{Error, Result};
+use crate::index::{Index, Row};
+use crate::{Dialect, MOST_COLUMNS};
 
 /// What has been found out about one file.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
+pub struct Layout {
     pub file: String,
     pub dialect: Dialect,
     /// Title and header lines.
@@ -15,7 +17,7 @@ pub(crate) struct Layout {
     pub names: Vec<String>,
     pub has_header: bool,
     /// The header's cells, if a row that repeats them could not be data.
-    pub(super) repeatable_header: Option<Vec<Vec<u8>>>,
+    pub(crate) repeatable_header: Option<Vec<Vec<u8>>>,
     pub skip_bad_rows: bool,
     /// The mean over the sample, if that has rows.
     pub row_bytes: Option<f64>,
@@ -24,7 +26,7 @@ pub(crate) struct Layout {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Reason {
+pub enum Reason {
     RepeatedHeader,
     OnlySeparators,
     /// It is kept, since it may be data.
@@ -35,7 +37,7 @@ pub(crate) enum Reason {
 
 /// A line that is worth a word to the user. All but a total are left out.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct OddLine {
+pub struct OddLine {
     pub line: u64,
     pub reason: Reason,
 }
@@ -43,7 +45,7 @@ pub(crate) struct OddLine {
 impl Layout {
     /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
     /// After an error it leaves those above the row at fault.
-    pub(super) fn sift(&self, index: &mut Index, odd_lines: &mut Vec<OddLine>) -> Result<()> {
+    pub(crate) fn sift(&self, index: &mut Index, odd_lines: &mut Vec<OddLine>) -> Result<()> {
         let mut kept = 0;
         for at in 0..index.rows.len() {
             let row = index.rows[at];
@@ -138,6 +140,6 @@ fn is_total(first_cell: &[u8]) -> bool {
         .any(|total| word.eq_ignore_ascii_case(total))
 }
 
-pub(super) fn too_many_columns() -> Error {
+pub(crate) fn too_many_columns() -> Error {
     Error::data(format!("the row has more than the limit of {MOST_COLUMNS} columns"))
 }

@@ -1,11 +1,13 @@
 //! The operations that have a vector form, their portable twins, and the choice between them.
 
+use colfeed_tensor::InstructionSet;
+
 #[cfg(target_arch = "x86_64")]
-use super::avx2::Avx2;
+use crate::avx2;
 
 /// Where the special bytes are in a block of 64: bit `i` stands for byte `i`.
 #[derive(Clone, Copy)]
-pub(super) struct Masks {
+pub(crate) struct Masks {
     pub delimiter: u64,
     pub line_end: u64,
     pub quote: u64,
@@ -13,7 +15,7 @@ pub(super) struct Masks {
 
 /// Cells of one text. Cell `i` lies strictly between offsets `before[i]` and `after[i]`.
 #[derive(Clone, Copy)]
-pub(super) struct Cells<'a> {
+pub(crate) struct Cells<'a> {
     pub text: &'a [u8],
     pub before: &'a [u32],
     pub after: &'a [u32],
@@ -22,9 +24,9 @@ pub(super) struct Cells<'a> {
 }
 
 /// Room for the positions of one more block, so that they can be written without being counted.
-pub(super) const SCRATCH: usize = 64;
+pub(crate) const SCRATCH: usize = 64;
 
-pub(super) trait Simd: Copy {
+pub(crate) trait Simd: Copy {
     fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
 
     /// Where `delimiter` is, unless the block has a quote or a line end.
@@ -45,7 +47,7 @@ pub(super) trait Simd: Copy {
 }
 
 /// A loop over text, compiled once for each instruction set.
-pub(super) trait Pass {
+pub(crate) trait Pass {
     type Output;
 
     /// Implementations are `#[inline(always)]`, so that they take on the caller's CPU features.
@@ -77,7 +79,7 @@ impl Simd for Portable {
 }
 
 #[inline(always)]
-pub(super) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
         bits &= bits.wrapping_sub(1);
@@ -85,73 +87,44 @@ pub(super) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Kernels {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
-}
-
-impl Kernels {
-    pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            return Self::Avx2(avx2);
-        }
-        Self::Portable
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-        }
-    }
-
-    pub(super) fn run<P: Pass>(self, pass: P) -> P::Output {
-        match self {
-            Self::Portable => pass.run(Portable),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(avx2) => avx2.run(pass),
-        }
-    }
-
-    /// Compiles `work`, which must be `#[inline(always)]`, for this instruction set. Rust never fuses
-    /// or reorders float operations, so the results are the same on all of them.
-    #[inline(always)]
-    pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
-        struct Plain<F>(F);
-
-        impl<T, F: FnOnce() -> T> Pass for Plain<F> {
-            type Output = T;
-
-            #[inline(always)]
-            fn run(self, _: impl Simd) -> T {
-                self.0()
-            }
-        }
-        self.run(Plain(work))
-    }
+/// Calls the kernel that is written for an instruction set. A new instruction set gets an arm in each method.
+pub(crate) trait Kernels {
+    fn run<P: Pass>(self, pass: P) -> P::Output;
 
     /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.
     /// Integers that float32 may not hold are declined too.
-    pub(super) fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
+    fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>);
+
+    /// The same for float64. With no `point`, it takes only integers.
+    fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>);
+}
+
+impl Kernels for InstructionSet {
+    fn run<P: Pass>(self, pass: P) -> P::Output {
+        match self {
+            Self::Portable => pass.run(Portable),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(proof) => proof.vectorise(
+                #[inline(always)]
+                || pass.run(proof),
+            ),
+        }
+    }
+
+    fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(avx2) => avx2.parse_f32(cells, point, out, declined),
+            Self::Avx2(proof) => avx2::parse_f32(proof, cells, point, out, declined),
         };
         declined.extend(done as u32..out.len() as u32);
     }
 
-    /// The same for float64. With no `point`, it takes only integers.
-    pub(super) fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
+    fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(avx2) => avx2.parse_f64(cells, point, out, declined),
+            Self::Avx2(proof) => avx2::parse_f64(proof, cells, point, out, declined),
         };
         declined.extend(done as u32..out.len() as u32);
     }

@@ -1,20 +1,21 @@
 //! Works out a file's layout and column types from its first rows.
 
-use std::io::Read;
+use std::io::{self, Read};
 
-use super::cell::{bare, unquote};
-use super::delimiter::{find_decimal_mark, find_delimiter};
-use super::header::{find_header, find_table_start};
-use super::index::Index;
-use super::profile::Look;
-use super::rows::too_many_columns;
-use super::simd::Kernels;
-use super::{
+use colfeed_common::{Location, counted, distinct_names, excerpt};
+use colfeed_tensor::InstructionSet;
+
+use crate::cell::{bare, unquote};
+use crate::delimiter::{find_decimal_mark, find_delimiter};
+use crate::error::{Error, Result};
+use crate::header::{find_header, find_table_start};
+use crate::index::Index;
+use crate::profile::Look;
+use crate::rows::too_many_columns;
+use crate::{
     Chunk, Cut, Delimiter, Dialect, Layout, MOST_COLUMNS, NOT_UTF8, Options, Profile, Spares, Splitter,
     profile_chunk,
 };
-use crate::error::{Error, Location, Result, counted, excerpt};
-use crate::names::distinct_names;
 
 /// Rows that the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
@@ -23,7 +24,7 @@ const LAYOUT_CELLS: usize = 20 << 10;
 const FEWEST_ROWS: usize = 8;
 
 /// A row of the sample, with its cells as they are written.
-pub(super) struct SampleRow<'a> {
+pub(crate) struct SampleRow<'a> {
     pub cells: Vec<&'a [u8]>,
     pub text: &'a [u8],
     pub line: u64,
@@ -38,8 +39,8 @@ impl SampleRow<'_> {
 }
 
 /// The first rows that hold anything but separators and comments.
-pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
-    let mut index = Index::new(chunk, dialect.delimiter, Kernels::best());
+pub(crate) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
+    let mut index = Index::new(chunk, dialect.delimiter, InstructionSet::best());
     let (mut rows, mut cells) = (Vec::new(), 0);
     while index.step() {
         let sampled = index.rows.iter().map(|row| SampleRow {
@@ -63,17 +64,17 @@ pub(super) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) 
 }
 
 /// The most common value; of several, the one that comes first.
-pub(super) fn mode(values: impl Iterator<Item = usize>) -> usize {
+pub(crate) fn mode(values: impl Iterator<Item = usize>) -> usize {
     let values: Vec<usize> = values.collect();
     let count = |value: &&usize| values.iter().filter(|other| other == value).count();
     values.iter().rev().max_by_key(count).copied().unwrap_or(0)
 }
 
 /// A file whose first rows can be read more than once.
-pub(crate) struct Sampled<'a> {
+pub struct Sampled<'a> {
     pub name: &'a str,
     /// Opens its text from the start.
-    pub open: &'a dyn Fn() -> Result<Box<dyn Read + Send>>,
+    pub open: &'a dyn Fn() -> io::Result<Box<dyn Read + Send>>,
     pub spares: &'a Spares,
 }
 
@@ -81,7 +82,8 @@ impl Sampled<'_> {
     /// The first chunk after `skip` lines that has a row in it.
     fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
         let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(FEWEST_ROWS) };
-        let mut splitter = Splitter::new((self.open)()?, self.name, dialect, cut, self.spares);
+        let input = (self.open)().map_err(|cause| Error::read(self.name, cause))?;
+        let mut splitter = Splitter::new(input, self.name, dialect, cut, self.spares);
         splitter.skip_lines(skip)?;
         while let Some(chunk) = splitter.next_chunk()? {
             if !sample_rows(&chunk, dialect, 1).is_empty() {
@@ -93,7 +95,7 @@ impl Sampled<'_> {
 }
 
 /// Returns `None` for a file with no rows and no header.
-pub(crate) fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
+pub fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
     let file = source.name;
     let mut dialect =
         Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
@@ -240,7 +242,7 @@ fn lay_out(
 /// Trailing separators make columns with no name and no values. They are not part of the table.
 fn used_width(first: &SampleRow, sample: &Chunk, dialect: &Dialect) -> usize {
     let mut width = first.filled();
-    let mut index = Index::new(sample, dialect.delimiter, Kernels::best());
+    let mut index = Index::new(sample, dialect.delimiter, InstructionSet::best());
     while width < first.cells.len() && index.step() {
         for row in index.rows.iter().filter(|row| row.line > first.line) {
             let last_used =

@@ -6,11 +6,14 @@
 use std::io::Read;
 use std::iter::repeat;
 
-use super::blocks::{Blocks, ends_line, starts_cell};
-use super::simd::{Kernels, Pass, Simd, set_bits};
-use super::text::{MARGIN, Spares, Text};
-use super::{Delimiter, Dialect, MOST_ROW_BYTES};
-use crate::error::{Error, Location, Result, excerpt};
+use colfeed_common::{Location, excerpt};
+use colfeed_tensor::InstructionSet;
+
+use crate::blocks::{Blocks, ends_line, starts_cell};
+use crate::error::{Error, Result};
+use crate::simd::{Kernels, Pass, Simd, set_bits};
+use crate::text::{MARGIN, Spares, Text};
+use crate::{Delimiter, Dialect, MOST_ROW_BYTES};
 
 /// Small enough to be searched while it is still in the core's own cache.
 const MOST_READ_BYTES: usize = 256 << 10;
@@ -19,7 +22,7 @@ const FEWEST_READ_BYTES: usize = 16 << 10;
 
 /// Where a chunk ends: at the first row end that meets these.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Cut {
+pub struct Cut {
     /// Either this many bytes or this many rows is enough,
     pub bytes: usize,
     pub rows: usize,
@@ -41,11 +44,11 @@ impl Cut {
 }
 
 /// Whole rows, the last of them with a line end.
-pub(crate) struct Chunk {
-    pub(super) text: Text,
+pub struct Chunk {
+    pub(crate) text: Text,
     pub first_line: u64,
     /// Rows that are not empty.
-    pub(super) rows: usize,
+    pub(crate) rows: usize,
 }
 
 impl Chunk {
@@ -60,13 +63,13 @@ impl Chunk {
     }
 }
 
-pub(crate) struct Splitter {
+pub struct Splitter {
     input: Box<dyn Read + Send>,
     file: String,
     delimiter: Delimiter,
     comment: Option<u8>,
     cut: Cut,
-    pub kernels: Kernels,
+    pub kernels: InstructionSet,
     /// What has been read and not yet handed out. It starts at the start of a row.
     text: Text,
     /// For chunks, and for the little that is carried from one chunk to the next.
@@ -82,9 +85,8 @@ pub(crate) struct Splitter {
 }
 
 /// What lies between two line ends of a file.
-#[cfg(feature = "cluster")]
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Crossing {
+pub struct Crossing {
     /// The bytes and the lines up to the first end of a row, if there is one.
     pub first_row: Option<(u64, u64)>,
     pub lines: u64,
@@ -115,7 +117,7 @@ impl Splitter {
             delimiter: dialect.delimiter,
             comment: dialect.comment,
             cut,
-            kernels: Kernels::best(),
+            kernels: InstructionSet::best(),
             text: Text::new(&carriers),
             spares: spares.clone(),
             carriers,
@@ -191,7 +193,6 @@ impl Splitter {
     }
 
     /// Reads to the end, which need not be the end of a row.
-    #[cfg(feature = "cluster")]
     pub fn cross(mut self) -> Result<Crossing> {
         let (usual, mut first_row) = (self.cut, None);
         self.cut.bytes = 0;
@@ -214,7 +215,7 @@ impl Splitter {
 
     fn read(&mut self, bytes: usize) -> Result<()> {
         let read = self.text.read_from(&mut self.input, bytes);
-        self.ended = read.map_err(|cause| Error::io(&self.file, cause))? == 0;
+        self.ended = read.map_err(|cause| Error::read(&self.file, cause))? == 0;
         if self.ended && self.text.content().last().is_some_and(|last| *last != b'\n') {
             self.text.append(b"\n");
         }

@@ -7,14 +7,14 @@ use std::thread::{self, ThreadId};
 use parking_lot::Mutex;
 
 /// Offsets count from the start of the front margin, which is made of line ends.
-pub(super) const MARGIN: usize = 64;
+pub(crate) const MARGIN: usize = 64;
 
 /// Larger buffers come from rare long rows, and are not worth keeping.
 const LARGEST_SPARE: usize = 16 << 20;
 
 /// Buffers that finished chunks have given back. Fresh pages cost more than the read that fills them.
 #[derive(Clone, Default)]
-pub(crate) struct Spares(Arc<Mutex<Vec<Spare>>>);
+pub struct Spares(Arc<Mutex<Vec<Spare>>>);
 
 /// With the thread that had it last.
 type Spare = (ThreadId, Vec<u8>);
@@ -28,7 +28,7 @@ impl Spares {
     }
 }
 
-pub(super) struct Text {
+pub(crate) struct Text {
     /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
     bytes: Vec<u8>,
     end: usize,

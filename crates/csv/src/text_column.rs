@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, NullBufferBuilder, StringArray};
-use arrow::buffer::OffsetBuffer;
+use arrow_array::{ArrayRef, StringArray};
+use arrow_buffer::{NullBufferBuilder, OffsetBuffer};
 
-use super::cell::{has_no_wrapping, unquote};
-use super::columns::{Builder, Misfit, Step};
-use super::index::{Index, Row};
-use super::numbers::Numbers;
+use crate::cell::{has_no_wrapping, unquote};
+use crate::columns::{Builder, Misfit, Step};
+use crate::index::{Index, Row};
+use crate::numbers::Numbers;
 
 /// A copy of a fixed size is one instruction and not a call. The text's margin allows for it.
 const SHORT: usize = 16;
 const AT_ONCE: usize = 32;
 
-pub(super) struct TextColumn {
+pub(crate) struct TextColumn {
     column: usize,
     /// Whether `""` is the empty text. Otherwise it is missing, so that a file whose every cell
     /// is quoted reads like one with no quotes.

@@ -4,17 +4,16 @@ use std::io::{Cursor, Read};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray};
+use arrow_array::Array;
+use arrow_array::cast::AsArray;
+use colfeed_tensor::{Element, InstructionSet, Packing, Pool, RowNote, Wanted, elements_of};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::cell::unquote;
-use super::index::Index;
-use super::numbers::{Numbers, Parse, Selection};
-use super::simd::Kernels;
-use super::*;
-use crate::memory::Pool;
-use crate::tensor::{Element, Packing, RowNote, elements_of};
+use crate::cell::unquote;
+use crate::index::Index;
+use crate::numbers::{Numbers, Parse, Selection};
+use crate::*;
 
 fn config(cases: u32) -> ProptestConfig {
     ProptestConfig {
@@ -26,13 +25,13 @@ fn config(cases: u32) -> ProptestConfig {
 }
 
 /// For a comparison with an outside twin, which is worth making with the portable kernels alone.
-fn all_kernels() -> [Kernels; 2] {
-    [Kernels::Portable, Kernels::best()]
+fn all_kernels() -> [InstructionSet; 2] {
+    [InstructionSet::Portable, InstructionSet::best()]
 }
 
 /// For a comparison of the two, which would prove nothing if both were the portable ones.
-fn portable_and_vector() -> [Kernels; 2] {
-    assert!(!matches!(Kernels::best(), Kernels::Portable), "this CPU has no vector kernels");
+fn portable_and_vector() -> [InstructionSet; 2] {
+    assert!(!matches!(InstructionSet::best(), InstructionSet::Portable), "this CPU has no vector kernels");
     all_kernels()
 }
 
@@ -46,7 +45,7 @@ impl Read for Trickle {
     }
 }
 
-fn chunks(text: &[u8], bytes: usize, kernels: Kernels) -> crate::Result<Vec<Chunk>> {
+fn chunks(text: &[u8], bytes: usize, kernels: InstructionSet) -> crate::Result<Vec<Chunk>> {
     let input = Box::new(Trickle(Cursor::new(text.to_vec()), bytes + 7));
     let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
     let mut splitter =
@@ -55,7 +54,7 @@ fn chunks(text: &[u8], bytes: usize, kernels: Kernels) -> crate::Result<Vec<Chun
     std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
 }
 
-fn fast_rows(text: &[u8], bytes: usize, kernels: Kernels) -> Option<Vec<Vec<Vec<u8>>>> {
+fn fast_rows(text: &[u8], bytes: usize, kernels: InstructionSet) -> Option<Vec<Vec<Vec<u8>>>> {
     let mut rows = Vec::new();
     for chunk in chunks(text, bytes, kernels).ok()? {
         let mut index = Index::new(&chunk, Delimiter::Byte(b','), kernels);
@@ -92,7 +91,7 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
 }
 
 /// Parses `cells` as rows of `width` into a tensor, with `None` for a cell's row if it has a fault.
-fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec<Option<Vec<T>>> {
+fn parse_as<T: Element>(cells: &[String], width: usize, kernels: InstructionSet) -> Vec<Option<Vec<T>>> {
     // A row with every cell quoted has a path of its own.
     let first = |row: &[String]| if row[0].contains('"') { "\"x\"" } else { "x" };
     let text: String =
@@ -114,7 +113,7 @@ fn parse_as<T: Element>(cells: &[String], width: usize, kernels: Kernels) -> Vec
     decoder.kernels = kernels;
     let mut rows = Vec::new();
     for chunk in chunks(text.as_bytes(), 3000, kernels).unwrap() {
-        let decoded = decoder.decode(&chunk, &Pool::default()).map_err(|failure| failure.0).unwrap();
+        let decoded = decoder.decode(&chunk, &Pool::default()).map_err(|failure| failure.error).unwrap();
         let packed = decoded.arrays[0].as_struct();
         let values = elements_of(packed.column(0)).as_primitive::<T::Arrow>().values();
         let notes = packed.column(1).as_binary::<i32>();
@@ -219,11 +218,11 @@ proptest! {
         first in 0..34usize,
     ) {
         let text = cells.iter().map(u32::to_string).collect::<Vec<_>>().join(",") + "\n";
-        let chunk = chunks(text.as_bytes(), usize::MAX / 2, Kernels::best()).unwrap().remove(0);
-        let mut index = Index::new(&chunk, Delimiter::Byte(b','), Kernels::best());
+        let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
+        let mut index = Index::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
         index.step();
         let selection = Selection::new(columns.iter().map(|column| first + column).collect());
-        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), Kernels::best());
+        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
         let mut found = vec![0f32; columns.len()];
         numbers.parse(&index, &selection, &mut found);
         prop_assert!(found.len() < 8 || numbers.declined.len() < found.len());
@@ -257,10 +256,10 @@ proptest! {
 fn vector_kernels_take_ordinary_numbers_themselves() {
     fn declined<T: Parse>(cell: &str) -> usize {
         let text = format!("{}\r\n", [cell; 64].join(","));
-        let chunk = chunks(text.as_bytes(), usize::MAX / 2, Kernels::best()).unwrap().remove(0);
-        let mut index = Index::new(&chunk, Delimiter::Byte(b','), Kernels::best());
+        let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
+        let mut index = Index::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
         index.step();
-        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), Kernels::best());
+        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
         numbers.parse(&index, &Selection::new((0..64).collect()), &mut [T::default(); 64]);
         numbers.declined.len()
     }

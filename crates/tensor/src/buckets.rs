@@ -1,14 +1,16 @@
 //! Keys as text, and the ids of `hash_bucket`. Trained models depend on both, so they never change.
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
+use arrow_array::cast::AsArray;
+use arrow_array::types::Float64Type;
+use arrow_array::{ArrayRef, StringArray};
+use arrow_cast::cast;
+use arrow_schema::DataType;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
 
 /// Each value as the text that stands for it. One file's 7 is another's 7.0, and both are the key `7`.
-pub(crate) fn as_keys(values: &ArrayRef) -> Result<StringArray> {
+pub fn as_keys(values: &ArrayRef) -> Result<StringArray> {
     if !values.data_type().is_floating() {
         return Ok(cast(values, &DataType::Utf8)?.as_string().clone());
     }
@@ -22,7 +24,7 @@ pub(crate) fn as_keys(values: &ArrayRef) -> Result<StringArray> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Buckets {
+pub struct Buckets {
     count: u64,
     reciprocal: u64,
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow_schema::{DataType, Field, FieldRef};
 
 /// `replace` gets the key type and the value type of each dictionary in `field`. The metadata of a
 /// dictionary's own field describes that dictionary, and is dropped.
-pub(crate) fn map_dictionaries(field: &FieldRef, replace: fn(&DataType, &DataType) -> DataType) -> FieldRef {
+pub fn map_dictionaries(field: &FieldRef, replace: fn(&DataType, &DataType) -> DataType) -> FieldRef {
     use DataType::*;
     let inner = |field| map_dictionaries(field, replace);
     let data_type = match field.data_type() {

@@ -2,16 +2,18 @@
 
 use std::fmt;
 
-use arrow::datatypes::{
-    ArrowNativeType, ArrowPrimitiveType, DataType, Float16Type, Float32Type, Float64Type, Int32Type,
-    Int64Type, UInt8Type,
+use arrow_array::types::{
+    ArrowPrimitiveType, Float16Type, Float32Type, Float64Type, Int32Type, Int64Type, UInt8Type,
 };
+use arrow_buffer::ArrowNativeType;
+use arrow_schema::DataType;
 use half::f16;
+
+use crate::with_element;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the names say it all")]
 pub enum Dtype {
     // In order of promotion: arithmetic on two dtypes gives the later one.
     /// Only a plain boolean column has this type.
@@ -24,50 +26,63 @@ pub enum Dtype {
     Float64,
 }
 
+// `colfeed` exports this type, and these items are no part of its API.
+#[doc(hidden)]
 impl Dtype {
     /// Those that `tensor()` can make.
-    pub(crate) const ALL: [Self; 6] =
+    pub const ALL: [Self; 6] =
         [Self::Float32, Self::Float64, Self::Float16, Self::Int64, Self::Int32, Self::UInt8];
 
-    pub(crate) fn of(data_type: &DataType) -> Option<Self> {
+    pub fn of(data_type: &DataType) -> Option<Self> {
         (Self::ALL.into_iter()).find(|dtype| dtype.data_type() == *data_type)
     }
 
-    pub(crate) fn data_type(self) -> DataType {
+    pub fn data_type(self) -> DataType {
         with_element!(self, T => <T as Element>::Arrow::DATA_TYPE)
     }
 
-    pub(crate) fn is_float(self) -> bool {
+    pub fn is_float(self) -> bool {
         self >= Self::Float16
     }
 }
 
 impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(match self {
+            Self::Bool => "bool",
+            Self::UInt8 => "uint8",
+            Self::Int32 => "int32",
+            Self::Int64 => "int64",
+            Self::Float16 => "float16",
+            Self::Float32 => "float32",
+            Self::Float64 => "float64",
+        })
     }
 }
 
 /// Evaluates `$body` with `$T` as the Rust type of `$dtype`.
+#[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::tensor::with_element!(@each $dtype, $T, $body,
-            Bool u8, UInt8 u8, Int32 i32, Int64 i64, Float16 half::f16, Float32 f32, Float64 f64)
+        $crate::with_element!(@each $dtype, $T, $body,
+            Bool u8, UInt8 u8, Int32 i32, Int64 i64, Float16 $crate::f16, Float32 f32, Float64 f64)
     };
     (@each $dtype:expr, $T:ident, $body:expr, $($name:ident $native:ty),*) => {
         match $dtype {
-            $($crate::tensor::Dtype::$name => {
+            $($crate::Dtype::$name => {
                 type $T = $native;
                 $body
             })*
+            // `Dtype` is not exhaustive for the crates that use this macro.
+            #[allow(unreachable_patterns)]
+            _ => unreachable!("every dtype is listed above"),
         }
     };
 }
-pub(crate) use with_element;
 
 /// What a cell turns out to be, for one element type.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Entry<T> {
+pub enum Entry<T> {
     Value(T),
     /// An integer that the float type cannot hold exactly.
     Rounded(T),
@@ -78,7 +93,7 @@ pub(crate) enum Entry<T> {
 
 /// The value that stands in for a missing cell, as the user wrote it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Fill(pub String);
+pub struct Fill(pub String);
 
 impl Fill {
     pub fn value<T: Element>(&self) -> Option<T> {
@@ -90,7 +105,7 @@ impl Fill {
     }
 }
 
-pub(crate) trait Element: ArrowNativeType {
+pub trait Element: ArrowNativeType {
     type Arrow: ArrowPrimitiveType<Native = Self>;
     const DTYPE: Dtype;
     const NAN: Option<Self>;
@@ -229,14 +244,17 @@ impl Element for f16 {
     const DTYPE: Dtype = Dtype::Float16;
     const NAN: Option<Self> = Some(Self::NAN);
 
+    #[inline]
     fn from_integer(value: i128) -> Entry<Self> {
         integer_entry(value, |small| round_to_half(small.into()).0, |_| Self::INFINITY)
     }
 
+    #[inline]
     fn from_float(value: f64) -> Entry<Self> {
         float_entry(value, round_to_half(value).0)
     }
 
+    #[inline]
     fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self> {
         match round_to_half(nearest) {
             (_, true) => Self::from_float(super::number::nudge_toward(text, nearest)),
@@ -244,6 +262,7 @@ impl Element for f16 {
         }
     }
 
+    #[inline]
     fn to_f64(self) -> f64 {
         self.into()
     }
@@ -251,7 +270,8 @@ impl Element for f16 {
 
 /// The nearest f16, and whether `value` lay halfway between two. `f16::from_f64` goes through f32
 /// on x86, which rounds twice.
-pub(crate) fn round_to_half(value: f64) -> (f16, bool) {
+#[inline]
+pub fn round_to_half(value: f64) -> (f16, bool) {
     let exponent = ((value.to_bits() >> 52) & 0x7ff).clamp(1023 - 14, 1023 + 16);
     let spacing = f64::from_bits((exponent - 10) << 52);
     let steps = value / spacing;

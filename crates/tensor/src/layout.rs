@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, PrimitiveArray};
-use arrow::buffer::{NullBuffer, ScalarBuffer};
-use arrow::datatypes::{DataType, Field, FieldRef, Fields};
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, FixedSizeListArray, PrimitiveArray};
+use arrow_buffer::{NullBuffer, ScalarBuffer};
+use arrow_schema::{DataType, Field, FieldRef, Fields};
 
-use super::{Dtype, Element};
+use crate::{Dtype, Element};
 
 /// Results and files have the shape in the item field's metadata, under this key. Inside a plan it
 /// follows the item's name instead, because DataFusion's scalar values drop the metadata.
@@ -17,7 +18,7 @@ const ITEM: &str = Field::LIST_FIELD_DEFAULT_NAME;
 
 /// The dtype and shape of one row. With an empty shape, the column is a plain Arrow array.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TensorType {
+pub struct TensorType {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
 }
@@ -54,8 +55,14 @@ impl TensorType {
         self.shape.iter().product()
     }
 
+    /// The shape as exports store it, such as `[28, 28]`. A flat tensor needs none.
     fn shape_text(&self) -> Option<String> {
-        (self.shape.len() > 1).then(|| format!("{:?}", self.shape))
+        (self.shape.len() > 1).then(|| self.sides_in_brackets())
+    }
+
+    fn sides_in_brackets(&self) -> String {
+        let sides: Vec<String> = self.shape.iter().map(usize::to_string).collect();
+        format!("[{}]", sides.join(", "))
     }
 
     fn item(&self) -> FieldRef {
@@ -97,21 +104,21 @@ impl TensorType {
 
 impl fmt::Display for TensorType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        write!(f, "{}{}", self.dtype, self.sides_in_brackets())
     }
 }
 
 /// The elements of a tensor column in row-major order, or a plain column itself.
-pub(crate) fn elements_of(column: &ArrayRef) -> &ArrayRef {
+pub fn elements_of(column: &ArrayRef) -> &ArrayRef {
     (column.as_fixed_size_list_opt()).map_or(column, FixedSizeListArray::values)
 }
 
-pub(crate) fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
+pub fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
     Arc::new(PrimitiveArray::<T::Arrow>::new(values, None))
 }
 
 /// About how many bytes one value of this type takes, for sizing batches.
-pub(crate) fn row_bytes(data_type: &DataType) -> usize {
+pub fn row_bytes(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, width) => row_bytes(item.data_type()) * *width as usize,
         DataType::Struct(fields) => bytes_a_row(fields),
@@ -121,6 +128,6 @@ pub(crate) fn row_bytes(data_type: &DataType) -> usize {
     }
 }
 
-pub(crate) fn bytes_a_row(fields: &Fields) -> usize {
+pub fn bytes_a_row(fields: &Fields) -> usize {
     fields.iter().map(|field| row_bytes(field.data_type())).sum()
 }

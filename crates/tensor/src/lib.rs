@@ -1,22 +1,36 @@
-//! Tensors as Arrow arrays: their types, and how a value becomes an element.
+//! Tensors as Arrow arrays: their types, the buffers that hold them, and how a value becomes an element.
+//!
+//! Nothing here knows of files, SQL or libtorch. This crate is a part of `colfeed`, and has no stable
+//! API of its own.
 
 mod buckets;
 mod dictionaries;
 mod element;
+mod error;
 mod layout;
 mod lists;
 mod notes;
 mod number;
 mod pack;
+mod pool;
+mod projection;
 mod rebase;
+mod simd;
 
-pub(crate) use buckets::{Buckets, as_keys};
-pub(crate) use dictionaries::map_dictionaries;
-pub use element::Dtype;
-pub(crate) use element::{Element, Entry, Fill, round_to_half, with_element};
-pub(crate) use layout::{TensorType, bytes_a_row, elements_of, primitive, row_bytes};
-pub(crate) use lists::{Flattened, also_null, as_lists, flatten, innermost};
-pub(crate) use notes::{Notes, RowNote};
-pub(crate) use number::{is_usual_null, parse_integer, parse_number};
-pub(crate) use pack::{Packed, Packing, is_packable, list_item, pack};
-pub(crate) use rebase::{has_offsets, rebased};
+pub use buckets::{Buckets, as_keys};
+pub use dictionaries::map_dictionaries;
+pub use element::{Dtype, Element, Entry, Fill, round_to_half};
+pub use error::{Error, Result};
+#[doc(hidden)]
+pub use half::f16;
+pub use layout::{TensorType, bytes_a_row, elements_of, primitive, row_bytes};
+pub use lists::{Flattened, also_null, as_lists, flatten, innermost};
+pub use notes::{Notes, RowNote};
+pub use number::{is_usual_null, parse_integer, parse_number};
+pub use pack::{Packed, Packing, is_packable, list_item, pack};
+pub use pool::{Allocator, Block, Lease, Pool, Region};
+pub use projection::Wanted;
+pub use rebase::{has_offsets, rebased};
+#[cfg(target_arch = "x86_64")]
+pub use simd::Avx2;
+pub use simd::{InstructionSet, prefetch};

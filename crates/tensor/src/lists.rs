@@ -1,19 +1,20 @@
 //! Lists as flat elements.
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, make_array, new_null_array};
-use arrow::buffer::NullBuffer;
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field};
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, ListArray, make_array, new_null_array};
+use arrow_buffer::NullBuffer;
+use arrow_cast::cast;
+use arrow_schema::{DataType, Field};
 
-use super::{list_item, rebased};
 use crate::error::Result;
+use crate::{list_item, rebased};
 
-pub(crate) fn innermost(data_type: &DataType) -> &DataType {
+pub fn innermost(data_type: &DataType) -> &DataType {
     list_item(data_type).map_or(data_type, innermost)
 }
 
 /// Any kind of list as the ordinary kind, rebased. `None` if the column is not a list.
-pub(crate) fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
+pub fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
     let Some(item) = list_item(column.data_type()) else {
         return Ok(None);
     };
@@ -21,7 +22,7 @@ pub(crate) fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
     Ok(Some(lists.as_list().clone()))
 }
 
-pub(crate) enum Flattened {
+pub enum Flattened {
     /// The elements, and how many there are for each row. A null row gives null elements.
     Even(ArrayRef, usize),
     Ragged {
@@ -32,7 +33,7 @@ pub(crate) enum Flattened {
 }
 
 /// `width` is used for rows that are all null.
-pub(crate) fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
+pub fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
     let (mut values, mut per_row) = (column.clone(), 1);
     while let Some(item) = list_item(values.data_type()).cloned() {
         if values.as_fixed_size_list_opt().is_none() {
@@ -57,7 +58,7 @@ pub(crate) fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
     Ok(Flattened::Even(values, per_row))
 }
 
-pub(crate) fn also_null(values: &ArrayRef, more: Option<NullBuffer>) -> Result<ArrayRef> {
+pub fn also_null(values: &ArrayRef, more: Option<NullBuffer>) -> Result<ArrayRef> {
     let Some(more) = more.filter(|more| more.null_count() > 0 && !values.data_type().is_null()) else {
         return Ok(values.clone());
     };

@@ -3,13 +3,13 @@
 //! A scan packs rows before `WHERE` has seen them. So trouble is noted beside the row, and becomes
 //! a warning or an error only if the row reaches the place in the query where `tensor()` stands.
 
-use arrow::array::BinaryArray;
+use arrow_array::BinaryArray;
 
-use super::{Element, Entry};
+use crate::{Element, Entry};
 
 /// Positions are elements of the row.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct RowNote {
+pub struct RowNote {
     pub missing: u32,
     pub first_missing: u32,
     pub first_rounded: Option<u32>,
@@ -42,7 +42,7 @@ impl RowNote {
 }
 
 /// Applies the rules for missing and unfit cells, and collects the notes.
-pub(crate) struct Notes<T> {
+pub struct Notes<T> {
     fill: Option<T>,
     /// Empty until the first odd cell.
     rows: Vec<RowNote>,

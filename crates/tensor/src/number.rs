@@ -2,17 +2,18 @@
 
 use std::cmp::Ordering;
 
-use super::{Element, Entry};
+use crate::{Element, Entry};
 
 /// Whether `cell` is one of the usual spellings of a missing value.
-pub(crate) fn is_usual_null(cell: &[u8]) -> bool {
+#[inline]
+pub fn is_usual_null(cell: &[u8]) -> bool {
     matches!(cell, b"" | b"?" | b"NA" | b"<NA>" | b"\\N" | b"None")
         || [&b"n/a"[..], b"null", b"#n/a", b"na"].iter().any(|spelling| cell.eq_ignore_ascii_case(spelling))
 }
 
 /// An optional sign and then digits alone. Longer ones than i128 holds give `None`.
 #[inline]
-pub(crate) fn parse_integer(text: &[u8]) -> Option<i128> {
+pub fn parse_integer(text: &[u8]) -> Option<i128> {
     let (negative, digits) = split_sign(text);
     if digits.is_empty() {
         return None;
@@ -30,7 +31,7 @@ pub(crate) fn parse_integer(text: &[u8]) -> Option<i128> {
 
 /// Equal to `str::parse` for the type, bit for bit. An integer type also takes `3.0` and `1e3`.
 #[inline]
-pub(crate) fn parse_number<T: Element>(text: &[u8]) -> Entry<T> {
+pub fn parse_number<T: Element>(text: &[u8]) -> Entry<T> {
     // Zero takes the float route, which keeps the sign of `-0`.
     if let Some(integer) = parse_integer(text).filter(|integer| *integer != 0) {
         return T::from_integer(integer);
@@ -68,7 +69,7 @@ fn significand(text: &[u8]) -> (Vec<u8>, i128) {
 }
 
 /// The value of a valid decimal, if it is exactly an integer.
-pub(super) fn exact_integer(text: &[u8]) -> Option<i128> {
+pub(crate) fn exact_integer(text: &[u8]) -> Option<i128> {
     let (digits, power) = significand(text);
     if digits.is_empty() {
         return Some(0);
@@ -79,7 +80,7 @@ pub(super) fn exact_integer(text: &[u8]) -> Option<i128> {
 }
 
 /// Moves `halfway`, a tie between two f16s, one step to the side where `text` lies.
-pub(super) fn nudge_toward(text: &[u8], halfway: f64) -> f64 {
+pub(crate) fn nudge_toward(text: &[u8], halfway: f64) -> f64 {
     // Such a tie has at most 30 digits, so this is its exact value.
     let exact = significand(format!("{halfway:.40e}").as_bytes()).0;
     match significand(text).0.cmp(&exact) {

@@ -2,24 +2,25 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, PrimitiveArray, StructArray};
-use arrow::compute::cast;
-use arrow::datatypes::{
-    ArrowPrimitiveType, DataType, Field, Fields, Float32Type, Float64Type, Int64Type, UInt64Type,
-};
+use arrow_array::cast::AsArray;
+use arrow_array::types::{ArrowPrimitiveType, Float32Type, Float64Type, Int64Type, UInt64Type};
+use arrow_array::{Array, ArrayRef, BinaryArray, PrimitiveArray, StructArray};
+use arrow_cast::cast;
+use arrow_schema::{DataType, Field, Fields};
+use colfeed_common::excerpt;
 
-use super::{
-    Dtype, Element, Entry, Fill, Notes, TensorType, is_usual_null, parse_number, primitive, with_element,
+use crate::error::Result;
+use crate::{
+    Dtype, Element, Entry, Fill, Notes, Pool, TensorType, is_usual_null, parse_number, primitive,
+    with_element,
 };
-use crate::error::{Result, excerpt};
-use crate::memory::Pool;
 
 /// Columns converted before they are written out: one cache line of float32 for each row.
 const COLUMNS_A_BLOCK: usize = 16;
 
 /// How cells become elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Packing {
+pub struct Packing {
     pub dtype: Dtype,
     pub fill: Option<Fill>,
 }
@@ -31,7 +32,7 @@ impl Packing {
 }
 
 /// Row-major elements with their notes. It crosses a plan as one struct column.
-pub(crate) struct Packed {
+pub struct Packed {
     pub elements: ArrayRef,
     pub notes: BinaryArray,
 }
@@ -49,7 +50,7 @@ impl Packed {
 }
 
 /// The item type of any kind of list.
-pub(crate) fn list_item(data_type: &DataType) -> Option<&DataType> {
+pub fn list_item(data_type: &DataType) -> Option<&DataType> {
     match data_type {
         DataType::List(item)
         | DataType::LargeList(item)
@@ -61,7 +62,7 @@ pub(crate) fn list_item(data_type: &DataType) -> Option<&DataType> {
 }
 
 /// Whether a value of this type can be one element. Text can, if it spells a number.
-pub(crate) fn is_packable(data_type: &DataType) -> bool {
+pub fn is_packable(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => is_packable(values),
         DataType::Boolean | DataType::Null => true,
@@ -70,12 +71,7 @@ pub(crate) fn is_packable(data_type: &DataType) -> bool {
 }
 
 /// Each of `inputs` is flat, and holds the given number of elements for each of `rows` rows.
-pub(crate) fn pack(
-    inputs: &[(ArrayRef, usize)],
-    rows: usize,
-    packing: &Packing,
-    pool: &Pool,
-) -> Result<Packed> {
+pub fn pack(inputs: &[(ArrayRef, usize)], rows: usize, packing: &Packing, pool: &Pool) -> Result<Packed> {
     with_element!(packing.dtype, T => pack_as::<T>(inputs, rows, packing.notes(), pool))
 }
 

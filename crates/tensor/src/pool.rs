@@ -8,11 +8,10 @@ use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
-use arrow::buffer::{Buffer, MutableBuffer, ScalarBuffer};
-use arrow::datatypes::ArrowNativeType;
+use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
 use parking_lot::Mutex;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 
 /// Enough for every chunk that a scan has in flight, and small beside a shuffle window.
 const MOST_IDLE_BYTES: usize = 32 << 20;
@@ -55,7 +54,7 @@ pub type Allocator = Arc<dyn Fn(usize) -> Result<Region, String> + Send + Sync>;
 
 /// Hands out buffers, and knows which ones are its own.
 #[derive(Clone, Default)]
-pub(crate) struct Pool {
+pub struct Pool {
     allocator: Option<Allocator>,
     /// Set for an allocator that knows better when its memory can be used again.
     gives_back: bool,
@@ -71,7 +70,7 @@ struct Shelves {
 }
 
 /// A region on loan. Arrow buffers share it, and the last one returns it.
-pub(crate) struct Lease {
+pub struct Lease {
     region: Option<Region>,
     pool: Pool,
 }
@@ -85,7 +84,6 @@ impl Lease {
     }
 
     /// The owner that the pool's allocator gave with this memory.
-    #[cfg_attr(not(feature = "torch"), expect(dead_code))]
     pub fn owner<T: Any>(&self) -> Option<&T> {
         self.region().owner.downcast_ref()
     }
@@ -106,7 +104,6 @@ impl Drop for Lease {
 }
 
 impl Pool {
-    #[cfg_attr(not(feature = "torch"), expect(dead_code))]
     pub fn giving_back_to(allocator: Allocator) -> Self {
         Self { gives_back: true, ..Self::reusing(allocator) }
     }
@@ -128,9 +125,7 @@ impl Pool {
         let bytes = size_class(len * size_of::<T>());
         let region = match (self.reuse(bytes), &self.allocator) {
             (Some(region), _) => region,
-            (None, Some(allocate)) => {
-                allocate(bytes).map_err(|cause| Error::new(ErrorKind::Device, cause))?
-            }
+            (None, Some(allocate)) => allocate(bytes).map_err(Error::Allocation)?,
             (None, None) => Region::on_heap(bytes),
         };
         assert!(region.bytes / size_of::<T>() >= len);
@@ -157,18 +152,6 @@ impl Pool {
     }
 }
 
-/// Starts to load `bytes` into the CPU's cache. Once it is shown each kilobyte, it follows by itself.
-#[inline]
-pub(crate) fn prefetch(bytes: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    for piece in bytes.chunks(1024) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has this instruction, and it changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(piece.as_ptr().cast()) }
-    }
-    let _ = bytes;
-}
-
 /// Four sizes for each power of two, so that chunks of about one size share buffers.
 fn size_class(bytes: usize) -> usize {
     let bytes = bytes.max(64);
@@ -176,7 +159,7 @@ fn size_class(bytes: usize) -> usize {
 }
 
 /// A buffer that is still being written.
-pub(crate) struct Block<T> {
+pub struct Block<T> {
     lease: Arc<Lease>,
     len: usize,
     values: PhantomData<T>,

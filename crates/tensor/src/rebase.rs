@@ -7,18 +7,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, GenericListArray, MapArray, OffsetSizeTrait, StructArray, UInt64Array,
-    make_array,
+use arrow_array::cast::AsArray;
+use arrow_array::{
+    Array, ArrayRef, GenericListArray, MapArray, OffsetSizeTrait, StructArray, UInt64Array, make_array,
 };
-use arrow::buffer::OffsetBuffer;
-use arrow::compute::take;
-use arrow::datatypes::DataType;
+use arrow_buffer::OffsetBuffer;
+use arrow_schema::DataType;
+use arrow_select::take::take;
 
 use crate::error::Result;
 
 /// Whether this type has a list or a map at any depth, so that [`rebased`] may have work to do.
-pub(crate) fn has_offsets(data_type: &DataType) -> bool {
+pub fn has_offsets(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(_) | DataType::LargeList(_) | DataType::Map(..) => true,
         DataType::FixedSizeList(item, _) | DataType::ListView(item) | DataType::LargeListView(item) => {
@@ -32,7 +32,7 @@ pub(crate) fn has_offsets(data_type: &DataType) -> bool {
 
 /// The same values, with the child of each list holding that list's items and nothing else. Items
 /// are copied only if some of them lie hidden under a null row.
-pub(crate) fn rebased(array: &ArrayRef) -> Result<ArrayRef> {
+pub fn rebased(array: &ArrayRef) -> Result<ArrayRef> {
     Ok(match array.data_type() {
         other if !has_offsets(other) => array.clone(),
         DataType::List(_) => Arc::new(rebased_list::<i32>(array.as_list())?),

@@ -8,7 +8,8 @@ use arrow::datatypes::DataType;
 
 use super::{Finding, Numbers, Severity, listed};
 use crate::error::Result;
-use crate::sql::{Element, Plan};
+use crate::features::Element;
+use crate::sql::Plan;
 
 /// With more values than this, a label is taken for a quantity.
 const MOST_CLASSES: usize = 100;

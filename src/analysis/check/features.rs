@@ -6,7 +6,8 @@ use arrow::array::RecordBatch;
 
 use super::{Finding, Numbers, Severity, listed};
 use crate::error::Result;
-use crate::sql::{Element, Plan};
+use crate::features::Element;
+use crate::sql::Plan;
 
 /// Of a wider label, such as an image, only the first elements are compared.
 const LABEL_ELEMENTS_COMPARED: usize = 16;

@@ -8,15 +8,15 @@ use std::fmt;
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::Float64Type;
+use colfeed_tensor::{Flattened, flatten};
 use futures::TryStreamExt;
 use serde::Serialize;
 
 use crate::error::Result;
-use crate::names::find_name;
-use crate::query::Query;
-use crate::run::Run;
-use crate::sql::{Plan, floats_of};
-use crate::tensor::{Flattened, flatten};
+use crate::exec::Run;
+use crate::features::floats_of;
+use crate::roles::{Role, Roles};
+use crate::sql::Plan;
 use balance::Balance;
 use features::Features;
 use splits::{Forecasts, Repeats};
@@ -34,7 +34,7 @@ pub enum Severity {
     Note,
 }
 
-/// One thing that [`Query::check`] found.
+/// One thing that [`crate::Query::check`] found.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Finding {
@@ -52,27 +52,28 @@ pub struct Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", format!("{:?}", self.severity).to_lowercase(), self.problem)?;
+        let severity = match self.severity {
+            Severity::Leak => "leak",
+            Severity::Warning => "warning",
+            Severity::Note => "note",
+        };
+        write!(f, "{severity}: {}", self.problem)?;
         if self.fix.is_empty() { Ok(()) } else { write!(f, "\n  {}", self.fix) }
     }
 }
 
-impl Query {
-    /// Reads the result once, and returns what is wrong with it as training data, worst first.
-    pub fn check(&self) -> Result<Vec<Finding>> {
-        self.with_plain_plan(async |plan, run| {
-            let (mut from_rows, row_numbers) = from_rows(plan, run).await?;
-            let mut inputs = plan.inputs();
-            inputs.extend(plan.passed_on().into_iter().filter(|at| !row_numbers.contains(at)));
-            let mut findings = from_plan(plan, &inputs);
-            let is_known = |finding: &Finding| findings.iter().any(|known| known.columns == finding.columns);
-            from_rows.retain(|finding| finding.severity != Severity::Leak || !is_known(finding));
-            findings.extend(from_rows);
-            findings.extend(plan.labels().is_empty().then(no_label));
-            findings.sort_by_key(|finding| finding.severity);
-            Ok(findings)
-        })
-    }
+/// Runs `plan`, which must have no bundles, and returns what is wrong with its result, worst first.
+pub(crate) async fn findings(plan: &Plan, run: &Run) -> Result<Vec<Finding>> {
+    let (mut from_rows, row_numbers) = from_rows(plan, run).await?;
+    let mut inputs = plan.inputs();
+    inputs.extend(plan.passed_on().into_iter().filter(|at| !row_numbers.contains(at)));
+    let mut findings = from_plan(plan, &inputs);
+    let is_known = |finding: &Finding| findings.iter().any(|known| known.columns == finding.columns);
+    from_rows.retain(|finding| finding.severity != Severity::Leak || !is_known(finding));
+    findings.extend(from_rows);
+    findings.extend(plan.labels().is_empty().then(no_label));
+    findings.sort_by_key(|finding| finding.severity);
+    Ok(findings)
 }
 
 fn no_label() -> Finding {
@@ -88,7 +89,7 @@ fn no_label() -> Finding {
 }
 
 fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
-    let finding = |leak: crate::sql::Leak| {
+    let finding = |leak: super::leaks::Leak| {
         let (kind, fix) = match leak.label {
             Some(_) => ("label_in_features", plan.how_to_leave_out(&leak.column, &leak.input)),
             None => ("looks_ahead", "Use lag(), history(), or a frame that ends at CURRENT ROW".to_owned()),
@@ -100,8 +101,7 @@ fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
 
 /// Also returns the columns that are only passed on and have turned out to number the rows.
 async fn from_rows(plan: &Plan, run: &Run) -> Result<(Vec<Finding>, Vec<usize>)> {
-    let names = plan.schema.fields().iter().map(|field| field.name().as_str());
-    let split = find_name("split", false, names);
+    let split = Roles::of(plan.schema.fields()).find(Role::Split);
     let horizon = if split.is_some() { plan.horizon()? } else { None };
     let mut features = Features::new(plan);
     let mut balances: Vec<Balance> = plan.labels().into_iter().map(|at| Balance::new(plan, at)).collect();

@@ -5,11 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use arrow::array::{ArrayRef, AsArray, StringArray};
 use arrow::datatypes::{ToByteSlice, UInt64Type};
 use arrow::row::{RowConverter, SortField};
+use colfeed_common::counted;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Finding, Numbers, Severity};
-use crate::error::{Result, counted};
-use crate::sql::{Horizon, Plan};
+use crate::analysis::leaks::Horizon;
+use crate::error::Result;
+use crate::roles::TRAIN_SPLIT;
+use crate::sql::Plan;
 
 /// Feature rows that are in more than one split.
 #[derive(Default)]
@@ -91,7 +94,7 @@ impl Forecasts {
             let place =
                 (if keys.is_empty() { 0 } else { xxh3_64(partitions.row(row).data()) }, *number as i64);
             match split {
-                Some("train") => self.train.push(place),
+                Some(TRAIN_SPLIT) => self.train.push(place),
                 Some(_) => drop(self.others.insert(place)),
                 None => {}
             }

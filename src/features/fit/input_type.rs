@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, TimeUnit};
+use colfeed_tensor::list_item;
 use serde::{Deserialize, Serialize};
 
-use crate::sql::column_use::ColumnUse;
-use crate::tensor::list_item;
+use super::ColumnUse;
 
 /// It leaves out what cannot change a feature, such as an integer's width or a dictionary's encoding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,14 +6,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use colfeed_csv::{Basis, Kind, Options};
 use serde::{Deserialize, Serialize};
 
 use super::input_type::InputType;
-use crate::csv::{Basis, Kind, Options};
+use super::{ColumnUse, Usage, Usages};
 use crate::error::Result;
-use crate::scan::{Conversion, Missing, Observations, Observed, Reader, Retyped, ScanTable, Table};
-use crate::sql::Catalog;
-use crate::sql::column_use::{ColumnUse, Usage, Usages};
+use crate::source::{
+    Conversion, Missing, Observations, Observed, Reader, Retyped, ScanTable, Table, TableRegistry,
+};
 
 /// One table, as a fit stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,7 +34,7 @@ pub(super) struct SavedColumn {
 
 /// A table as the query names it.
 #[derive(Clone, PartialEq)]
-pub(in crate::sql) struct InputName {
+pub(crate) struct InputName {
     /// A bound name or a path.
     pub name: String,
     pub is_path: bool,
@@ -56,7 +57,7 @@ struct Input {
 }
 
 #[derive(Clone, Default)]
-pub(in crate::sql) struct Inputs {
+pub(crate) struct Inputs {
     given: Vec<Arc<SavedInput>>,
     /// In the order in which the script first names them.
     tables: Vec<Input>,
@@ -72,11 +73,11 @@ impl Inputs {
     /// Opens a table with the types that it had in training. `also_text` are more columns that were text.
     pub(super) fn open<'a>(
         &mut self,
-        catalog: &Catalog,
+        registry: &TableRegistry,
         name: InputName,
         also_text: impl Iterator<Item = &'a str>,
     ) -> Result<(Arc<dyn Table>, Arc<Observations>)> {
-        let mut table = catalog.open(&name.name, name.reader.clone())?;
+        let mut table = registry.open(&name.name, name.reader.clone())?;
         let known = self.tables.iter().position(|input| input.name == name);
         let at = known.unwrap_or_else(|| self.add(name, table.clone()));
         let input = &mut self.tables[at];
@@ -93,7 +94,7 @@ impl Inputs {
         if !text_columns.is_empty() {
             let options =
                 if let Reader::Csv(own) = &input.name.reader { own.clone() } else { Options::default() };
-            table = catalog.open(&input.name.name, Reader::Csv(Options { text_columns, ..options }))?;
+            table = registry.open(&input.name.name, Reader::Csv(Options { text_columns, ..options }))?;
         }
 
         let conversions = (0..table.names().len()).filter_map(|column| {

@@ -7,14 +7,14 @@ use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
+use colfeed_tensor::Element;
 
 use super::Learned;
 use crate::error::{Error, Result};
-use crate::sql::functions::{Texts, floats_of};
-use crate::tensor::Element;
+use crate::features::{Texts, floats_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::sql) enum Recipe {
+pub(crate) enum Recipe {
     Standardize,
     /// The mean is the center, and the range the scale.
     StandardizeByRange,
@@ -26,7 +26,7 @@ pub(in crate::sql) enum Recipe {
     },
 }
 
-pub(super) struct Learner {
+pub(crate) struct Learner {
     recipe: Recipe,
     pub rows: u64,
     moments: Moments,

@@ -3,34 +3,35 @@
 mod input_type;
 mod inputs;
 mod learn;
-mod pass;
 mod saved;
+mod unfitted;
+mod usage;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use colfeed_common::{counted, shorten};
 use datafusion::sql::sqlparser::tokenizer::Location;
 
 use input_type::InputType;
-pub(super) use inputs::InputName;
+pub(crate) use inputs::InputName;
 use inputs::Inputs;
-pub(super) use learn::Recipe;
-pub(super) use pass::{Unfitted, fit_pass};
+pub(crate) use learn::{Learner, Recipe};
 pub use saved::Fit;
-pub(super) use saved::Learned;
+pub(crate) use saved::Learned;
 use saved::{FORMAT_VERSION, Saved, SavedFunction, SavedSet};
+pub(crate) use unfitted::Unfitted;
+pub(crate) use usage::{ColumnUse, Usage, Usages};
 
-use super::Catalog;
-use super::column_use::Usages;
-use crate::error::{Error, Result, counted, shorten};
-use crate::scan::{Observations, Table};
+use crate::error::{Error, Result};
+use crate::source::{Observations, Table, TableRegistry};
 
 /// Where a call stands in the script's text, and a number that tells apart the things at that place.
 /// A view's calls keep their place wherever the view is used.
-pub(super) type Site = (Location, usize);
+pub(crate) type Site = (Location, usize);
 
 /// A column of one of a statement's scans, by the scan's name and its own.
-pub(super) type Cell = (String, String);
+pub(crate) type Cell = (String, String);
 
 /// One script's fitted calls and column sets.
 #[derive(Clone, Default)]
@@ -40,8 +41,8 @@ pub(crate) struct Fitting {
     calls: Vec<(Site, String, Option<Arc<Learned>>)>,
     sets: Vec<(Site, SavedSet)>,
     csv_widths: Vec<usize>,
-    pub(super) training_only: BTreeSet<Cell>,
-    pub(super) inputs: Inputs,
+    pub(crate) training_only: BTreeSet<Cell>,
+    pub(crate) inputs: Inputs,
     /// Whether the script is to give new rows to score.
     pub for_prediction: bool,
 }
@@ -62,12 +63,12 @@ impl Fitting {
     }
 
     /// Whether the user gave the fit, so that the rows may be others than those of training.
-    pub(super) fn is_applied_to_new_rows(&self) -> bool {
+    pub(crate) fn is_applied_to_new_rows(&self) -> bool {
         self.given.as_ref().is_some_and(|fit| !fit.0.for_copies)
     }
 
     /// The columns that a scan's table need not have.
-    pub(super) fn may_be_absent(&self, scan: &str) -> impl Iterator<Item = &str> {
+    pub(crate) fn may_be_absent(&self, scan: &str) -> impl Iterator<Item = &str> {
         columns_of(
             self.given.iter().filter(|_| self.for_prediction).flat_map(|fit| &fit.0.training_only),
             scan,
@@ -75,7 +76,7 @@ impl Fitting {
     }
 
     /// The number of the call at `site`, whose text with every column spelled out is `call`.
-    pub(super) fn call(&mut self, site: Site, call: &str) -> Result<usize> {
+    pub(crate) fn call(&mut self, site: Site, call: &str) -> Result<usize> {
         if let Some(known) = self.calls.iter().position(|(known, text, _)| *known == site && text == call) {
             return Ok(known);
         }
@@ -90,7 +91,7 @@ impl Fitting {
     }
 
     /// Calls of one text are matched in order, which holds only if the fit has as many.
-    pub(super) fn check_repeated_calls(&self) -> Result<()> {
+    pub(crate) fn check_repeated_calls(&self) -> Result<()> {
         for (_, call, _) in &self.calls {
             let saved = self
                 .given
@@ -111,37 +112,37 @@ impl Fitting {
     }
 
     /// Opens the table behind the scan called `scan`, with the types that a given fit has for it.
-    pub(super) fn open_input(
+    pub(crate) fn open_input(
         &mut self,
-        catalog: &Catalog,
+        registry: &TableRegistry,
         name: InputName,
         scan: &str,
     ) -> Result<(Arc<dyn Table>, Arc<Observations>)> {
         let text_columns = self.given.iter().flat_map(|fit| &fit.0.text_columns);
-        self.inputs.open(catalog, name, columns_of(text_columns, scan))
+        self.inputs.open(registry, name, columns_of(text_columns, scan))
     }
 
-    pub(super) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
+    pub(crate) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
         self.calls[call].2.clone()
     }
 
-    pub(super) fn learn(&mut self, call: usize, learned: Learned) {
+    pub(crate) fn learn(&mut self, call: usize, learned: Learned) {
         self.calls[call].2 = Some(Arc::new(learned));
     }
 
-    pub(super) fn name_of(&self, call: usize) -> String {
+    pub(crate) fn name_of(&self, call: usize) -> String {
         shorten(&self.calls[call].1, 80)
     }
 
     /// The columns that the set at `site` stood for when the given fit was made.
-    pub(super) fn saved_columns(&self, site: Site, written: &str) -> Option<Vec<String>> {
+    pub(crate) fn saved_columns(&self, site: Site, written: &str) -> Option<Vec<String>> {
         let same = self.given.as_ref()?.0.column_sets.iter().filter(|saved| saved.written == written);
         let before = self.sets.iter().take_while(|(known, _)| *known != site);
         nth_or_only(same, before.filter(|(_, set)| set.written == written).count())
             .map(|set| set.columns.clone())
     }
 
-    pub(super) fn record_set(&mut self, site: Site, written: &str, columns: &[Arc<str>]) {
+    pub(crate) fn record_set(&mut self, site: Site, written: &str, columns: &[Arc<str>]) {
         if self.sets.iter().all(|(known, _)| *known != site) {
             let columns = columns.iter().map(|name| name.to_string()).collect();
             self.sets.push((site, SavedSet { written: written.to_owned(), columns }));
@@ -149,7 +150,7 @@ impl Fitting {
     }
 
     /// In a file with no header, names are positions, so they hold only at the same width.
-    pub(super) fn record_csv(&mut self, file: &str, width: usize, has_header: bool) -> Result<()> {
+    pub(crate) fn record_csv(&mut self, file: &str, width: usize, has_header: bool) -> Result<()> {
         let saved = self.given.as_ref().map(|fit| &fit.0.csv_widths).filter(|saved| !saved.is_empty());
         if let Some(saved) = saved.filter(|saved| !has_header && !saved.contains(&width)) {
             return Err(Error::sql(format!(
@@ -163,7 +164,7 @@ impl Fitting {
         Ok(())
     }
 
-    pub(super) fn fit(&self, usages: &Usages) -> Fit {
+    pub(crate) fn fit(&self, usages: &Usages) -> Fit {
         Fit(Arc::new(Saved { inputs: self.inputs.saved(usages), ..self.learned_so_far() }))
     }
 

@@ -15,6 +15,24 @@ pub(super) const FORMAT_VERSION: u64 = 2;
 
 /// What a query's fitted functions have learned, the columns that its ranges stood for, and their types.
 /// Given to [`crate::Session::fit`], it makes another query repeat the transform exactly.
+///
+/// ```
+/// use colfeed::arrow::array::AsArray;
+/// use colfeed::arrow::datatypes::Float32Type;
+/// use colfeed::{Fit, Session};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let (training_file, new_file) = (folder.path().join("train.csv"), folder.path().join("new.csv"));
+/// std::fs::write(&training_file, "x\n0\n10\n")?;
+/// std::fs::write(&new_file, "x\n5\n")?;
+/// let sql = "SELECT minmax(x) FROM t";
+/// let json = Session::new().table("t", &training_file).sql(sql)?.fit().to_json();
+///
+/// // The new row is scaled by the range of the training rows.
+/// let scaled = Session::new().table("t", &new_file).fit(Fit::from_json(&json)?).sql(sql)?.collect()?;
+/// assert_eq!(scaled[0].column(0).as_primitive::<Float32Type>().value(0), 0.5);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fit(pub(super) Arc<Saved>);
 
@@ -53,7 +71,7 @@ pub(super) struct SavedSet {
 /// The numbers have one entry for each element of a row.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(in crate::sql) enum Learned {
+pub(crate) enum Learned {
     /// `(x - center) / scale`.
     Scaling { center: Vec<f64>, scale: Vec<f64> },
     /// What stands in for NaN.
@@ -69,18 +87,31 @@ impl Fit {
     }
 
     /// Reads what [`Self::to_json`] wrote, in this release or an earlier one.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if the text is not a fit, or is from a later release.
     pub fn from_json(json: &str) -> Result<Self> {
-        Ok(Self(Arc::new(crate::versioned::from_json(json, "saved fit", FORMAT_VERSION)?)))
+        Ok(Self(Arc::new(crate::formats::from_json(json, "saved fit", FORMAT_VERSION)?)))
     }
 
     /// Reads a file that [`Self::save`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::from_json`], and [`Io`](crate::ErrorKind::Io) if the file cannot be read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let json = std::fs::read_to_string(path).map_err(|cause| Error::io(path.display(), cause))?;
-        Self::from_json(&json).map_err(|cause| Error::setting(format!("{}: {cause}", path.display())))
+        Self::from_json(&json)
+            .map_err(|cause| Error::setting(format!("{}: {cause}", path.display())).caused_by(cause))
     }
 
     /// Writes the JSON to a file. It replaces an earlier fit in one step, and no other kind of file.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if another kind of file is at `path`, and [`Io`](crate::ErrorKind::Io) if it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let has_content = path.metadata().is_ok_and(|file| file.len() > 0);

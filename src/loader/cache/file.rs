@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use super::DiskCache;
 use super::mapping::Mapping;
 use crate::error::{Error, Result};
-use crate::run::Topic;
+use crate::exec::Topic;
 
 pub(in crate::loader) const FORMAT_VERSION: u32 = 1;
 const TRAILER_BYTES: u64 = 16;
@@ -199,6 +199,6 @@ impl CacheFile {
             |path: &&PathBuf| fs::metadata(path).is_ok_and(|now| now.ino() == self.opened.ino());
         let _ = self.path.as_ref().filter(is_this_file).map(fs::remove_file);
         let name = self.path.as_ref().map_or("a temporary file".into(), |path| path.to_string_lossy());
-        Error::io(name, "the cache entry is damaged").restartable()
+        Error::io_message(name, "the cache entry is damaged").restartable()
     }
 }

@@ -16,8 +16,8 @@ use indicatif::HumanBytes;
 
 pub(super) use file::{CacheFile, Contents, FORMAT_VERSION, Writer};
 
-use crate::error::{Error, Result};
-use crate::interrupt;
+use crate::error::{BoxedError, Error, Result};
+use crate::exec::cancel;
 
 const DEFAULT_MAX_BYTES: u64 = 50_000_000_000;
 /// A build stops short of filling the disk for everyone else.
@@ -54,6 +54,10 @@ impl DiskCache {
     }
 
     /// The default: `COLFEED_CACHE_DIR` or the user's cache folder, capped at `COLFEED_CACHE_SIZE`.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) if there is no home folder, or `COLFEED_CACHE_SIZE` is not a size.
     pub fn from_env() -> Result<Self> {
         let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let folder =
@@ -83,6 +87,10 @@ impl DiskCache {
     }
 
     /// The entries, from the one that was used longest ago.
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if the folder cannot be read.
     pub fn list(&self) -> Result<Vec<CacheEntry>> {
         let describe = |path: PathBuf| {
             let file = File::open(&path).ok()?;
@@ -105,6 +113,10 @@ impl DiskCache {
     }
 
     /// Removes every entry that is not in use, and returns those.
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if the folder cannot be read, or an entry cannot be removed.
     pub fn clear(&self) -> Result<Vec<CacheEntry>> {
         let mut removed = Vec::new();
         for entry in self.list()? {
@@ -115,9 +127,11 @@ impl DiskCache {
         self.remove_leftovers(None).map(|()| removed)
     }
 
-    fn failed(&self, cause: impl std::fmt::Display) -> Error {
+    fn failed(&self, cause: impl Into<BoxedError>) -> Error {
+        let cause = cause.into();
         let fix = "Move the cache with COLFEED_CACHE_DIR, or use the cache mode memory";
-        Error::io(format!("the cache in {}", self.folder.display()), format!("{cause}. {fix}"))
+        Error::io_message(format!("the cache in {}", self.folder.display()), format!("{cause}. {fix}"))
+            .caused_by(cause)
     }
 
     /// Only files named as ours, since the folder may hold others.
@@ -202,10 +216,10 @@ impl DiskCache {
         let _ = lock.set_modified(SystemTime::now());
         while let Err(error) = lock.try_lock() {
             match error {
-                fs::TryLockError::WouldBlock => interrupt::check()?,
+                fs::TryLockError::WouldBlock => cancel::check()?,
                 fs::TryLockError::Error(cause) => return Err(failed(cause)),
             }
-            std::thread::sleep(interrupt::INTERVAL / 4);
+            std::thread::sleep(cancel::INTERVAL / 4);
         }
         let existing = File::open(&path).and_then(|file| file.lock_shared().map(|()| file));
         if let Some(entry) = existing.ok().and_then(|file| CacheFile::open(file, Some(path.clone()), false)) {

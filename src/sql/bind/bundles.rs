@@ -5,10 +5,10 @@ use datafusion::sql::sqlparser::ast::SelectItem;
 
 use super::scope::{Column, Relation};
 use super::{Binder, syntax};
-use crate::names::is_label;
-use crate::scan::Output;
+use crate::roles::Role;
+use crate::source::Output;
 
-pub(in crate::sql) const BUNDLE_PREFIX: &str = "#columns";
+pub(crate) const BUNDLE_PREFIX: &str = "#columns";
 const SHORTEST_BUNDLE: usize = 64;
 
 impl Binder<'_> {
@@ -43,8 +43,9 @@ impl Binder<'_> {
         let (scan, cell, slot) = (column.scan?, column.cell?, column.slot?);
         let table = &self.scans[scan].table;
         let unchanged = table.names()[cell] == *column.name && !self.slots[slot].demanded;
-        let unchecked =
-            !is_label(&column.name) && !table.data_type(cell).is_nested() && table.caveat(cell).is_none();
+        let unchecked = !Role::Label.is_role_of(&column.name)
+            && !table.data_type(cell).is_nested()
+            && table.caveat(cell).is_none();
         (unchanged && unchecked).then_some(scan)
     }
 }

@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use colfeed_common::shorten;
+use colfeed_tensor::Buckets;
 use datafusion::sql::sqlparser::ast::{
     Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Value, VisitMut,
     VisitorMut, WindowType,
@@ -15,11 +17,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::expr::Expressions;
 use super::scope::Scope;
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
-use crate::error::{Error, Result, shorten};
+use crate::error::{Error, Result};
+use crate::features::fit::Recipe;
+use crate::features::{MOST_ELEMENTS, Split};
 use crate::sql::calls::Call;
-use crate::sql::fit::Recipe;
-use crate::sql::functions::{MOST_ELEMENTS, Split};
-use crate::tensor::Buckets;
 
 /// What the fitted calls of one `SELECT` share.
 pub(super) struct FitScope {

@@ -1,12 +1,12 @@
 //! The options of `read_csv` and `read_text`.
 
+use colfeed_csv::{Delimiter, Kind, Options};
 use datafusion::sql::sqlparser::ast::Expr;
 use encoding_rs::Encoding;
 
 use super::syntax::{Arguments, boolean_in, list_in, number_in, text_in};
-use crate::csv::{Delimiter, Kind, Options};
 use crate::error::{Error, Result};
-use crate::scan::Reader;
+use crate::source::Reader;
 
 pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<Reader> {
     let encoding =

@@ -24,12 +24,13 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
 pub(super) use overflow::extend_long_chain;
 
 /// It must come before the optimizer, which makes joins that look like those of `EXCEPT ALL`.
-pub(super) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
+pub(crate) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
     let correct = |node| set_operations::count_duplicates(node)?.transform_data(in_subquery::respect_nulls);
     plan.transform_up_with_subqueries(correct).data()
 }
@@ -41,7 +42,8 @@ pub(super) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
 /// our scans take no filters, so nothing is lost.
 pub(super) fn sound_physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    let unsound = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];
+    rules.retain(|rule| unsound.iter().all(|unsound| unsound.name() != rule.name()));
     rules.insert(0, Arc::new(subquery_order::KeepSubqueryOrder));
     rules
 }

@@ -19,8 +19,8 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr_common::datum::apply;
 
 use crate::error::Error;
-use crate::run::Run;
-use crate::sql::functions::{Kernel, call};
+use crate::exec::Run;
+use crate::features::{Kernel, call};
 
 /// DataFusion's time to plan `a + b + c + ...` grows with the cube of its length. A shorter chain is
 /// left in the form that the user wrote, in which `GROUP BY` can match a part of it.
@@ -49,7 +49,7 @@ fn can_overflow(op: Operator) -> bool {
 
 /// `left op right` as one flat call, if it ends a long chain of plain numbers. Otherwise `None`, and
 /// the operands are as they were.
-pub(in crate::sql) fn extend_long_chain(
+pub(crate) fn extend_long_chain(
     left: &mut Expr,
     op: Operator,
     right: &mut Expr,

@@ -1,13 +1,14 @@
 //! A function that changes no value, and that the optimizer cannot see through.
 
 use arrow::datatypes::{DataType, FieldRef};
+use colfeed_tensor::rebased;
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-use crate::tensor::rebased;
+use crate::error::Error;
 
 /// The values of `expr`, with any lists among them [`rebased`].
 pub(super) fn same_values(expr: Expr) -> Expr {
@@ -40,10 +41,10 @@ impl ScalarUDFImpl for SameValues {
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> Result<ColumnarValue> {
         Ok(match &args.args[0] {
-            ColumnarValue::Array(lists) => rebased(lists)?.into(),
+            ColumnarValue::Array(lists) => rebased(lists).map_err(Error::from)?.into(),
             // The inner lists of one value can be slices too.
             ColumnarValue::Scalar(list) => {
-                ScalarValue::try_from_array(&rebased(&list.to_array()?)?, 0)?.into()
+                ScalarValue::try_from_array(&rebased(&list.to_array()?).map_err(Error::from)?, 0)?.into()
             }
         })
     }

@@ -4,14 +4,14 @@
 //! length reads a sliced list's items from the wrong place, and any other kernel could make the same
 //! mistake. So every list is [rebased](crate::tensor::rebased) on its way into one.
 
+use colfeed_tensor::has_offsets;
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::Transformed;
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, ExprSchemable};
 
 use super::same_values::{is_same_values, same_values};
-use crate::sql::functions::is_own_call;
-use crate::tensor::has_offsets;
+use crate::features::is_own_call;
 
 pub(super) fn rebase_arguments(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     // Our own functions rebase what they need, and a wide `tensor()` has thousands of arguments to type.

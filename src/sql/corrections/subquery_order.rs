@@ -16,6 +16,8 @@ use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 
+use crate::sql::joins::is_join;
+
 /// It must run before DataFusion's own rules, while every sort in the plan is one that the user wrote.
 #[derive(Debug)]
 pub(super) struct KeepSubqueryOrder;
@@ -41,8 +43,7 @@ fn keep_sorts(
     // A sort with a LIMIT is never dropped.
     let unlimited_sort = node.downcast_ref::<SortExec>().filter(|sort| sort.fetch().is_none());
     let ordering = unlimited_sort.map(|sort| sort.expr().clone());
-    let passes_order_on =
-        !node.is::<SortExec>() && !node.is::<AggregateExec>() && !node.name().ends_with("JoinExec");
+    let passes_order_on = !node.is::<SortExec>() && !node.is::<AggregateExec>() && !is_join(&*node);
     let is_used_below = uses_row_order(&*node) || is_order_used && passes_order_on;
     let node = node.map_children(|child| keep_sorts(child, is_used_below))?;
     Ok(match ordering.filter(|_| is_order_used) {

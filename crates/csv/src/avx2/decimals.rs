@@ -8,7 +8,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::csv::simd::{Cells, set_bits};
+use crate::simd::{Cells, set_bits};
 
 /// The most that is loaded from before a cell's end.
 const REACH: u32 = 32;

@@ -4,11 +4,9 @@ mod decimals;
 
 use std::arch::x86_64::*;
 
-use super::simd::{Cells, Masks, Pass, SCRATCH, Simd};
+use colfeed_tensor::Avx2;
 
-/// Proof that the CPU has AVX2 and the bit instructions that come with it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+use crate::simd::{Cells, Masks, SCRATCH, Simd};
 
 /// For each byte value, the positions of its set bits, a byte each.
 static BIT_POSITIONS: [u64; 256] = {
@@ -26,48 +24,22 @@ static BIT_POSITIONS: [u64; 256] = {
     table
 };
 
-impl Avx2 {
-    pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("bmi1")
-            && is_x86_feature_detected!("bmi2")
-            && is_x86_feature_detected!("pclmulqdq")
-            && is_x86_feature_detected!("popcnt");
-        present.then_some(Self(()))
-    }
+/// Returns how many cells it looked at: all but the last few.
+pub(super) fn parse_f32(_: Avx2, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+    // SAFETY: the first argument shows that the CPU has AVX2.
+    unsafe { decimals::parse_f32(cells, point, out, declined) }
+}
 
-    pub(super) fn run<P: Pass>(self, pass: P) -> P::Output {
-        #[target_feature(enable = "avx2,bmi1,bmi2,pclmulqdq,popcnt")]
-        fn with_features<P: Pass>(pass: P, avx2: Avx2) -> P::Output {
-            pass.run(avx2)
-        }
-        // SAFETY: `self` shows that the CPU has these features.
-        unsafe { with_features(pass, self) }
-    }
-
-    /// Returns how many cells it looked at: all but the last few.
-    pub(super) fn parse_f32(
-        self,
-        cells: Cells,
-        point: u8,
-        out: &mut [f32],
-        declined: &mut Vec<u32>,
-    ) -> usize {
-        // SAFETY: `self` shows that the CPU has AVX2.
-        unsafe { decimals::parse_f32(cells, point, out, declined) }
-    }
-
-    /// Returns how many cells it looked at: all but the last few.
-    pub(super) fn parse_f64(
-        self,
-        cells: Cells,
-        point: Option<u8>,
-        out: &mut [f64],
-        declined: &mut Vec<u32>,
-    ) -> usize {
-        // SAFETY: `self` shows that the CPU has AVX2.
-        unsafe { decimals::parse_f64(cells, point, out, declined) }
-    }
+/// Returns how many cells it looked at: all but the last few.
+pub(super) fn parse_f64(
+    _: Avx2,
+    cells: Cells,
+    point: Option<u8>,
+    out: &mut [f64],
+    declined: &mut Vec<u32>,
+) -> usize {
+    // SAFETY: the first argument shows that the CPU has AVX2.
+    unsafe { decimals::parse_f64(cells, point, out, declined) }
 }
 
 impl Simd for Avx2 {

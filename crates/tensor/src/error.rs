@@ -1,0 +1,14 @@
+//! What can go wrong while a tensor is made.
+
+use arrow_schema::ArrowError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Arrow(#[from] ArrowError),
+    /// A pool's [`crate::Allocator`] had no memory to give. The text is the allocator's own.
+    #[error("{0}")]
+    Allocation(String),
+}

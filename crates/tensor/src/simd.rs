@@ -1,0 +1,86 @@
+//! Chooses the vector instructions that this CPU has, when the program runs.
+//!
+//! A wheel has to work on any x86-64 CPU, so the crates are compiled for the oldest one. A hot loop is
+//! compiled a second time with AVX2 turned on, and [`InstructionSet`] picks the copy to run.
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub enum InstructionSet {
+    /// Only what every CPU of the target has.
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+}
+
+impl InstructionSet {
+    /// The fastest one that this CPU has.
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = Avx2::detect() {
+            return Self::Avx2(avx2);
+        }
+        Self::Portable
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+        }
+    }
+
+    /// Runs `work`, compiled for this instruction set. It must be marked `#[inline(always)]`, because
+    /// only code that is inlined here gets the instructions. Rust never fuses or reorders float
+    /// operations, so the results are the same on every instruction set.
+    #[inline(always)]
+    pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
+        match self {
+            Self::Portable => work(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(avx2) => avx2.vectorise(work),
+        }
+    }
+}
+
+/// Proof that the CPU has AVX2 and the bit instructions that come with it. Only detection can make one,
+/// so code that holds one may use those instructions.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+#[cfg(target_arch = "x86_64")]
+impl Avx2 {
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi1")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("pclmulqdq")
+            && is_x86_feature_detected!("popcnt");
+        present.then_some(Self(()))
+    }
+
+    /// See [`InstructionSet::vectorise`].
+    #[inline]
+    pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,bmi1,bmi2,pclmulqdq,popcnt")]
+        fn with_features<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` shows that the CPU has these features.
+        unsafe { with_features(work) }
+    }
+}
+
+/// Starts to load `bytes` into the CPU's cache. One software prefetch for each KiB is enough, because
+/// the hardware prefetcher then loads the cache lines between.
+#[inline]
+pub fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    for piece in bytes.chunks(1024) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has this instruction, and it changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(piece.as_ptr().cast()) }
+    }
+    let _ = bytes;
+}

@@ -1,0 +1,45 @@
+//! Reads a plan in order to say things about it: where each output comes from, whether a label leaks
+//! into the features, and what else deserves a warning.
+//!
+//! `lineage` traces an output back to the columns of the tables, and most other files build on it.
+
+mod caveats;
+mod check;
+mod column_use;
+#[cfg(feature = "cluster")]
+mod divisible;
+mod elements;
+mod leaks;
+mod lineage;
+mod prediction;
+mod traps;
+
+use datafusion::logical_expr::LogicalPlan;
+
+pub(crate) use caveats::blame_dirty_cell;
+pub(crate) use check::findings;
+pub use check::{Finding, Severity};
+pub(crate) use column_use::usages;
+#[cfg(feature = "cluster")]
+pub(crate) use divisible::{Divisible, bytes_of};
+pub(crate) use traps::recomputed_statistic_warnings;
+
+use crate::error::Result;
+use crate::sql::{Plan, key_warnings};
+
+/// Adds the warnings that `plan` gives cause for, or fails on what would give a wrong result.
+pub(crate) fn checked(mut plan: Plan) -> Result<Plan> {
+    let query = match &plan.logical {
+        LogicalPlan::Explain(explain) => plan.with_logical((*explain.plan).clone()),
+        _ => plan.clone(),
+    };
+    elements::mark_labels(&query.logical);
+    plan.warnings.extend(query.leak_warnings());
+    plan.warnings.extend(key_warnings(&query.logical)?);
+    plan.warnings.extend(traps::shared_position_warnings(&query.logical)?);
+    plan.warnings.extend(traps::random_split_warning(&query.logical));
+    if !plan.caveats.is_empty() {
+        plan.warnings.extend(caveats::check_text_columns(&query.logical)?);
+    }
+    Ok(plan)
+}

@@ -1,0 +1,77 @@
+//! What one run of a query shares among its scans and functions.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use colfeed_tensor::Pool;
+use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
+use datafusion::common::not_impl_err;
+use rayon::ThreadPool;
+
+use super::{Meters, Report, Share};
+use crate::error::{Error, Result};
+
+#[derive(Clone)]
+pub(crate) struct Run {
+    pub workers: Arc<ThreadPool>,
+    pub pool: Pool,
+    /// Scans end their chunks at multiples of this many rows, where they can.
+    pub row_multiple: usize,
+    /// No scan gives more rows than this at once. Only tests lower it.
+    pub max_batch_rows: usize,
+    pub share: Arc<Share>,
+    pub report: Arc<Report>,
+    pub meters: Arc<Meters>,
+}
+
+impl Run {
+    pub fn new(workers: &Arc<ThreadPool>) -> Self {
+        Self {
+            workers: workers.clone(),
+            pool: Pool::default(),
+            row_multiple: 1,
+            max_batch_rows: usize::MAX,
+            share: Arc::default(),
+            report: Arc::default(),
+            meters: Arc::default(),
+        }
+    }
+
+    /// The options are the one thing that DataFusion hands to both scans and functions.
+    pub fn of(options: &ConfigOptions) -> Result<&Self> {
+        (options.extensions.get()).ok_or_else(|| Error::sql("this expression cannot be evaluated here"))
+    }
+}
+
+impl fmt::Debug for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Run")
+    }
+}
+
+impl ConfigExtension for Run {
+    const PREFIX: &'static str = "colfeed";
+}
+
+impl ExtensionOptions for Run {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, _: &str) -> datafusion::error::Result<()> {
+        not_impl_err!("there is no setting {key}")
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        Vec::new()
+    }
+}
