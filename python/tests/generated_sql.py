@@ -139,7 +139,7 @@ class Generator:
                 f"{value} {negated}IN (SELECT {alias}.m {rows})",
                 f"{value} NOT IN (SELECT {alias}.{self.pick(['m', 'k', 'id'])} {rows})",
                 f"{negated}EXISTS (SELECT 1 FROM u {alias} WHERE {related})",
-                f"{value} > (SELECT {self.pick(['max', 'min', 'count'])}({alias}.m) {rows})",
+                f"{value} > (SELECT {self.pick(['max', 'min', 'count', 'sum'])}({alias}.m) {rows})",
             ]
         )
         other = self.condition(columns, 0)

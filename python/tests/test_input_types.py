@@ -197,3 +197,61 @@ def test_what_is_meant_to_follow_the_new_rows_gets_none():
 def test_a_missing_label_is_named():
     with pytest.raises(colfeed.SqlError, match="there is no column y"):
         scored("SELECT tensor(a) AS r, standardize(y) AS label FROM t", "a,y\n1,2\n", "a\n1\n")
+
+
+@pytest.mark.parametrize(
+    ("sql", "training", "new"),
+    [
+        ("SELECT v[1] / 2 AS r FROM t", [[3]], [[], [2.0, 4.0], [4.5]]),
+        ("SELECT v[1][1] / 2 AS r FROM t", [[[3]]], [None, [[2.0], [4.0]], [[1.0], [4.5]]]),
+        ("SELECT v['n'] / 2 AS r FROM t", [{"n": 3}], [{"n": 2.0}, None, {"n": 4.5}]),
+        ("SELECT date_part('day', v) AS r FROM t", [SIX.date()], ["2024-03-01", None, "2024-03-01 06:00:00"]),
+    ],
+)
+def test_no_part_of_a_value_is_cut_off(sql, training, new):
+    assert len(scored(sql, column(training), column(new).slice(0, 2))) == 2
+    with pytest.raises(colfeed.DataError, match="does not fit") as raised:
+        scored(sql, column(training), column(new))
+    assert raised.value.line == 3
+
+
+NUMBERS = {
+    "integer": column([7]),
+    "unsigned": column([7], pa.uint64()),
+    "float": column([7.0]),
+    "decimal": column([Decimal("7.0")]),
+    "money": column([Decimal("7.00")]),
+    "categorical": pd.DataFrame({"v": [7, None]}).astype("category").iloc[:1],
+}
+
+
+@pytest.mark.parametrize("training", NUMBERS)
+@pytest.mark.parametrize("value", ["hash_bucket(v, 1000)", "vocab(v)", "v / 2", "(SELECT max(v) FROM t) / 2"])
+@pytest.mark.filterwarnings("ignore:.*computed again")
+def test_a_number_of_any_type_gives_what_it_gave_in_training(training, value):
+    sql = f"SELECT {value} AS r FROM t"
+    expected = colfeed.query(sql, {"t": NUMBERS[training]}).to_arrow()["r"].to_pylist()
+    found = {name: scored(sql, NUMBERS[training], new) for name, new in NUMBERS.items()}
+    assert found == dict.fromkeys(NUMBERS, expected)
+
+
+def test_a_long_id_is_not_rounded_for_the_sake_of_another_row():
+    sql, training = "SELECT vocab(v) AS r FROM t", "v\n1234567890123456789\n"
+    with pytest.raises(colfeed.DataError, match="may have been rounded.*'BIGINT'"):
+        scored(sql, training, training + "3.0\n")
+    advised = "SELECT vocab(v) AS r FROM read_csv('t', types => {'v': 'BIGINT'})"
+    assert scored(advised, training, training + "3.0\n") == [0, 1]
+    assert scored("SELECT v + 1 AS r FROM t", "v\n1\n", "v\n1e20\n") == [1e20]
+
+
+def test_times_that_come_as_text_follow_the_same_rule_for_zones():
+    assert scored(HOUR, WITH_OFFSET, column(["2024-03-01T06:00:00+08:00", "2024-02-29T22:00:00Z"])) == [22, 22]
+    assert scored(HOUR, NAIVE[0], column(["2024-03-01 06:00:00", "2024-03-01", None])) == [6, 0, None]
+    for training, new in [(WITH_OFFSET, "2024-03-01 06:00:00"), (NAIVE[0], "2024-03-01T06:00:00-02:00")]:
+        with pytest.raises(colfeed.DataError, match="either of two hours"):
+            scored(HOUR, training, column([new]))
+
+
+def test_text_that_comes_typed_gets_a_warning():
+    with pytest.warns(colfeed.ColfeedWarning, match="v was text in training, and is BOOLEAN here"):
+        scored("SELECT vocab(v) AS r FROM t", column(["True", "unknown"]), column([True]))

@@ -6,16 +6,16 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 
-use super::lineage::feeds_of;
+use super::lineage::all_feeds_of;
 use crate::features::fit::{ColumnUse, Usages};
-use crate::features::is_own_call;
+use crate::features::{is_own_call, key_function};
 
 pub(crate) fn usages(plan: &LogicalPlan) -> Usages {
     let mut found = Usages::new();
     let _ = plan.apply_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
         let mut record = |expr: &Expr, level: ColumnUse, tests_for_nan: bool| {
-            for feed in feeds_of(expr, node).into_iter().filter(|feed| !feed.is_fused) {
+            for feed in all_feeds_of(expr, node).into_iter().filter(|feed| !feed.is_fused) {
                 let usage = found.entry((feed.scan.name.clone(), feed.column)).or_default();
                 usage.level = usage.level.max(level);
                 usage.tests_for_nan |= tests_for_nan;
@@ -35,6 +35,7 @@ pub(crate) fn usages(plan: &LogicalPlan) -> Usages {
                     Expr::ScalarFunction(call) if matches!(call.name(), "isnan" | "nanvl") => {
                         record(expr, ColumnUse::Computed, true)
                     }
+                    _ if key_function(expr).is_some() => record(expr, ColumnUse::Key, false),
                     _ if shows_its_type(expr).is_some_and(is_exact_number) => {
                         record(expr, ColumnUse::TypeDependent, false)
                     }

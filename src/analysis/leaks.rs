@@ -9,7 +9,7 @@ use colfeed_tensor::list_item;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFrame};
 
-use super::lineage::{Feed, feeds, visit_computation};
+use super::lineage::{Feed, all_feeds, feeds, visit_computation};
 use crate::error::Result;
 use crate::roles::{Role, is_checked_as_label};
 use crate::sql::{Plan, carry_up};
@@ -120,7 +120,7 @@ impl Plan {
         }
         let mut leaks = Vec::new();
         for &input in inputs {
-            for feed in feeds(&self.logical, input) {
+            for feed in all_feeds(&self.logical, input) {
                 let label = targets
                     .get(&feed.table_column())
                     .and_then(|targets| targets.iter().find(|(_, target)| target.meets(&feed)));

@@ -26,6 +26,8 @@ pub(super) struct Feed<'p> {
     pub direct: bool,
     /// Whether the scan puts the cell straight into a tensor.
     pub is_fused: bool,
+    /// Whether it reaches the value through a scalar subquery, and so from other rows than the value's own.
+    pub is_in_subquery: bool,
     /// Which rows it is taken from: 0 is the row's own, and 1 the next in a window's order.
     pub rows: RangeInclusive<i64>,
     /// The last ordered window that it went through, and the node that evaluates it.
@@ -145,11 +147,19 @@ fn feeds_from(definition: Definition<'_>) -> Vec<Feed<'_>> {
     match definition {
         Definition::Cells(scan, wanted) => {
             let is_fused = !matches!(wanted, Wanted::Column(_));
-            let feed = |&column| Feed { scan, column, direct: true, is_fused, rows: 0..=0, window: None };
+            let feed = |&column| Feed {
+                scan,
+                column,
+                direct: true,
+                is_fused,
+                is_in_subquery: false,
+                rows: 0..=0,
+                window: None,
+            };
             wanted.columns().iter().map(feed).collect()
         }
         Definition::Computed(expr, node) => {
-            let mut feeds = feeds_of(expr, node);
+            let mut feeds = all_feeds_of(expr, node);
             let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
             // With no order, a frame is a group, and has no later rows.
             if let Expr::WindowFunction(window) = bare
@@ -163,34 +173,35 @@ fn feeds_from(definition: Definition<'_>) -> Vec<Feed<'_>> {
 }
 
 /// The feeds of the plan's output column `at`.
-pub(super) fn feeds(plan: &LogicalPlan, at: usize) -> Vec<Feed<'_>> {
+pub(super) fn all_feeds(plan: &LogicalPlan, at: usize) -> Vec<Feed<'_>> {
     definitions(plan, at).into_iter().flat_map(feeds_from).collect()
 }
 
 /// The feeds of an expression that `node` evaluates on its inputs.
-pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> {
+pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> {
     let mut found = Vec::new();
     match expr {
-        Expr::Alias(alias) => return feeds_of(&alias.expr, node),
+        Expr::Alias(alias) => return all_feeds_of(&alias.expr, node),
         Expr::Column(column) => {
             return definition_of(column, node).into_iter().flat_map(feeds_from).collect();
         }
         // These clean text up, and leave it the same kind of text.
         Expr::ScalarFunction(call) if matches!(call.name(), "nullif" | "coalesce" | "nvl" | "btrim") => {
-            return call.args.iter().flat_map(|arg| feeds_of(arg, node)).collect();
+            return call.args.iter().flat_map(|arg| all_feeds_of(arg, node)).collect();
         }
         // Features and label are different items of an n-gram, though both come from one cell.
         _ if kernel_of::<Ngrams>(expr).is_some() => {}
         // A rank is made of its order.
         Expr::WindowFunction(window) if window.params.args.is_empty() || window.fun.name() == "ntile" => {
-            found.extend(window.params.order_by.iter().flat_map(|key| feeds_of(&key.expr, node)));
+            found.extend(window.params.order_by.iter().flat_map(|key| all_feeds_of(&key.expr, node)));
         }
         // Otherwise the partition and order only choose rows.
         Expr::WindowFunction(window) => {
             let (first, last) = rows_seen(window).into_inner();
             let shift =
                 |feed: Feed<'p>| Feed { rows: feed.rows.start() + first..=feed.rows.end() + last, ..feed };
-            found.extend(window.params.args.iter().take(1).flat_map(|arg| feeds_of(arg, node)).map(shift));
+            found
+                .extend(window.params.args.iter().take(1).flat_map(|arg| all_feeds_of(arg, node)).map(shift));
         }
         _ => {
             // Each column is traced once, or a chain of views that each say `a + a` would double the work.
@@ -198,7 +209,11 @@ pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> 
             let _ = expr.apply(|part| {
                 match part {
                     Expr::Column(column) if !traced.insert(column) => {}
-                    Expr::Column(_) | Expr::WindowFunction(_) => found.extend(feeds_of(part, node)),
+                    Expr::Column(_) | Expr::WindowFunction(_) => found.extend(all_feeds_of(part, node)),
+                    Expr::ScalarSubquery(subquery) => {
+                        let inside = all_feeds(&subquery.subquery, 0).into_iter();
+                        found.extend(inside.map(|feed| Feed { is_in_subquery: true, ..feed }));
+                    }
                     _ if kernel_of::<Ngrams>(part).is_some() => {}
                     _ => return Ok(TreeNodeRecursion::Continue),
                 }
@@ -208,6 +223,17 @@ pub(super) fn feeds_of<'p>(expr: &Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> 
     }
     found.iter_mut().for_each(|feed| feed.direct = false);
     found
+}
+
+/// [`all_feeds`] without those in subqueries. These are the columns of the value's own rows, which name
+/// it, and which new rows must have.
+pub(super) fn feeds(plan: &LogicalPlan, at: usize) -> Vec<Feed<'_>> {
+    all_feeds(plan, at).into_iter().filter(|feed| !feed.is_in_subquery).collect()
+}
+
+/// The same for [`all_feeds_of`].
+pub(super) fn feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> {
+    all_feeds_of(expr, node).into_iter().filter(|feed| !feed.is_in_subquery).collect()
 }
 
 /// Whether the window is a statistic of a whole group's training rows. Like a fitted function, that is
@@ -229,11 +255,10 @@ fn is_training_statistic(window: &WindowFunction) -> bool {
 /// Whether the window goes from the future to the past. A file that starts with its newest row is
 /// put right by `_line DESC`, so that does not count.
 pub(super) fn runs_backwards(window: &WindowFunction) -> bool {
-    window
-        .params
-        .order_by
-        .first()
-        .is_some_and(|key| !key.asc && key.expr.try_as_col().is_none_or(|column| column.name != "_line"))
+    window.params.order_by.first().is_some_and(|key| {
+        key.asc == matches!(key.expr, Expr::Negative(_))
+            && key.expr.try_as_col().is_none_or(|column| column.name != "_line")
+    })
 }
 
 fn rows_seen(window: &WindowFunction) -> RangeInclusive<i64> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, StringArray, make_comparator, new_null_array};
 use arrow::compute::{SortOptions, cast};
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, TimeUnit};
 use arrow::util::display::array_value_to_string;
 use colfeed_common::excerpt;
-use colfeed_tensor::{as_keys, is_usual_null, rebased};
+use colfeed_tensor::{as_keys, as_lists, is_usual_null, list_item, rebased};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
@@ -18,12 +18,29 @@ pub(super) enum Converted {
     Unfit(usize, String),
 }
 
+impl Converted {
+    fn and_then(self, next_step: impl FnOnce(ArrayRef) -> Result<Self>) -> Result<Self> {
+        match self {
+            Self::Whole(values) => next_step(values),
+            unfit => Ok(unfit),
+        }
+    }
+}
+
 /// No value changes on the way, except that a float type rounds, and that any other takes NaN for null.
 pub(super) fn convert(column: &ArrayRef, target: &DataType) -> Result<Converted> {
-    use DataType::{Dictionary, Timestamp, Utf8};
+    use DataType::{Date32, Dictionary, Timestamp, Utf8};
     let column = match column.data_type() {
         same if same == target => return Ok(Converted::Whole(column.clone())),
         Dictionary(_, values) => return convert(&cast(column, values)?, target),
+        _ if let Dictionary(_, values) = target => {
+            return convert(column, values)?.and_then(|values| Ok(Converted::Whole(cast(&values, target)?)));
+        }
+        // A cast straight to a date would drop the time of day in silence.
+        source if source.is_string() && *target == Date32 => {
+            let times = convert(column, &Timestamp(TimeUnit::Microsecond, None))?;
+            return times.and_then(|times| convert(&times, target));
+        }
         source if source.is_floating() && target.is_string() => Arc::new(as_keys(column)?),
         source if source.is_floating() && !target.is_floating() => with_missing_as(column, Missing::Null)?,
         source if source.is_string() && !target.is_string() => {
@@ -42,7 +59,8 @@ pub(super) fn convert(column: &ArrayRef, target: &DataType) -> Result<Converted>
     let converted = if is_unrelated { new_null_array(target, column.len()) } else { cast(&column, target)? };
     let lost = (0..column.len()).find(|row| column.is_valid(*row) && converted.is_null(*row));
     let changed = match (source, target) {
-        _ if lost.is_some() || is_text || target.is_floating() || target.is_nested() => None,
+        _ if lost.is_some() || is_text || target.is_floating() => None,
+        _ if target.is_nested() => first_with_unfit_item(&column, target)?,
         // A change of zone cannot be undone by a cast, so only the change of unit is tried.
         (Timestamp(_, zone), Timestamp(unit, _)) => {
             first_changed_by(&column, &Timestamp(*unit, zone.clone()))?
@@ -54,6 +72,27 @@ pub(super) fn convert(column: &ArrayRef, target: &DataType) -> Result<Converted>
         Some(row) => Converted::Unfit(row, excerpt(array_value_to_string(&column, row)?.as_bytes())),
         None => Converted::Whole(converted),
     })
+}
+
+/// The first row of a list or a struct that holds a value which its own part of `target` cannot.
+fn first_with_unfit_item(column: &ArrayRef, target: &DataType) -> Result<Option<usize>> {
+    let first_unfit = |values: &ArrayRef, target: &DataType| -> Result<Option<usize>> {
+        Ok(match convert(values, target)? {
+            Converted::Unfit(at, _) => Some(at),
+            Converted::Whole(_) => None,
+        })
+    };
+    if let (Some(lists), Some(item)) = (as_lists(column)?, list_item(target)) {
+        let row_of = |at: usize| lists.offsets()[1..].partition_point(|end| *end as usize <= at);
+        return Ok(first_unfit(lists.values(), item)?.map(row_of));
+    }
+    let mut rows = Vec::new();
+    if let (Some(structs), DataType::Struct(fields)) = (column.as_struct_opt(), target) {
+        for (values, field) in structs.flatten().1.iter().zip(fields) {
+            rows.extend(first_unfit(values, field.data_type())?);
+        }
+    }
+    Ok(rows.into_iter().min())
 }
 
 /// The first row whose value is another after a cast to `target` and back.

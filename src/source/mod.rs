@@ -1,5 +1,6 @@
 //! Files and in-memory data as tables that DataFusion can scan.
 
+mod ambiguous;
 mod columnar;
 mod convert;
 mod csv_table;
@@ -31,6 +32,7 @@ use colfeed_csv::{Caveat, ColumnType, OddLine};
 use colfeed_tensor::Wanted;
 use xxhash_rust::xxh3::Xxh3Default;
 
+pub(crate) use ambiguous::Ambiguous;
 pub(crate) use convert::Missing;
 pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]

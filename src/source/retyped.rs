@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use colfeed_csv::{Caveat, ColumnType};
 use colfeed_tensor::Wanted;
 
+use super::Ambiguous;
 use super::convert::{Converted, Missing, convert, with_missing_as};
 use super::{Inspection, Origin, Piece, Table};
 use crate::error::{Error, Location, Result};
@@ -20,8 +21,8 @@ pub(crate) struct Conversion {
     pub missing: Option<Missing>,
     /// Follows a value that does not fit, in the error: what the column was in training, and what to do.
     pub explanation: String,
-    /// Set if no value can be converted without a guess.
-    pub refuses_all: bool,
+    /// The values that cannot be converted without a guess, and what the error says of one.
+    pub refused: Option<(Ambiguous, String)>,
 }
 
 pub(crate) struct Retyped {
@@ -40,21 +41,19 @@ impl Retyped {
 
     fn converted(&self, values: &ArrayRef, column: usize, piece: &Piece) -> Result<ArrayRef> {
         let conversion = &self.conversions[&column];
-        let unfit = |row: usize, subject: &str| {
+        let error_at = |row: usize, message: String| {
             let (file, name) = (self.origin().name(piece.file), &self.names()[column]);
-            Error::data(format!("{subject} {}", conversion.explanation)).at(Location::new(
-                file,
-                piece.lines[row],
-                Some(name),
-            ))
+            Error::data(message).at(Location::new(file, piece.lines[row], Some(name)))
         };
-        if conversion.refuses_all
-            && let Some(row) = (0..values.len()).find(|row| values.is_valid(*row))
+        if let Some((ambiguous, reason)) = &conversion.refused
+            && let Some(row) = ambiguous.first_in(values)?
         {
-            return Err(unfit(row, "the value"));
+            return Err(error_at(row, format!("the value {reason}")));
         }
         match (convert(values, &conversion.target)?, conversion.missing) {
-            (Converted::Unfit(row, value), _) => Err(unfit(row, &value)),
+            (Converted::Unfit(row, value), _) => {
+                Err(error_at(row, format!("{value} {}", conversion.explanation)))
+            }
             (Converted::Whole(values), Some(missing)) => with_missing_as(&values, missing),
             (Converted::Whole(values), None) => Ok(values),
         }

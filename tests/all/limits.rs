@@ -60,7 +60,7 @@ fn sql_that_would_plan_for_minutes_is_simplified_or_refused() {
         |depth, form: &str| select((0..depth).fold("b".to_owned(), |inner, _| form.replace("{}", &inner)));
     let excepts = |count: usize| format!("SELECT a AS r FROM t{}", " EXCEPT SELECT 2".repeat(count));
     assert_eq!(folder.text(&select(format!("0.5{}", " + a - a + a".repeat(666)))), "r\n666.5");
-    assert_eq!(folder.text(&nested(60, "coalesce({}, a)")), "r\n1");
+    assert_eq!(folder.text(&nested(60, "coalesce({}, a)")), "r\n1.0");
     // More joins lie above each other here than a task has budget to yield in.
     assert_eq!(folder.text(&excepts(200)), "r\n1");
     for (sql, limit) in [

@@ -9,18 +9,25 @@ use colfeed_tensor::list_item;
 use serde::{Deserialize, Serialize};
 
 use super::ColumnUse;
+use crate::source::Ambiguous;
 
-/// It leaves out what cannot change a feature, such as an integer's width or a dictionary's encoding.
+/// It leaves out what cannot change a feature, such as an integer's width or a text's encoding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub(super) enum InputType {
     Integer,
+    /// Apart from the other integers, because DataFusion computes with it as a decimal.
+    UInt64,
     Float16,
     Float32,
     Float64,
     Decimal {
         precision: u8,
         scale: i8,
+    },
+    /// A dictionary of floats. Its keys are spelled `7.0`, and trained models depend on those ids.
+    Categorical {
+        values: Box<InputType>,
     },
     Boolean,
     Text,
@@ -49,6 +56,10 @@ impl InputType {
     pub fn of(data_type: &DataType, moved_to_utc: Option<bool>) -> Option<Self> {
         use DataType::*;
         Some(match data_type {
+            Dictionary(_, values) if values.is_floating() => {
+                Self::Categorical { values: Box::new(Self::of(values, None)?) }
+            }
+            UInt64 => Self::UInt64,
             Dictionary(_, values) => return Self::of(values, moved_to_utc),
             integer if integer.is_integer() => Self::Integer,
             text if text.is_string() => Self::Text,
@@ -83,6 +94,11 @@ impl InputType {
         match (self, own) {
             _ if Self::of(own, None).as_ref() == Some(self) => own.clone(),
             (Self::Integer, _) => DataType::Int64,
+            (Self::UInt64, _) => DataType::UInt64,
+            (Self::Categorical { values }, _) => DataType::Dictionary(
+                Box::new(DataType::Int32),
+                Box::new(values.data_type_for(&DataType::Null)),
+            ),
             (Self::Float16, _) => DataType::Float16,
             (Self::Float32, _) => DataType::Float32,
             (Self::Float64, _) => DataType::Float64,
@@ -118,11 +134,15 @@ impl InputType {
     pub fn converted_for(&self, own: &Self) -> ColumnUse {
         use InputType::*;
         match (self, own) {
-            (Text, _) | (Float64, Integer | Decimal { .. } | Float16 | Float32) => ColumnUse::PassedOn,
-            (Float32, Integer | Float16) => ColumnUse::PassedOn,
-            (Integer | Decimal { .. }, Integer | Decimal { .. } | Float16 | Float32 | Float64) => {
-                ColumnUse::TypeDependent
+            (Text, _) | (Float64, Integer | UInt64 | Decimal { .. } | Float16 | Float32) => {
+                ColumnUse::PassedOn
             }
+            (Float32, Integer | UInt64 | Float16) => ColumnUse::PassedOn,
+            (Integer | UInt64, Integer | UInt64 | Float16 | Float32 | Float64) => ColumnUse::TypeDependent,
+            (
+                Integer | UInt64 | Decimal { .. },
+                Integer | UInt64 | Decimal { .. } | Categorical { .. } | Float16 | Float32 | Float64,
+            ) => ColumnUse::Key,
             (List { item }, List { item: own }) => item.converted_for(own),
             (Struct { fields }, Struct { fields: own }) => {
                 let differing = fields.iter().filter_map(|(name, field)| {
@@ -134,8 +154,9 @@ impl InputType {
         }
     }
 
-    /// Whether only one of the two says what zone its times are in, so that the hour could be either.
-    pub fn clocks_conflict(&self, own: &Self) -> bool {
+    /// The values of a column of the type `own` whose hour could be either of two, because only one of
+    /// the two columns says what zone its times are in.
+    pub fn ambiguous_times(&self, own: &Self) -> Option<Ambiguous> {
         let is_shifted = |column: &Self| match column {
             Self::Timestamp { zone: Some(zone), .. } => {
                 (!matches!(&**zone, "UTC" | "Etc/UTC" | "+00:00")).then_some(true)
@@ -144,8 +165,14 @@ impl InputType {
             _ => None,
         };
         // If training had a zone, a time with none is taken to be in that zone.
-        matches!(self, Self::Timestamp { zone: None, .. })
-            && is_shifted(self).zip(is_shifted(own)).is_some_and(|(trained, own)| trained != own)
+        let Self::Timestamp { zone: None, moved_to_utc: Some(was_shifted), .. } = self else {
+            return None;
+        };
+        match own {
+            Self::Text if *was_shifted => Some(Ambiguous::TextWithNoZone),
+            Self::Text => Some(Ambiguous::TextWithOffset),
+            _ => (is_shifted(own)? != *was_shifted).then_some(Ambiguous::EveryValue),
+        }
     }
 }
 
@@ -154,6 +181,8 @@ impl fmt::Display for InputType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Integer => f.write_str("BIGINT"),
+            Self::UInt64 => f.write_str("uint64"),
+            Self::Categorical { values } => values.fmt(f),
             Self::Float16 => f.write_str("float16"),
             Self::Float32 => f.write_str("float32"),
             Self::Float64 => f.write_str("DOUBLE"),

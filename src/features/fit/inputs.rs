@@ -7,13 +7,14 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use colfeed_csv::{Basis, Kind, Options};
+use colfeed_tensor::innermost;
 use serde::{Deserialize, Serialize};
 
 use super::input_type::InputType;
 use super::{ColumnUse, Usage, Usages};
 use crate::error::Result;
 use crate::source::{
-    Conversion, Missing, Observations, Observed, Reader, Retyped, ScanTable, Table, TableRegistry,
+    Ambiguous, Conversion, Missing, Observations, Observed, Reader, Retyped, ScanTable, Table, TableRegistry,
 };
 
 /// One table, as a fit stores it.
@@ -52,8 +53,8 @@ struct Input {
     read: BTreeMap<usize, ColumnUse>,
     /// The columns that are being converted, each with the least use that calls for that.
     converted: HashMap<usize, ColumnUse>,
-    /// The columns that are left with their own types, because no feature depends on those.
-    unconverted: HashSet<usize>,
+    /// The columns that are left with their own types, because no feature depends on those, each with its use.
+    unconverted: HashMap<usize, ColumnUse>,
 }
 
 #[derive(Clone, Default)]
@@ -97,6 +98,9 @@ impl Inputs {
             table = registry.open(&input.name.name, Reader::Csv(Options { text_columns, ..options }))?;
         }
 
+        let warnings =
+            (0..table.names().len()).filter_map(|column| input.respelling_warning(&*table, column));
+        registry.tables.lock().warnings.extend(warnings);
         let conversions = (0..table.names().len()).filter_map(|column| {
             let conversion = input.conversion(&*table, column)?;
             Some((column, conversion))
@@ -118,7 +122,7 @@ impl Inputs {
             observations: Arc::default(),
             read: BTreeMap::new(),
             converted: HashMap::new(),
-            unconverted: HashSet::new(),
+            unconverted: HashMap::new(),
         });
         self.tables.len() - 1
     }
@@ -168,8 +172,9 @@ impl Inputs {
             let converted = std::mem::take(&mut self.tables[at].converted);
             for (column, least_use) in converted {
                 let is_read = self.tables[at].read.contains_key(&column);
-                if is_read && self.usage(at, column, usages).level < least_use {
-                    any |= self.tables[at].unconverted.insert(column);
+                let level = self.usage(at, column, usages).level;
+                if is_read && level < least_use {
+                    any |= self.tables[at].unconverted.insert(column, level).is_none();
                 }
             }
         }
@@ -227,41 +232,55 @@ impl Input {
         }
         let SavedColumn { input_type: trained, missing } = self.trained_column(table, column)?.clone();
         let (own_type, own) = (table.data_type(column), input_type(table, column));
-        if self.unconverted.contains(&column) {
+        let name = &table.names()[column];
+        let was_integer = matches!(trained, InputType::Integer | InputType::UInt64);
+        let rounded_integers = (was_integer && own_type.is_floating()).then(|| {
+            let reason = format!(
+                "is a float past 2^53, so it may have been rounded, and {name} had exact integers in training. Read \
+                 it as integers, as in read_csv(..., types => {{'{name}': 'BIGINT'}})"
+            );
+            (Ambiguous::LargeFloats, reason)
+        });
+        if let Some(level) = self.unconverted.get(&column) {
             // Training had no floats here, so it had no NaN, and null was its only missing value.
-            let is_exact = matches!(trained, InputType::Integer | InputType::Decimal { .. });
+            let is_exact = was_integer || matches!(trained, InputType::Decimal { .. });
             return (is_exact && own_type.is_floating()).then(|| Conversion {
                 target: own_type,
                 missing: Some(Missing::Null),
                 explanation: String::new(),
-                refuses_all: false,
+                refused: rounded_integers.filter(|_| *level == ColumnUse::Key),
             });
         }
         let target = trained.data_type_for(&own_type);
-        let refuses_all = own.as_ref().is_some_and(|own| trained.clocks_conflict(own));
-        if target == own_type && !refuses_all && missing.is_none() {
+        let ambiguous_times = own.as_ref().and_then(|own| trained.ambiguous_times(own)).map(|times| {
+            let reason = "could mean either of two hours, because only one of the training data and the new data \
+                          says what zone its times are in. Write them as they were written in training";
+            (times, reason.to_owned())
+        });
+        let refused = ambiguous_times.or(rounded_integers);
+        if target == own_type && refused.is_none() && missing.is_none() {
             return None;
         }
         if let Some(own) = own.filter(|own| *own != trained) {
             self.converted.insert(column, trained.converted_for(&own));
         }
-        let name = &table.names()[column];
-        let explanation = match refuses_all {
-            true => "could mean either of two hours, because only one of the training data and the new data \
-                     says what zone its times are in. Write them as they were written in training"
-                .to_owned(),
-            false => format!(
-                "does not fit {trained}, which {name} was in training. Correct it, or train again with a type that \
-                 holds it, as in read_csv(..., types => {{'{name}': '{}'}})",
-                if own_type.is_numeric() { "DOUBLE" } else { "VARCHAR" }
-            ),
-        };
-        Some(Conversion {
-            missing: missing.filter(|_| target.is_floating()),
-            target,
-            explanation,
-            refuses_all,
-        })
+        let explanation = format!(
+            "does not fit {trained}, which {name} was in training. Correct it, or train again with a type that \
+             holds it, as in read_csv(..., types => {{'{name}': '{}'}})",
+            if innermost(&own_type).is_numeric() { "DOUBLE" } else { "VARCHAR" }
+        );
+        Some(Conversion { missing: missing.filter(|_| target.is_floating()), target, explanation, refused })
+    }
+
+    /// For a column that was text in training and is not now. Its old spelling cannot be known.
+    fn respelling_warning(&self, table: &dyn Table, column: usize) -> Option<String> {
+        let was_text = self.trained_column(table, column)?.input_type == InputType::Text;
+        let own = input_type(table, column).filter(|own| was_text && *own != InputType::Text)?;
+        (basis_of(table, column) != Some(Basis::Declared)).then(|| format!(
+            "{} was text in training, and is {own} here. It is turned into text, which may be spelled otherwise \
+             than in training, as 2134 is for 02134. Give the column as text",
+            table.names()[column]
+        ))
     }
 }
 

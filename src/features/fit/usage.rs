@@ -9,6 +9,9 @@ pub(crate) enum ColumnUse {
     PassedOn,
     /// Something is computed from it, which is the same for the integer 3 and the float 3.0.
     Computed,
+    /// It is a key of `vocab`, `hash_bucket` or `split`. The integer 3 and the float 3.0 are one key, but
+    /// the decimal 3.00 is another.
+    Key,
     /// It is divided as an integer or turned into text, where 3 and 3.0 give different results.
     TypeDependent,
 }

@@ -7,6 +7,7 @@
 
 mod in_list;
 mod in_subquery;
+mod one_row_subquery;
 mod overflow;
 mod same_values;
 mod set_operations;
@@ -31,7 +32,11 @@ pub(super) use overflow::extend_long_chain;
 
 /// It must come before the optimizer, which makes joins that look like those of `EXCEPT ALL`.
 pub(crate) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let correct = |node| set_operations::count_duplicates(node)?.transform_data(in_subquery::respect_nulls);
+    let correct = |node| {
+        set_operations::count_duplicates(node)?
+            .transform_data(one_row_subquery::keep_unmatched_rows)?
+            .transform_data(in_subquery::respect_nulls)
+    };
     plan.transform_up_with_subqueries(correct).data()
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Datum};
+use arrow::compute::CastOptions;
 use arrow::compute::kernels::numeric;
-use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -14,13 +14,11 @@ use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::type_coercion::binary::BinaryTypeCoercer;
 use datafusion::logical_expr::{
     BinaryExpr, ColumnarValue, Expr, ExprSchemable, LogicalPlan, Operator, Projection, ReturnFieldArgs,
-    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, cast, lit,
+    ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, cast, create_udf, lit,
 };
 use datafusion::physical_expr_common::datum::apply;
 
 use crate::error::Error;
-use crate::exec::Run;
-use crate::features::{Kernel, call};
 
 /// DataFusion's time to plan `a + b + c + ...` grows with the cube of its length. A shorter chain is
 /// left in the form that the user wrote, in which `GROUP BY` can match a part of it.
@@ -195,7 +193,8 @@ pub(super) fn widen_sums(node: LogicalPlan) -> Result<Transformed<LogicalPlan>> 
         let column = Expr::from((table, field));
         match field.data_type().clone() {
             same if same == *wide.data_type() => column,
-            narrow => call(format!("sum_as<{narrow}>"), narrow.clone(), Narrow(narrow), vec![column])
+            narrow => narrowing(wide.data_type(), narrow)
+                .call(vec![column])
                 .alias_qualified(table.cloned(), field.name()),
         }
     };
@@ -219,12 +218,13 @@ fn widen_sum(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     Ok(Transformed::yes(expr))
 }
 
-/// Gives a total the type that its `sum` has in the query.
-struct Narrow(DataType);
-
-impl Kernel for Narrow {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> crate::Result<ArrayRef> {
+/// Gives a total the type that its `sum` has in the query. It is a plain DataFusion function, because
+/// the optimizer evaluates it, outside any run, to find a subquery's value on no rows.
+fn narrowing(wide: &DataType, narrow: DataType) -> ScalarUDF {
+    let (name, returns) = (format!("sum_as<{narrow}>"), narrow.clone());
+    let convert = move |args: &[ColumnarValue]| {
         let exact = CastOptions { safe: false, ..CastOptions::default() };
-        cast_with_options(&args[0].to_array(rows)?, &self.0, &exact).map_err(|_| overflow("a sum", &self.0))
-    }
+        Ok(args[0].cast_to(&narrow, Some(&exact)).map_err(|_| overflow("a sum", &narrow))?)
+    };
+    create_udf(&name, vec![wide.clone()], returns, Volatility::Immutable, Arc::new(convert))
 }
