@@ -5,29 +5,29 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 pub use colfeed_tensor::{Allocator, Region};
 
 use crate::error::{Error, Result};
-use crate::exec::Meters;
+use crate::exec::Metrics;
 pub use crate::exec::cancel::{abandonable, interruptible};
-use crate::loader::{Delivery, Fetch, Handover, Loader, LoaderBuilder, Table, Transfer};
-pub use crate::loader::{Numbers, Place};
+use crate::loader::{BatchGatherer, CachedTable, Delivery, Handover, Loader, LoaderBuilder, Transfer};
+pub use crate::loader::{EpochPosition, HostTensor};
 pub use crate::query::QuerySpec;
-pub use crate::source::{Data, Snapshot};
+pub use crate::source::{FileSnapshot, TableData};
 use crate::{Fit, Query, Session};
 
 /// A batch in main memory.
 pub enum HostBatch {
-    /// Each numeric column belongs to this batch alone, and has its `Numbers`.
-    Columns(RecordBatch, Vec<Option<Numbers>>),
+    /// Each numeric column belongs to this batch alone, and has its `HostTensor`.
+    Columns(RecordBatch, Vec<Option<HostTensor>>),
     /// Under the resident transfer: which rows to take from the whole table.
-    Rows(Numbers, WholeTable),
+    Rows(HostTensor, WholeTable),
 }
 
 /// All of a loader's rows, for a device to keep.
 #[derive(Clone)]
-pub struct WholeTable(Arc<Table>, Arc<OnHost>);
+pub struct WholeTable(Arc<CachedTable>, Arc<OnHost>);
 
 impl WholeTable {
     /// How many rows it has.
@@ -41,20 +41,20 @@ impl WholeTable {
     }
 }
 
-impl Fetch<HostBatch> for WholeTable {
-    fn fetch(&self, rows: &[u64], _: &Arc<Meters>) -> Result<Handover<HostBatch>> {
-        let batch = HostBatch::Rows(Numbers::indices(rows, &self.1.pool)?, self.clone());
+impl BatchGatherer<HostBatch> for WholeTable {
+    fn fetch(&self, rows: &[u64], _: &Arc<Metrics>) -> Result<Handover<HostBatch>> {
+        let batch = HostBatch::Rows(HostTensor::indices(rows, &self.1.pool)?, self.clone());
         Ok(Box::new(|| Ok(batch)))
     }
 }
 
 struct OnHost {
-    pool: Pool,
+    pool: OutputPool,
     resident: bool,
 }
 
 impl Delivery<HostBatch> for OnHost {
-    fn pool(&self) -> &Pool {
+    fn pool(&self) -> &OutputPool {
         &self.pool
     }
 
@@ -63,12 +63,15 @@ impl Delivery<HostBatch> for OnHost {
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<HostBatch>> {
-        let numbers = batch.columns().iter().map(|column| Numbers::of(column, &self.pool));
+        let numbers = batch.columns().iter().map(|column| HostTensor::of(column, &self.pool));
         let numbers = numbers.collect::<Result<_>>()?;
         Ok(Box::new(|| Ok(HostBatch::Columns(batch, numbers))))
     }
 
-    fn reside(self: Arc<Self>, table: &Arc<Table>) -> Result<Option<Box<dyn Fetch<HostBatch>>>> {
+    fn reside(
+        self: Arc<Self>,
+        table: &Arc<CachedTable>,
+    ) -> Result<Option<Box<dyn BatchGatherer<HostBatch>>>> {
         Ok(self.resident.then(|| Box::new(WholeTable(table.clone(), self)) as _))
     }
 }
@@ -82,16 +85,16 @@ pub fn loader(
 ) -> Result<Loader<HostBatch>> {
     (builder.settings.ranks.worker, builder.settings.ranks.workers) = (worker, workers);
     let resident = builder.settings.transfer == Transfer::Resident;
-    builder.build_with(OnHost { pool: allocator.map(Pool::reusing).unwrap_or_default(), resident })
+    builder.build_with(OnHost { pool: allocator.map(OutputPool::reusing).unwrap_or_default(), resident })
 }
 
 /// Where `loader` is.
-pub fn place<B: 'static>(loader: &Loader<B>) -> Place {
+pub fn place<B: 'static>(loader: &Loader<B>) -> EpochPosition {
     loader.progress().place
 }
 
 /// Puts `loader` where a copy of it is.
-pub fn move_to<B: 'static>(loader: &mut Loader<B>, place: Place) {
+pub fn move_to<B: 'static>(loader: &mut Loader<B>, place: EpochPosition) {
     loader.progress().move_to(place);
 }
 

@@ -8,24 +8,25 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use arrow_select::concat::concat;
-use colfeed_csv::{Basis, ColumnType, Cut, Decoder, Options, Profile, Sampled, Spares, Splitter, sniff};
-use colfeed_tensor::{Buckets, Dtype, InstructionSet, Packing, Pool, Wanted};
+use colfeed_csv::{
+    BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis,
+    sniff,
+};
+use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection};
 
 /// The rows' lines and columns, or `None` after any error.
 fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Option<(Vec<u64>, Vec<ArrayRef>)> {
-    let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
-    let mut splitter = Splitter::new(input, "fuzz", &decoder.layout.dialect, cut, &Spares::default());
-    splitter.kernels = decoder.kernels;
+    let cut = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
+    let mut splitter = Splitter::new(input, "fuzz", &decoder.layout.dialect, cut, &BufferPool::default());
+    splitter.instruction_set = decoder.instruction_set;
     splitter.skip_lines(decoder.layout.lines_before_data).ok()?;
     let (mut lines, mut chunks) = (Vec::new(), Vec::new());
     while let Some(chunk) = splitter.next_chunk().ok()? {
-        let decoded = decoder.decode(&chunk, &Pool::default()).ok()?;
+        let decoded = decoder.decode(&chunk, &OutputPool::default()).ok()?;
         lines.extend(decoded.lines);
         chunks.push(decoded.arrays);
     }
-    let column = |at: usize| {
-        concat(&chunks.iter().map(|arrays| &*arrays[at]).collect::<Vec<_>>()).unwrap()
-    };
+    let column = |at: usize| concat(&chunks.iter().map(|arrays| &*arrays[at]).collect::<Vec<_>>()).unwrap();
     Some((lines, (0..chunks.first().map_or(0, Vec::len)).map(column).collect()))
 }
 
@@ -33,31 +34,31 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let [flags, bytes, text @ ..] = input else {
         return;
     };
-    let options = Options {
+    let options = CsvOptions {
         comment: (flags & 1 != 0).then_some(b'#'),
         skip_bad_rows: flags & 2 != 0,
         header: (flags & 4 != 0).then_some(false),
-        ..Options::default()
+        ..CsvOptions::default()
     };
     let open = || Box::new(Cursor::new(text.to_vec())) as Box<dyn Read + Send>;
-    let file = Sampled { name: "fuzz", open: &|| Ok(open()), spares: &Spares::default() };
+    let file = SniffInput { name: "fuzz", open: &|| Ok(open()), buffers: &BufferPool::default() };
     let Ok(Some((layout, profiles))) = sniff(&file, &options) else {
         return;
     };
-    let column_type = |profile: &Profile| ColumnType {
+    let column_type = |profile: &ColumnProfile| ColumnType {
         kind: profile.kind(options.skip_bad_rows),
-        basis: Basis::Sampled,
+        basis: TypeBasis::Sampled,
     };
     let packing = Packing { dtype: Dtype::ALL[usize::from(flags >> 3) % Dtype::ALL.len()], fill: None };
     let columns = 0..profiles.len();
     let packed = [
-        Wanted::Tensor(columns.clone().collect(), packing),
-        Wanted::Hashed(columns.clone().take(3).collect(), Buckets::new(1000)),
+        ScanProjection::Tensor(columns.clone().collect(), packing),
+        ScanProjection::Hashed(columns.clone().take(3).collect(), Buckets::new(1000)),
     ];
-    let wanted = columns.map(Wanted::Column).take(8).chain(packed);
+    let wanted = columns.map(ScanProjection::Column).take(8).chain(packed);
     let mut decoder =
         Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), wanted.collect());
     let whole = decode(open(), &decoder, 1 << 20);
-    decoder.kernels = InstructionSet::Portable;
+    decoder.instruction_set = InstructionSet::Portable;
     assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));
 });

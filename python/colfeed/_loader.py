@@ -12,7 +12,7 @@ from . import _native
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._source import FitSource, Path, Source, Tables
-from ._workers import Board, Place, in_any_worker, worker_info
+from ._workers import EpochCoordinator, EpochPosition, in_any_worker, worker_info
 from ._wrappers import refuse_second_sharding, second_batching_warning
 
 if TYPE_CHECKING:
@@ -113,10 +113,10 @@ class Loader:
         }
         _check(self._settings)
         self._source = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit)
-        self._place: Place = (0, 0, False)
+        self._place: EpochPosition = (0, 0, False)
         self._ranks_of_parent: tuple[int, int] | None = None
         self._files: str | None = None
-        self._board = Board()
+        self._coordinator = EpochCoordinator()
         self._forget_process()
         self._build()
 
@@ -126,7 +126,7 @@ class Loader:
             self._source.warn_once(warning)
         # A worker has to join its pass even if it is never asked for a batch.
         if worker := worker_info():
-            place, batch_size = self._board.join(worker, self._place, self.batch_size)
+            place, batch_size = self._coordinator.join(worker, self._place, self.batch_size)
             loader = self._build().loader
             if not self._moved_in_worker:
                 loader.move_to(*place)
@@ -170,7 +170,7 @@ class Loader:
         """Changes the size from the next batch on. Workers take it up with their next pass."""
         self._build().loader.set_batch_size(rows)
         self._settings["batch_size"] = rows
-        self._board.publish_batch_size(self.batch_size)
+        self._coordinator.publish_batch_size(self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Gives the next pass this number, from 0. A restored position in that epoch is kept."""
@@ -187,7 +187,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Names the next row that has not been taken. It is plain JSON, and the same on every rank."""
-        if worker_info() or self._board.moved_by_workers():
+        if worker_info() or self._coordinator.moved_by_workers():
             raise SettingError(
                 "the loader cannot tell how many batches were taken from DataLoader's workers. Use "
                 "num_workers=0, which parses in parallel too, or call set_epoch to save an epoch's start"
@@ -227,11 +227,11 @@ class Loader:
         return self._build().query.fit()
 
     def __getstate__(self) -> dict[str, Any]:
-        if moved := self._board.moved_by_workers():
+        if moved := self._coordinator.moved_by_workers():
             self._place = (moved[0] + 1, 0, False)
         elif own := self._built_here():
             self._place = own.loader.place()
-        board = self._board.for_copy()
+        board = self._coordinator.for_copy()
         return {
             "version": PICKLE_VERSION,
             "source": vars(self._source),
@@ -248,7 +248,7 @@ class Loader:
             raise SettingError(f"the pickled loader has format version {state['version']}. Upgrade colfeed")
         self._source, self._settings = Source(**state["source"]), dict(state["settings"])
         self._place, self._ranks_of_parent = state["place"], state["ranks"]
-        self._board = Board(state["board"])
+        self._coordinator = EpochCoordinator(state["board"])
         self._files = state.get("files")
         self._forget_process()
         _register_with_torch()
@@ -259,14 +259,14 @@ class Loader:
         self._moves, self._moved_in_worker = 0, False
 
     def _catch_up(self) -> None:
-        if not worker_info() and (place := self._board.moved_by_workers()):
+        if not worker_info() and (place := self._coordinator.moved_by_workers()):
             self._build().loader.move_to(*place)
 
     def _publish(self) -> None:
         self._moves, self._moved_in_worker = self._moves + 1, bool(worker_info())
         if not worker_info():
             self._place = self._build().loader.place()
-            self._board.publish(self._place, self.batch_size)
+            self._coordinator.publish(self._place, self.batch_size)
 
     def _share(self) -> tuple[int, int, int, int]:
         """Rank, world size, worker and workers. A process group often starts after the loader is made."""

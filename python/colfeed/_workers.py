@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 # The epoch, the position in it, and whether a pass over it has begun.
-Place: TypeAlias = tuple[int, int, bool]
+EpochPosition: TypeAlias = tuple[int, int, bool]
 # Enough for the passes whose workers may still be starting.
 PASSES_KEPT = 8
 
@@ -36,7 +36,7 @@ def worker_info() -> Any:
     return worker if isinstance(worker.dataset, data.IterableDataset) else None
 
 
-class Board:
+class EpochCoordinator:
     def __init__(self, inherited: Any = None) -> None:
         if inherited is None:
             with tempfile.TemporaryFile() as file:
@@ -63,7 +63,7 @@ class Board:
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
-    def publish(self, place: Place, batch_size: int) -> None:
+    def publish(self, place: EpochPosition, batch_size: int) -> None:
         with self._entry(os.getpid()) as entry:
             entry.update(place=place, batch_size=batch_size, moved=False)
 
@@ -71,12 +71,12 @@ class Board:
         with self._entry(os.getpid()) as entry:
             entry["batch_size"] = batch_size
 
-    def moved_by_workers(self) -> Place | None:
+    def moved_by_workers(self) -> EpochPosition | None:
         """The epoch that workers have begun, if they have since the last `publish`."""
         with self._entry(os.getpid()) as entry:
             return tuple(entry["place"]) if entry.get("moved") else None
 
-    def join(self, worker: Any, place: Place, batch_size: int) -> tuple[Place, int]:
+    def join(self, worker: Any, place: EpochPosition, batch_size: int) -> tuple[EpochPosition, int]:
         """Where this worker's pass starts, and its batch size. The first to arrive decides."""
         parent = multiprocessing.parent_process()
         # Workers that were started together have consecutive seeds, and persistent ones keep them.

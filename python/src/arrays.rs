@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use colfeed::arrow::buffer::Buffer;
-use colfeed::binding::{Allocator, Numbers, Region};
+use colfeed::binding::{Allocator, HostTensor, Region};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::local::Local;
+use crate::local::ProcessLocal;
 
 /// A numeric column, as a writable buffer. Whatever is made over it keeps it alive.
 #[pyclass(frozen, module = "colfeed._native")]
@@ -21,13 +21,19 @@ pub struct Elements {
     dtype: String,
     #[pyo3(get)]
     shape: Vec<i64>,
-    _bytes: Local<Buffer>,
+    _bytes: ProcessLocal<Buffer>,
 }
 
-impl From<Numbers> for Elements {
-    fn from(Numbers { bytes, dtype, sizes }: Numbers) -> Self {
+impl From<HostTensor> for Elements {
+    fn from(HostTensor { bytes, dtype, sizes }: HostTensor) -> Self {
         let (address, length) = (bytes.as_ptr().expose_provenance(), bytes.len() as isize);
-        Self { address, length, dtype: dtype.to_string(), shape: sizes, _bytes: Local::quick_to_drop(bytes) }
+        Self {
+            address,
+            length,
+            dtype: dtype.to_string(),
+            shape: sizes,
+            _bytes: ProcessLocal::quick_to_drop(bytes),
+        }
     }
 }
 

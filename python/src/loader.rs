@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use colfeed::arrow::array::ArrayRef;
 use colfeed::arrow::datatypes::{DataType, Field};
-use colfeed::binding::{self, HostBatch, Place};
+use colfeed::binding::{self, EpochPosition, HostBatch};
 use colfeed::{DiskCache, LoaderBuilder, Shuffle};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -12,9 +12,9 @@ use pyo3::types::PyDict;
 use pyo3_arrow::{PyArray, PyRecordBatch};
 
 use crate::arrays::{Elements, allocator};
-use crate::local::Local;
+use crate::local::ProcessLocal;
 use crate::query::Query;
-use crate::settings::{Given, Settings, named};
+use crate::settings::{Given, Keywords, named};
 use crate::waiting::{Caller, raise, wait};
 
 type Vocabulary = (usize, usize, usize, Vec<String>);
@@ -22,12 +22,12 @@ type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>)
 
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Loader {
-    loader: Local<colfeed::Loader<HostBatch>>,
+    loader: ProcessLocal<colfeed::Loader<HostBatch>>,
     caller: Caller,
     as_arrow: bool,
 }
 
-fn configured(builder: LoaderBuilder, settings: &Settings) -> PyResult<LoaderBuilder> {
+fn configured(builder: LoaderBuilder, settings: &Keywords) -> PyResult<LoaderBuilder> {
     let shuffle = match (settings.get("shuffle")?, settings.get("shuffle_window")?) {
         (Some(true), Some(_)) => {
             return Err(raise(
@@ -70,14 +70,15 @@ impl Loader {
     ) -> PyResult<Self> {
         let (py, caller) = (settings.py(), query.caller.clone());
         let builder = caller.call(py, &query.planned, |planned| Ok(planned.query.loader()))?;
-        let builder = Local::new(configured(builder, &Settings(settings))?);
+        let builder = ProcessLocal::new(configured(builder, &Keywords(settings))?);
         let build =
             |builder: &mut LoaderBuilder| binding::loader(builder.clone(), worker, allocate.map(allocator));
-        Ok(Self { loader: Local::new(caller.call(py, &builder, build)?), caller, as_arrow })
+        Ok(Self { loader: ProcessLocal::new(caller.call(py, &builder, build)?), caller, as_arrow })
     }
 
     fn epoch(&self, py: Python) -> PyResult<Epoch> {
-        let epoch = self.caller.call(py, &self.loader, |loader| Ok(Local::new(Some(loader.epoch()))))?;
+        let epoch =
+            self.caller.call(py, &self.loader, |loader| Ok(ProcessLocal::new(Some(loader.epoch()))))?;
         Ok(Epoch { epoch, caller: self.caller.clone(), as_arrow: self.as_arrow })
     }
 
@@ -117,7 +118,7 @@ impl Loader {
 
     fn move_to(&self, py: Python, epoch: u64, position: u64, begun: bool) -> PyResult<()> {
         self.caller.call(py, &self.loader, |loader| {
-            binding::move_to(loader, Place { epoch, position, begun });
+            binding::move_to(loader, EpochPosition { epoch, position, begun });
             Ok(())
         })
     }
@@ -149,7 +150,7 @@ impl Loader {
 
 #[pyclass(frozen, module = "colfeed._native")]
 struct Epoch {
-    epoch: Local<Option<colfeed::Epoch<HostBatch>>>,
+    epoch: ProcessLocal<Option<colfeed::Epoch<HostBatch>>>,
     caller: Caller,
     as_arrow: bool,
 }
@@ -196,8 +197,11 @@ fn to_python<'py>(
             Ok(columns.into_any())
         }
         HostBatch::Rows(rows, table) => {
-            let table =
-                WholeTable { rows: table.rows(), table: Local::quick_to_drop(table), caller: caller.clone() };
+            let table = WholeTable {
+                rows: table.rows(),
+                table: ProcessLocal::quick_to_drop(table),
+                caller: caller.clone(),
+            };
             (Elements::from(rows), table).into_bound_py_any(py)
         }
     }
@@ -234,7 +238,7 @@ fn has_python_form(data_type: &DataType) -> bool {
 struct WholeTable {
     #[pyo3(get)]
     rows: u64,
-    table: Local<binding::WholeTable>,
+    table: ProcessLocal<binding::WholeTable>,
     caller: Caller,
 }
 

@@ -6,13 +6,13 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 /// Usable only in the process that made it, because a forked child has none of its threads.
-pub struct Local<T: Send> {
+pub struct ProcessLocal<T: Send> {
     value: Mutex<Option<T>>,
     process: u32,
     waits_on_drop: bool,
 }
 
-impl<T: Send> Local<T> {
+impl<T: Send> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
         Self { value: Mutex::new(Some(value)), process: std::process::id(), waits_on_drop: true }
     }
@@ -34,7 +34,7 @@ impl<T: Send> Local<T> {
     }
 }
 
-impl<T: Send> Drop for Local<T> {
+impl<T: Send> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         let mut value = self.value.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         match (self.process == std::process::id(), self.waits_on_drop) {

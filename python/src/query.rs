@@ -8,7 +8,7 @@ use std::sync::Arc;
 use colfeed::arrow::array::{ArrayRef, StructArray};
 use colfeed::arrow::datatypes::{Field, SchemaRef};
 use colfeed::arrow::error::ArrowError;
-use colfeed::binding::{self, Data, QuerySpec};
+use colfeed::binding::{self, QuerySpec, TableData};
 use colfeed::{Batches, Export, Session};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
@@ -16,8 +16,8 @@ use pyo3::types::{PyCapsule, PyDict};
 use pyo3_arrow::PyTable;
 use pyo3_arrow::ffi::{ArrayIterator, to_schema_pycapsule, to_stream_pycapsule};
 
-use crate::local::Local;
-use crate::settings::{Given, Settings};
+use crate::local::ProcessLocal;
+use crate::settings::{Given, Keywords};
 use crate::tables::Table;
 use crate::waiting::{Caller, exception, raise};
 
@@ -56,12 +56,12 @@ impl Fit {
 }
 
 #[derive(FromPyObject)]
-enum Source<'py> {
+enum TableArgument<'py> {
     Memory(Bound<'py, Table>),
     Path(PathBuf),
 }
 
-pub struct Planned {
+pub struct PlannedQuery {
     pub query: colfeed::Query,
     /// The schema that a consumer has been told.
     announced: Option<SchemaRef>,
@@ -69,7 +69,7 @@ pub struct Planned {
     unread: Option<Peekable<Batches>>,
 }
 
-impl Planned {
+impl PlannedQuery {
     /// Types can widen until the first batch is there.
     fn start(&mut self) -> colfeed::Result<(SchemaRef, Peekable<Batches>)> {
         let mut batches = self.unread.take().unwrap_or_else(|| self.query.batches().peekable());
@@ -87,7 +87,7 @@ impl Planned {
 
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Query {
-    pub planned: Local<Planned>,
+    pub planned: ProcessLocal<PlannedQuery>,
     pub caller: Caller,
 }
 
@@ -96,15 +96,17 @@ impl Query {
     #[new]
     fn new(
         sql: String,
-        tables: HashMap<String, Source>,
+        tables: HashMap<String, TableArgument>,
         fit: Option<Bound<Fit>>,
         settings: Bound<PyDict>,
         warn: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (py, settings) = (settings.py(), Settings(settings));
-        let table_data = |source: Source| match source {
-            Source::Path(path) => Data::Path(path),
-            Source::Memory(table) => Data::Batches(table.get().schema.clone(), table.get().batches.clone()),
+        let (py, settings) = (settings.py(), Keywords(settings));
+        let table_data = |source: TableArgument| match source {
+            TableArgument::Path(path) => TableData::Path(path),
+            TableArgument::Memory(table) => {
+                TableData::Batches(table.get().schema.clone(), table.get().batches.clone())
+            }
         };
         let spec = QuerySpec {
             sql,
@@ -121,9 +123,9 @@ impl Query {
         let plan = |session: &mut Session| {
             let session = session.clone();
             let query = binding::abandonable(move || binding::plan(&session, spec))?;
-            Ok(Local::new(Planned { query, announced: None, unread: None }))
+            Ok(ProcessLocal::new(PlannedQuery { query, announced: None, unread: None }))
         };
-        Ok(Self { planned: caller.call(py, &Local::new(session), plan)?, caller })
+        Ok(Self { planned: caller.call(py, &ProcessLocal::new(session), plan)?, caller })
     }
 
     fn fit(&self, py: Python) -> PyResult<Fit> {
@@ -139,13 +141,13 @@ impl Query {
     }
 
     fn schema<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
-        Ok(to_schema_pycapsule(py, &*self.caller.call(py, &self.planned, Planned::schema)?)?)
+        Ok(to_schema_pycapsule(py, &*self.caller.call(py, &self.planned, PlannedQuery::schema)?)?)
     }
 
     fn stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
-        let start = |planned: &mut Planned| {
+        let start = |planned: &mut PlannedQuery| {
             let (announced, (schema, batches)) = (planned.schema()?, planned.start()?);
-            Ok((announced == schema).then(|| (schema, Local::new(batches))))
+            Ok((announced == schema).then(|| (schema, ProcessLocal::new(batches))))
         };
         // DuckDB would read the new type's bits as the old type.
         let widened =
@@ -164,13 +166,13 @@ impl Query {
     }
 
     fn collect<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let collect = |planned: &mut Planned| Ok((planned.query.collect()?, planned.query.schema()));
+        let collect = |planned: &mut PlannedQuery| Ok((planned.query.collect()?, planned.query.schema()));
         let (batches, schema) = self.caller.call(py, &self.planned, collect)?;
         PyTable::try_new(batches, schema)?.into_pyarrow(py)
     }
 
     fn export(&self, path: PathBuf, settings: Bound<PyDict>) -> PyResult<u64> {
-        let (py, settings) = (settings.py(), Settings(settings));
+        let (py, settings) = (settings.py(), Keywords(settings));
         let export = self.caller.call(py, &self.planned, |planned| Ok(planned.query.export(path)))?;
         let export = export
             .given(settings.get("overwrite")?, Export::overwrite)
@@ -181,7 +183,8 @@ impl Query {
             .given(settings.get("shuffle")?, Export::shuffle)
             .given(settings.get("seed")?, Export::seed)
             .given(settings.get::<String>("cluster")?.as_deref(), Export::cluster);
-        self.caller.call(py, &Local::new(Some(export)), |export| export.take().expect("called once").write())
+        self.caller
+            .call(py, &ProcessLocal::new(Some(export)), |export| export.take().expect("called once").write())
     }
 }
 

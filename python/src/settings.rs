@@ -7,9 +7,9 @@ use pyo3::types::PyDict;
 
 use crate::waiting::{exception, raise};
 
-pub struct Settings<'py>(pub Bound<'py, PyDict>);
+pub struct Keywords<'py>(pub Bound<'py, PyDict>);
 
-impl<'py> Settings<'py> {
+impl<'py> Keywords<'py> {
     /// `None` if it is absent or None.
     pub fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<Option<T>> {
         let value = self.0.get_item(name)?.filter(|value| !value.is_none());

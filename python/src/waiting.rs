@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use colfeed::{ErrorKind, Session, binding};
 use pyo3::prelude::*;
 
-use crate::local::Local;
+use crate::local::ProcessLocal;
 
 thread_local!(static RAISED_BY_SIGNAL: Cell<Option<PyErr>> = const { Cell::new(None) });
 
@@ -61,7 +61,7 @@ impl Caller {
     pub fn call<T: Send, R: Send>(
         &self,
         py: Python,
-        value: &Local<T>,
+        value: &ProcessLocal<T>,
         work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
     ) -> PyResult<R> {
         let outcome = wait(py, value, work);
@@ -79,7 +79,7 @@ impl Caller {
 
 pub fn wait<T: Send, R: Send>(
     py: Python,
-    value: &Local<T>,
+    value: &ProcessLocal<T>,
     work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
 ) -> PyResult<R> {
     let outcome = py.detach(|| binding::interruptible(signal_was_raised, || value.with(work)))?;

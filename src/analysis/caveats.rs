@@ -8,7 +8,7 @@ use colfeed_csv::{Caveat, date_conversion};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
 
-use super::lineage::{Feed, feeds, feeds_of};
+use super::lineage::{Dependency, dependencies, dependencies_of};
 use crate::error::{Error, Location, Result};
 use crate::roles::Role;
 
@@ -19,7 +19,7 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
     for (at, field) in
         plan.schema().fields().iter().enumerate().filter(|(_, field)| field.data_type().is_string())
     {
-        for (_, caveat) in caveats(feeds(plan, at)) {
+        for (_, caveat) in caveats(dependencies(plan, at)) {
             match caveat {
                 Caveat::Numbers(location, complaint) if Role::Label.is_role_of(field.name()) => {
                     return Err(not_a_number(&location, &complaint));
@@ -32,7 +32,7 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
         }
     }
     plan.apply_with_subqueries(|node| {
-        let mut ordered = |expr: &Expr| uses.extend(caveats(feeds_of(expr, node)));
+        let mut ordered = |expr: &Expr| uses.extend(caveats(dependencies_of(expr, node)));
         if let LogicalPlan::Sort(sort) = node {
             sort.expr.iter().for_each(|key| ordered(&key.expr));
         }
@@ -58,9 +58,13 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
     uses.into_iter().map(warning).chain(warnings.into_iter().map(Ok)).collect()
 }
 
-fn caveats(feeds: Vec<Feed>) -> Vec<(String, Caveat)> {
-    let direct = feeds.iter().filter(|feed| feed.direct);
-    direct.filter_map(|feed| Some((feed.name().to_owned(), feed.scan.table.caveat(feed.column)?))).collect()
+fn caveats(dependencies: Vec<Dependency>) -> Vec<(String, Caveat)> {
+    let direct = dependencies.iter().filter(|dependency| dependency.direct);
+    direct
+        .filter_map(|dependency| {
+            Some((dependency.name().to_owned(), dependency.scan.table.caveat(dependency.column)?))
+        })
+        .collect()
 }
 
 /// The operands of `expr` whose order matters, or that are compared with something other than text.

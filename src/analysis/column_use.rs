@@ -15,8 +15,8 @@ pub(crate) fn usages(plan: &LogicalPlan) -> Usages {
     let _ = plan.apply_with_subqueries(|node| {
         let schema = merge_schema(&node.inputs());
         let mut record = |expr: &Expr, level: ColumnUse, tests_for_nan: bool| {
-            for feed in all_feeds_of(expr, node).into_iter().filter(|feed| !feed.is_fused) {
-                let usage = found.entry((feed.scan.name.clone(), feed.column)).or_default();
+            for dependency in all_feeds_of(expr, node).into_iter().filter(|dependency| !dependency.is_fused) {
+                let usage = found.entry((dependency.scan.name.clone(), dependency.column)).or_default();
                 usage.level = usage.level.max(level);
                 usage.tests_for_nan |= tests_for_nan;
             }

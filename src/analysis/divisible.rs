@@ -7,7 +7,7 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 
 use super::lineage;
-use crate::source::{Origin, Table};
+use crate::source::{Table, TableOrigin};
 use crate::sql::Plan;
 
 /// Running the query on each piece of each of these scans, with the others empty, gives every row
@@ -61,8 +61,8 @@ fn driving(node: &LogicalPlan) -> Option<Vec<(String, Arc<dyn Table>)>> {
 
 pub(crate) fn bytes_of(scans: &[(String, Arc<dyn Table>)]) -> u64 {
     let of_table = |(_, table): &(String, Arc<dyn Table>)| match table.origin() {
-        Origin::Files(files) => files.iter().map(|file| file.bytes()).sum(),
-        Origin::Memory(..) => 0,
+        TableOrigin::Files(files) => files.iter().map(|file| file.bytes()).sum(),
+        TableOrigin::Memory(..) => 0,
     };
     scans.iter().map(of_table).sum()
 }

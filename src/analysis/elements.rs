@@ -5,22 +5,22 @@ use std::sync::atomic::Ordering;
 use colfeed_tensor::TensorType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use super::lineage::{Definition, definition_of, definitions, feeds_of};
-use crate::features::{Element, History, describe_call};
+use super::lineage::{Definition, definition_of, definitions, dependencies_of};
+use crate::features::{ElementOrigin, HistoryWindow, describe_call};
 use crate::roles::{Role, Roles};
 use crate::sql::Plan;
 
 impl Plan {
     /// Where each element of the output column `at` comes from. The plan must have no bundles.
-    pub fn elements(&self, at: usize) -> Vec<Element> {
+    pub fn elements(&self, at: usize) -> Vec<ElementOrigin> {
         let field = self.logical.schema().field(at);
         let found = describe(definitions(&self.logical, at).first(), field.name());
-        Element::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
+        ElementOrigin::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
     }
 }
 
 /// Of an expression that `node` evaluates on its inputs.
-pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Element> {
+pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<ElementOrigin> {
     of_expression(expr, node, "")
 }
 
@@ -39,20 +39,20 @@ pub(super) fn mark_labels(plan: &LogicalPlan) {
 }
 
 /// At least one element.
-fn describe(definition: Option<&Definition>, otherwise: &str) -> Vec<Element> {
+fn describe(definition: Option<&Definition>, otherwise: &str) -> Vec<ElementOrigin> {
     match definition {
         Some(Definition::Cells(scan, wanted)) => wanted
             .columns()
             .iter()
             .map(|at| &scan.table.names()[*at])
-            .map(|name| Element::named(name, Some(name)))
+            .map(|name| ElementOrigin::named(name, Some(name)))
             .collect(),
         Some(Definition::Computed(expr, node)) => of_expression(expr, node, otherwise),
-        None => vec![Element::named(otherwise, Some(otherwise))],
+        None => vec![ElementOrigin::named(otherwise, Some(otherwise))],
     }
 }
 
-fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<Element> {
+fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<ElementOrigin> {
     let inner = |expr: &Expr| of_expression(expr, node, otherwise);
     let ours = describe_call(expr, |args| args.iter().map(inner).collect());
     match expr {
@@ -60,10 +60,10 @@ fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<Elemen
         Expr::Alias(alias) => of_expression(&alias.expr, node, &alias.name),
         Expr::Cast(cast) => inner(&cast.expr),
         Expr::Column(column) => describe(definition_of(column, node).first(), &column.name),
-        Expr::WindowFunction(window) if let Some(history) = History::of(window) => {
+        Expr::WindowFunction(window) if let Some(history) = HistoryWindow::of(window) => {
             let row = inner(&window.params.args[0]);
             let earlier = |back: usize| {
-                row.iter().map(move |element| Element {
+                row.iter().map(move |element| ElementOrigin {
                     name: format!("{}[-{back}]", element.name),
                     ..element.clone()
                 })
@@ -77,12 +77,12 @@ fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<Elemen
             vec![list.clone()]
         }
         _ => {
-            let feeds = feeds_of(expr, node);
-            let column = feeds
+            let dependencies = dependencies_of(expr, node);
+            let column = dependencies
                 .first()
-                .map(|feed| feed.name())
-                .filter(|first| feeds.iter().all(|feed| feed.name() == *first));
-            vec![Element::named(column.unwrap_or(otherwise), column)]
+                .map(|dependency| dependency.name())
+                .filter(|first| dependencies.iter().all(|dependency| dependency.name() == *first));
+            vec![ElementOrigin::named(column.unwrap_or(otherwise), column)]
         }
     }
 }

@@ -9,7 +9,7 @@ use colfeed_tensor::list_item;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFrame};
 
-use super::lineage::{Feed, all_feeds, feeds, visit_computation};
+use super::lineage::{Dependency, all_feeds, dependencies, visit_computation};
 use crate::error::Result;
 use crate::roles::{Role, is_checked_as_label};
 use crate::sql::{Plan, carry_up};
@@ -74,7 +74,9 @@ impl Plan {
     pub fn passed_on(&self) -> Vec<usize> {
         let is_id = |at: usize| {
             is_named_like_id(self.logical.schema().field(at).name())
-                || feeds(&self.logical, at).iter().any(|feed| is_named_like_id(feed.name()))
+                || dependencies(&self.logical, at)
+                    .iter()
+                    .any(|dependency| is_named_like_id(dependency.name()))
         };
         self.plain_numbers().filter(|at| self.is_passed_on(*at) && !is_id(*at)).collect()
     }
@@ -97,36 +99,41 @@ impl Plan {
     }
 
     /// What the label `at` takes from later rows. That makes it a forecast.
-    fn forecast_feeds(&self, at: usize) -> Vec<Feed<'_>> {
-        let ahead = feeds(&self.logical, at).into_iter().filter(Feed::looks_ahead);
-        ahead.map(|feed| Feed { rows: 1.max(*feed.rows.start())..=*feed.rows.end(), ..feed }).collect()
+    fn forecast_dependencies(&self, at: usize) -> Vec<Dependency<'_>> {
+        let ahead = dependencies(&self.logical, at).into_iter().filter(Dependency::looks_ahead);
+        ahead
+            .map(|dependency| Dependency {
+                rows: 1.max(*dependency.rows.start())..=*dependency.rows.end(),
+                ..dependency
+            })
+            .collect()
     }
 
     /// The columns that the label `at` forecasts.
     pub fn forecast_columns(&self, at: usize) -> HashSet<String> {
-        self.forecast_feeds(at).iter().map(|feed| feed.name().to_owned()).collect()
+        self.forecast_dependencies(at).iter().map(|dependency| dependency.name().to_owned()).collect()
     }
 
     /// Each column once for each of the outputs `inputs`, and those that feed a label first.
     pub fn leaks(&self, inputs: &[usize]) -> Vec<Leak> {
         let name = |at: usize| self.logical.schema().field(at).name().clone();
-        let mut targets: HashMap<_, Vec<(usize, Feed)>> = HashMap::new();
+        let mut targets: HashMap<_, Vec<(usize, Dependency)>> = HashMap::new();
         for label in self.labels() {
             // What a forecast takes from the past is known anyway.
-            let forecast = Some(self.forecast_feeds(label)).filter(|ahead| !ahead.is_empty());
-            for feed in forecast.unwrap_or_else(|| feeds(&self.logical, label)) {
-                targets.entry(feed.table_column()).or_default().push((label, feed));
+            let forecast = Some(self.forecast_dependencies(label)).filter(|ahead| !ahead.is_empty());
+            for dependency in forecast.unwrap_or_else(|| dependencies(&self.logical, label)) {
+                targets.entry(dependency.table_column()).or_default().push((label, dependency));
             }
         }
         let mut leaks = Vec::new();
         for &input in inputs {
-            for feed in all_feeds(&self.logical, input) {
+            for dependency in all_feeds(&self.logical, input) {
                 let label = targets
-                    .get(&feed.table_column())
-                    .and_then(|targets| targets.iter().find(|(_, target)| target.meets(&feed)));
-                if label.is_some() || feed.looks_ahead() {
+                    .get(&dependency.table_column())
+                    .and_then(|targets| targets.iter().find(|(_, target)| target.meets(&dependency)));
+                if label.is_some() || dependency.looks_ahead() {
                     leaks.push(Leak {
-                        column: feed.name().to_owned(),
+                        column: dependency.name().to_owned(),
                         input: name(input),
                         label: label.map(|(label, _)| name(*label)),
                     });
@@ -178,9 +185,9 @@ impl Plan {
         let furthest = self
             .labels()
             .into_iter()
-            .flat_map(|at| self.forecast_feeds(at))
-            .max_by_key(|feed| *feed.rows.end());
-        let Some(Feed { window: Some((window, node)), rows, scan, column, .. }) = furthest else {
+            .flat_map(|at| self.forecast_dependencies(at))
+            .max_by_key(|dependency| *dependency.rows.end());
+        let Some(Dependency { window: Some((window, node)), rows, scan, column, .. }) = furthest else {
             return Ok(None);
         };
         let passes = |node: &LogicalPlan| {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use colfeed_tensor::Wanted;
+use colfeed_tensor::ScanProjection;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::datasource::DefaultTableSource;
@@ -11,15 +11,15 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
-use crate::features::{History, Ngrams, kernel_of};
+use crate::features::{HistoryWindow, Ngrams, kernel_of};
 use crate::roles::TRAIN_SPLIT;
-use crate::source::{Output, ScanTable};
+use crate::source::{ScanOutput, ScanTable};
 
 /// Stands for "any number of rows", and is small enough to add to.
 const FAR: i64 = 1 << 40;
 
 #[derive(Clone)]
-pub(super) struct Feed<'p> {
+pub(super) struct Dependency<'p> {
     pub scan: &'p ScanTable,
     pub column: usize,
     /// Whether the value is the cell itself, and not something computed from it.
@@ -34,7 +34,7 @@ pub(super) struct Feed<'p> {
     pub window: Option<(&'p WindowFunction, &'p LogicalPlan)>,
 }
 
-impl<'p> Feed<'p> {
+impl<'p> Dependency<'p> {
     pub fn name(&self) -> &str {
         &self.scan.table.names()[self.column]
     }
@@ -45,7 +45,7 @@ impl<'p> Feed<'p> {
     }
 
     /// Whether the two can be the same cell.
-    pub fn meets(&self, other: &Feed) -> bool {
+    pub fn meets(&self, other: &Dependency) -> bool {
         self.table_column() == other.table_column()
             && self.rows.start() <= other.rows.end()
             && other.rows.start() <= self.rows.end()
@@ -58,7 +58,7 @@ impl<'p> Feed<'p> {
 
 /// Where a column's values are made.
 pub(super) enum Definition<'p> {
-    Cells(&'p ScanTable, &'p Wanted),
+    Cells(&'p ScanTable, &'p ScanProjection),
     /// By an expression that the node evaluates on its inputs.
     Computed(&'p Expr, &'p LogicalPlan),
 }
@@ -80,7 +80,7 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
         LogicalPlan::TableScan(scan) => {
             let cells = scan_at(plan).and_then(|table| {
                 match &table.outputs[scan.projection.as_ref().map_or(at, |kept| kept[at])] {
-                    Output::Cells(wanted) => Some(Definition::Cells(table, wanted)),
+                    ScanOutput::Cells(wanted) => Some(Definition::Cells(table, wanted)),
                     _ => None,
                 }
             });
@@ -143,11 +143,11 @@ pub(super) fn visit_computation<'p>(
     }
 }
 
-fn feeds_from(definition: Definition<'_>) -> Vec<Feed<'_>> {
+fn feeds_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
     match definition {
         Definition::Cells(scan, wanted) => {
-            let is_fused = !matches!(wanted, Wanted::Column(_));
-            let feed = |&column| Feed {
+            let is_fused = !matches!(wanted, ScanProjection::Column(_));
+            let dependency = |&column| Dependency {
                 scan,
                 column,
                 direct: true,
@@ -156,29 +156,29 @@ fn feeds_from(definition: Definition<'_>) -> Vec<Feed<'_>> {
                 rows: 0..=0,
                 window: None,
             };
-            wanted.columns().iter().map(feed).collect()
+            wanted.columns().iter().map(dependency).collect()
         }
         Definition::Computed(expr, node) => {
-            let mut feeds = all_feeds_of(expr, node);
+            let mut dependencies = all_feeds_of(expr, node);
             let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
             // With no order, a frame is a group, and has no later rows.
             if let Expr::WindowFunction(window) = bare
                 && (!window.params.order_by.is_empty() || window.fun.name() == "lead")
             {
-                feeds.iter_mut().for_each(|feed| feed.window = Some((window, node)));
+                dependencies.iter_mut().for_each(|dependency| dependency.window = Some((window, node)));
             }
-            feeds
+            dependencies
         }
     }
 }
 
 /// The feeds of the plan's output column `at`.
-pub(super) fn all_feeds(plan: &LogicalPlan, at: usize) -> Vec<Feed<'_>> {
+pub(super) fn all_feeds(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
     definitions(plan, at).into_iter().flat_map(feeds_from).collect()
 }
 
 /// The feeds of an expression that `node` evaluates on its inputs.
-pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> {
+pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dependency<'p>> {
     let mut found = Vec::new();
     match expr {
         Expr::Alias(alias) => return all_feeds_of(&alias.expr, node),
@@ -198,8 +198,10 @@ pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Fee
         // Otherwise the partition and order only choose rows.
         Expr::WindowFunction(window) => {
             let (first, last) = rows_seen(window).into_inner();
-            let shift =
-                |feed: Feed<'p>| Feed { rows: feed.rows.start() + first..=feed.rows.end() + last, ..feed };
+            let shift = |dependency: Dependency<'p>| Dependency {
+                rows: dependency.rows.start() + first..=dependency.rows.end() + last,
+                ..dependency
+            };
             found
                 .extend(window.params.args.iter().take(1).flat_map(|arg| all_feeds_of(arg, node)).map(shift));
         }
@@ -212,7 +214,9 @@ pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Fee
                     Expr::Column(_) | Expr::WindowFunction(_) => found.extend(all_feeds_of(part, node)),
                     Expr::ScalarSubquery(subquery) => {
                         let inside = all_feeds(&subquery.subquery, 0).into_iter();
-                        found.extend(inside.map(|feed| Feed { is_in_subquery: true, ..feed }));
+                        found.extend(
+                            inside.map(|dependency| Dependency { is_in_subquery: true, ..dependency }),
+                        );
                     }
                     _ if kernel_of::<Ngrams>(part).is_some() => {}
                     _ => return Ok(TreeNodeRecursion::Continue),
@@ -221,19 +225,19 @@ pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Fee
             });
         }
     }
-    found.iter_mut().for_each(|feed| feed.direct = false);
+    found.iter_mut().for_each(|dependency| dependency.direct = false);
     found
 }
 
 /// [`all_feeds`] without those in subqueries. These are the columns of the value's own rows, which name
 /// it, and which new rows must have.
-pub(super) fn feeds(plan: &LogicalPlan, at: usize) -> Vec<Feed<'_>> {
-    all_feeds(plan, at).into_iter().filter(|feed| !feed.is_in_subquery).collect()
+pub(super) fn dependencies(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
+    all_feeds(plan, at).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
 }
 
 /// The same for [`all_feeds_of`].
-pub(super) fn feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Feed<'p>> {
-    all_feeds_of(expr, node).into_iter().filter(|feed| !feed.is_in_subquery).collect()
+pub(super) fn dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dependency<'p>> {
+    all_feeds_of(expr, node).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
 }
 
 /// Whether the window is a statistic of a whole group's training rows. Like a fitted function, that is
@@ -283,7 +287,7 @@ fn rows_seen(window: &WindowFunction) -> RangeInclusive<i64> {
         WindowFrameBound::Following(value) => distance(value, ahead),
     };
     let (first, last) = match window.fun.name() {
-        _ if let Some(history) = History::of(window) => (1 - history.rows as i64, 0),
+        _ if let Some(history) = HistoryWindow::of(window) => (1 - history.rows as i64, 0),
         _ if is_training_statistic(window) => (0, 0),
         "lead" => (offset, offset),
         "lag" => (-offset, -offset),

@@ -9,26 +9,30 @@ use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident};
 
-use super::lineage::{Feed, feeds, feeds_of};
+use super::lineage::{Dependency, dependencies, dependencies_of};
 use crate::error::Result;
-use crate::exec::Run;
-use crate::features::fit::Cell;
-use crate::features::{Kernel, call};
+use crate::exec::RunContext;
+use crate::features::fit::ScannedColumn;
+use crate::features::{FunctionKernel, call};
 use crate::roles::{Role, is_for_training};
-use crate::source::{Place, Table};
+use crate::source::{RowAddress, Table};
 use crate::sql::Plan;
 
-fn cell(feed: &Feed) -> Cell {
-    (feed.scan.name.clone(), feed.name().to_owned())
+fn cell(dependency: &Dependency) -> ScannedColumn {
+    (dependency.scan.name.clone(), dependency.name().to_owned())
 }
 
 impl Plan {
-    fn cells_behind(&self, outputs: impl IntoIterator<Item = usize>) -> HashSet<Cell> {
-        outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).map(|feed| cell(&feed)).collect()
+    fn cells_behind(&self, outputs: impl IntoIterator<Item = usize>) -> HashSet<ScannedColumn> {
+        outputs
+            .into_iter()
+            .flat_map(|at| dependencies(&self.logical, at))
+            .map(|dependency| cell(&dependency))
+            .collect()
     }
 
     /// The columns that new rows need not have: those behind a label, split or weight, and no feature.
-    pub fn training_only_columns(&self) -> BTreeSet<Cell> {
+    pub fn training_only_columns(&self) -> BTreeSet<ScannedColumn> {
         let fields = self.logical.schema().fields();
         let for_training =
             self.cells_behind((0..fields.len()).filter(|at| is_for_training(fields[*at].name())));
@@ -42,26 +46,30 @@ impl Plan {
     /// The plan without what only training needs, and with each row's `_file` and `_line` in front.
     pub fn for_prediction(&self) -> Result<Self> {
         let behind = |outputs: Vec<usize>| {
-            outputs.into_iter().flat_map(|at| feeds(&self.logical, at)).collect::<Vec<_>>()
+            outputs.into_iter().flat_map(|at| dependencies(&self.logical, at)).collect::<Vec<_>>()
         };
         let mut labels = self.labels();
         labels.retain(|at| Role::Label.is_role_of(self.logical.schema().field(*at).name()));
         let (in_labels, in_features) = (behind(labels), behind(self.tensors()));
         let mut warnings = self.warnings.clone();
         let mut is_skipped = |condition: &Expr, node: &LogicalPlan| {
-            let feeds = feeds_of(condition, node);
-            let is_among = |feed: &Feed, others: &[Feed]| others.iter().any(|other| feed.meets(other));
-            let on_label_alone = feeds.iter().all(|feed| is_among(feed, &in_labels))
-                && feeds.iter().any(|feed| !is_among(feed, &in_features));
+            let dependencies = dependencies_of(condition, node);
+            let is_among = |dependency: &Dependency, others: &[Dependency]| {
+                others.iter().any(|other| dependency.meets(other))
+            };
+            let on_label_alone = dependencies.iter().all(|dependency| is_among(dependency, &in_labels))
+                && dependencies.iter().any(|dependency| !is_among(dependency, &in_features));
             let columns = condition.column_refs();
             if on_label_alone
                 || !columns.is_empty() && columns.iter().all(|column| is_for_training(&column.name))
             {
                 return true;
             }
-            let absent = feeds.iter().find(|feed| feed.scan.table.data_type(feed.column).is_null());
-            warnings.extend(absent.map(|feed| {
-                format!("a filter on {} was skipped, because the input has no such column", feed.name())
+            let absent = dependencies
+                .iter()
+                .find(|dependency| dependency.scan.table.data_type(dependency.column).is_null());
+            warnings.extend(absent.map(|dependency| {
+                format!("a filter on {} was skipped, because the input has no such column", dependency.name())
             }));
             absent.is_some()
         };
@@ -109,10 +117,10 @@ struct Locate {
     file: bool,
 }
 
-impl Kernel for Locate {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Locate {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let places = args[0].to_array(rows)?;
-        let places = places.as_primitive::<UInt64Type>().iter().map(|place| place.map(Place));
+        let places = places.as_primitive::<UInt64Type>().iter().map(|place| place.map(RowAddress));
         Ok(match self.file {
             true => Arc::new(places.map(|place| Some(place?.file(&*self.table))).collect::<StringArray>()),
             false => Arc::new(places.map(|place| Some(place?.line() as i64)).collect::<Int64Array>()),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use arrow::array::RecordBatch;
 
 use super::args::SessionArgs;
-use super::query::{Format, print};
+use super::query::{PrintFormat, print};
 use super::{CommandResult, note};
 use crate::atomic::write_whole;
 use crate::query::restarting;
@@ -27,8 +27,8 @@ pub struct Args {
     #[arg(long, requires = "output")]
     overwrite: bool,
     /// How to print the predictions
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    #[arg(long, value_enum, default_value_t = PrintFormat::Table)]
+    format: PrintFormat,
     /// cpu, cuda, cuda:N or auto
     #[arg(long, value_name = "D", default_value = "cpu")]
     device: Device,
@@ -108,11 +108,11 @@ fn rebound(
 }
 
 /// `None` for Parquet.
-fn format_of(path: &Path) -> CommandResult<Option<Format>> {
+fn format_of(path: &Path) -> CommandResult<Option<PrintFormat>> {
     match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
         "parquet" => Ok(None),
-        "csv" => Ok(Some(Format::Csv)),
-        "jsonl" => Ok(Some(Format::Jsonl)),
+        "csv" => Ok(Some(PrintFormat::Csv)),
+        "jsonl" => Ok(Some(PrintFormat::Jsonl)),
         _ => Err(format!("{} must end in .csv, .jsonl or .parquet", path.display()).into()),
     }
 }

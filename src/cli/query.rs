@@ -22,12 +22,12 @@ pub struct Args {
     #[command(flatten)]
     query: QueryArgs,
     /// How to print the result
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    #[arg(long, value_enum, default_value_t = PrintFormat::Table)]
+    format: PrintFormat,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
+pub enum PrintFormat {
     Table,
     Csv,
     Jsonl,
@@ -37,8 +37,8 @@ pub fn run(args: &Args) -> CommandResult {
     print(&args.query.plan()?, args.format, &mut io::stdout().lock())
 }
 
-pub fn print(query: &Query, format: Format, out: &mut impl Write) -> CommandResult {
-    if format == Format::Table {
+pub fn print(query: &Query, format: PrintFormat, out: &mut impl Write) -> CommandResult {
+    if format == PrintFormat::Table {
         return print_table(query, out);
     }
     let mut first = true;
@@ -51,9 +51,9 @@ pub fn print(query: &Query, format: Format, out: &mut impl Write) -> CommandResu
     Ok(out.flush()?)
 }
 
-fn encode(batch: &RecordBatch, format: Format, first: bool) -> CommandResult<Vec<u8>> {
+fn encode(batch: &RecordBatch, format: PrintFormat, first: bool) -> CommandResult<Vec<u8>> {
     let mut bytes = Vec::new();
-    if format == Format::Csv {
+    if format == PrintFormat::Csv {
         csv::WriterBuilder::new()
             .with_header(first)
             .build(&mut bytes)

@@ -13,7 +13,8 @@ use super::args::{LoaderArgs, QueryArgs};
 use super::{CommandResult, devices, note};
 use crate::roles::{Role, Roles, TRAIN_SPLIT};
 use crate::train::{
-    Checkpoint, EventFile, Method, Model, Recipe, Record, Scores, Source, TaskChoice, Trainer,
+    Checkpoint, CheckpointRecord, EventFile, Model, OptimizerKind, SavedQuery, Scores, TaskChoice, Trainer,
+    TrainingOptions,
 };
 use crate::{Batch, Device, Loader, Query};
 
@@ -31,8 +32,8 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "5")]
     epochs: NonZeroU64,
     /// How the weights are updated
-    #[arg(long, value_enum, default_value_t = Method::Adam)]
-    optimizer: Method,
+    #[arg(long, value_enum, default_value_t = OptimizerKind::Adam)]
+    optimizer: OptimizerKind,
     /// The learning rate
     #[arg(long, value_name = "X", default_value_t = 0.001, value_parser = learning_rate)]
     lr: f64,
@@ -64,11 +65,11 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Args {
-    fn recipe(&self) -> Recipe {
+    fn recipe(&self) -> TrainingOptions {
         let Self { model, task, optimizer, lr, dropout, conv_dropout, .. } = *self;
         let (batch_size, drop_last, seed) =
             (self.loader.batch_size.get(), self.loader.drop_last, self.loader.seed);
-        Recipe { model, task, optimizer, lr, dropout, conv_dropout, batch_size, drop_last, seed }
+        TrainingOptions { model, task, optimizer, lr, dropout, conv_dropout, batch_size, drop_last, seed }
     }
 
     /// The checkpoint to go on from, if there is one.
@@ -194,7 +195,7 @@ fn resume(
 }
 
 fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> CommandResult<Checkpoint> {
-    let record = Record {
+    let record = CheckpointRecord {
         epoch: 0,
         steps: 0,
         best_epoch: 0,
@@ -202,7 +203,7 @@ fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> CommandRes
         recipe: args.recipe(),
         architecture: trainer.architecture.clone(),
         task: trainer.task.clone(),
-        query: Source::of(query)?,
+        query: SavedQuery::of(query)?,
         fit: serde_json::from_str(&query.fit().to_json())?,
         loader_state: serde_json::Value::Null,
     };

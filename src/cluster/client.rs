@@ -13,23 +13,23 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use super::operator::{self, FAILURE};
-use super::tasks::{Job, Part, Task, from_json, schema_hash, to_json};
+use super::tasks::{ClusterTask, ExportJob, TaskOutput, from_json, schema_hash, to_json};
 use super::with_scheme;
 use crate::analysis::{Divisible, bytes_of};
 use crate::error::{BoxedError, Error, Result};
-use crate::exec::{Report, Share, cancel};
-use crate::export::{Output, Settings, Shards};
-use crate::query::{Form, Query, Request};
-use crate::source::{Stretch, divide};
+use crate::exec::{ScanAssignment, WarningCounts, cancel};
+use crate::export::{ExportSettings, PendingExport, Shards};
+use crate::query::{OutputForm, Query, RunRequest};
+use crate::source::{ByteRange, divide};
 use crate::store::Bucket;
 
 /// The input of one task, unless the number of shards says otherwise. A small input gets smaller
 /// tasks, so that a small cluster is still kept busy.
 const TASK_BYTES: u64 = 128 << 20;
-const SMALLEST_TASK_BYTES: u64 = 16 << 20;
-const FEWEST_TASKS: u64 = 32;
+const MIN_TASK_BYTES: u64 = 16 << 20;
+const MIN_TASKS: u64 = 32;
 /// Each is a row of the plan, which has to fit in one of Ballista's messages.
-const MOST_TASKS: u64 = 8000;
+const MAX_TASKS: u64 = 8000;
 
 /// For executors that are just starting.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -40,11 +40,16 @@ struct Cluster<'a> {
     job: Arc<[u8]>,
 }
 
-pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut Output) -> Result<()> {
-    if let Some(shards) = settings.shards.filter(|shards| *shards as u64 > MOST_TASKS) {
-        return Err(Error::setting(format!("a cluster writes at most {MOST_TASKS} shards, not {shards}")));
+pub(crate) fn export(
+    query: &Query,
+    settings: &ExportSettings,
+    url: &str,
+    output: &mut PendingExport,
+) -> Result<()> {
+    if let Some(shards) = settings.shards.filter(|shards| *shards as u64 > MAX_TASKS) {
+        return Err(Error::setting(format!("a cluster writes at most {MAX_TASKS} shards, not {shards}")));
     }
-    let job = Job {
+    let job = ExportJob {
         spec: query.spec_for_executors()?,
         schema_hash: schema_hash(query)?,
         settings: settings.clone(),
@@ -53,7 +58,7 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
     let cluster = Cluster { query, url: with_scheme(url), job: job.encode()? };
     cluster.wait_for_an_executor()?;
     // Each task would have its own `now()`, and its own sample of a table that all of them read.
-    let divisible = query.plan_in(&Form::AsQueried)?.divisible().filter(|_| query.is_repeatable());
+    let divisible = query.plan_in(&OutputForm::AsQueried)?.divisible().filter(|_| query.is_repeatable());
     let shares = match &divisible {
         Some(divisible) => cluster.shares(divisible, settings.shards)?,
         None => {
@@ -61,14 +66,14 @@ pub(crate) fn export(query: &Query, settings: &Settings, url: &str, output: &mut
                 "one executor runs all of this query. A cluster divides only what goes from files row by row: \
                  not sorts, aggregates, DISTINCT, windows, LIMIT, full joins, random() or now()",
             );
-            vec![Share::new()]
+            vec![ScanAssignment::new()]
         }
     };
-    let tasks: Vec<Task> =
-        shares.into_iter().enumerate().map(|(number, share)| Task::Write { number, share }).collect();
+    let tasks: Vec<ClusterTask> =
+        shares.into_iter().enumerate().map(|(number, share)| ClusterTask::Write { number, share }).collect();
     // Every task counts the odd rows of a table that all of them read, so a sum would be too large.
-    let (report, exact) = (Report::default(), divisible.is_none_or(|divisible| !divisible.reads_more));
-    for part in cluster.run::<Part>("exporting", &tasks)? {
+    let (report, exact) = (WarningCounts::default(), divisible.is_none_or(|divisible| !divisible.reads_more));
+    for part in cluster.run::<TaskOutput>("exporting", &tasks)? {
         output.written.extend(part.written);
         report.absorb(part.tallies, if exact { u64::saturating_add } else { u64::max });
     }
@@ -98,18 +103,20 @@ impl Cluster<'_> {
     }
 
     /// Consecutive runs of the input, of about one size.
-    fn shares(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<Share>> {
+    fn shares(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<ScanAssignment>> {
         let total = bytes_of(&divisible.scans).max(1);
-        let usual = total.div_ceil((total / FEWEST_TASKS).clamp(SMALLEST_TASK_BYTES, TASK_BYTES));
-        let tasks = shards.map_or(usual.min(MOST_TASKS), |shards| shards as u64);
+        let usual = total.div_ceil((total / MIN_TASKS).clamp(MIN_TASK_BYTES, TASK_BYTES));
+        let tasks = shards.map_or(usual.min(MAX_TASKS), |shards| shards as u64);
         // A stretch may have to be held in memory, so a large task has several segments.
         let target = total.div_ceil(tasks * total.div_ceil(tasks * TASK_BYTES));
-        let nothing: Share = divisible.scans.iter().map(|(scan, _)| (scan.clone(), Vec::new())).collect();
+        let nothing: ScanAssignment =
+            divisible.scans.iter().map(|(scan, _)| (scan.clone(), Vec::new())).collect();
         let (mut shares, mut before) = (vec![nothing; tasks as usize], 0);
         for (at, (scan, table)) in divisible.scans.iter().enumerate() {
-            let cross_all = |stretches: &[Stretch]| {
-                let task = |stretch: &Stretch| Task::Cross { scan: scan.clone(), stretch: stretch.clone() };
-                let batches = stretches.chunks(MOST_TASKS as usize);
+            let cross_all = |stretches: &[ByteRange]| {
+                let task =
+                    |stretch: &ByteRange| ClusterTask::Cross { scan: scan.clone(), stretch: stretch.clone() };
+                let batches = stretches.chunks(MAX_TASKS as usize);
                 let replies =
                     batches.map(|some| self.run("finding rows", &some.iter().map(task).collect::<Vec<_>>()));
                 Ok(replies.collect::<Result<Vec<_>>>()?.concat())
@@ -125,7 +132,7 @@ impl Cluster<'_> {
     }
 
     /// The reply to each of `tasks`.
-    fn run<T: DeserializeOwned>(&self, doing: &str, tasks: &[Task]) -> Result<Vec<T>> {
+    fn run<T: DeserializeOwned>(&self, doing: &str, tasks: &[ClusterTask]) -> Result<Vec<T>> {
         let plan = operator::plan(&self.job, &tasks.iter().map(to_json).collect::<Result<Vec<_>>>()?)?;
         // A lost executor then costs only the tasks that it had.
         let config =
@@ -164,7 +171,7 @@ impl Cluster<'_> {
 
     /// Runs a failed task's share here. That gives the error as a local export would, or widens a
     /// type, which only this process may do. If it goes well, the executor itself is the cause.
-    fn explain(&self, failure: &str, tasks: &[Task]) -> Error {
+    fn explain(&self, failure: &str, tasks: &[ClusterTask]) -> Error {
         let ours = || {
             let (number, message) =
                 failure.split_once(FAILURE[0])?.1.split_once(FAILURE[1])?.0.split_once(' ')?;
@@ -174,12 +181,12 @@ impl Cluster<'_> {
             return Error::io_message(format!("the cluster at {}", self.url), shorten(failure, 600));
         };
         let on_executor = Error::io_message("on an executor", message);
-        let Task::Write { share, .. } = task else {
+        let ClusterTask::Write { share, .. } = task else {
             return on_executor;
         };
-        let plan = || self.query.plan_in(&Form::AsQueried).ok();
+        let plan = || self.query.plan_in(&OutputForm::AsQueried).ok();
         let before = plan();
-        let request = Request { share: Arc::new(share.clone()), ..Request::new(Form::AsQueried) };
+        let request = RunRequest { share: Arc::new(share.clone()), ..RunRequest::new(OutputForm::AsQueried) };
         match self.query.start(request).find_map(Result::err) {
             Some(error) => error,
             None if plan().zip(before).is_some_and(|(now, before)| !Arc::ptr_eq(&now, &before)) => {

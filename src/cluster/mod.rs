@@ -31,9 +31,9 @@ impl Export {
 #[cfg(not(feature = "cluster"))]
 fn export(
     _: &crate::Query,
-    _: &crate::export::Settings,
+    _: &crate::export::ExportSettings,
     _: &str,
-    _: &mut crate::export::Output,
+    _: &mut crate::export::PendingExport,
 ) -> crate::Result<()> {
     Err(crate::Error::setting("this build of colfeed has no cluster. Build it with --features cluster"))
 }

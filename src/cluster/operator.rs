@@ -20,7 +20,7 @@ use datafusion_proto::physical_plan::{
 };
 use futures::TryStreamExt;
 
-use super::tasks::Worker;
+use super::tasks::TaskRunner;
 use crate::exec::cancel::{CancellationToken, run_cancellable};
 
 /// One task or one reply, with its number.
@@ -63,7 +63,7 @@ pub(super) const FAILURE: [&str; 2] = ["<colfeed ", " colfeed>"];
 struct TasksExec {
     job: Arc<[u8]>,
     input: Arc<dyn ExecutionPlan>,
-    worker: Arc<Worker>,
+    worker: Arc<TaskRunner>,
 }
 
 impl TasksExec {
@@ -136,7 +136,7 @@ impl ExecutionPlan for TasksExec {
 }
 
 #[derive(Default)]
-struct Codec(Arc<Worker>);
+struct Codec(Arc<TaskRunner>);
 
 pub(super) fn codec() -> Arc<dyn PhysicalExtensionCodec> {
     let codecs: Vec<Arc<dyn PhysicalExtensionCodec>> =

@@ -12,7 +12,7 @@ use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use super::operator::codec;
 use super::with_scheme;
 use crate::error::{BoxedError, Error, Result};
-use crate::exec::OwnRuntime;
+use crate::exec::IoRuntime;
 
 /// They only pass messages. The work runs on each query's own threads.
 const SERVICE_THREADS: usize = 2;
@@ -33,7 +33,7 @@ impl Scheduler {
     /// Serves until the process ends. `listening` gets its URL.
     pub fn run(self, listening: impl FnOnce(&str)) -> Result<()> {
         let failed = |cause: BoxedError| Error::io(format!("the scheduler on {}", self.address), cause);
-        OwnRuntime::new(SERVICE_THREADS, STACK_BYTES)?.block_on(async {
+        IoRuntime::new(SERVICE_THREADS, STACK_BYTES)?.block_on(async {
             let listener =
                 tokio::net::TcpListener::bind(self.address).await.map_err(|cause| failed(cause.into()))?;
             let config = SchedulerConfig {
@@ -105,7 +105,7 @@ impl Executor {
             override_physical_codec: Some(codec()),
             ..ExecutorProcessConfig::default()
         };
-        let runtime = OwnRuntime::new(SERVICE_THREADS, STACK_BYTES)?;
+        let runtime = IoRuntime::new(SERVICE_THREADS, STACK_BYTES)?;
         runtime.block_on(start_executor_process(Arc::new(config))).map_err(|cause| failed(cause.into()))
     }
 }

@@ -8,38 +8,38 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
-use crate::exec::{Share, Tally, Topic};
-use crate::export::{Settings, Shards, Staging, Written};
-use crate::query::{Form, Query, QuerySpec, Request, Session};
-use crate::source::{Stretch, cross};
+use crate::exec::{ScanAssignment, WarningCount, WarningKind};
+use crate::export::{ExportSettings, Shards, StagedFile, Staging};
+use crate::query::{OutputForm, Query, QuerySpec, RunRequest, Session};
+use crate::source::{ByteRange, cross};
 
 /// The two sides must plan alike.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Ballista's messages hold 16 MiB.
-const MOST_JOB_BYTES: usize = 8 << 20;
+const MAX_JOB_BYTES: usize = 8 << 20;
 
 /// What the tasks of one export share.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Job {
+pub(super) struct ExportJob {
     pub spec: QuerySpec,
     /// See [`schema_hash`].
     pub schema_hash: u64,
-    pub settings: Settings,
+    pub settings: ExportSettings,
     pub staging: Staging,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Task {
-    /// Its reply is a `Crossed`.
-    Cross { scan: String, stretch: Stretch },
-    /// Its reply is a `Part`.
-    Write { number: usize, share: Share },
+pub(super) enum ClusterTask {
+    /// Its reply is a `ScannedRange`.
+    Cross { scan: String, stretch: ByteRange },
+    /// Its reply is a `TaskOutput`.
+    Write { number: usize, share: ScanAssignment },
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Part {
-    pub written: Vec<Written>,
-    pub tallies: Vec<(Topic, Tally)>,
+pub(super) struct TaskOutput {
+    pub written: Vec<StagedFile>,
+    pub tallies: Vec<(WarningKind, WarningCount)>,
 }
 
 /// A hash of the result's columns, by which an executor makes sure that it has planned the same query.
@@ -58,11 +58,11 @@ pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(|cause| Error::io("a message of the cluster", cause))
 }
 
-impl Job {
+impl ExportJob {
     pub fn encode(&self) -> Result<Arc<[u8]>> {
         let text = format!("{VERSION} {}", to_json(self)?);
         let bytes = zstd::encode_all(text.as_bytes(), 3).expect("memory to memory");
-        match bytes.len() <= MOST_JOB_BYTES {
+        match bytes.len() <= MAX_JOB_BYTES {
             true => Ok(bytes.into()),
             false => Err(Error::setting(
                 "the query's fit and list of files are over a cluster's limit of 8 MiB, compressed",
@@ -79,35 +79,35 @@ impl Job {
     }
 }
 
-struct Planned {
+struct PlannedJob {
     job: Arc<[u8]>,
     query: Query,
-    settings: Settings,
+    settings: ExportSettings,
     staging: Staging,
 }
 
 /// Runs an executor's tasks. Those of one job share its plan, and so its threads.
 #[derive(Default)]
-pub(super) struct Worker(Mutex<Option<Arc<Planned>>>);
+pub(super) struct TaskRunner(Mutex<Option<Arc<PlannedJob>>>);
 
-impl Worker {
-    fn planned(&self, job: &Arc<[u8]>) -> Result<Arc<Planned>> {
+impl TaskRunner {
+    fn planned(&self, job: &Arc<[u8]>) -> Result<Arc<PlannedJob>> {
         let mut last = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         if last.as_ref().is_none_or(|last| last.job != *job) {
-            let Job { spec, schema_hash: expected_schema, settings, staging } = Job::decode(job)?;
+            let ExportJob { spec, schema_hash: expected_schema, settings, staging } = ExportJob::decode(job)?;
             // The client has given the warnings of planning, and each task's reply has those of its run.
             let query = Session::new().on_warning(|_| ()).plan(spec)?;
             if schema_hash(&query)? != expected_schema {
                 return Err(Error::data("the query has other columns here than where it was started"));
             }
-            *last = Some(Arc::new(Planned { job: job.clone(), query, settings, staging }));
+            *last = Some(Arc::new(PlannedJob { job: job.clone(), query, settings, staging }));
         }
         Ok(last.clone().expect("set above"))
     }
 
     pub fn run(&self, job: &Arc<[u8]>, task: &str) -> Result<String> {
-        let Planned { query, settings, staging, .. } = &*self.planned(job)?;
-        let divided = query.plan_in(&Form::AsQueried)?.divisible().unwrap_or_default().scans;
+        let PlannedJob { query, settings, staging, .. } = &*self.planned(job)?;
+        let divided = query.plan_in(&OutputForm::AsQueried)?.divisible().unwrap_or_default().scans;
         let table = |scan: &str| {
             let found = divided.iter().find(|(name, _)| name == scan);
             found
@@ -115,16 +115,18 @@ impl Worker {
                 .ok_or_else(|| Error::data("the query has another plan here than where it was started"))
         };
         match from_json(task.as_bytes())? {
-            Task::Cross { scan, stretch } => to_json(&cross(table(&scan)?, &stretch)?),
-            Task::Write { number, share } => {
+            ClusterTask::Cross { scan, stretch } => to_json(&cross(table(&scan)?, &stretch)?),
+            ClusterTask::Write { number, share } => {
                 share.iter().try_for_each(|(scan, _)| table(scan).map(drop))?;
-                let (request, mut written) =
-                    (Request { share: Arc::new(share), ..Request::new(Form::AsQueried) }, Vec::new());
+                let (request, mut written) = (
+                    RunRequest { share: Arc::new(share), ..RunRequest::new(OutputForm::AsQueried) },
+                    Vec::new(),
+                );
                 let mut shards = Shards::new(query, settings, staging, &mut written);
                 shards.number = number;
                 query.start(request.clone()).try_for_each(|batch| shards.write(batch?))?;
                 shards.finish(false)?;
-                to_json(&Part { written, tallies: request.report.tallies() })
+                to_json(&TaskOutput { written, tallies: request.report.tallies() })
             }
         }
     }

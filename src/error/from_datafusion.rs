@@ -11,7 +11,7 @@ use super::{Error, ErrorKind};
 
 /// DataFusion prints whole schemas and expressions in its messages, which on a wide table run to
 /// pages.
-const LONGEST_FOREIGN_MESSAGE: usize = 600;
+const MAX_FOREIGN_MESSAGE_CHARS: usize = 600;
 
 impl From<DataFusionError> for Error {
     fn from(error: DataFusionError) -> Self {
@@ -43,7 +43,7 @@ impl From<DataFusionError> for Error {
             DataFusionError::Plan(_) | DataFusionError::Execution(_) => reworded(&root.message()),
             _ => reworded(&root.strip_backtrace()),
         };
-        Self::new(kind, shorten(&message, LONGEST_FOREIGN_MESSAGE)).caused_by(error)
+        Self::new(kind, shorten(&message, MAX_FOREIGN_MESSAGE_CHARS)).caused_by(error)
     }
 }
 

@@ -4,37 +4,37 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::not_impl_err;
 use rayon::ThreadPool;
 
-use super::{Meters, Report, Share};
+use super::{Metrics, ScanAssignment, WarningCounts};
 use crate::error::{Error, Result};
 
 #[derive(Clone)]
-pub(crate) struct Run {
+pub(crate) struct RunContext {
     pub workers: Arc<ThreadPool>,
-    pub pool: Pool,
+    pub pool: OutputPool,
     /// Scans end their chunks at multiples of this many rows, where they can.
     pub row_multiple: usize,
     /// No scan gives more rows than this at once. Only tests lower it.
     pub max_batch_rows: usize,
-    pub share: Arc<Share>,
-    pub report: Arc<Report>,
-    pub meters: Arc<Meters>,
+    pub share: Arc<ScanAssignment>,
+    pub report: Arc<WarningCounts>,
+    pub metrics: Arc<Metrics>,
 }
 
-impl Run {
+impl RunContext {
     pub fn new(workers: &Arc<ThreadPool>) -> Self {
         Self {
             workers: workers.clone(),
-            pool: Pool::default(),
+            pool: OutputPool::default(),
             row_multiple: 1,
             max_batch_rows: usize::MAX,
             share: Arc::default(),
             report: Arc::default(),
-            meters: Arc::default(),
+            metrics: Arc::default(),
         }
     }
 
@@ -44,17 +44,17 @@ impl Run {
     }
 }
 
-impl fmt::Debug for Run {
+impl fmt::Debug for RunContext {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Run")
     }
 }
 
-impl ConfigExtension for Run {
+impl ConfigExtension for RunContext {
     const PREFIX: &'static str = "colfeed";
 }
 
-impl ExtensionOptions for Run {
+impl ExtensionOptions for RunContext {
     fn as_any(&self) -> &dyn Any {
         self
     }

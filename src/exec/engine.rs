@@ -9,17 +9,17 @@ use std::thread::{self, Thread};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::OwnRuntime;
+use super::IoRuntime;
 use super::cancel::{CancellationToken, receive, run_cancellable, until_cancelled};
 use crate::error::{Error, Result, no_thread};
 
 /// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
 const STACK_BYTES: usize = 128 << 20;
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 pub(crate) struct Engine {
     pub workers: Arc<ThreadPool>,
-    runtime: OwnRuntime,
+    runtime: IoRuntime,
 }
 
 /// Wakes the query thread. A blocking call inside `poll` also parks that thread, and can consume the
@@ -39,13 +39,13 @@ impl Wake for QueryThreadWaker {
 impl Engine {
     pub fn new(threads: Option<usize>) -> Result<Arc<Self>> {
         let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
-        if !(1..=MOST_THREADS).contains(&threads) {
-            return Err(Error::setting(format!("threads must be from 1 to {MOST_THREADS}, not {threads}")));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::setting(format!("threads must be from 1 to {MAX_THREADS}, not {threads}")));
         }
         let workers = ThreadPoolBuilder::new().num_threads(threads).thread_name(|at| format!("colfeed-{at}"));
         Ok(Arc::new(Self {
             workers: Arc::new(workers.build().map_err(no_thread)?),
-            runtime: OwnRuntime::new(1, STACK_BYTES)?,
+            runtime: IoRuntime::new(1, STACK_BYTES)?,
         }))
     }
 

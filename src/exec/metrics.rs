@@ -22,7 +22,7 @@ impl Stopwatch {
 
 /// Where the time goes, and how many rows were skipped.
 #[derive(Default)]
-pub(crate) struct Meters {
+pub(crate) struct Metrics {
     pub read: Stopwatch,
     pub parse: Stopwatch,
     pub gather: Stopwatch,
@@ -30,7 +30,7 @@ pub(crate) struct Meters {
     pub skipped_rows: AtomicU64,
 }
 
-impl Meters {
+impl Metrics {
     /// Each pass over the input counts its skipped rows from zero.
     pub fn restart(&self) {
         self.skipped_rows.store(0, Ordering::Relaxed);

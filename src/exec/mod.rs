@@ -13,14 +13,14 @@ mod runtime;
 mod share;
 mod task;
 
-pub(crate) use context::Run;
+pub(crate) use context::RunContext;
 pub(crate) use engine::Engine;
-pub(crate) use metrics::Meters;
+pub(crate) use metrics::Metrics;
 pub(crate) use ordered::{Job, Jobs, in_order};
 pub(crate) use progress::progress_bar;
 #[cfg(feature = "cluster")]
-pub(crate) use report::Tally;
-pub(crate) use report::{Report, Topic, Warner};
-pub(crate) use runtime::OwnRuntime;
-pub(crate) use share::{Segment, Share};
-pub(crate) use task::Task;
+pub(crate) use report::WarningCount;
+pub(crate) use report::{WarningCounts, WarningKind, WarningSink};
+pub(crate) use runtime::IoRuntime;
+pub(crate) use share::{ScanAssignment, Segment};
+pub(crate) use task::BackgroundTask;

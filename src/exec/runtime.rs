@@ -6,9 +6,9 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Result, no_thread};
 
-pub(crate) struct OwnRuntime(Option<Runtime>);
+pub(crate) struct IoRuntime(Option<Runtime>);
 
-impl OwnRuntime {
+impl IoRuntime {
     pub fn new(threads: usize, stack_bytes: usize) -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(threads).thread_name("colfeed-io").thread_stack_size(stack_bytes).enable_all();
@@ -16,7 +16,7 @@ impl OwnRuntime {
     }
 }
 
-impl Deref for OwnRuntime {
+impl Deref for IoRuntime {
     type Target = Runtime;
 
     fn deref(&self) -> &Runtime {
@@ -24,7 +24,7 @@ impl Deref for OwnRuntime {
     }
 }
 
-impl Drop for OwnRuntime {
+impl Drop for IoRuntime {
     fn drop(&mut self) {
         // A plain drop waits, which panics inside the caller's own runtime.
         if let Some(runtime) = self.0.take() {

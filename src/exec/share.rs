@@ -22,4 +22,4 @@ impl Segment {
 }
 
 /// What each divided scan reads, by its name. Any other scan reads everything.
-pub(crate) type Share = Vec<(String, Vec<Segment>)>;
+pub(crate) type ScanAssignment = Vec<(String, Vec<Segment>)>;

@@ -7,13 +7,13 @@ use rayon::ThreadPool;
 use super::Job;
 use crate::error::{Result, catch_panic};
 
-enum State<T> {
+enum TaskState<T> {
     Waiting(Job<T>),
     Done(Result<T>),
     Taken,
 }
 
-impl<T> State<T> {
+impl<T> TaskState<T> {
     fn take(&mut self) -> Option<Result<T>> {
         match std::mem::replace(self, Self::Taken) {
             Self::Waiting(job) => Some(catch_panic(job)),
@@ -24,11 +24,11 @@ impl<T> State<T> {
 }
 
 /// Dropping it cancels the work, if that has not begun.
-pub(crate) struct Task<T>(Arc<Mutex<State<T>>>);
+pub(crate) struct BackgroundTask<T>(Arc<Mutex<TaskState<T>>>);
 
-impl<T: Send + 'static> Task<T> {
+impl<T: Send + 'static> BackgroundTask<T> {
     pub fn new(job: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
-        Self(Arc::new(Mutex::new(State::Waiting(Box::new(job)))))
+        Self(Arc::new(Mutex::new(TaskState::Waiting(Box::new(job)))))
     }
 
     pub fn start_on(&self, workers: &ThreadPool) {
@@ -46,7 +46,7 @@ impl<T: Send + 'static> Task<T> {
             return false;
         };
         if let Some(result) = state.take() {
-            *state = State::Done(result);
+            *state = TaskState::Done(result);
         }
         true
     }

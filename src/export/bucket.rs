@@ -4,9 +4,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::output::{Held, Target, Written};
+use super::output::{ExportTarget, StagedData, StagedFile};
 use crate::error::Result;
-use crate::formats::export::Unfinished;
+use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, inside};
 
 pub(super) fn join(folder: &str, name: &str) -> String {
@@ -17,7 +17,7 @@ pub(super) fn join(folder: &str, name: &str) -> String {
 }
 
 /// Returns the objects that the export will replace, if it is a folder.
-pub(super) fn check(target: &Target, bucket: &Arc<Bucket>, key: &str) -> Result<Vec<Object>> {
+pub(super) fn check(target: &ExportTarget, bucket: &Arc<Bucket>, key: &str) -> Result<Vec<Object>> {
     if bucket.is_web() {
         return Err(target.refusal("can only be read. Export to a path, or to s3://, gs:// or az://"));
     }
@@ -37,11 +37,16 @@ pub(super) fn check(target: &Target, bucket: &Arc<Bucket>, key: &str) -> Result<
     target.check_folder(objects.iter().map(|object| inside(key, &object.key))).map(|()| objects)
 }
 
-pub(super) fn commit(target: &Target, bucket: &Arc<Bucket>, key: &str, written: &[Written]) -> Result<()> {
+pub(super) fn commit(
+    target: &ExportTarget,
+    bucket: &Arc<Bucket>,
+    key: &str,
+    written: &[StagedFile],
+) -> Result<()> {
     let old = check(target, bucket, key)?;
     let parts = written.iter().map(|file| match &file.held {
-        Held::Parts(parts) => parts.clone(),
-        Held::File(_) => unreachable!("the target is a bucket"),
+        StagedData::Parts(parts) => parts.clone(),
+        StagedData::File(_) => unreachable!("the target is a bucket"),
     });
     let parts: Vec<_> = parts.collect();
     if !target.is_folder {
@@ -54,20 +59,22 @@ pub(super) fn commit(target: &Target, bucket: &Arc<Bucket>, key: &str, written: 
         (names(&old), written.iter().map(|file| file.name.clone()).collect());
     let folders: BTreeSet<&str> =
         old_names.iter().chain(&new_names).filter_map(|name| Some(name.split_once('/')?.0)).collect();
-    let marker = |folder: &str| join(&join(key, folder), Unfinished::NAME);
+    let marker = |folder: &str| join(&join(key, folder), UnfinishedMarker::NAME);
     let mark = |folder: &str, whole: Vec<String>| {
         bucket.put(
             &marker(folder),
-            serde_json::to_vec(&Unfinished { version: Unfinished::VERSION, whole }).expect("plain data"),
+            serde_json::to_vec(&UnfinishedMarker { version: UnfinishedMarker::VERSION, whole })
+                .expect("plain data"),
         )
     };
 
-    mark("", names(&Unfinished::whole(key, old.clone())?))?;
+    mark("", names(&UnfinishedMarker::whole(key, old.clone())?))?;
     folders.iter().try_for_each(|folder| mark(folder, Vec::new()))?;
     bucket.complete(&parts)?;
     mark("", new_names.clone())?;
-    bucket
-        .delete(old.into_iter().map(|object| object.key).filter(|key| !Unfinished::is_at(key)).collect())?;
+    bucket.delete(
+        old.into_iter().map(|object| object.key).filter(|key| !UnfinishedMarker::is_at(key)).collect(),
+    )?;
     bucket.delete(folders.into_iter().map(marker).collect())?;
     bucket.delete(vec![marker("")])
 }

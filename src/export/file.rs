@@ -12,29 +12,29 @@ use parquet::errors::ParquetError;
 use parquet::file::writer::SerializedFileWriter;
 use rayon::ThreadPool;
 
-use super::layout::Layout;
-use super::output::{Sink, Written};
+use super::layout::ParquetLayout;
+use super::output::{Sink, StagedFile};
 use crate::error::{Error, Result};
-use crate::exec::Task;
+use crate::exec::BackgroundTask;
 
 /// Before encoding. Small groups keep every core busy in little memory, in writing and in reading.
 const GROUP_BYTES: usize = 8 << 20;
 /// Each column of each group has an entry in the footer, so a wide table gets larger groups.
 const COLUMN_BYTES: usize = 16 << 10;
-const MOST_GROUP_BYTES: usize = 64 << 20;
+const MAX_GROUP_BYTES: usize = 64 << 20;
 /// A file can have 32,767 row groups, so their size grows after each this many.
 const GROUPS_OF_ONE_SIZE: usize = 4096;
-const MOST_ENCODING: usize = 16;
+const MAX_ENCODING: usize = 16;
 
-pub(super) struct ParquetFile {
+pub(super) struct ParquetWriter {
     name: String,
-    layout: Arc<Layout>,
+    layout: Arc<ParquetLayout>,
     workers: Arc<ThreadPool>,
     writer: SerializedFileWriter<Sink>,
     factory: ArrowRowGroupWriterFactory,
     /// The next row group, with its rows and bytes.
     waiting: (Vec<RecordBatch>, usize, usize),
-    encoding: VecDeque<Task<Vec<ArrowColumnChunk>>>,
+    encoding: VecDeque<BackgroundTask<Vec<ArrowColumnChunk>>>,
     pub rows: u64,
 }
 
@@ -45,8 +45,8 @@ fn failed(name: &str, cause: ParquetError) -> Error {
     }
 }
 
-impl ParquetFile {
-    pub fn new(sink: Sink, layout: &Arc<Layout>, workers: &Arc<ThreadPool>) -> Result<Self> {
+impl ParquetWriter {
+    pub fn new(sink: Sink, layout: &Arc<ParquetLayout>, workers: &Arc<ThreadPool>) -> Result<Self> {
         let name = sink.shown.clone();
         let writer = ArrowWriter::try_new(sink, layout.schema.clone(), Some(layout.properties.clone()));
         let (writer, factory) =
@@ -79,10 +79,10 @@ impl ParquetFile {
         self.rows += batch.num_rows() as u64;
         while batch.num_rows() > 0 {
             let growth = 1 + self.groups_begun() / GROUPS_OF_ONE_SIZE;
-            let most_bytes =
-                (COLUMN_BYTES * self.layout.schema.fields().len()).clamp(GROUP_BYTES, MOST_GROUP_BYTES);
+            let max_bytes =
+                (COLUMN_BYTES * self.layout.schema.fields().len()).clamp(GROUP_BYTES, MAX_GROUP_BYTES);
             let (batches, rows, bytes) = &mut self.waiting;
-            let room = (most_bytes * growth).saturating_sub(*bytes) / row_bytes;
+            let room = (max_bytes * growth).saturating_sub(*bytes) / row_bytes;
             let room = room.min(self.layout.max_group_rows * growth - *rows).max(usize::from(*rows == 0));
             let taken = room.min(batch.num_rows());
             batches.extend((taken > 0).then(|| batch.slice(0, taken)));
@@ -90,7 +90,7 @@ impl ParquetFile {
             batch = batch.slice(taken, batch.num_rows() - taken);
             if taken == room {
                 self.encode_waiting()?;
-                self.append_until(self.workers.current_num_threads().min(MOST_ENCODING))?;
+                self.append_until(self.workers.current_num_threads().min(MAX_ENCODING))?;
             }
         }
         Ok(())
@@ -101,14 +101,14 @@ impl ParquetFile {
             (std::mem::take(&mut self.waiting).0, self.layout.clone(), self.name.clone());
         let writers =
             self.factory.create_column_writers(self.groups_begun()).map_err(|cause| failed(&name, cause))?;
-        let task = Task::new(move || encode(&layout, &batches, writers, &name));
+        let task = BackgroundTask::new(move || encode(&layout, &batches, writers, &name));
         task.start_on(&self.workers);
         self.encoding.push_back(task);
         Ok(())
     }
 
-    fn append_until(&mut self, most_encoding: usize) -> Result<()> {
-        while self.encoding.len() > most_encoding {
+    fn append_until(&mut self, max_encoding: usize) -> Result<()> {
+        while self.encoding.len() > max_encoding {
             let chunks = self.encoding.pop_front().expect("not empty").finish()?;
             let append = self.writer.next_row_group().and_then(|mut group| {
                 chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
@@ -119,7 +119,7 @@ impl ParquetFile {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Written> {
+    pub fn finish(mut self) -> Result<StagedFile> {
         if !self.waiting.0.is_empty() {
             self.encode_waiting()?;
         }
@@ -130,7 +130,7 @@ impl ParquetFile {
 
 /// `writers` has one for each leaf of the schema.
 fn encode(
-    layout: &Layout,
+    layout: &ParquetLayout,
     batches: &[RecordBatch],
     writers: Vec<ArrowColumnWriter>,
     name: &str,

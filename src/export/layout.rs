@@ -59,14 +59,14 @@ impl FromStr for Compression {
 
 /// What decides the content of the files.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Settings {
+pub(crate) struct ExportSettings {
     pub flat: bool,
     pub compression: Compression,
     pub shards: Option<usize>,
     pub by_split: bool,
 }
 
-impl Settings {
+impl ExportSettings {
     /// The column that rows are sent to folders by.
     pub fn split_column(&self, schema: &Schema) -> Result<Option<usize>> {
         let found = || Roles::of(schema.fields()).find(Role::Split);
@@ -75,16 +75,16 @@ impl Settings {
     }
 }
 
-pub(super) struct Layout {
+pub(super) struct ParquetLayout {
     pub schema: SchemaRef,
     pub properties: WriterProperties,
     pub max_group_rows: usize,
     flat: bool,
 }
 
-impl Layout {
+impl ParquetLayout {
     /// `queried` is the schema of the batches, whose types may be wider than the plan's once were.
-    pub fn new(query: &Query, queried: &SchemaRef, settings: &Settings) -> Result<Self> {
+    pub fn new(query: &Query, queried: &SchemaRef, settings: &ExportSettings) -> Result<Self> {
         let schema = if settings.flat { &flattened(query, queried)? } else { &**queried };
         let schema = Arc::new(Schema::new(schema.fields().iter().map(writable).collect::<Vec<_>>()));
         let codec = match settings.compression {

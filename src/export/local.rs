@@ -9,11 +9,11 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use tempfile::{TempDir, TempPath};
 
-use super::output::{Held, Target, Written};
+use super::output::{ExportTarget, StagedData, StagedFile};
 use crate::error::{Error, Result};
 
 /// Checks the target, and makes a folder beside it that nothing reads.
-pub(super) fn begin(target: &Target) -> Result<TempDir> {
+pub(super) fn begin(target: &ExportTarget) -> Result<TempDir> {
     let path = check(target)?;
     let failed = |cause| Error::io(target.path.display(), cause);
     let parent = path.parent().unwrap_or(&path);
@@ -33,7 +33,7 @@ pub(super) fn begin(target: &Target) -> Result<TempDir> {
 }
 
 /// Returns the path that is to be replaced.
-fn check(target: &Target) -> Result<PathBuf> {
+fn check(target: &ExportTarget) -> Result<PathBuf> {
     let (path, failed) = (&target.path, |cause| Error::io(target.path.display(), cause));
     match (target.is_folder, path.is_dir()) {
         (false, true) => return Err(target.not_a_file()),
@@ -69,11 +69,11 @@ fn files_in(folder: &Path, descend: bool) -> io::Result<Vec<String>> {
     Ok(files)
 }
 
-pub(super) fn commit(target: &Target, hidden: &Path, written: &[Written]) -> Result<()> {
+pub(super) fn commit(target: &ExportTarget, hidden: &Path, written: &[StagedFile]) -> Result<()> {
     let path = check(target)?;
-    let held = |file: &Written| match &file.held {
-        Held::File(path) => path.clone(),
-        Held::Parts(_) => unreachable!("the target is local"),
+    let held = |file: &StagedFile| match &file.held {
+        StagedData::File(path) => path.clone(),
+        StagedData::Parts(_) => unreachable!("the target is local"),
     };
     let keep_permissions =
         |new: &Path| path.metadata().map_or(Ok(()), |old| fs::set_permissions(new, old.permissions()));

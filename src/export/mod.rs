@@ -11,10 +11,10 @@ mod shards;
 use std::path::PathBuf;
 
 pub use layout::Compression;
-pub(crate) use layout::Settings;
-pub(crate) use output::Output;
+pub(crate) use layout::ExportSettings;
+pub(crate) use output::PendingExport;
 #[cfg(feature = "cluster")]
-pub(crate) use output::{Staging, Written};
+pub(crate) use output::{StagedFile, Staging};
 #[cfg(feature = "cluster")]
 pub(crate) use shards::Shards;
 
@@ -23,11 +23,11 @@ use crate::query::{Query, restarting};
 use crate::source::is_named_like_another_format;
 
 /// A name has five digits for its shard.
-const MOST_SHARDS: usize = 100_000;
+const MAX_SHARDS: usize = 100_000;
 
 /// Has other machines write a query's rows, and adds their files to the output. The cluster gives one, so
 /// that this module need not know of it.
-type RemoteWriter = dyn Fn(&Query, &Settings, &mut Output) -> Result<()> + Send + Sync;
+type RemoteWriter = dyn Fn(&Query, &ExportSettings, &mut PendingExport) -> Result<()> + Send + Sync;
 
 /// Collects the settings of an export. Made by [`Query::export`].
 ///
@@ -44,7 +44,7 @@ pub struct Export {
     query: Query,
     path: PathBuf,
     overwrite: bool,
-    settings: Settings,
+    settings: ExportSettings,
     shuffle: bool,
     seed: u64,
     /// Set if other machines write the files.
@@ -57,7 +57,7 @@ impl Query {
     pub fn export(&self, path: impl Into<PathBuf>) -> Export {
         let path: PathBuf = path.into();
         let local = path.to_str().and_then(|path| path.strip_prefix("file://")).map(PathBuf::from);
-        let (query, path, settings) = (self.clone(), local.unwrap_or(path), Settings::default());
+        let (query, path, settings) = (self.clone(), local.unwrap_or(path), ExportSettings::default());
         Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, remote_writer: None }
     }
 }
@@ -107,7 +107,7 @@ impl Export {
 
     pub(crate) fn written_elsewhere(
         mut self,
-        writer: impl Fn(&Query, &Settings, &mut Output) -> Result<()> + Send + Sync + 'static,
+        writer: impl Fn(&Query, &ExportSettings, &mut PendingExport) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         self.remote_writer = Some(Box::new(writer));
         self
@@ -129,8 +129,8 @@ impl Export {
                 "the export would replace its own input, {path}. Choose another path"
             )));
         }
-        if let Some(shards) = settings.shards.filter(|shards| !(1..=MOST_SHARDS).contains(shards)) {
-            return Err(Error::setting(format!("the shards must be from 1 to {MOST_SHARDS}, not {shards}")));
+        if let Some(shards) = settings.shards.filter(|shards| !(1..=MAX_SHARDS).contains(shards)) {
+            return Err(Error::setting(format!("the shards must be from 1 to {MAX_SHARDS}, not {shards}")));
         }
         if self.shuffle && self.remote_writer.is_some() {
             return Err(Error::setting(
@@ -143,13 +143,13 @@ impl Export {
             query.warn(&format!("{} will be Parquet, whatever its name says", path.display()));
         }
         restarting(|| {
-            let mut output = Output::begin(path, is_folder, self.overwrite)?;
+            let mut output = PendingExport::begin(path, is_folder, self.overwrite)?;
             self.fill(&mut output)?;
             output.commit()
         })
     }
 
-    fn fill(&self, output: &mut Output) -> Result<()> {
+    fn fill(&self, output: &mut PendingExport) -> Result<()> {
         match &self.remote_writer {
             None => rows::write(&self.query, &self.settings, self.shuffle.then_some(self.seed), output),
             Some(write_remotely) => write_remotely(&self.query, &self.settings, output),

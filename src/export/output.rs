@@ -16,13 +16,13 @@ use crate::store::{Bucket, Upload, Uploaded, is_url};
 
 /// Where an export is to go.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Target {
+pub(super) struct ExportTarget {
     pub path: PathBuf,
     pub is_folder: bool,
     pub overwrite: bool,
 }
 
-impl Target {
+impl ExportTarget {
     pub fn refusal(&self, why: &str) -> Error {
         Error::setting(format!("{} {why}", self.path.display()))
     }
@@ -65,7 +65,7 @@ impl Target {
 /// All that another process needs to write files for an export.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Staging {
-    target: Target,
+    target: ExportTarget,
     /// A hidden folder beside a local target.
     folder: Option<PathBuf>,
     /// Keeps a bucket's new files apart from those that they replace.
@@ -76,15 +76,15 @@ pub(crate) struct Staging {
 
 /// A finished file that is not part of the output yet.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Written {
+pub(crate) struct StagedFile {
     /// Its path from the output's folder.
     pub(super) name: String,
     pub rows: u64,
-    pub(super) held: Held,
+    pub(super) held: StagedData,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Held {
+pub(super) enum StagedData {
     File(PathBuf),
     Parts(Uploaded),
 }
@@ -93,10 +93,10 @@ pub(super) struct Sink {
     /// Where the file will be, for messages.
     pub shown: String,
     name: String,
-    stream: Stream,
+    stream: SinkTarget,
 }
 
-enum Stream {
+enum SinkTarget {
     File(File, PathBuf),
     Upload(Upload),
 }
@@ -116,36 +116,38 @@ impl Staging {
         let stream = match &self.folder {
             Some(staging) => {
                 let path = staging.join(format!("{:032x}.partial", fastrand::u128(..)));
-                Stream::File(
+                SinkTarget::File(
                     File::create_new(&path).map_err(|cause| Error::io(staging.display(), cause))?,
                     path,
                 )
             }
-            None => {
-                self.bucket().and_then(|(bucket, key)| bucket.upload(&within(&key))).map(Stream::Upload)?
-            }
+            None => self
+                .bucket()
+                .and_then(|(bucket, key)| bucket.upload(&within(&key)))
+                .map(SinkTarget::Upload)?,
         };
         Ok(Sink { shown, name, stream })
     }
 }
 
 impl Sink {
-    pub fn finish(self, rows: u64) -> Result<Written> {
+    pub fn finish(self, rows: u64) -> Result<StagedFile> {
         let held = match self.stream {
-            Stream::File(file, path) => {
-                file.sync_all().map(|()| Held::File(path)).map_err(|cause| Error::io(self.shown, cause))?
-            }
-            Stream::Upload(upload) => Held::Parts(upload.finish()?),
+            SinkTarget::File(file, path) => file
+                .sync_all()
+                .map(|()| StagedData::File(path))
+                .map_err(|cause| Error::io(self.shown, cause))?,
+            SinkTarget::Upload(upload) => StagedData::Parts(upload.finish()?),
         };
-        Ok(Written { name: self.name, rows, held })
+        Ok(StagedFile { name: self.name, rows, held })
     }
 }
 
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.stream {
-            Stream::File(file, _) => file.write(bytes),
-            Stream::Upload(upload) => upload.write(bytes),
+            SinkTarget::File(file, _) => file.write(bytes),
+            SinkTarget::Upload(upload) => upload.write(bytes),
         }
     }
 
@@ -155,15 +157,15 @@ impl Write for Sink {
 }
 
 /// An export under way. Dropping it discards what has been written.
-pub(crate) struct Output {
+pub(crate) struct PendingExport {
     pub staging: Staging,
-    pub written: Vec<Written>,
+    pub written: Vec<StagedFile>,
     hidden: Option<TempDir>,
 }
 
-impl Output {
+impl PendingExport {
     pub(super) fn begin(path: &Path, is_folder: bool, overwrite: bool) -> Result<Self> {
-        let target = Target { path: path.to_owned(), is_folder, overwrite };
+        let target = ExportTarget { path: path.to_owned(), is_folder, overwrite };
         if !is_folder && path.to_string_lossy().ends_with('/') {
             return Err(target.not_a_file());
         }
@@ -190,10 +192,11 @@ impl Output {
     }
 }
 
-impl Drop for Output {
+impl Drop for PendingExport {
     fn drop(&mut self) {
         for file in &self.written {
-            if let (Held::Parts(parts), Some(Ok((bucket, _)))) = (&file.held, self.staging.bucket.get()) {
+            if let (StagedData::Parts(parts), Some(Ok((bucket, _)))) = (&file.held, self.staging.bucket.get())
+            {
                 bucket.discard(parts);
             }
         }

@@ -4,23 +4,23 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
-use colfeed_tensor::{Pool, bytes_a_row};
+use colfeed_tensor::{OutputPool, bytes_per_row};
 
-use super::layout::Settings;
-use super::output::Output;
+use super::layout::ExportSettings;
+use super::output::PendingExport;
 use super::shards::{ByFolder, Folder, Shards, check_splits, folder_of, rows_by_folder};
 use crate::error::Result;
 use crate::exec::{cancel, progress_bar};
-use crate::loader::{Order, Shuffle, Table};
-use crate::query::{Form, Query};
+use crate::loader::{CachedTable, RowOrder, Shuffle};
+use crate::query::{OutputForm, Query};
 
 const GATHER_BYTES: usize = 4 << 20;
 
 pub(super) fn write(
     query: &Query,
-    settings: &Settings,
+    settings: &ExportSettings,
     seed: Option<u64>,
-    output: &mut Output,
+    output: &mut PendingExport,
 ) -> Result<()> {
     let mut shards = Shards::new(query, settings, &output.staging, &mut output.written);
     let needs_count = settings.shards.is_some_and(|shards| shards > 1);
@@ -33,7 +33,7 @@ pub(super) fn write(
         None => needs_count.then(|| count(query, settings)).transpose()?,
     };
     let total = shards.counts.as_ref().map(|counts| counts.values().sum());
-    let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&Form::AsQueried)));
+    let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&OutputForm::AsQueried)));
     let mut write = |batch: Result<RecordBatch>| {
         let batch = cancel::check().and(batch)?;
         progress.inc(batch.num_rows() as u64);
@@ -42,16 +42,16 @@ pub(super) fn write(
     match table.zip(members) {
         None => query.batches().try_for_each(write)?,
         Some((table, members)) => {
-            let order =
-                seed.map_or(Order::new(Shuffle::Off, 0, 0), |seed| Order::new(Shuffle::Global, seed, 0));
-            let step = (GATHER_BYTES / bytes_a_row(query.schema().fields()).max(1)).clamp(1, 32 << 10);
-            let (pool, meters) = (Pool::default(), Arc::default());
-            for Members { count, rows: listed } in members.into_values() {
+            let order = seed
+                .map_or(RowOrder::new(Shuffle::Off, 0, 0), |seed| RowOrder::new(Shuffle::Global, seed, 0));
+            let step = (GATHER_BYTES / bytes_per_row(query.schema().fields()).max(1)).clamp(1, 32 << 10);
+            let (pool, metrics) = (OutputPool::default(), Arc::default());
+            for FolderRows { count, rows: listed } in members.into_values() {
                 for start in (0..count).step_by(step) {
                     let mut rows = order.rows(start..count.min(start + step as u64), count);
                     rows.iter_mut()
                         .for_each(|row| *row = listed.as_ref().map_or(*row, |listed| listed[*row as usize]));
-                    write(table.gather(&rows, &pool, &meters))?;
+                    write(table.gather(&rows, &pool, &metrics))?;
                 }
             }
         }
@@ -61,17 +61,17 @@ pub(super) fn write(
 
 /// The rows of a table that go to one folder.
 #[derive(Default)]
-struct Members {
+struct FolderRows {
     count: u64,
     /// `None` for all of them.
     rows: Option<Vec<u64>>,
 }
 
-fn members(table: &Table, settings: &Settings) -> Result<ByFolder<Members>> {
+fn members(table: &CachedTable, settings: &ExportSettings) -> Result<ByFolder<FolderRows>> {
     if !settings.by_split {
-        return Ok([(Folder::new(), Members { count: table.rows(), rows: None })].into());
+        return Ok([(Folder::new(), FolderRows { count: table.rows(), rows: None })].into());
     }
-    let (mut members, mut first_row) = (ByFolder::<Members>::new(), 0);
+    let (mut members, mut first_row) = (ByFolder::<FolderRows>::new(), 0);
     for batch in table.batches() {
         let batch = batch?;
         let split = settings.split_column(batch.schema_ref())?.expect("it is by split");
@@ -86,7 +86,7 @@ fn members(table: &Table, settings: &Settings) -> Result<ByFolder<Members>> {
     Ok(members)
 }
 
-fn count(query: &Query, settings: &Settings) -> Result<ByFolder<u64>> {
+fn count(query: &Query, settings: &ExportSettings) -> Result<ByFolder<u64>> {
     if !settings.by_split {
         return Ok([(Folder::new(), query.count(None)?)].into());
     }

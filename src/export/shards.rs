@@ -8,14 +8,14 @@ use arrow::compute::{cast, take_record_batch};
 use arrow::datatypes::{DataType, SchemaRef};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::file::ParquetFile;
-use super::layout::{Layout, Settings};
-use super::output::{Staging, Written};
+use super::file::ParquetWriter;
+use super::layout::{ExportSettings, ParquetLayout};
+use super::output::{StagedFile, Staging};
 use crate::error::{Error, Result};
 use crate::query::Query;
 
 /// Each has a file open, with row groups in memory.
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 
 /// The folder of a split, or nothing if there are no such folders.
 pub(super) type Folder = String;
@@ -34,10 +34,10 @@ pub(super) fn folder_of(split: Option<&str>) -> Folder {
 }
 
 pub(super) fn check_splits(splits: usize) -> Result<()> {
-    match splits <= MOST_SPLITS {
+    match splits <= MAX_SPLITS {
         true => Ok(()),
         false => Err(Error::setting(format!(
-            "the column split has over {MOST_SPLITS} values, and each would be a folder"
+            "the column split has over {MAX_SPLITS} values, and each would be a folder"
         ))),
     }
 }
@@ -54,29 +54,29 @@ pub(super) fn rows_by_folder(batch: &RecordBatch, split: usize) -> Result<ByFold
 #[derive(Default)]
 struct Series {
     finished: usize,
-    open: Option<ParquetFile>,
+    open: Option<ParquetWriter>,
 }
 
 /// The files that one process writes.
 pub(crate) struct Shards<'a> {
     query: &'a Query,
-    settings: &'a Settings,
+    settings: &'a ExportSettings,
     staging: &'a Staging,
-    written: &'a mut Vec<Written>,
+    written: &'a mut Vec<StagedFile>,
     /// Each folder's rows, if it is to have `settings.shards` files and not one.
     pub(super) counts: Option<ByFolder<u64>>,
     /// That of the first file in a folder.
     pub number: usize,
-    layout: Option<Arc<Layout>>,
+    layout: Option<Arc<ParquetLayout>>,
     series: ByFolder<Series>,
 }
 
 impl<'a> Shards<'a> {
     pub fn new(
         query: &'a Query,
-        settings: &'a Settings,
+        settings: &'a ExportSettings,
         staging: &'a Staging,
-        written: &'a mut Vec<Written>,
+        written: &'a mut Vec<StagedFile>,
     ) -> Self {
         Self {
             query,
@@ -128,16 +128,16 @@ impl<'a> Shards<'a> {
     }
 
     /// Types can widen until the first batch is there, so the first one decides the layout.
-    fn file(&mut self, folder: &str, schema: &SchemaRef) -> Result<&mut ParquetFile> {
+    fn file(&mut self, folder: &str, schema: &SchemaRef) -> Result<&mut ParquetWriter> {
         let layout = match &self.layout {
             Some(layout) => layout,
-            None => self.layout.insert(Arc::new(Layout::new(self.query, schema, self.settings)?)),
+            None => self.layout.insert(Arc::new(ParquetLayout::new(self.query, schema, self.settings)?)),
         };
         check_splits(self.series.len() + usize::from(!self.series.contains_key(folder)))?;
         let series = self.series.entry(folder.to_owned()).or_default();
         if series.open.is_none() {
             let sink = self.staging.create(folder, self.number + series.finished)?;
-            series.open = Some(ParquetFile::new(sink, layout, self.query.workers())?);
+            series.open = Some(ParquetWriter::new(sink, layout, self.query.workers())?);
         }
         Ok(series.open.as_mut().expect("opened above"))
     }

@@ -14,9 +14,9 @@ use serde_json::json;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::texts::{Texts, items_of};
-use super::{Element, Ids, Kernel, call, kernel_of};
+use super::{ElementOrigin, FunctionKernel, IdSpace, call, kernel_of};
 use crate::error::{Error, Result, type_name};
-use crate::exec::Run;
+use crate::exec::RunContext;
 
 /// The function's name, if `expr` is a call that takes its arguments as keys and not as quantities.
 pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
@@ -24,25 +24,25 @@ pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
         ("vocab", kernel_of::<Vocab>(expr).is_some()),
         ("hash_bucket", kernel_of::<HashBucket>(expr).is_some()),
         ("one_hot", kernel_of::<OneHot>(expr).is_some()),
-        ("split", kernel_of::<Split>(expr).is_some()),
+        ("split", kernel_of::<SplitFunction>(expr).is_some()),
     ];
     functions.into_iter().find_map(|(name, is_called)| is_called.then_some(name))
 }
 
 pub(super) struct Vocab {
-    ids: Arc<Ids>,
+    ids: Arc<IdSpace>,
     by_text: HashMap<String, i64>,
 }
 
 pub(crate) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -> Result<Expr> {
     let name = format!("vocab<{} texts, {:x}>", values.len(), xxh3_64(values.join("\0").as_bytes()));
     let by_text = values.iter().cloned().zip(0..).collect();
-    let ids = Arc::new(Ids { values, buckets: None, refuses_unseen: AtomicBool::new(false) });
+    let ids = Arc::new(IdSpace { values, buckets: None, refuses_unseen: AtomicBool::new(false) });
     Ok(call(name, Texts::id_type("vocab", input_type)?, Vocab { ids, by_text }, vec![input]))
 }
 
-impl Kernel for Vocab {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Vocab {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let refuses_unseen = self.ids.refuses_unseen.load(Ordering::Relaxed);
         Texts::of(&args[0].to_array(rows)?)?.ids(|text| match text.and_then(|text| self.by_text.get(text)) {
             Some(id) => Ok(*id),
@@ -57,13 +57,16 @@ impl Kernel for Vocab {
         })
     }
 
-    fn describe(&self, mut args: Vec<Vec<Element>>) -> Vec<Element> {
+    fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         with_ids(args.swap_remove(0), &self.ids)
     }
 }
 
-fn with_ids(texts: Vec<Element>, ids: &Arc<Ids>) -> Vec<Element> {
-    texts.into_iter().map(|element| Element { ids: Some(ids.clone()), whole: true, ..element }).collect()
+fn with_ids(texts: Vec<ElementOrigin>, ids: &Arc<IdSpace>) -> Vec<ElementOrigin> {
+    texts
+        .into_iter()
+        .map(|element| ElementOrigin { ids: Some(ids.clone()), whole: true, ..element })
+        .collect()
 }
 
 struct HashBucket(Buckets);
@@ -73,24 +76,24 @@ pub(crate) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) 
     Ok(call(name, Texts::id_type("hash_bucket", input_type)?, HashBucket(buckets), vec![input]))
 }
 
-impl Kernel for HashBucket {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for HashBucket {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         Texts::of(&args[0].to_array(rows)?)?.ids(
             #[inline(always)]
             |text| Ok(self.0.id(text.unwrap_or_default().as_bytes())),
         )
     }
 
-    fn describe(&self, mut args: Vec<Vec<Element>>) -> Vec<Element> {
+    fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         hashed_into(args.swap_remove(0), self.0)
     }
 }
 
-pub(super) fn hashed_into(texts: Vec<Element>, buckets: Buckets) -> Vec<Element> {
+pub(super) fn hashed_into(texts: Vec<ElementOrigin>, buckets: Buckets) -> Vec<ElementOrigin> {
     let buckets = Some(buckets.count() as usize);
     with_ids(
         texts,
-        &Arc::new(Ids { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) }),
+        &Arc::new(IdSpace { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) }),
     )
 }
 
@@ -108,8 +111,8 @@ pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Res
     Ok(call(format!("one_hot<{classes}>"), tensor.data_type(), OneHot(tensor), vec![input]))
 }
 
-impl Kernel for OneHot {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for OneHot {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let (input, classes) = (args[0].to_array(rows)?, self.0.width());
         let lists = as_lists(&input)?;
         let ids = cast(lists.as_ref().map_or(&input, ListArray::values).as_ref(), &DataType::Float64)?;
@@ -131,25 +134,25 @@ impl Kernel for OneHot {
         Ok(self.0.array(primitive(out.freeze(rows * classes)), input.logical_nulls()))
     }
 
-    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
+    fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         let id = &args[0][0];
         let class = |at: usize| {
             id.ids.as_ref().and_then(|ids| ids.values.get(at).cloned()).unwrap_or_else(|| at.to_string())
         };
         (0..self.0.width())
-            .map(|at| Element { name: format!("{}={}", id.name, class(at)), ..id.clone() })
+            .map(|at| ElementOrigin { name: format!("{}={}", id.name, class(at)), ..id.clone() })
             .collect()
     }
 }
 
 /// Each split's name and fraction, in the order in which they share out the hashes.
 #[derive(Clone)]
-pub(crate) struct Split {
+pub(crate) struct SplitFunction {
     pub fractions: Vec<(String, f64)>,
     pub seed: u64,
 }
 
-impl Split {
+impl SplitFunction {
     pub fn plan(self, keys: Vec<Expr>) -> Expr {
         // Two calls are equal if their names are, so JSON's quoting keeps different splits apart.
         let describe = |(name, fraction): &(String, f64)| format!("({}, {})", json!(name), json!(fraction));
@@ -158,8 +161,8 @@ impl Split {
     }
 }
 
-impl Kernel for Split {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for SplitFunction {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let keys: Vec<Texts> =
             args.iter().map(|key| Texts::of(&key.to_array(rows)?)).collect::<Result<_>>()?;
         let name = |row: usize| {

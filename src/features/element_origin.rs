@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The ids that one call of `vocab` or `hash_bucket` gives.
 #[derive(Debug)]
-pub(crate) struct Ids {
+pub(crate) struct IdSpace {
     pub values: Arc<[String]>,
     pub buckets: Option<usize>,
     /// Set once the plan shows that the ids are a label.
     pub refuses_unseen: AtomicBool,
 }
 
-impl Ids {
+impl IdSpace {
     /// One more than the largest id.
     pub fn size(&self) -> usize {
         self.buckets.unwrap_or(self.values.len() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
@@ -20,17 +20,17 @@ impl Ids {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Element {
+pub(crate) struct ElementOrigin {
     /// For a person: `close[-2]`, `sex=Male`.
     pub name: String,
     /// The table's column, if one alone is behind it.
     pub column: Option<String>,
-    pub ids: Option<Arc<Ids>>,
+    pub ids: Option<Arc<IdSpace>>,
     /// Whether it gets all that the call behind `ids` gives, and not one part of an n-gram.
     pub whole: bool,
 }
 
-impl Element {
+impl ElementOrigin {
     pub fn named(name: impl Into<String>, column: Option<&str>) -> Self {
         Self { name: name.into(), column: column.map(str::to_owned), ids: None, whole: true }
     }

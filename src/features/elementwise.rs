@@ -8,9 +8,9 @@ use datafusion::common::DFSchema;
 use datafusion::functions::{core, math};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
-use super::{Element as Described, Kernel, ListWidths, call};
+use super::{ElementOrigin, FunctionKernel, ListWidths, call};
 use crate::error::{Error, Result, type_name};
-use crate::exec::Run;
+use crate::exec::RunContext;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operation {
@@ -120,8 +120,8 @@ struct Operand<T: Element> {
     values: ScalarBuffer<T>,
 }
 
-impl Kernel for Elementwise {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Elementwise {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let args: Vec<ArrayRef> = args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?;
         let nulls = args
             .iter()
@@ -150,14 +150,20 @@ impl Kernel for Elementwise {
         }
     }
 
-    fn describe(&self, args: Vec<Vec<Described>>) -> Vec<Described> {
-        let telling = |arg: &Vec<Described>| (arg.len(), arg[0].column.is_some());
-        args.into_iter().rev().max_by_key(telling).into_iter().flatten().map(Described::computed).collect()
+    fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
+        let telling = |arg: &Vec<ElementOrigin>| (arg.len(), arg[0].column.is_some());
+        args.into_iter()
+            .rev()
+            .max_by_key(telling)
+            .into_iter()
+            .flatten()
+            .map(ElementOrigin::computed)
+            .collect()
     }
 }
 
 impl Elementwise {
-    fn compute<T: Arithmetic>(&self, args: &[ArrayRef], rows: usize, run: &Run) -> Result<ArrayRef> {
+    fn compute<T: Arithmetic>(&self, args: &[ArrayRef], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let width = self.tensor.width();
         let mut out = run.pool.block::<T>(rows * width)?;
         let mut fits = true;

@@ -17,32 +17,32 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-pub(crate) use categories::{OneHot, Split, hash_bucket, key_function, one_hot, vocab};
-pub(crate) use element_origin::{Element, Ids};
+pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, one_hot, vocab};
+pub(crate) use element_origin::{ElementOrigin, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
-pub(crate) use pack::{PackSpec, Part, Source};
+pub(crate) use pack::{PackSpec, PartInput, TensorPart};
 pub(crate) use scale::{floats_of, scale, scaled_type};
-pub(crate) use sequences::{History, Ngrams, ngrams};
+pub(crate) use sequences::{HistoryWindow, Ngrams, ngrams};
 pub(crate) use texts::Texts;
 
 use crate::error::Result;
-use crate::exec::Run;
+use crate::exec::RunContext;
 
 /// The widest row that a size in the query can ask for.
-pub(crate) const MOST_ELEMENTS: usize = 1 << 24;
+pub(crate) const MAX_ELEMENTS: usize = 1 << 24;
 
 /// The work of one call, with everything but its arguments settled at planning.
-pub(crate) trait Kernel: Any + Send + Sync {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef>;
+pub(crate) trait FunctionKernel: Any + Send + Sync {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef>;
 
     /// The result's elements, from those of each argument.
-    fn describe(&self, mut args: Vec<Vec<Element>>) -> Vec<Element> {
+    fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0)
     }
 }
@@ -68,15 +68,15 @@ pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some() || kernel_of::<scale::Scale>(expr).is_some()
 }
 
-pub(crate) fn kernel_of<K: Kernel>(expr: &Expr) -> Option<&K> {
+pub(crate) fn kernel_of<K: FunctionKernel>(expr: &Expr) -> Option<&K> {
     (&*function_of(expr)?.0.kernel as &dyn Any).downcast_ref()
 }
 
 /// `None` unless `expr` is a call of ours.
 pub(crate) fn describe_call(
     expr: &Expr,
-    describe_args: impl FnOnce(&[Expr]) -> Vec<Vec<Element>>,
-) -> Option<Vec<Element>> {
+    describe_args: impl FnOnce(&[Expr]) -> Vec<Vec<ElementOrigin>>,
+) -> Option<Vec<ElementOrigin>> {
     function_of(expr).map(|(function, args)| function.kernel.describe(describe_args(args)))
 }
 
@@ -85,10 +85,10 @@ struct Function {
     name: String,
     returns: DataType,
     signature: Signature,
-    kernel: Arc<dyn Kernel>,
+    kernel: Arc<dyn FunctionKernel>,
 }
 
-pub(crate) fn call(name: String, returns: DataType, kernel: impl Kernel, args: Vec<Expr>) -> Expr {
+pub(crate) fn call(name: String, returns: DataType, kernel: impl FunctionKernel, args: Vec<Expr>) -> Expr {
     let signature = Signature::variadic_any(Volatility::Immutable);
     let kernel = Arc::new(kernel);
     ScalarUDF::from(Function { name, returns, signature, kernel }).call(args)
@@ -128,10 +128,10 @@ impl ScalarUDFImpl for Function {
     }
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {
-        let mut run = Run::of(&args.config_options)?.clone();
+        let mut run = RunContext::of(&args.config_options)?.clone();
         // A constant is kept for the whole run, so it must not pass for a batch's own buffer.
         if args.args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
-            run.pool = Pool::default();
+            run.pool = OutputPool::default();
         }
         Ok(self.kernel.evaluate(&args.args, args.number_rows, &run)?.into())
     }

@@ -14,13 +14,13 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
 use super::categories::hashed_into;
-use super::{Element, Kernel, ListSite, ListWidths, UnknownListWidth, call};
+use super::{ElementOrigin, FunctionKernel, ListSite, ListWidths, UnknownListWidth, call};
 use crate::error::{Error, Result, type_name};
-use crate::exec::{Run, Topic};
-use crate::source::{Place, Table};
+use crate::exec::{RunContext, WarningKind};
+use crate::source::{RowAddress, Table};
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum PartInput {
     /// These columns of the part's table, which its scan has packed, or hashed into buckets.
     Cells(Arc<[usize]>, Option<Buckets>),
     /// A value or a list, with its name or text.
@@ -28,8 +28,8 @@ pub(crate) enum Source {
 }
 
 #[derive(Clone)]
-pub(crate) struct Part {
-    pub source: Source,
+pub(crate) struct TensorPart {
+    pub source: PartInput,
     /// The position in `PackSpec::tables` of the table that its rows come from.
     pub table: Option<usize>,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Part {
 /// A call takes one argument for each part, and then the place column of each table.
 #[derive(Clone)]
 pub(crate) struct PackSpec {
-    pub parts: Vec<Part>,
+    pub parts: Vec<TensorPart>,
     pub tables: Vec<Arc<dyn Table>>,
     pub shape: Option<Vec<usize>>,
     pub packing: Packing,
@@ -45,9 +45,9 @@ pub(crate) struct PackSpec {
 
 impl PackSpec {
     pub fn plan(self, args: Vec<Expr>, schema: &DFSchema, list_widths: &Arc<ListWidths>) -> Result<Expr> {
-        let width_of = |(part, arg): (&Part, &Expr)| match &part.source {
-            Source::Cells(cells, _) => Ok(Some(cells.len())),
-            Source::Value(label, site) => {
+        let width_of = |(part, arg): (&TensorPart, &Expr)| match &part.source {
+            PartInput::Cells(cells, _) => Ok(Some(cells.len())),
+            PartInput::Value(label, site) => {
                 let data_type = arg.get_type(schema)?;
                 if !is_packable(innermost(&data_type)) {
                     return Err(Error::sql(format!(
@@ -90,20 +90,20 @@ pub(super) struct Pack {
 }
 
 /// One batch of arguments.
-struct Rows<'a> {
+struct PackBatch<'a> {
     pack: &'a Pack,
     args: Vec<ArrayRef>,
-    run: &'a Run,
+    run: &'a RunContext,
 }
 
-impl Kernel for Pack {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Pack {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let args = args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?;
-        let batch = Rows { pack: self, args, run };
+        let batch = PackBatch { pack: self, args, run };
         let inputs: Vec<_> =
             (0..self.spec.parts.len()).map(|part| batch.elements(part)).collect::<Result<_>>()?;
         let Packing { dtype, fill } = &self.spec.packing;
-        let from_scan = |part: usize| matches!(self.spec.parts[part].source, Source::Cells(..));
+        let from_scan = |part: usize| matches!(self.spec.parts[part].source, PartInput::Cells(..));
         // A NaN in a tensor that is only passed on has been counted where that tensor was made.
         let ready = matches!(&inputs[..], [(only, _)] if *only.data_type() == dtype.data_type() && only.null_count() == 0)
             && (from_scan(0) || fill.is_none());
@@ -128,11 +128,11 @@ impl Kernel for Pack {
         Ok(self.tensor.array(packed.elements, None))
     }
 
-    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
-        let describe = |((elements, width), part): ((_, &Option<usize>), &Part)| {
-            let elements = Element::spread(elements, width.unwrap_or(1));
+    fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
+        let describe = |((elements, width), part): ((_, &Option<usize>), &TensorPart)| {
+            let elements = ElementOrigin::spread(elements, width.unwrap_or(1));
             match part.source {
-                Source::Cells(_, Some(buckets)) => hashed_into(elements, buckets),
+                PartInput::Cells(_, Some(buckets)) => hashed_into(elements, buckets),
                 _ => elements,
             }
         };
@@ -140,13 +140,13 @@ impl Kernel for Pack {
     }
 }
 
-impl Rows<'_> {
+impl PackBatch<'_> {
     /// A part's elements in row-major order, and how many each row has.
     fn elements(&self, part: usize) -> Result<(ArrayRef, usize)> {
         let (arg, planned) = (&self.args[part], self.pack.widths[part]);
         let (label, site) = match &self.pack.spec.parts[part].source {
-            Source::Value(label, site) => (label, site),
-            Source::Cells(cells, buckets) => {
+            PartInput::Value(label, site) => (label, site),
+            PartInput::Cells(cells, buckets) => {
                 // An outer join makes whole rows null.
                 let nulls = arg.nulls().map(|nulls| nulls.expand(cells.len()));
                 let mut elements = also_null(elements_of(arg.as_struct().column(0)), nulls)?;
@@ -209,14 +209,14 @@ impl Rows<'_> {
             first_rounded = first_rounded.or(note.first_rounded.map(|element| (row, element)));
         }
         if let Some((row, element)) = first_missing {
-            self.run.report.count(Topic::MissingCells(topic()), missing_cells, || at(row, element));
+            self.run.report.count(WarningKind::MissingCells(topic()), missing_cells, || at(row, element));
         }
         if let Some((row, element)) = first_rounded {
             let dtype = self.pack.tensor.dtype;
             let example = || {
                 format!("{}: {dtype} cannot hold this integer exactly, so it was rounded", at(row, element))
             };
-            self.run.report.count(Topic::RoundedIntegers(topic()), 1, example);
+            self.run.report.count(WarningKind::RoundedIntegers(topic()), 1, example);
         }
         Ok(())
     }
@@ -226,12 +226,12 @@ impl Rows<'_> {
         let PackSpec { parts, tables, .. } = &self.pack.spec;
         let (part, position) = self.part_of(element);
         let holds_words = match &parts[part].source {
-            Source::Cells(cells, _) => {
+            PartInput::Cells(cells, _) => {
                 let (table, column) = (&tables[parts[part].table?], cells[position]);
                 table.data_type(column).is_string()
                     && !matches!(table.caveat(column), Some(Caveat::Numbers(..)))
             }
-            Source::Value(..) => false,
+            PartInput::Value(..) => false,
         };
         let (cell, _) = message.rsplit_once(" is not a number").filter(|_| holds_words)?;
         let name = as_sql(&self.column(element).1);
@@ -255,13 +255,13 @@ impl Rows<'_> {
         let PackSpec { parts, tables, .. } = &self.pack.spec;
         let (at, element) = self.part_of(element);
         let name = match (&parts[at].source, parts[at].table) {
-            (Source::Cells(cells, _), table) => {
+            (PartInput::Cells(cells, _), table) => {
                 tables[table.expect("cells have a table")].names()[cells[element]].clone()
             }
-            (Source::Value(label, _), _) if list_item(self.args[at].data_type()).is_some() => {
+            (PartInput::Value(label, _), _) if list_item(self.args[at].data_type()).is_some() => {
                 format!("{label}[{}]", element + 1)
             }
-            (Source::Value(label, _), _) => label.clone(),
+            (PartInput::Value(label, _), _) => label.clone(),
         };
         (at, name)
     }
@@ -271,7 +271,7 @@ impl Rows<'_> {
         let location = parts[part].table.and_then(|table| {
             let places = &self.args[parts.len() + table];
             let place = places.is_valid(row).then(|| places.as_primitive::<UInt64Type>().value(row))?;
-            Some(Place(place).locate(&*tables[table], column))
+            Some(RowAddress(place).locate(&*tables[table], column))
         });
         match location {
             Some(location) => Error::data(message).at(location),

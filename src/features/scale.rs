@@ -9,9 +9,9 @@ use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, elements_of};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::fit::Learned;
-use super::{Element as Described, Kernel, call};
+use super::{ElementOrigin, FunctionKernel, call};
 use crate::error::{Error, Result, type_name};
-use crate::exec::Run;
+use crate::exec::RunContext;
 
 /// A tensor stays float64 or becomes float32. A plain number becomes a double.
 pub(crate) fn scaled_type(function: &str, input: &DataType) -> Result<TensorType> {
@@ -46,30 +46,30 @@ pub(crate) fn floats_of(column: &ArrayRef) -> Result<(ArrayRef, usize)> {
 pub(crate) fn scale(name: String, input: Expr, tensor: TensorType, learned: &Learned) -> Result<Expr> {
     let step = match learned {
         Learned::Scaling { center, scale } if center.len() == scale.len() => {
-            Step::Scale(center.clone(), scale.iter().map(|scale| scale.recip()).collect())
+            ScaleStep::Scale(center.clone(), scale.iter().map(|scale| scale.recip()).collect())
         }
-        Learned::Fill(values) => Step::Fill(values.clone()),
+        Learned::Fill(values) => ScaleStep::Fill(values.clone()),
         _ => return Err(Error::sql("the fit is damaged: a function has values of the wrong kind")),
     };
     Ok(call(name, tensor.data_type(), Scale { step, tensor }, vec![input]))
 }
 
-enum Step {
+enum ScaleStep {
     /// Each element's center, and the factor for its distance from that.
     Scale(Vec<f64>, Vec<f64>),
     Fill(Vec<f64>),
 }
 
 pub(super) struct Scale {
-    step: Step,
+    step: ScaleStep,
     tensor: TensorType,
 }
 
-impl Kernel for Scale {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Scale {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
         let (values, width) = floats_of(&input)?;
-        let (Step::Scale(fitted, _) | Step::Fill(fitted)) = &self.step;
+        let (ScaleStep::Scale(fitted, _) | ScaleStep::Fill(fitted)) = &self.step;
         if fitted.len() != width {
             return Err(Error::data(format!(
                 "the fit has {} values a row, and its input now has {width}",
@@ -86,8 +86,8 @@ impl Kernel for Scale {
         }
     }
 
-    fn describe(&self, mut args: Vec<Vec<Described>>) -> Vec<Described> {
-        args.swap_remove(0).into_iter().map(Described::computed).collect()
+    fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
+        args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
     }
 }
 
@@ -97,7 +97,7 @@ impl Scale {
         input: &ArrayRef,
         values: &ArrayRef,
         round: impl Fn(f64) -> T,
-        run: &Run,
+        run: &RunContext,
     ) -> Result<ArrayRef> {
         let values = values.as_primitive::<S::Arrow>().values();
         let mut out = run.pool.block::<T>(values.len())?;
@@ -109,12 +109,12 @@ impl Scale {
                 for (out, row) in rows {
                     let elements = out.iter_mut().zip(row.iter().map(|value| value.to_f64()));
                     match &self.step {
-                        Step::Scale(center, factor) => {
+                        ScaleStep::Scale(center, factor) => {
                             for ((out, value), (center, factor)) in elements.zip(center.iter().zip(factor)) {
                                 *out = round((value - center) * factor);
                             }
                         }
-                        Step::Fill(fill) => {
+                        ScaleStep::Fill(fill) => {
                             for ((out, value), fill) in elements.zip(fill) {
                                 *out = round(if value.is_nan() { *fill } else { value });
                             }
@@ -126,7 +126,7 @@ impl Scale {
         let out = out.freeze(values.len());
         let nulls = input.logical_nulls();
         Ok(match (self.tensor.shape.is_empty(), &self.step) {
-            (true, Step::Scale(..)) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
+            (true, ScaleStep::Scale(..)) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
             _ => self.tensor.array(colfeed_tensor::primitive(out), nulls),
         })
     }

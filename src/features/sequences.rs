@@ -17,9 +17,9 @@ use datafusion::logical_expr::{
 };
 
 use super::texts::items_of;
-use super::{Element, Kernel, call};
+use super::{ElementOrigin, FunctionKernel, call};
 use crate::error::{Error, Result, type_name};
-use crate::exec::Run;
+use crate::exec::RunContext;
 
 pub(crate) struct Ngrams(usize);
 
@@ -34,8 +34,8 @@ pub(crate) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Resul
     Ok(call(format!("ngrams<{length}>"), DataType::new_list(run, true), Ngrams(length), vec![input]))
 }
 
-impl Kernel for Ngrams {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Ngrams {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let lists = as_lists(&args[0].to_array(rows)?)?.expect("checked at planning");
         let starts = |row: usize| {
             let items = items_of(&lists, row);
@@ -54,20 +54,20 @@ impl Kernel for Ngrams {
         )?))
     }
 
-    fn describe(&self, args: Vec<Vec<Element>>) -> Vec<Element> {
-        vec![Element { whole: false, ..args[0][0].clone() }]
+    fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
+        vec![ElementOrigin { whole: false, ..args[0][0].clone() }]
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct History {
+pub(crate) struct HistoryWindow {
     pub rows: usize,
     name: String,
     tensor: TensorType,
     signature: Signature,
 }
 
-impl History {
+impl HistoryWindow {
     /// `window` is a stand-in function over the same argument and window.
     pub fn plan(rows: usize, window: Expr, schema: &DFSchema) -> Result<Expr> {
         let Expr::WindowFunction(mut window) = window.unalias() else {
@@ -94,10 +94,10 @@ impl History {
                 )));
             }
         };
-        if tensor.width().saturating_mul(rows) > super::MOST_ELEMENTS {
+        if tensor.width().saturating_mul(rows) > super::MAX_ELEMENTS {
             return Err(Error::sql(format!(
                 "history() would give more than the limit of {} values a row",
-                super::MOST_ELEMENTS
+                super::MAX_ELEMENTS
             )));
         }
         tensor.shape.insert(0, rows);
@@ -119,7 +119,7 @@ impl History {
     }
 }
 
-impl WindowUDFImpl for History {
+impl WindowUDFImpl for HistoryWindow {
     fn name(&self) -> &str {
         &self.name
     }
@@ -141,7 +141,7 @@ impl WindowUDFImpl for History {
 }
 
 /// With a range and no frame, DataFusion streams the rows, and keeps only the last few.
-impl PartitionEvaluator for History {
+impl PartitionEvaluator for HistoryWindow {
     fn get_range(&self, row: usize, _: usize) -> datafusion::error::Result<Range<usize>> {
         Ok((row + 1).saturating_sub(self.rows)..row + 1)
     }

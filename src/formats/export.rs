@@ -17,13 +17,13 @@ pub(crate) const FORMAT_VERSION: &str = "1";
 /// Stands in each folder of an export while its files appear in a bucket, which has no rename.
 /// Other readers take it for a broken Parquet file, and so cannot take a part for the whole.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Unfinished {
+pub(crate) struct UnfinishedMarker {
     pub version: u64,
     /// The files of a whole export, from this folder. It is empty except at the export's root.
     pub whole: Vec<String>,
 }
 
-impl Unfinished {
+impl UnfinishedMarker {
     pub const NAME: &str = "UNFINISHED.parquet";
     pub const VERSION: u64 = 1;
 

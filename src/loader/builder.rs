@@ -3,28 +3,28 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 use parking_lot::Mutex;
 
 use super::{
-    AsArrow, CacheMode, Delivery, Device, DiskCache, Loader, Progress, Sample, Settings, Shared, Shuffle,
-    Transfer, checked_batch_size,
+    AsArrow, CacheMode, Delivery, Device, DiskCache, Loader, LoaderProgress, LoaderSettings, LoaderShared,
+    Sample, Shuffle, Transfer, checked_batch_size,
 };
 use crate::error::{Error, Result};
-use crate::query::{Form, Query};
+use crate::query::{OutputForm, Query};
 
 /// Collects a loader's settings. Made by [`Query::loader`].
 #[derive(Clone)]
 #[must_use]
 pub struct LoaderBuilder {
     pub(crate) query: Query,
-    pub(crate) settings: Settings,
+    pub(crate) settings: LoaderSettings,
 }
 
 impl Query {
     /// Starts a loader over this query's rows.
     pub fn loader(&self) -> LoaderBuilder {
-        LoaderBuilder { query: self.clone(), settings: Settings::default() }
+        LoaderBuilder { query: self.clone(), settings: LoaderSettings::default() }
     }
 }
 
@@ -133,7 +133,7 @@ impl LoaderBuilder {
         {
             return Err(Error::setting("Arrow batches are in main memory. Only tensors can go to CUDA"));
         }
-        self.build_with(AsArrow(Pool::default()))
+        self.build_with(AsArrow(OutputPool::default()))
     }
 
     /// The same as [`Self::build_arrow`]. With the `torch` feature it gives tensors, so its type can change
@@ -150,7 +150,7 @@ impl LoaderBuilder {
     pub(crate) fn build_with<B>(self, delivery: impl Delivery<B> + 'static) -> Result<Loader<B>> {
         let Self { query, settings } = self;
         let (cache, batch_size) = (settings.check()?, checked_batch_size(settings.batch_size)?);
-        let form = Form::Tensors { split: settings.split.clone() };
+        let form = OutputForm::Tensors { split: settings.split.clone() };
         let plan = query.plan_in(&form)?;
         let schema = plan.schema.clone();
         settings.sample.map(|sample| sample.column(&schema)).transpose()?;
@@ -166,17 +166,17 @@ impl LoaderBuilder {
                  gets the same values. For new ones in each epoch, turn the cache off and use a shuffle window",
             );
         }
-        let shared = Shared {
+        let shared = LoaderShared {
             query,
             form,
             plan,
             settings,
             cache,
             delivery: Arc::new(delivery),
-            meters: Arc::default(),
+            metrics: Arc::default(),
             stored: Mutex::default(),
             counted_rows: Default::default(),
-            progress: Mutex::new(Progress::new(batch_size, schema)),
+            progress: Mutex::new(LoaderProgress::new(batch_size, schema)),
         };
         Ok(Loader { shared: Arc::new(shared) })
     }

@@ -8,19 +8,19 @@ use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::FieldRef;
-use colfeed_tensor::{Pool, TensorType, elements_of, prefetch};
+use colfeed_tensor::{OutputPool, TensorType, elements_of, prefetch};
 
 use crate::error::Result;
 
 /// Consecutive rows.
-pub(super) struct Chunk {
+pub(super) struct RowChunk {
     pub rows: Range<u64>,
     pub batch: RecordBatch,
     /// The bytes of each numeric column that has no nulls.
     bytes: Vec<Option<Buffer>>,
 }
 
-impl Chunk {
+impl RowChunk {
     pub fn new(first_row: u64, batch: RecordBatch) -> Self {
         let is_dense = |column: &ArrayRef| column.null_count() + elements_of(column).null_count() == 0;
         let bytes = batch.columns().iter().map(|column| {
@@ -42,7 +42,7 @@ impl Chunk {
     }
 
     /// The rows with no copy, if that leaves each numeric column as the only one to refer to its numbers.
-    pub fn lend(&self, rows: Range<u64>, pool: &Pool) -> Option<RecordBatch> {
+    pub fn lend(&self, rows: Range<u64>, pool: &OutputPool) -> Option<RecordBatch> {
         let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
         let pooled = || self.bytes.iter().flatten().all(|bytes| pool.lease_of(bytes).is_some());
         (inside && pooled() && !self.shares_numbers()).then(|| {
@@ -82,7 +82,11 @@ pub(super) fn bytes_of(column: &ArrayRef) -> Buffer {
 }
 
 /// Copies `rows` out of `chunks`, which are consecutive and hold them all.
-pub(super) fn gather_consecutive(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Pool) -> Result<RecordBatch> {
+pub(super) fn gather_consecutive(
+    chunks: &[Arc<RowChunk>],
+    rows: &[u64],
+    pool: &OutputPool,
+) -> Result<RecordBatch> {
     let locate = |row: &u64| {
         let chunk = &*chunks[chunks.partition_point(|chunk| chunk.rows.end <= *row)];
         (chunk, (row - chunk.rows.start) as usize)
@@ -91,7 +95,7 @@ pub(super) fn gather_consecutive(chunks: &[Arc<Chunk>], rows: &[u64], pool: &Poo
 }
 
 /// Copies one row from each of `places`, of which there is at least one.
-pub(super) fn gather(places: &[(&Chunk, usize)], pool: &Pool) -> Result<RecordBatch> {
+pub(super) fn gather(places: &[(&RowChunk, usize)], pool: &OutputPool) -> Result<RecordBatch> {
     let schema = places[0].0.batch.schema();
     let column = |(at, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
         Some(tensor) if places.iter().all(|(chunk, _)| chunk.bytes[at].is_some()) => {
@@ -103,9 +107,9 @@ pub(super) fn gather(places: &[(&Chunk, usize)], pool: &Pool) -> Result<RecordBa
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
-fn gather_others(column: usize, places: &[(&Chunk, usize)]) -> Result<ArrayRef> {
+fn gather_others(column: usize, places: &[(&RowChunk, usize)]) -> Result<ArrayRef> {
     let (mut arrays, mut positions) = (Vec::<&dyn Array>::new(), HashMap::new());
-    let mut position = |chunk: &'_ Chunk, array| {
+    let mut position = |chunk: &'_ RowChunk, array| {
         *positions.entry(chunk.rows.start).or_insert_with(|| {
             arrays.push(array);
             arrays.len() - 1
@@ -120,8 +124,8 @@ fn gather_others(column: usize, places: &[(&Chunk, usize)]) -> Result<ArrayRef> 
 fn gather_numbers(
     tensor: &TensorType,
     column: usize,
-    places: &[(&Chunk, usize)],
-    pool: &Pool,
+    places: &[(&RowChunk, usize)],
+    pool: &OutputPool,
 ) -> Result<ArrayRef> {
     let element = tensor.dtype.data_type();
     let size = tensor.width() * element.primitive_width().expect("a numeric type");

@@ -6,38 +6,38 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
-use colfeed_tensor::bytes_a_row;
+use colfeed_tensor::bytes_per_row;
 
 use super::chunks::gather_consecutive;
-use super::order::Order;
+use super::order::RowOrder;
 use super::stats::Clock;
-use super::stored::Stored;
-use super::streamed::Streamed;
-use super::{CacheMode, Handover, Shared};
+use super::stored::StoredRows;
+use super::streamed::StreamedRows;
+use super::{CacheMode, Handover, LoaderShared};
 use crate::error::{Error, Result};
-use crate::exec::Task;
-use crate::query::Request;
+use crate::exec::BackgroundTask;
+use crate::query::RunRequest;
 
 /// Below this, handing a batch to another thread costs more than putting it together.
-const SMALLEST_SHARED_BYTES: usize = 32 << 10;
+const MIN_SHARED_BYTES: usize = 32 << 10;
 
-enum Source<B> {
-    Streamed(Streamed),
+enum RowSource<B> {
+    Streamed(StreamedRows),
     /// `None` until the first batch is asked for.
-    Stored(Option<Arc<Stored<B>>>),
+    Stored(Option<Arc<StoredRows<B>>>),
     Ended,
 }
 
 /// A batch that is planned and not yet taken.
-struct Step<B> {
+struct PlannedBatch<B> {
     rows: usize,
     bytes: usize,
     /// Where the next one starts, counted over all ranks.
     next: u64,
-    task: Task<Handover<B>>,
+    task: BackgroundTask<Handover<B>>,
 }
 
-enum Planned {
+enum PlanOutcome {
     Batch,
     NotYet,
     /// With the number of last rows that no rank gets.
@@ -47,37 +47,37 @@ enum Planned {
 /// The batches of one epoch. It ends after an error, and when its loader moves to another epoch.
 /// Dropping it stops all work.
 pub struct Epoch<B> {
-    shared: Arc<Shared<B>>,
+    shared: Arc<LoaderShared<B>>,
     pass: u64,
-    order: Order,
-    source: Source<B>,
+    order: RowOrder,
+    source: RowSource<B>,
     position: u64,
     batch_size: usize,
-    ahead: VecDeque<Step<B>>,
+    ahead: VecDeque<PlannedBatch<B>>,
     clock: Clock,
 }
 
 impl<B: 'static> Epoch<B> {
-    pub(super) fn begin(shared: Arc<Shared<B>>) -> Self {
+    pub(super) fn begin(shared: Arc<LoaderShared<B>>) -> Self {
         let mut progress = shared.progress.lock();
         progress.begin_pass();
-        let order = Order::new(shared.settings.shuffle, shared.settings.seed, progress.place.epoch);
+        let order = RowOrder::new(shared.settings.shuffle, shared.settings.seed, progress.place.epoch);
         let (pass, batch_size, ranks) = (progress.passes, progress.batch_size, shared.settings.ranks);
         let position = ranks.skip(progress.place.position, ranks.worker, batch_size);
         drop(progress);
-        let clock = Clock::start(&shared.meters);
+        let clock = Clock::start(&shared.metrics);
         let source = if shared.cache == CacheMode::Off {
-            let mut rows = Streamed::new(shared.query.start(Request {
+            let mut rows = StreamedRows::new(shared.query.start(RunRequest {
                 pool: shared.delivery.pool().clone(),
                 row_multiple: if order.is_sequential() { batch_size } else { 1 },
                 prefetch_bytes: shared.settings.prefetch_bytes,
-                meters: shared.meters.clone(),
-                ..Request::new(shared.form.clone())
+                metrics: shared.metrics.clone(),
+                ..RunRequest::new(shared.form.clone())
             }));
             rows.release_before(order.oldest_row(position));
-            Source::Streamed(rows)
+            RowSource::Streamed(rows)
         } else {
-            Source::Stored(None)
+            RowSource::Stored(None)
         };
         Self { shared, pass, order, source, position, batch_size, ahead: VecDeque::new(), clock }
     }
@@ -85,49 +85,49 @@ impl<B: 'static> Epoch<B> {
     /// The length of the epoch, or enough of it to serve the positions before `end`.
     fn known_length(&mut self, end: u64, wait: bool) -> Result<Option<u64>> {
         match &mut self.source {
-            Source::Streamed(rows) => rows.reach(self.order.rows_needed(end), wait),
-            Source::Stored(stored) => {
+            RowSource::Streamed(rows) => rows.reach(self.order.rows_needed(end), wait),
+            RowSource::Stored(stored) => {
                 let stored = match stored {
                     Some(stored) => stored,
                     None => stored.insert(self.shared.stored()?),
                 };
                 Ok(Some(self.shared.settings.epoch_rows.unwrap_or(stored.rows)))
             }
-            Source::Ended => Ok(Some(0)),
+            RowSource::Ended => Ok(Some(0)),
         }
     }
 
     /// Plans the batch after those in `ahead`.
-    fn plan(&mut self, wait: bool) -> Result<Planned> {
+    fn plan(&mut self, wait: bool) -> Result<PlanOutcome> {
         let ranks = self.shared.settings.ranks;
         let start = self.ahead.back().map_or(self.position, |step| step.next);
         let full = ranks.skip(start, 1, self.batch_size);
         let Some(known) = self.known_length(full, wait)? else {
-            return Ok(Planned::NotYet);
+            return Ok(PlanOutcome::NotYet);
         };
         let next = full.min(known).max(start);
         let own = match ranks.share(start..next, self.batch_size) {
-            None => return Ok(Planned::End(next - start)),
-            Some(own) if own.is_empty() => return Ok(Planned::End(0)),
+            None => return Ok(PlanOutcome::End(next - start)),
+            Some(own) if own.is_empty() => return Ok(PlanOutcome::End(0)),
             Some(own) => own,
         };
         let rows = (own.end - own.start) as usize;
         let (task, schema, copies) = self.task(own, known);
-        let bytes = rows * bytes_a_row(schema.fields());
+        let bytes = rows * bytes_per_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
-        if !wait && (self.shared.delivery.stages_ahead() || copies && bytes >= SMALLEST_SHARED_BYTES) {
+        if !wait && (self.shared.delivery.stages_ahead() || copies && bytes >= MIN_SHARED_BYTES) {
             task.start_on(self.shared.query.workers());
         }
         let next = ranks.skip(next, ranks.workers - 1, self.batch_size);
-        self.ahead.push_back(Step { rows, bytes, next, task });
-        Ok(Planned::Batch)
+        self.ahead.push_back(PlannedBatch { rows, bytes, next, task });
+        Ok(PlanOutcome::Batch)
     }
 
     /// The work for the batch at `positions`, its schema, and whether it has to copy rows.
-    fn task(&self, positions: Range<u64>, known: u64) -> (Task<Handover<B>>, SchemaRef, bool) {
-        let (order, meters) = (self.order, self.shared.meters.clone());
+    fn task(&self, positions: Range<u64>, known: u64) -> (BackgroundTask<Handover<B>>, SchemaRef, bool) {
+        let (order, metrics) = (self.order, self.shared.metrics.clone());
         match &self.source {
-            Source::Streamed(rows) => {
+            RowSource::Streamed(rows) => {
                 let delivery = self.shared.delivery.clone();
                 let chunks =
                     rows.holding(order.oldest_row(positions.start)..order.rows_needed(positions.end));
@@ -142,25 +142,25 @@ impl<B: 'static> Epoch<B> {
                 };
                 let work = move || {
                     let copy = || gather_consecutive(&chunks, &order.rows(positions, known), delivery.pool());
-                    let batch = lent.map_or_else(|| meters.gather.time(copy), Ok)?;
-                    meters.transfer.time(|| delivery.stage(batch))
+                    let batch = lent.map_or_else(|| metrics.gather.time(copy), Ok)?;
+                    metrics.transfer.time(|| delivery.stage(batch))
                 };
-                (Task::new(work), schema, copies)
+                (BackgroundTask::new(work), schema, copies)
             }
-            Source::Stored(Some(stored)) => {
+            RowSource::Stored(Some(stored)) => {
                 let (schema, stored) = (stored.schema.clone().expect("there is a row"), stored.clone());
                 let work = move || {
-                    let rows = meters.gather.time(|| match &stored.weights {
+                    let rows = metrics.gather.time(|| match &stored.weights {
                         Some(weights) => {
                             positions.map(|position| weights.draw(order.uniform(position))).collect()
                         }
                         None => order.rows(positions, known),
                     });
-                    stored.source.fetch(&rows, &meters)
+                    stored.source.fetch(&rows, &metrics)
                 };
-                (Task::new(work), schema, true)
+                (BackgroundTask::new(work), schema, true)
             }
-            Source::Stored(None) | Source::Ended => unreachable!("`known_length` found rows"),
+            RowSource::Stored(None) | RowSource::Ended => unreachable!("`known_length` found rows"),
         }
     }
 
@@ -172,7 +172,7 @@ impl<B: 'static> Epoch<B> {
 
     fn advance(&mut self) -> Result<Option<(B, usize)>> {
         if self.ahead.is_empty()
-            && let Planned::End(left_out) = self.plan(true)?
+            && let PlanOutcome::End(left_out) = self.plan(true)?
         {
             if let (Some(split), 0, 0) = (&self.shared.settings.split, self.position, left_out) {
                 self.warn_of_empty_split(split);
@@ -180,7 +180,7 @@ impl<B: 'static> Epoch<B> {
             self.shared.progress.lock().finish_epoch(left_out);
             return Ok(None);
         }
-        while self.has_room_ahead() && matches!(self.plan(false)?, Planned::Batch) {}
+        while self.has_room_ahead() && matches!(self.plan(false)?, PlanOutcome::Batch) {}
         let step = self.ahead.pop_front().expect("planned above");
         // Rather than wait for a worker to finish this batch, work on a later one.
         let mut later = self.ahead.iter().rev();
@@ -189,7 +189,7 @@ impl<B: 'static> Epoch<B> {
         let batch = step.task.finish()?()?;
         self.position = step.next;
         self.shared.progress.lock().place.position = step.next;
-        if let Source::Streamed(rows) = &mut self.source {
+        if let RowSource::Streamed(rows) = &mut self.source {
             rows.release_before(self.order.oldest_row(self.position));
         }
         Ok(Some((batch, step.rows)))
@@ -207,12 +207,12 @@ impl<B: 'static> Epoch<B> {
 
     /// A damaged cache entry has removed itself, so asking again rebuilds it.
     fn after_damage(&mut self, error: Error) -> Result<Option<(B, usize)>> {
-        if !matches!(self.source, Source::Stored(_)) || !error.can_restart() {
+        if !matches!(self.source, RowSource::Stored(_)) || !error.can_restart() {
             return Err(error);
         }
         self.shared.query.warn(&format!("{error}, and is being rebuilt"));
         self.ahead.clear();
-        (self.source, *self.shared.stored.lock()) = (Source::Stored(None), None);
+        (self.source, *self.shared.stored.lock()) = (RowSource::Stored(None), None);
         self.advance()
     }
 }
@@ -226,8 +226,8 @@ impl<B: 'static> Iterator for Epoch<B> {
             let progress = self.shared.progress.lock();
             (progress.passes, progress.batch_size)
         };
-        if passes != self.pass || matches!(self.source, Source::Ended) {
-            self.source = Source::Ended;
+        if passes != self.pass || matches!(self.source, RowSource::Ended) {
+            self.source = RowSource::Ended;
             return None;
         }
         if batch_size != self.batch_size {
@@ -238,9 +238,9 @@ impl<B: 'static> Iterator for Epoch<B> {
         let rows = outcome.as_ref().and_then(|outcome| Some(outcome.as_ref().ok()?.1));
         if rows.is_none() {
             self.ahead.clear();
-            self.source = Source::Ended;
+            self.source = RowSource::Ended;
         }
-        self.clock.record(asked, rows, &self.shared.meters, &mut self.shared.progress.lock().stats);
+        self.clock.record(asked, rows, &self.shared.metrics, &mut self.shared.progress.lock().stats);
         outcome.map(|outcome| outcome.map(|(batch, _)| batch))
     }
 }

@@ -22,32 +22,32 @@ mod table;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use builder::LoaderBuilder;
 pub use cache::{CacheEntry, DiskCache};
 
 pub use epoch::Epoch;
-pub use numbers::Numbers;
-pub(crate) use order::Order;
+pub use numbers::HostTensor;
+pub(crate) use order::RowOrder;
 pub use order::Shuffle;
-pub use progress::Place;
+pub use progress::EpochPosition;
 pub use sampling::Sample;
 pub use schema::{Column, Vocabulary};
 pub use settings::{CacheMode, Device, Transfer};
 pub use stats::Stats;
-pub(crate) use stored::Fetch;
-pub(crate) use table::Table;
+pub(crate) use stored::BatchGatherer;
+pub(crate) use table::CachedTable;
 
 use crate::error::{Error, Result};
-use crate::exec::Meters;
+use crate::exec::Metrics;
 use crate::features::fit::Fit;
-use crate::query::{Form, Query};
+use crate::query::{OutputForm, Query};
 use crate::sql::Plan;
-use progress::Progress;
-use settings::Settings;
-use stored::Stored;
+use progress::LoaderProgress;
+use settings::LoaderSettings;
+use stored::StoredRows;
 
 /// The last step of a delivery, which runs on the consumer's thread.
 pub(crate) type Handover<B> = Box<dyn FnOnce() -> Result<B> + Send>;
@@ -55,22 +55,22 @@ pub(crate) type Handover<B> = Box<dyn FnOnce() -> Result<B> + Send>;
 /// Turns an Arrow batch into what the loader yields.
 pub(crate) trait Delivery<B>: Send + Sync {
     /// Where batches should be put together.
-    fn pool(&self) -> &Pool;
+    fn pool(&self) -> &OutputPool;
     /// Whether `stage` does work that should start before the batch is asked for.
     fn stages_ahead(&self) -> bool;
     /// Each numeric column of `batch` is in `pool`'s memory, and nothing else refers to it.
     fn stage(&self, batch: RecordBatch) -> Result<Handover<B>>;
 
     /// Takes over the whole table, if this delivery gathers its batches itself.
-    fn reside(self: Arc<Self>, _: &Arc<Table>) -> Result<Option<Box<dyn Fetch<B>>>> {
+    fn reside(self: Arc<Self>, _: &Arc<CachedTable>) -> Result<Option<Box<dyn BatchGatherer<B>>>> {
         Ok(None)
     }
 }
 
-struct AsArrow(Pool);
+struct AsArrow(OutputPool);
 
 impl Delivery<RecordBatch> for AsArrow {
-    fn pool(&self) -> &Pool {
+    fn pool(&self) -> &OutputPool {
         &self.0
     }
 
@@ -102,22 +102,22 @@ impl Delivery<RecordBatch> for AsArrow {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Loader<B> {
-    shared: Arc<Shared<B>>,
+    shared: Arc<LoaderShared<B>>,
 }
 
-struct Shared<B> {
+struct LoaderShared<B> {
     query: Query,
-    form: Form,
+    form: OutputForm,
     /// As it was when the loader was built.
     plan: Arc<Plan>,
-    settings: Settings,
+    settings: LoaderSettings,
     /// `settings.cache`, with `Auto` decided.
     cache: CacheMode,
     delivery: Arc<dyn Delivery<B>>,
-    meters: Arc<Meters>,
-    stored: Mutex<Option<Arc<Stored<B>>>>,
+    metrics: Arc<Metrics>,
+    stored: Mutex<Option<Arc<StoredRows<B>>>>,
     counted_rows: OnceLock<u64>,
-    progress: Mutex<Progress>,
+    progress: Mutex<LoaderProgress>,
 }
 
 impl<B: 'static> Loader<B> {
@@ -132,11 +132,11 @@ impl<B: 'static> Loader<B> {
     pub fn set_epoch(&mut self, epoch: u64) {
         let mut progress = self.shared.progress.lock();
         if progress.place.begun || progress.place.epoch != epoch {
-            progress.move_to(Place::before(epoch, 0));
+            progress.move_to(EpochPosition::before(epoch, 0));
         }
     }
 
-    pub(crate) fn progress(&self) -> MutexGuard<'_, Progress> {
+    pub(crate) fn progress(&self) -> MutexGuard<'_, LoaderProgress> {
         self.shared.progress.lock()
     }
 
@@ -146,7 +146,7 @@ impl<B: 'static> Loader<B> {
     ///
     /// As for [`Query::collect`], if it has to scan the input.
     pub fn rows(&self) -> Result<u64> {
-        let Shared { query, settings, stored, counted_rows, .. } = &*self.shared;
+        let LoaderShared { query, settings, stored, counted_rows, .. } = &*self.shared;
         let stored = stored.lock().as_ref().map(|stored| stored.rows);
         match settings.epoch_rows.or(stored).or(counted_rows.get().copied()) {
             Some(rows) => Ok(rows),

@@ -2,13 +2,13 @@
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::Buffer;
-use colfeed_tensor::{Dtype, Pool, TensorType};
+use colfeed_tensor::{Dtype, OutputPool, TensorType};
 
 use super::chunks::bytes_of;
 use crate::error::Result;
 
 /// A contiguous row-major array.
-pub struct Numbers {
+pub struct HostTensor {
     /// The elements.
     pub bytes: Buffer,
     /// Their type.
@@ -17,9 +17,9 @@ pub struct Numbers {
     pub sizes: Vec<i64>,
 }
 
-impl Numbers {
+impl HostTensor {
     /// `None` for text and the like.
-    pub(crate) fn of(column: &ArrayRef, pool: &Pool) -> Result<Option<Self>> {
+    pub(crate) fn of(column: &ArrayRef, pool: &OutputPool) -> Result<Option<Self>> {
         // Arrow has a bit for each boolean, and tensors a byte.
         if let Some(bits) = column.as_boolean_opt() {
             let bytes = pool.filled(bits.values().iter().map(u8::from))?;
@@ -31,7 +31,7 @@ impl Numbers {
         }))
     }
 
-    pub(crate) fn indices(rows: &[u64], pool: &Pool) -> Result<Self> {
+    pub(crate) fn indices(rows: &[u64], pool: &OutputPool) -> Result<Self> {
         let bytes = pool.filled(rows.iter().copied())?;
         Ok(Self { bytes, dtype: Dtype::Int64, sizes: vec![rows.len() as i64] })
     }

@@ -21,13 +21,13 @@ pub enum Shuffle {
 
 /// Which row stands at each position of one epoch.
 #[derive(Clone, Copy)]
-pub(crate) struct Order {
+pub(crate) struct RowOrder {
     /// Rows are permuted within runs of this many.
     window: u64,
     key: u64,
 }
 
-impl Order {
+impl RowOrder {
     pub fn new(shuffle: Shuffle, seed: u64, epoch: u64) -> Self {
         let window = match shuffle {
             Shuffle::Off => 1,

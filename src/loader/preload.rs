@@ -1,4 +1,4 @@
-//! Runs a query to its end, to fill a [`Table`].
+//! Runs a query to its end, to fill a [`CachedTable`].
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,85 +6,93 @@ use std::sync::atomic::Ordering;
 use arrow::array::RecordBatch;
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{Fields, Schema};
-use colfeed_tensor::{bytes_a_row, map_dictionaries};
+use colfeed_tensor::{bytes_per_row, map_dictionaries};
 use serde_json::json;
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::cache::{Contents, DiskCache, FORMAT_VERSION, Writer};
-use super::table::Table;
+use super::cache::{CacheContents, CacheWriter, DiskCache, FORMAT_VERSION};
+use super::table::CachedTable;
 use crate::error::Result;
-use crate::exec::{Meters, progress_bar};
-use crate::query::{Form, Query, Request, restarting};
+use crate::exec::{Metrics, progress_bar};
+use crate::query::{OutputForm, Query, RunRequest, restarting};
 
 /// Smaller batches, as a selective filter gives, are joined.
-const SMALLEST_BLOCK_BYTES: usize = 128 << 10;
+const MIN_BLOCK_BYTES: usize = 128 << 10;
 
 /// Each column of each block takes some memory for as long as the table lives.
-const SMALLEST_COLUMN_BYTES: usize = 16 << 10;
+const MIN_COLUMN_BYTES: usize = 16 << 10;
 
 impl Query {
     /// The rows as they are queried, in a file of the cache's folder that goes with the table.
-    pub(crate) fn spool(&self) -> Result<Table> {
-        let preload =
-            Preload { query: self, form: &Form::AsQueried, schema: &self.schema(), meters: &Arc::default() };
+    pub(crate) fn spool(&self) -> Result<CachedTable> {
+        let preload = Preload {
+            query: self,
+            form: &OutputForm::AsQueried,
+            schema: &self.schema(),
+            metrics: &Arc::default(),
+        };
         let cache = DiskCache::from_env()?;
-        Ok(Table::on_disk(cache.entry(None, |writer| preload.write(writer, &cache))?))
+        Ok(CachedTable::on_disk(cache.entry(None, |writer| preload.write(writer, &cache))?))
     }
 }
 
 pub(super) struct Preload<'a> {
     pub query: &'a Query,
-    pub form: &'a Form,
+    pub form: &'a OutputForm,
     pub schema: &'a Schema,
-    pub meters: &'a Arc<Meters>,
+    pub metrics: &'a Arc<Metrics>,
 }
 
 impl Preload<'_> {
-    pub fn into_memory(self) -> Result<Table> {
+    pub fn into_memory(self) -> Result<CachedTable> {
         restarting(|| {
             let mut blocks = Vec::new();
             self.run(&self.request(), |block| {
                 blocks.push(block);
                 Ok(())
             })?;
-            Ok(Table::in_memory(blocks))
+            Ok(CachedTable::in_memory(blocks))
         })
     }
 
-    pub fn onto_disk(self, cache: &DiskCache) -> Result<Table> {
+    pub fn onto_disk(self, cache: &DiskCache) -> Result<CachedTable> {
         let key = self.query.cache_key()?.map(|query| {
             let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, query]);
             xxh3_128(key.to_string().as_bytes())
         });
         let file = cache.entry(key, |writer| self.write(writer, cache))?;
         self.query.repeat_warnings(&file.contents.warnings);
-        self.meters.skipped_rows.store(file.contents.skipped_rows, Ordering::Relaxed);
-        Ok(Table::on_disk(file))
+        self.metrics.skipped_rows.store(file.contents.skipped_rows, Ordering::Relaxed);
+        Ok(CachedTable::on_disk(file))
     }
 
-    fn write(&self, mut writer: Writer, cache: &DiskCache) -> Result<()> {
+    fn write(&self, mut writer: CacheWriter, cache: &DiskCache) -> Result<()> {
         if let Some(rows) = self.query.estimated_rows(self.form) {
-            let bytes = bytes_a_row(self.schema.fields());
+            let bytes = bytes_per_row(self.schema.fields());
             // The estimate comes from the first rows, so a close call is left to the real sizes.
             cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;
         }
         let request = self.request();
         restarting(|| {
             writer.reset()?;
-            self.run(&request, |block| self.meters.gather.time(|| writer.write(&block)))
+            self.run(&request, |block| self.metrics.gather.time(|| writer.write(&block)))
         })?;
         let (warnings, skipped_rows) =
-            (request.report.warnings(true), self.meters.skipped_rows.load(Ordering::Relaxed));
-        writer.finish(Contents::new(self.query.text().to_owned(), warnings, skipped_rows))
+            (request.report.warnings(true), self.metrics.skipped_rows.load(Ordering::Relaxed));
+        writer.finish(CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows))
     }
 
-    fn request(&self) -> Request {
+    fn request(&self) -> RunRequest {
         // A short queue hands each block on while it is still in the CPU's cache.
-        Request { meters: self.meters.clone(), prefetch_bytes: 4 << 20, ..Request::new(self.form.clone()) }
+        RunRequest {
+            metrics: self.metrics.clone(),
+            prefetch_bytes: 4 << 20,
+            ..RunRequest::new(self.form.clone())
+        }
     }
 
-    fn run(&self, request: &Request, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+    fn run(&self, request: &RunRequest, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
         let progress = progress_bar("caching", self.query.estimated_rows(self.form));
         let mut batches = self.query.start(request.clone()).peekable();
         let mut waiting: Vec<RecordBatch> = Vec::new();
@@ -94,8 +102,8 @@ impl Preload<'_> {
             let schema = batch.schema();
             waiting.push(batch);
             let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
-            let bytes = rows * bytes_a_row(schema.fields());
-            let enough = SMALLEST_BLOCK_BYTES.max(SMALLEST_COLUMN_BYTES * schema.fields().len());
+            let bytes = rows * bytes_per_row(schema.fields());
+            let enough = MIN_BLOCK_BYTES.max(MIN_COLUMN_BYTES * schema.fields().len());
             let is_full = bytes >= enough || waiting.len() >= 64 || rows >= self.query.max_batch_rows();
             if is_full || batches.peek().is_none() {
                 keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;

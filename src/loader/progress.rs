@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 
 /// Where a loader is.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct EpochPosition {
     /// From 0.
     pub epoch: u64,
     /// How much of the epoch the consumers of all ranks have taken.
@@ -16,14 +16,14 @@ pub struct Place {
     pub begun: bool,
 }
 
-impl Place {
+impl EpochPosition {
     pub(super) fn before(epoch: u64, position: u64) -> Self {
         Self { epoch, position, begun: false }
     }
 }
 
-pub(crate) struct Progress {
-    pub place: Place,
+pub(crate) struct LoaderProgress {
+    pub place: EpochPosition,
     /// Changes whenever the running pass has to end.
     pub passes: u64,
     pub batch_size: usize,
@@ -33,10 +33,10 @@ pub(crate) struct Progress {
     pub stats: Stats,
 }
 
-impl Progress {
+impl LoaderProgress {
     pub fn new(batch_size: usize, schema: SchemaRef) -> Self {
         Self {
-            place: Place::before(0, 0),
+            place: EpochPosition::before(0, 0),
             passes: 0,
             batch_size,
             schema,
@@ -45,13 +45,13 @@ impl Progress {
         }
     }
 
-    pub fn move_to(&mut self, place: Place) {
+    pub fn move_to(&mut self, place: EpochPosition) {
         self.place = place;
         self.passes += 1;
     }
 
     fn move_on(&mut self) {
-        self.move_to(Place::before(self.place.epoch.wrapping_add(1), 0));
+        self.move_to(EpochPosition::before(self.place.epoch.wrapping_add(1), 0));
     }
 
     pub fn begin_pass(&mut self) {

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Float64Type, Schema};
 use arrow::row::{RowConverter, SortField};
 use serde::{Deserialize, Serialize};
 
-use super::table::Table;
+use super::table::CachedTable;
 use crate::error::{Error, Result};
 use crate::roles::{Role, Roles};
 
@@ -54,7 +54,7 @@ impl Sample {
 pub(super) struct Weights(Vec<f64>);
 
 impl Weights {
-    pub fn new(sample: Sample, table: &Table) -> Result<Self> {
+    pub fn new(sample: Sample, table: &CachedTable) -> Result<Self> {
         let columns = table
             .batches()
             .map(|batch| batch.and_then(|batch| Ok(batch.column(sample.column(batch.schema_ref())?))));

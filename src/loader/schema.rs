@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field};
 use colfeed_tensor::{Dtype, TensorType};
 
-use crate::features::Element;
+use crate::features::ElementOrigin;
 
 /// One column of a loader's batches.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,8 +38,8 @@ pub struct Vocabulary {
 }
 
 impl Column {
-    pub(super) fn of(field: &Field, elements: Vec<Element>) -> Self {
-        let ids = |element: &Element| element.ids.as_ref().map(Arc::as_ptr);
+    pub(super) fn of(field: &Field, elements: Vec<ElementOrigin>) -> Self {
+        let ids = |element: &ElementOrigin| element.ids.as_ref().map(Arc::as_ptr);
         let (mut vocabularies, mut start) = (Vec::new(), 0);
         for run in elements.chunk_by(|one, other| ids(one) == ids(other)) {
             let elements = start..start + run.len();

@@ -108,7 +108,7 @@ impl FromStr for CacheMode {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Settings {
+pub(crate) struct LoaderSettings {
     pub batch_size: usize,
     pub shuffle: Shuffle,
     pub seed: u64,
@@ -124,7 +124,7 @@ pub(crate) struct Settings {
     pub transfer: Transfer,
 }
 
-impl Default for Settings {
+impl Default for LoaderSettings {
     fn default() -> Self {
         Self {
             batch_size: 100,
@@ -144,7 +144,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl LoaderSettings {
     /// Checks the settings, and returns the cache mode that they come to.
     pub(super) fn check(&self) -> Result<CacheMode> {
         let Ranks { rank, world_size, .. } = self.ranks;

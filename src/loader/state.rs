@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Loader, Place, Sample, Shuffle};
+use super::{EpochPosition, Loader, Sample, Shuffle};
 use crate::error::{Error, Result};
 use crate::formats::from_json;
 use crate::query::OrderFactors;
@@ -11,12 +11,12 @@ const FORMAT_VERSION: u64 = 2;
 
 /// The position counts over all ranks, so it means the same at any world size or batch size.
 #[derive(Serialize, Deserialize)]
-struct State {
+struct SavedState {
     version: u64,
     epoch: u64,
     position: u64,
     #[serde(flatten)]
-    order: OrderOf,
+    order: OrderIdentity,
     /// Since version 2.
     #[serde(flatten)]
     factors: OrderFactors,
@@ -24,7 +24,7 @@ struct State {
 
 /// With the factors, all that decides which row stands at a position.
 #[derive(Serialize, Deserialize)]
-struct OrderOf {
+struct OrderIdentity {
     query: String,
     data: String,
     split: Option<String>,
@@ -35,10 +35,10 @@ struct OrderOf {
 }
 
 impl<B: 'static> Loader<B> {
-    fn order_of(&self) -> Result<OrderOf> {
+    fn order_of(&self) -> Result<OrderIdentity> {
         let (query, settings) = (&self.shared.query, &self.shared.settings);
         let (query, data) = query.fingerprints()?;
-        Ok(OrderOf {
+        Ok(OrderIdentity {
             query: format!("{query:032x}"),
             data: format!("{data:032x}"),
             split: settings.split.clone(),
@@ -57,8 +57,8 @@ impl<B: 'static> Loader<B> {
     /// [`Io`](crate::ErrorKind::Io) if an input file cannot be read for its fingerprint, or has changed.
     pub fn state(&self) -> Result<String> {
         let order = self.order_of()?;
-        let Place { epoch, position, .. } = self.progress().place;
-        let state = State {
+        let EpochPosition { epoch, position, .. } = self.progress().place;
+        let state = SavedState {
             version: FORMAT_VERSION,
             epoch,
             position,
@@ -76,7 +76,7 @@ impl<B: 'static> Loader<B> {
     /// [`Setting`](crate::ErrorKind::Setting) if `state` is not a loader state, is from a later release, or counts in another
     /// order of rows. The loader then stays where it was.
     pub fn restore(&mut self, state: &str) -> Result<()> {
-        let state: State = from_json(state, "loader state", FORMAT_VERSION)?;
+        let state: SavedState = from_json(state, "loader state", FORMAT_VERSION)?;
         let [saved, own] = [&state.order, &self.order_of()?].map(|order| serde_json::json!(order));
         if let Some((name, own)) =
             own.as_object().into_iter().flatten().find(|(name, own)| saved[name] != **own)
@@ -94,11 +94,11 @@ impl<B: 'static> Loader<B> {
         if state.position > 0 {
             self.check_factors(&state)?;
         }
-        self.progress().move_to(Place::before(state.epoch, state.position));
+        self.progress().move_to(EpochPosition::before(state.epoch, state.position));
         Ok(())
     }
 
-    fn check_factors(&self, state: &State) -> Result<()> {
+    fn check_factors(&self, state: &SavedState) -> Result<()> {
         let (saved, own) = (&state.factors, self.shared.query.order_factors());
         let limit = |factors: &OrderFactors| match factors.memory_limit {
             Some(bytes) => format!("a memory limit of {bytes} bytes"),

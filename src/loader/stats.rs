@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use colfeed_common::counted;
 
-use crate::exec::Meters;
+use crate::exec::Metrics;
 
 /// Counts and times of one epoch. Its `Display` form is a one-line summary.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,24 +78,24 @@ pub(super) struct Clock {
     before: [Duration; 4],
 }
 
-fn totals(meters: &Meters) -> [Duration; 4] {
-    [&meters.read, &meters.parse, &meters.gather, &meters.transfer].map(|stage| stage.total())
+fn totals(metrics: &Metrics) -> [Duration; 4] {
+    [&metrics.read, &metrics.parse, &metrics.gather, &metrics.transfer].map(|stage| stage.total())
 }
 
 impl Clock {
-    pub fn start(meters: &Meters) -> Self {
-        Self { returned: Instant::now(), before: totals(meters) }
+    pub fn start(metrics: &Metrics) -> Self {
+        Self { returned: Instant::now(), before: totals(metrics) }
     }
 
     /// For a request made at `asked` that is answered now, with a batch of `rows` or with none.
-    pub fn record(&mut self, asked: Instant, rows: Option<usize>, meters: &Meters, stats: &mut Stats) {
+    pub fn record(&mut self, asked: Instant, rows: Option<usize>, metrics: &Metrics, stats: &mut Stats) {
         stats.worked += asked - self.returned;
         self.returned = Instant::now();
         stats.waited += self.returned - asked;
         stats.rows += rows.unwrap_or(0) as u64;
         stats.batches += u64::from(rows.is_some());
-        stats.skipped_rows = meters.skipped_rows.load(Ordering::Relaxed);
-        let now = totals(meters);
+        stats.skipped_rows = metrics.skipped_rows.load(Ordering::Relaxed);
+        let now = totals(metrics);
         [stats.read, stats.parse, stats.gather, stats.transfer] =
             std::array::from_fn(|at| now[at] - self.before[at]);
     }

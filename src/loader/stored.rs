@@ -6,42 +6,46 @@ use arrow::datatypes::SchemaRef;
 
 use super::preload::Preload;
 use super::sampling::Weights;
-use super::table::Table;
-use super::{CacheMode, Delivery, DiskCache, Handover, Shared};
+use super::table::CachedTable;
+use super::{CacheMode, Delivery, DiskCache, Handover, LoaderShared};
 use crate::error::Result;
-use crate::exec::Meters;
+use crate::exec::Metrics;
 
 /// Makes a batch of any rows of a table.
-pub(crate) trait Fetch<B>: Send + Sync {
-    fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<B>>;
+pub(crate) trait BatchGatherer<B>: Send + Sync {
+    fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<B>>;
 }
 
-struct FromHost<B>(Arc<Table>, Arc<dyn Delivery<B>>);
+struct FromHost<B>(Arc<CachedTable>, Arc<dyn Delivery<B>>);
 
-impl<B> Fetch<B> for FromHost<B> {
-    fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<B>> {
-        let batch = self.0.gather(rows, self.1.pool(), meters)?;
-        meters.transfer.time(|| self.1.stage(batch))
+impl<B> BatchGatherer<B> for FromHost<B> {
+    fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<B>> {
+        let batch = self.0.gather(rows, self.1.pool(), metrics)?;
+        metrics.transfer.time(|| self.1.stage(batch))
     }
 }
 
-pub(super) struct Stored<B> {
+pub(super) struct StoredRows<B> {
     pub rows: u64,
     /// `None` if there are no rows.
     pub schema: Option<SchemaRef>,
     pub weights: Option<Weights>,
-    pub source: Box<dyn Fetch<B>>,
+    pub source: Box<dyn BatchGatherer<B>>,
 }
 
-impl<B: 'static> Shared<B> {
+impl<B: 'static> LoaderShared<B> {
     /// The stored rows, which are parsed on the first call.
-    pub(super) fn stored(&self) -> Result<Arc<Stored<B>>> {
+    pub(super) fn stored(&self) -> Result<Arc<StoredRows<B>>> {
         let mut stored = self.stored.lock();
         if let Some(stored) = &*stored {
             return Ok(stored.clone());
         }
-        let preload =
-            Preload { query: &self.query, form: &self.form, schema: &self.plan.schema, meters: &self.meters };
+        let preload = Preload {
+            query: &self.query,
+            form: &self.form,
+            schema: &self.plan.schema,
+            metrics: &self.metrics,
+        };
         let table = Arc::new(match (self.cache, &self.settings.disk_cache) {
             (CacheMode::Memory, _) => preload.into_memory()?,
             (_, Some(cache)) => preload.onto_disk(cache)?,
@@ -49,8 +53,8 @@ impl<B: 'static> Shared<B> {
         });
         let (rows, schema) = (table.rows(), table.batches().next().transpose()?.map(|batch| batch.schema()));
         let weights = self.settings.sample.map(|sample| Weights::new(sample, &table)).transpose()?;
-        let resident = self.meters.transfer.time(|| self.delivery.clone().reside(&table))?;
+        let resident = self.metrics.transfer.time(|| self.delivery.clone().reside(&table))?;
         let source = resident.unwrap_or_else(|| Box::new(FromHost(table, self.delivery.clone())));
-        Ok(stored.insert(Arc::new(Stored { rows, schema, weights, source })).clone())
+        Ok(stored.insert(Arc::new(StoredRows { rows, schema, weights, source })).clone())
     }
 }

@@ -5,21 +5,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 
-use super::chunks::Chunk;
+use super::chunks::RowChunk;
 use crate::error::{Error, Result};
 use crate::query::Batches;
 
-pub(super) struct Streamed {
+pub(super) struct StreamedRows {
     /// `None` once it has ended.
     batches: Option<Batches>,
-    chunks: VecDeque<Arc<Chunk>>,
+    chunks: VecDeque<Arc<RowChunk>>,
     rows_read: u64,
     oldest_needed: u64,
     /// Kept back until the consumer needs a row that lies past it.
     error: Option<Error>,
 }
 
-impl Streamed {
+impl StreamedRows {
     pub fn new(batches: Batches) -> Self {
         Self { batches: Some(batches), chunks: VecDeque::new(), rows_read: 0, oldest_needed: 0, error: None }
     }
@@ -31,7 +31,7 @@ impl Streamed {
             match if wait { Poll::Ready(batches.next()) } else { batches.poll() } {
                 Poll::Pending => return Ok(None),
                 Poll::Ready(Some(Ok(batch))) => {
-                    let chunk = Chunk::new(self.rows_read, batch);
+                    let chunk = RowChunk::new(self.rows_read, batch);
                     self.rows_read = chunk.rows.end;
                     if chunk.rows.end > self.oldest_needed {
                         self.chunks.push_back(Arc::new(chunk));
@@ -47,7 +47,7 @@ impl Streamed {
         }
     }
 
-    pub fn holding(&self, rows: Range<u64>) -> Arc<[Arc<Chunk>]> {
+    pub fn holding(&self, rows: Range<u64>) -> Arc<[Arc<RowChunk>]> {
         let first = self.chunks.partition_point(|chunk| chunk.rows.end <= rows.start);
         self.chunks.range(first..).take_while(|chunk| chunk.rows.start < rows.end).cloned().collect()
     }

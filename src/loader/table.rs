@@ -5,32 +5,32 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 
 use super::cache::CacheFile;
-use super::chunks::{Chunk, gather};
+use super::chunks::{RowChunk, gather};
 use crate::error::Result;
-use crate::exec::Meters;
+use crate::exec::Metrics;
 
 /// A gather that takes longer than this for each row, and each 4 KB, is waiting for the disk.
 const SLOWEST_FROM_MEMORY: Duration = Duration::from_micros(8);
 
-pub(crate) struct Table {
+pub(crate) struct CachedTable {
     /// The first row of each block, and then the number of rows.
     starts: Vec<u64>,
     /// For every `1 << shift` rows, the block that holds the first of them.
     guide: Vec<u32>,
     shift: u32,
-    blocks: Vec<OnceLock<Result<Chunk>>>,
+    blocks: Vec<OnceLock<Result<RowChunk>>>,
     file: Option<CacheFile>,
     paging: AtomicBool,
 }
 
-impl Table {
+impl CachedTable {
     pub(super) fn in_memory(batches: Vec<RecordBatch>) -> Self {
         let table = Self::new(batches.iter().map(|batch| batch.num_rows() as u64), None);
         for (at, batch) in batches.into_iter().enumerate() {
-            table.blocks[at].get_or_init(|| Ok(Chunk::new(table.starts[at], batch)));
+            table.blocks[at].get_or_init(|| Ok(RowChunk::new(table.starts[at], batch)));
         }
         table
     }
@@ -55,9 +55,12 @@ impl Table {
         self.starts[self.blocks.len()]
     }
 
-    fn block(&self, at: usize) -> Result<&Chunk> {
+    fn block(&self, at: usize) -> Result<&RowChunk> {
         let load = || {
-            Ok(Chunk::new(self.starts[at], self.file.as_ref().expect("blocks in memory are set").batch(at)?))
+            Ok(RowChunk::new(
+                self.starts[at],
+                self.file.as_ref().expect("blocks in memory are set").batch(at)?,
+            ))
         };
         self.blocks[at].get_or_init(load).as_ref().map_err(Clone::clone)
     }
@@ -71,7 +74,7 @@ impl Table {
     }
 
     /// Copies `rows` into a new batch.
-    pub fn gather(&self, rows: &[u64], pool: &Pool, meters: &Arc<Meters>) -> Result<RecordBatch> {
+    pub fn gather(&self, rows: &[u64], pool: &OutputPool, metrics: &Arc<Metrics>) -> Result<RecordBatch> {
         let locate = |row: &u64| {
             let mut at = self.guide[(row >> self.shift) as usize] as usize;
             while self.starts[at + 1] <= *row {
@@ -79,15 +82,15 @@ impl Table {
             }
             Ok((self.block(at)?, (row - self.starts[at]) as usize))
         };
-        let places: Vec<_> = meters.read.time(|| {
+        let places: Vec<_> = metrics.read.time(|| {
             self.file.iter().try_for_each(CacheFile::check)?;
             rows.iter().map(locate).collect::<Result<_>>()
         })?;
         let Some(file) = &self.file else {
-            return meters.gather.time(|| gather(&places, pool));
+            return metrics.gather.time(|| gather(&places, pool));
         };
         let (start, paging) = (Instant::now(), self.paging.load(Ordering::Relaxed));
-        let batch = if paging { &meters.read } else { &meters.gather }.time(|| {
+        let batch = if paging { &metrics.read } else { &metrics.gather }.time(|| {
             // Asking for every row first lets the disk fetch them all at once.
             if paging {
                 places

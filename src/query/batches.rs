@@ -11,7 +11,7 @@ use futures::Stream;
 use futures::task::AtomicWaker;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::{Query, Request};
+use super::{Query, RunRequest};
 use crate::error::{Error, Result};
 use crate::exec::cancel::{CancellationToken, receive};
 
@@ -31,7 +31,7 @@ pub struct Batches {
 }
 
 impl Query {
-    pub(crate) fn start(&self, request: Request) -> Batches {
+    pub(crate) fn start(&self, request: RunRequest) -> Batches {
         let (sender, receiver) = mpsc::channel();
         let token = CancellationToken::new();
         let waker = Arc::new(AtomicWaker::new());

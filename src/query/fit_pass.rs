@@ -11,33 +11,35 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::exec::Run;
-use crate::features::fit::{Fitting, Learner, Unfitted};
+use crate::exec::RunContext;
+use crate::features::fit::{FitState, Learner, Unfitted};
 use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
 use crate::sql::{Plan, carry_up};
 
 /// A call, and the plan whose rows it is fitted on.
 #[derive(Clone)]
-struct Task<'p> {
+struct PendingFit<'p> {
     unfitted: Unfitted,
     args: Vec<Expr>,
     node: &'p LogicalPlan,
 }
 
 /// By call number. A call that stands in several nodes is taken from the lowest.
-fn tasks(plan: &LogicalPlan) -> BTreeMap<usize, Task<'_>> {
+fn pending_fits(plan: &LogicalPlan) -> BTreeMap<usize, PendingFit<'_>> {
     let mut found = BTreeMap::new();
     let _ = plan.apply_expressions(|expr| {
         expr.apply(|expr| {
             if let (Some(unfitted), Expr::ScalarFunction(call)) = (kernel_of::<Unfitted>(expr), expr) {
-                found
-                    .insert(unfitted.call, Task { unfitted: *unfitted, args: call.args.clone(), node: plan });
+                found.insert(
+                    unfitted.call,
+                    PendingFit { unfitted: *unfitted, args: call.args.clone(), node: plan },
+                );
             }
             Ok(TreeNodeRecursion::Continue)
         })
     });
-    found.extend(plan.inputs().into_iter().flat_map(tasks));
+    found.extend(plan.inputs().into_iter().flat_map(pending_fits));
     found
 }
 
@@ -45,7 +47,7 @@ fn height(plan: &LogicalPlan) -> usize {
     1 + plan.inputs().into_iter().map(height).max().unwrap_or(0)
 }
 
-impl<'p> Task<'p> {
+impl<'p> PendingFit<'p> {
     /// The rows after `WHERE`, and before `QUALIFY`, which filters a window.
     fn rows(&self) -> &'p LogicalPlan {
         match self.node.inputs()[0] {
@@ -62,23 +64,23 @@ impl<'p> Task<'p> {
     }
 
     /// Whether it needs no other unfitted call. The optimizer drops those that it does not use.
-    fn is_ready(&self, plan: &Plan, run: &Run) -> Result<bool> {
+    fn is_ready(&self, plan: &Plan, run: &RunContext) -> Result<bool> {
         let own =
             LogicalPlan::Projection(Projection::try_new(self.columns(), Arc::new(self.rows().clone()))?);
-        Ok(tasks(&own).is_empty() || tasks(&plan.state(run).optimize(&own)?).is_empty())
+        Ok(pending_fits(&own).is_empty() || pending_fits(&plan.state(run).optimize(&own)?).is_empty())
     }
 }
 
 /// Fits some of the plan's unfitted calls. Returns false if there were none.
-pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run: &Run) -> Result<bool> {
+pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunContext) -> Result<bool> {
     let mut ready = Vec::new();
-    for task in tasks(&plan.logical).into_values() {
-        if task.is_ready(plan, run)? {
-            ready.push(task);
+    for pending in pending_fits(&plan.logical).into_values() {
+        if pending.is_ready(plan, run)? {
+            ready.push(pending);
         }
     }
     // The highest has the most `SELECT`s under it to share a pass with.
-    let Some(top) = ready.iter().max_by_key(|task| height(task.rows())) else {
+    let Some(top) = ready.iter().max_by_key(|pending| height(pending.rows())) else {
         return Ok(false);
     };
     let mut served = Vec::new();
@@ -86,9 +88,10 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<Fitting>, run: &Run) -
         matches!(node, LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Window(_))
     };
     let (carried, names) = carry_up(top.rows(), &keeps_rows, &mut |node| {
-        let own: Vec<&Task> = ready.iter().filter(|task| std::ptr::eq(task.rows(), node)).collect();
-        served.extend(own.iter().map(|task| (task.unfitted, task.args.len() > 1)));
-        own.into_iter().flat_map(Task::columns).collect()
+        let own: Vec<&PendingFit> =
+            ready.iter().filter(|pending| std::ptr::eq(pending.rows(), node)).collect();
+        served.extend(own.iter().map(|pending| (pending.unfitted, pending.args.len() > 1)));
+        own.into_iter().flat_map(PendingFit::columns).collect()
     })?;
     let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(
         names.iter().map(ident).collect(),

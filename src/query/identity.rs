@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 
 use super::{Query, QuerySpec};
 use crate::error::Result;
-use crate::source::{Origin, Table};
+use crate::source::{Table, TableOrigin};
 
 /// What decides a query's rows and their order, beside its text and its data. Each is left out for a
 /// query that it cannot affect, so that a state is refused only for a reason.
@@ -75,8 +75,8 @@ impl Query {
         let (script, plan) = (&self.0.script, self.0.plan.lock().clone());
         let is_fragile = self.has_fragile_order();
         let lengths = |table: &Arc<dyn Table>| match table.origin() {
-            Origin::Memory(_, batches) => batches.iter().map(RecordBatch::num_rows).collect(),
-            Origin::Files(_) => Vec::new(),
+            TableOrigin::Memory(_, batches) => batches.iter().map(RecordBatch::num_rows).collect(),
+            TableOrigin::Files(_) => Vec::new(),
         };
         let lengths: Vec<usize> = self.tables().iter().flat_map(lengths).collect();
         let hash = |text: String| format!("{:016x}", xxh3_64(text.as_bytes()));

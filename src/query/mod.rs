@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Int64Type, SchemaRef};
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 use serde::Serialize;
@@ -29,7 +29,7 @@ pub use spec::QuerySpec;
 
 use crate::analysis::{Finding, findings};
 use crate::error::Result;
-use crate::exec::{Engine, Meters, Report, Run, Share, Topic, Warner};
+use crate::exec::{Engine, Metrics, RunContext, ScanAssignment, WarningCounts, WarningKind, WarningSink};
 use crate::features::fit::Fit;
 use crate::sql::Plan;
 
@@ -48,13 +48,13 @@ pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Query(Arc<Shared>);
+pub struct Query(Arc<QueryShared>);
 
-struct Shared {
+struct QueryShared {
     /// As it was given. A query from [`Query::sql`] has the spec of the query that it was planned on.
     spec: Arc<QuerySpec>,
     engine: Arc<Engine>,
-    warner: Arc<Warner>,
+    warner: Arc<WarningSink>,
     script: Script,
     /// Replaced when a late cell widens a type.
     plan: Mutex<Arc<Plan>>,
@@ -65,33 +65,33 @@ struct Shared {
 
 /// The form in which a run gives its columns.
 #[derive(Clone, PartialEq, Serialize)]
-pub(crate) enum Form {
+pub(crate) enum OutputForm {
     AsQueried,
     Tensors { split: Option<String> },
 }
 
 /// How one run is to go.
 #[derive(Clone)]
-pub(crate) struct Request {
-    pub form: Form,
+pub(crate) struct RunRequest {
+    pub form: OutputForm,
     /// A buffer from this pool in a batch is that batch's alone.
-    pub pool: Pool,
+    pub pool: OutputPool,
     pub row_multiple: usize,
     pub prefetch_bytes: usize,
-    pub meters: Arc<Meters>,
-    pub share: Arc<Share>,
+    pub metrics: Arc<Metrics>,
+    pub share: Arc<ScanAssignment>,
     /// Gets the warnings of a run that reaches its end.
-    pub report: Arc<Report>,
+    pub report: Arc<WarningCounts>,
 }
 
-impl Request {
-    pub fn new(form: Form) -> Self {
+impl RunRequest {
+    pub fn new(form: OutputForm) -> Self {
         Self {
             form,
-            pool: Pool::default(),
+            pool: OutputPool::default(),
             row_multiple: 1,
             prefetch_bytes: PREFETCH_BYTES,
-            meters: Arc::default(),
+            metrics: Arc::default(),
             share: Arc::default(),
             report: Arc::default(),
         }
@@ -105,8 +105,8 @@ impl Query {
     ///
     /// As for [`Session::sql`], and [`Sql`](crate::ErrorKind::Sql) if this query is for prediction or is not a `SELECT`.
     pub fn sql(&self, sql: &str) -> Result<Self> {
-        let Shared { spec, engine, warner, script, .. } = &*self.0;
-        let run = Run::new(&engine.workers);
+        let QueryShared { spec, engine, warner, script, .. } = &*self.0;
+        let run = RunContext::new(&engine.workers);
         Self::of_script(spec.clone(), engine, warner.clone(), &run, || {
             script.followed_by("result", sql, &run)
         })
@@ -115,8 +115,8 @@ impl Query {
     fn of_script<F>(
         spec: Arc<QuerySpec>,
         engine: &Arc<Engine>,
-        warner: Arc<Warner>,
-        run: &Run,
+        warner: Arc<WarningSink>,
+        run: &RunContext,
         script: impl FnOnce() -> F + Send,
     ) -> Result<Self>
     where
@@ -126,7 +126,7 @@ impl Query {
             let script = script().await?;
             warner.give(run.report.warnings(true));
             let plan = Mutex::new(script.first_plan(run).await?);
-            let query = Self(Arc::new(Shared {
+            let query = Self(Arc::new(QueryShared {
                 spec,
                 engine: engine.clone(),
                 warner,
@@ -135,7 +135,7 @@ impl Query {
                 data_fingerprint: OnceLock::new(),
                 has_run_to_end: AtomicBool::new(false),
             }));
-            query.settled(&Form::AsQueried).await.map(|_| query)
+            query.settled(&OutputForm::AsQueried).await.map(|_| query)
         })
     }
 
@@ -149,7 +149,7 @@ impl Query {
     /// A late cell can widen a type. So if the query computes from a column that nothing has read to
     /// its end yet, the first call runs the query once. An error in that run is left for the next one.
     pub fn fit(&self) -> Fit {
-        let Shared { script, plan, has_run_to_end, .. } = &*self.0;
+        let QueryShared { script, plan, has_run_to_end, .. } = &*self.0;
         let current = || plan.lock().clone();
         if !has_run_to_end.load(Ordering::Relaxed) && script.has_unsettled_columns(&current()) {
             let _ = self.run_silently();
@@ -157,14 +157,14 @@ impl Query {
         script.fit(&current())
     }
 
-    /// See [`crate::features::fit::Fitting::fit_for_copies`].
+    /// See [`crate::features::fit::FitState::fit_for_copies`].
     pub(crate) fn fit_for_copies(&self) -> Fit {
         self.0.script.fitting.lock().fit_for_copies()
     }
 
     /// Starts a run in the background. Dropping the iterator stops it.
     pub fn batches(&self) -> Batches {
-        self.start(Request::new(Form::AsQueried))
+        self.start(RunRequest::new(OutputForm::AsQueried))
     }
 
     /// [`Self::batches`] as an async stream, which works on any executor.
@@ -196,7 +196,7 @@ impl Query {
         &self.0.spec
     }
 
-    pub(crate) fn plan_in(&self, form: &Form) -> Result<Arc<Plan>> {
+    pub(crate) fn plan_in(&self, form: &OutputForm) -> Result<Arc<Plan>> {
         self.0.engine.block_on(|| self.settled(form))
     }
 
@@ -213,8 +213,12 @@ impl Query {
         self.0.script.catalog.max_batch_rows
     }
 
-    pub(crate) fn estimated_rows(&self, form: &Form) -> Option<u64> {
-        self.0.plan.lock().estimated_rows().filter(|_| !matches!(form, Form::Tensors { split: Some(_) }))
+    pub(crate) fn estimated_rows(&self, form: &OutputForm) -> Option<u64> {
+        self.0
+            .plan
+            .lock()
+            .estimated_rows()
+            .filter(|_| !matches!(form, OutputForm::Tensors { split: Some(_) }))
     }
 
     /// Reads only what decides whether a row is in the result.
@@ -235,7 +239,7 @@ impl Query {
         Ok(names.map(str::to_owned).collect())
     }
 
-    pub(crate) fn repeat_warnings(&self, warnings: &[(Topic, String)]) {
+    pub(crate) fn repeat_warnings(&self, warnings: &[(WarningKind, String)]) {
         self.0.warner.give(warnings.iter().cloned());
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::script::Script;
 use crate::analysis::blame_dirty_cell;
 use crate::error::{Error, Result};
-use crate::exec::Run;
+use crate::exec::RunContext;
 use crate::features::UnknownListWidth;
 use crate::source::TypeTooNarrow;
 use crate::sql::Plan;
@@ -34,7 +34,7 @@ impl<'a> Replan<'a> {
     /// Records the finding. Returns whether the next plan will differ, since otherwise it would fail alike.
     fn apply(self, script: &Script) -> Result<bool> {
         match self {
-            Self::Widen(too_narrow) => too_narrow.widen(&Run::new(&script.workers)),
+            Self::Widen(too_narrow) => too_narrow.widen(&RunContext::new(&script.workers)),
             Self::ListWidth(UnknownListWidth { site, width }) => {
                 script.list_widths.learn(site, *width);
                 Ok(true)

@@ -8,17 +8,17 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use super::replan::{Attempt, replanning};
-use super::{Form, Query, Request};
+use super::{OutputForm, Query, RunRequest};
 use crate::error::{Error, Result};
-use crate::exec::{Run, Warner};
+use crate::exec::{RunContext, WarningSink};
 use crate::sql::Plan;
 
-type Stream = BoxStream<'static, Result<RecordBatch>>;
+type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
 /// Gives a run's warnings when it ends, also if it is dropped half-way.
 struct Reporter<'a> {
-    warner: &'a Warner,
-    run: Option<&'a Run>,
+    warner: &'a WarningSink,
+    run: Option<&'a RunContext>,
     complete: bool,
 }
 
@@ -32,11 +32,11 @@ impl Drop for Reporter<'_> {
 
 impl Query {
     /// The query's latest plan, with its columns in `form`.
-    fn current(&self, form: &Form) -> Result<Arc<Plan>> {
+    fn current(&self, form: &OutputForm) -> Result<Arc<Plan>> {
         let plan = self.0.plan.lock().clone();
         match form {
-            Form::AsQueried => Ok(plan),
-            Form::Tensors { split } => {
+            OutputForm::AsQueried => Ok(plan),
+            OutputForm::Tensors { split } => {
                 let plan = if plan.has_bundles() { Arc::new(self.0.script.plan(false)?) } else { plan };
                 Ok(Arc::new(plan.for_tensors(split.as_deref())?))
             }
@@ -62,14 +62,14 @@ impl Query {
     /// Reads the first rows if `plan` has guessed the length of a list, and gives the plan's warnings.
     async fn confirm_guessed_lengths(&self, plan: &Plan) -> Result<()> {
         if plan.provisional {
-            plan.try_guessed_lengths(&Run::new(self.workers())).await?;
+            plan.try_guessed_lengths(&RunContext::new(self.workers())).await?;
         }
         plan.warnings.iter().for_each(|warning| self.0.warner.remark(warning));
         Ok(())
     }
 
     /// The plan in `form`, once the lengths of its lists are known.
-    pub(super) async fn settled(&self, form: &Form) -> Result<Arc<Plan>> {
+    pub(super) async fn settled(&self, form: &OutputForm) -> Result<Arc<Plan>> {
         let confirm = async |plan: Arc<Plan>| self.confirm_guessed_lengths(&plan).await.map(|()| plan);
         self.replanning(|| self.current(form), confirm).await
     }
@@ -77,11 +77,11 @@ impl Query {
     /// Runs `work` on the plan with no bundles, and again whenever a type widens under it.
     pub(crate) fn with_plain_plan<T: Send>(
         &self,
-        work: impl AsyncFn(&Plan, &Run) -> Result<T> + Sync,
+        work: impl AsyncFn(&Plan, &RunContext) -> Result<T> + Sync,
     ) -> Result<T> {
         self.0.engine.block_on(|| {
             let work_and_warn = async |plan: Arc<Plan>| {
-                let run = Run::new(self.workers());
+                let run = RunContext::new(self.workers());
                 let result = work(&plan, &run).await?;
                 self.0.warner.give(run.report.warnings(true));
                 Ok(result)
@@ -94,21 +94,24 @@ impl Query {
     pub(super) fn run_silently(&self) -> Result<()> {
         self.0.engine.block_on(|| {
             let read_all = async |plan: Arc<Plan>| {
-                let mut batches = plan.execute(&Run::new(self.workers())).await?;
+                let mut batches = plan.execute(&RunContext::new(self.workers())).await?;
                 while batches.try_next().await?.is_some() {}
                 Ok(())
             };
-            self.replanning(|| self.current(&Form::AsQueried), read_all)
+            self.replanning(|| self.current(&OutputForm::AsQueried), read_all)
         })?;
         self.0.has_run_to_end.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    fn run_for(&self, plan: &Plan, request: &Request) -> Run {
-        let run =
-            Run { meters: request.meters.clone(), share: request.share.clone(), ..Run::new(self.workers()) };
+    fn run_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
+        let run = RunContext {
+            metrics: request.metrics.clone(),
+            share: request.share.clone(),
+            ..RunContext::new(self.workers())
+        };
         match plan.is_row_by_row() {
-            true => Run { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },
+            true => RunContext { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },
             false => run,
         }
     }
@@ -116,7 +119,7 @@ impl Query {
     /// Runs the query, and gives each batch to `emit`.
     pub(super) async fn drive(
         &self,
-        request: &Request,
+        request: &RunRequest,
         mut emit: impl AsyncFnMut(RecordBatch),
     ) -> Result<()> {
         let mut handed_out = HandedOut::default();
@@ -124,7 +127,7 @@ impl Query {
             self.confirm_guessed_lengths(&plan).await?;
             let run = self.run_for(&plan, request);
             let mut reporter = Reporter { warner: &self.0.warner, run: Some(&run), complete: false };
-            request.meters.restart();
+            request.metrics.restart();
             match handed_out.continue_with(&plan, &run, &mut emit).await {
                 Ok(()) => {
                     reporter.complete = true;
@@ -159,12 +162,12 @@ impl HandedOut {
     async fn continue_with(
         &mut self,
         plan: &Plan,
-        run: &Run,
+        run: &RunContext,
         emit: &mut impl AsyncFnMut(RecordBatch),
     ) -> Result<()> {
         let mut stream = plan.execute(run).await?;
         if let Some((old_plan, error)) = self.cut_short.as_ref().filter(|_| self.batches > 0) {
-            let unreported = Run { report: Arc::default(), meters: Arc::default(), ..run.clone() };
+            let unreported = RunContext { report: Arc::default(), metrics: Arc::default(), ..run.clone() };
             let is_unchanged = old_plan.schema == plan.schema
                 && start_alike(old_plan.execute(&unreported).await?, &mut stream, self.batches).await?;
             if !is_unchanged {
@@ -181,7 +184,7 @@ impl HandedOut {
 }
 
 /// Takes `batches` batches from each stream, and returns whether they were the same.
-async fn start_alike(mut old: Stream, new: &mut Stream, batches: usize) -> Result<bool> {
+async fn start_alike(mut old: BatchStream, new: &mut BatchStream, batches: usize) -> Result<bool> {
     for _ in 0..batches {
         if old.next().await.and_then(Result::ok) != new.try_next().await? {
             return Ok(false);

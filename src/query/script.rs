@@ -18,18 +18,18 @@ use super::fit_pass::fit_pass;
 use super::replan::replanning;
 use crate::analysis::{blame_dirty_cell, checked, recomputed_statistic_warnings, usages};
 use crate::error::{Error, Result, execution_error};
-use crate::exec::Run;
+use crate::exec::RunContext;
 use crate::features::ListWidths;
-use crate::features::fit::{Fit, Fitting};
+use crate::features::fit::{Fit, FitState};
 use crate::source::{ScanTable, Table};
-use crate::sql::{Binder, Bound, Catalog, Plan, View, correct_semantics, parse};
+use crate::sql::{Binder, BoundStatement, Catalog, Plan, View, correct_semantics, parse};
 
 pub(crate) struct Script {
     pub catalog: Arc<Catalog>,
     views: Vec<Arc<View>>,
     query: Statement,
-    pub history: History,
-    pub fitting: Mutex<Fitting>,
+    pub history: ScriptHistory,
+    pub fitting: Mutex<FitState>,
     pub list_widths: Arc<ListWidths>,
     /// For reading ahead while a statement is planned.
     pub workers: Arc<ThreadPool>,
@@ -37,7 +37,7 @@ pub(crate) struct Script {
 
 /// What a script's result depends on, apart from the tables of its last statement.
 #[derive(Clone, Default)]
-pub(crate) struct History {
+pub(crate) struct ScriptHistory {
     /// As the user wrote it.
     pub text: String,
     /// Its tokens, without spaces and comments.
@@ -52,13 +52,26 @@ pub(crate) struct History {
 }
 
 impl Script {
-    pub async fn start(catalog: Arc<Catalog>, fitting: Fitting, sql: &str, run: &Run) -> Result<Self> {
-        Self::continuing(catalog, Vec::new(), History::default(), fitting, ListWidths::default(), sql, run)
-            .await
+    pub async fn start(
+        catalog: Arc<Catalog>,
+        fitting: FitState,
+        sql: &str,
+        run: &RunContext,
+    ) -> Result<Self> {
+        Self::continuing(
+            catalog,
+            Vec::new(),
+            ScriptHistory::default(),
+            fitting,
+            ListWidths::default(),
+            sql,
+            run,
+        )
+        .await
     }
 
     /// A script in which this one's result is the view `name`.
-    pub async fn followed_by(&self, name: &str, sql: &str, run: &Run) -> Result<Self> {
+    pub async fn followed_by(&self, name: &str, sql: &str, run: &RunContext) -> Result<Self> {
         let Some(ast::Statement::Query(query)) = plain(&self.query) else {
             return Err(Error::sql("only the result of a SELECT can be queried"));
         };
@@ -87,11 +100,11 @@ impl Script {
     async fn continuing(
         catalog: Arc<Catalog>,
         views: Vec<Arc<View>>,
-        mut history: History,
-        fitting: Fitting,
+        mut history: ScriptHistory,
+        fitting: FitState,
         list_widths: ListWidths,
         sql: &str,
-        run: &Run,
+        run: &RunContext,
     ) -> Result<Self> {
         let (mut statements, normal_text) = parse(sql, history.text.matches('\n').count() as u64)?;
         history.text += &format!("{sql}\n");
@@ -123,7 +136,7 @@ impl Script {
     }
 
     /// Plans the query for the first time, and fits its functions.
-    pub async fn first_plan(&self, run: &Run) -> Result<Arc<Plan>> {
+    pub async fn first_plan(&self, run: &RunContext) -> Result<Arc<Plan>> {
         let plan = self.with_fitted_plan(|| self.plan(true), run, async |plan| Ok(plan)).await?;
         let mut fitting = self.fitting.lock();
         fitting.training_only = plan.training_only_columns();
@@ -136,11 +149,11 @@ impl Script {
     async fn with_fitted_plan<T>(
         &self,
         make_plan: impl Fn() -> Result<Plan>,
-        run: &Run,
+        run: &RunContext,
         work: impl AsyncFn(Arc<Plan>) -> Result<T>,
     ) -> Result<T> {
         // The passes' warnings are dropped, because the run that follows has the same things to report.
-        let silent_run = Run::new(&run.workers);
+        let silent_run = RunContext::new(&run.workers);
         let fit_or_work = async |plan: Arc<Plan>| match fit_pass(&plan, &self.fitting, &silent_run).await? {
             true => Ok(None),
             false => work(plan).await.map(Some),
@@ -152,7 +165,7 @@ impl Script {
         }
     }
 
-    async fn execute(&mut self, statement: Statement, run: &Run) -> Result<()> {
+    async fn execute(&mut self, statement: Statement, run: &RunContext) -> Result<()> {
         let own_name = |name: &ObjectName| {
             name.0.last().and_then(|part| part.as_ident()).map(|name| name.value.clone()).unwrap_or_default()
         };
@@ -195,7 +208,7 @@ impl Script {
         Ok(())
     }
 
-    async fn run_once(&self, plan: &Plan, run: &Run) -> Result<()> {
+    async fn run_once(&self, plan: &Plan, run: &RunContext) -> Result<()> {
         plan.warnings.iter().for_each(|warning| run.report.remark(warning));
         let context = match plan.logical {
             // These change the shared settings. The others need a run, and share only the catalog.
@@ -256,14 +269,14 @@ impl Script {
 
     /// Returns whether the type of any column has changed.
     fn look_ahead(&self, scans: &[ScanTable]) -> Result<bool> {
-        let (run, mut has_changed) = (Run::new(&self.workers), false);
+        let (run, mut has_changed) = (RunContext::new(&self.workers), false);
         for scan in scans {
             has_changed |= scan.table.look_ahead(&scan.plain_columns(), &run)?;
         }
         Ok(has_changed)
     }
 
-    fn logical_plan(&self, statement: Statement, bound: &mut Bound) -> Result<LogicalPlan> {
+    fn logical_plan(&self, statement: Statement, bound: &mut BoundStatement) -> Result<LogicalPlan> {
         let Catalog { context, calls, .. } = &*self.catalog;
         *calls.calls.lock() = std::mem::take(&mut bound.calls);
         *calls.list_widths.lock() = self.list_widths.clone();
@@ -305,7 +318,7 @@ fn not_a_query() -> Error {
     Error::sql("the last statement must be a query, such as SELECT")
 }
 
-fn planning_error(error: DataFusionError, bound: &Bound) -> Error {
+fn planning_error(error: DataFusionError, bound: &BoundStatement) -> Error {
     if let DataFusionError::SchemaError(cause, _) = error.find_root()
         && let SchemaError::FieldNotFound { field, .. } = &**cause
     {

@@ -9,9 +9,9 @@ use arrow::datatypes::SchemaRef;
 
 use super::{Query, QuerySpec};
 use crate::error::{Error, Result};
-use crate::exec::{Engine, Run, Warner};
+use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::Fit;
-use crate::source::{Data, Inspection, Reader, Tables};
+use crate::source::{Inspection, OpenTables, TableData, TableReader};
 
 /// Plans SQL. It holds only settings, so it is cheap to make and to clone.
 ///
@@ -55,15 +55,15 @@ impl Session {
     /// Binds a table name to a file, folder or pattern, or to standard input as `-`. A name
     /// that is a quoted path in the query replaces that path.
     pub fn table(self, name: &str, path: impl Into<PathBuf>) -> Self {
-        self.bind(name, Data::Path(path.into()))
+        self.bind(name, TableData::Path(path.into()))
     }
 
     /// Binds a table name to batches in memory. They are never changed.
     pub fn batches(self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
-        self.bind(name, Data::Batches(schema, batches))
+        self.bind(name, TableData::Batches(schema, batches))
     }
 
-    fn bind(mut self, name: &str, data: Data) -> Self {
+    fn bind(mut self, name: &str, data: TableData) -> Self {
         self.spec.bind(name, data);
         self
     }
@@ -123,7 +123,7 @@ impl Session {
 
     /// Plans `spec` in place of the session's own tables, fit and memory limit.
     pub(crate) fn plan(&self, spec: QuerySpec) -> Result<Query> {
-        spec.plan(&Engine::new(self.threads)?, Warner::new(self.on_warning.clone()), self.max_batch_rows)
+        spec.plan(&Engine::new(self.threads)?, WarningSink::new(self.on_warning.clone()), self.max_batch_rows)
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.
@@ -133,10 +133,11 @@ impl Session {
     /// [`Io`](crate::ErrorKind::Io) if nothing can be read at `path`, and [`Data`](crate::ErrorKind::Data) if it is not a table.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<Inspection> {
         let (engine, path) = (Engine::new(self.threads)?, path.as_ref());
-        let mut tables = Tables::default();
-        let table = tables.open(path, Reader::ByExtension)?;
+        let mut tables = OpenTables::default();
+        let table = tables.open(path, TableReader::ByExtension)?;
         tables.warnings.iter().for_each(|warning| (self.on_warning)(warning));
-        let mut inspection = engine.block_on(|| async { table.inspect(&Run::new(&engine.workers)) })?;
+        let mut inspection =
+            engine.block_on(|| async { table.inspect(&RunContext::new(&engine.workers)) })?;
         inspection.source = path.to_string_lossy().into_owned();
         Ok(inspection)
     }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::Query;
 use super::script::Script;
 use crate::error::Result;
-use crate::exec::{Engine, Run, Warner};
-use crate::features::fit::{Fit, Fitting};
-use crate::source::{Data, Snapshot, TableRegistry};
+use crate::exec::{Engine, RunContext, WarningSink};
+use crate::features::fit::{Fit, FitState};
+use crate::source::{FileSnapshot, TableData, TableRegistry};
 use crate::sql::Catalog;
 
 /// All that a process needs to plan a query. Two processes with the same spec get the same rows.
@@ -24,9 +24,9 @@ pub struct QuerySpec {
     /// One query, or several statements with the query last.
     pub sql: String,
     /// What each table name is bound to. A name may also be a path that is quoted in the SQL.
-    pub tables: Vec<(String, Data)>,
+    pub tables: Vec<(String, TableData)>,
     /// The files that another process found behind the same paths. Without it, they are listed afresh.
-    pub files: Option<Snapshot>,
+    pub files: Option<FileSnapshot>,
     /// What the fitted functions use. Without it, they are fitted on the data.
     #[serde(with = "fit_as_json")]
     pub fit: Option<Fit>,
@@ -38,20 +38,25 @@ pub struct QuerySpec {
 
 impl QuerySpec {
     /// Binds `name` to `data`, in place of anything that it was bound to before.
-    pub(crate) fn bind(&mut self, name: &str, data: Data) {
+    pub(crate) fn bind(&mut self, name: &str, data: TableData) {
         self.tables.retain(|(known, _)| known != name);
         self.tables.push((name.to_owned(), data));
     }
 
     /// Plans the query, and fits its functions unless it has a fit.
-    pub(super) fn plan(self, engine: &Arc<Engine>, warner: Warner, max_batch_rows: usize) -> Result<Query> {
+    pub(super) fn plan(
+        self,
+        engine: &Arc<Engine>,
+        warner: WarningSink,
+        max_batch_rows: usize,
+    ) -> Result<Query> {
         let spec = Arc::new(self);
         let Self { sql, tables, files, fit, for_prediction, memory_limit } = &*spec;
-        let listed = files.clone().map(Snapshot::restore).transpose()?.unwrap_or_default();
+        let listed = files.clone().map(FileSnapshot::restore).transpose()?.unwrap_or_default();
         let catalog =
             Catalog::new(TableRegistry::new(tables.clone(), listed), *memory_limit, max_batch_rows)?;
-        let fitting = Fitting::new(fit.clone(), *for_prediction);
-        let run = Run::new(&engine.workers);
+        let fitting = FitState::new(fit.clone(), *for_prediction);
+        let run = RunContext::new(&engine.workers);
         let script = || Script::start(Arc::new(catalog), fitting, sql, &run);
         Query::of_script(spec.clone(), engine, Arc::new(warner), &run, script)
     }
@@ -63,14 +68,14 @@ impl Query {
     /// has found out: the files, their columns' types and the fit.
     pub(crate) fn spec_for_executors(&self) -> Result<QuerySpec> {
         use crate::error::Error;
-        use crate::source::Origin;
+        use crate::source::TableOrigin;
 
         let (spec, script) = (self.spec(), &self.0.script);
         if script.history.scripts > 1 || spec.for_prediction {
             return Err(Error::setting("only a query from Session::sql can run on a cluster"));
         }
         for table in self.tables() {
-            if let Origin::Memory(name, _) = table.origin() {
+            if let TableOrigin::Memory(name, _) = table.origin() {
                 return Err(Error::setting(format!(
                     "executors cannot read {name}, which is in memory. Export it first"
                 )));
@@ -79,7 +84,7 @@ impl Query {
         let files = script.catalog.registry.tables.lock().snapshot(false)?;
         Ok(QuerySpec {
             sql: spec.sql.clone(),
-            tables: self.sources().into_iter().map(|(name, path)| (name, Data::Path(path))).collect(),
+            tables: self.sources().into_iter().map(|(name, path)| (name, TableData::Path(path))).collect(),
             files: Some(files),
             fit: Some(self.fit_for_copies()),
             for_prediction: spec.for_prediction,

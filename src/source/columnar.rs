@@ -7,23 +7,25 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use colfeed_common::shorten;
-use colfeed_tensor::{TensorType, Wanted, is_packable, map_dictionaries, pack, row_bytes};
+use colfeed_tensor::{ScanProjection, TensorType, is_packable, map_dictionaries, pack, row_bytes};
 use parking_lot::Mutex;
 
 use super::convert::{Converted, convert, first_changed_by};
-use super::files::{Format, InputFile};
+use super::files::{FileFormat, InputFile};
 use super::ipc::IpcFile;
 use super::parquet::ParquetFile;
-use super::{FILES_AHEAD, Inspection, Origin, Piece, Seams, Table, each_segment, match_columns};
+use super::{
+    FILES_AHEAD, Inspection, ScannedRows, SplitPoints, Table, TableOrigin, each_segment, match_columns,
+};
 use crate::error::{Error, Location, Result, catch_expected_panic};
-use crate::exec::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, RunContext, Segment};
 
 /// The size of the batches handed on. Wide flat files need enough rows to pay for each column's
 /// bookkeeping.
 const BATCH_BYTES: usize = 4 << 20;
 
 /// For each batch, its number of rows and the work that decodes it.
-pub(super) type Rows = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
+pub(super) type BatchJobs = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
 
 /// Runs a decoder on `file`, whose bytes may be damaged, and names the file if it fails or panics.
 pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
@@ -45,7 +47,7 @@ pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
 }
 
 #[derive(Clone)]
-enum Store {
+enum ColumnarData {
     Files(Arc<[InputFile]>),
     Memory(String, Vec<RecordBatch>),
 }
@@ -61,7 +63,7 @@ enum MixedNumbers {
 
 #[derive(Clone)]
 pub(super) struct ColumnarTable {
-    store: Store,
+    store: ColumnarData,
     names: Vec<String>,
     types: Vec<DataType>,
     mixed: Arc<Mutex<BTreeMap<usize, MixedNumbers>>>,
@@ -91,7 +93,7 @@ impl ColumnarTable {
         if let Some(at) = batches.iter().position(differs) {
             return Err(Error::data(format!("batch {at} of table {name} does not have the table's schema")));
         }
-        let store = Store::Memory(name.to_owned(), batches.to_vec());
+        let store = ColumnarData::Memory(name.to_owned(), batches.to_vec());
         Ok(Self { store, names, types, mixed: Arc::default() })
     }
 
@@ -121,11 +123,11 @@ impl ColumnarTable {
                 })?;
             }
         }
-        Ok(Self { store: Store::Files(files), names, types, mixed: Arc::new(Mutex::new(mixed)) })
+        Ok(Self { store: ColumnarData::Files(files), names, types, mixed: Arc::new(Mutex::new(mixed)) })
     }
 
     /// Whether some file has a whole number in `column` that a double cannot hold.
-    fn has_long_integer(&self, column: usize, run: &Run) -> Result<bool> {
+    fn has_long_integer(&self, column: usize, run: &RunContext) -> Result<bool> {
         for segment in self.origin().everything() {
             for batch in self.rows(&segment, &[column], 32 << 10, run)?.0 {
                 crate::exec::cancel::check()?;
@@ -149,13 +151,13 @@ impl ColumnarTable {
         segment: &Segment,
         columns: &[usize],
         rows: usize,
-        run: &Run,
-    ) -> Result<(Rows, Vec<usize>)> {
+        run: &RunContext,
+    ) -> Result<(BatchJobs, Vec<usize>)> {
         let files = match &self.store {
-            Store::Memory(_, batches) => {
+            ColumnarData::Memory(_, batches) => {
                 return Ok((sliced(batches.clone().into_iter().map(Ok), rows), columns.to_vec()));
             }
-            Store::Files(files) => files,
+            ColumnarData::Files(files) => files,
         };
         let file = &files[segment.file];
         let project = |schema: &Schema| -> Result<(Vec<usize>, Vec<usize>)> {
@@ -165,7 +167,7 @@ impl ColumnarTable {
             let rank = |column: &usize| projection.partition_point(|other| *other < positions[*column]);
             Ok((columns.iter().map(rank).collect(), projection))
         };
-        if file.format() == Format::Parquet {
+        if file.format() == FileFormat::Parquet {
             let parquet = ParquetFile::open(files, segment.file)?;
             let (found, projection) = project(parquet.schema())?;
             return Ok((parquet.read(projection, segment.range.clone(), rows, run.pool.clone()), found));
@@ -181,12 +183,12 @@ impl ColumnarTable {
         batch: &RecordBatch,
         start: (usize, u64),
         found: &[usize],
-        wanted: &[Wanted],
-        run: &Run,
+        wanted: &[ScanProjection],
+        run: &RunContext,
     ) -> Result<Vec<ArrayRef>> {
         let column = |column: usize| batch.column(found[column]);
-        let assemble = |wanted: &Wanted| match wanted {
-            Wanted::Column(at) if self.types[*at] == DataType::Int64 => {
+        let assemble = |wanted: &ScanProjection| match wanted {
+            ScanProjection::Column(at) if self.types[*at] == DataType::Int64 => {
                 match convert(column(*at), &DataType::Int64)? {
                     Converted::Whole(integers) => Ok(integers),
                     Converted::Unfit(row, value) => {
@@ -203,16 +205,16 @@ impl ColumnarTable {
                     }
                 }
             }
-            Wanted::Column(at) => {
+            ScanProjection::Column(at) => {
                 let exact = CastOptions { safe: false, ..CastOptions::default() };
                 Ok(cast_with_options(column(*at), &self.types[*at], &exact)?)
             }
-            Wanted::Tensor(columns, packing) => {
+            ScanProjection::Tensor(columns, packing) => {
                 let inputs: Vec<_> = columns.iter().map(|at| (column(*at).clone(), 1)).collect();
                 let packed = pack(&inputs, batch.num_rows(), packing, &run.pool)?;
                 Ok(packed.into_column(&TensorType::flat(packing.dtype, columns.len())))
             }
-            Wanted::Hashed(..) => unreachable!("`can_hash` is false"),
+            ScanProjection::Hashed(..) => unreachable!("`can_hash` is false"),
         };
         wanted.iter().map(assemble).collect()
     }
@@ -232,14 +234,14 @@ fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
 
 fn schema_of(files: &Arc<[InputFile]>, at: usize) -> Result<SchemaRef> {
     match files[at].format() {
-        Format::Parquet => Ok(ParquetFile::open(files, at)?.schema().clone()),
+        FileFormat::Parquet => Ok(ParquetFile::open(files, at)?.schema().clone()),
         _ => Ok(IpcFile::open(&files[at])?.schema),
     }
 }
 
 /// Batches that are decoded already, in slices of at most `rows`.
-fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, rows: usize) -> Rows {
-    let slices = move |batch: Result<RecordBatch>| -> Rows {
+fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, rows: usize) -> BatchJobs {
+    let slices = move |batch: Result<RecordBatch>| -> BatchJobs {
         let batch = match batch {
             Ok(batch) => batch,
             Err(error) => return Box::new([Err(error)].into_iter()),
@@ -255,17 +257,17 @@ fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, r
 impl Table for ColumnarTable {
     fn format(&self) -> String {
         match &self.store {
-            Store::Files(files) if files[0].format() == Format::Parquet => "parquet",
-            Store::Files(_) => "arrow",
-            Store::Memory(..) => "memory",
+            ColumnarData::Files(files) if files[0].format() == FileFormat::Parquet => "parquet",
+            ColumnarData::Files(_) => "arrow",
+            ColumnarData::Memory(..) => "memory",
         }
         .to_owned()
     }
 
-    fn origin(&self) -> Origin<'_> {
+    fn origin(&self) -> TableOrigin<'_> {
         match &self.store {
-            Store::Files(files) => Origin::Files(files),
-            Store::Memory(name, batches) => Origin::Memory(name, batches),
+            ColumnarData::Files(files) => TableOrigin::Files(files),
+            ColumnarData::Memory(name, batches) => TableOrigin::Memory(name, batches),
         }
     }
 
@@ -281,7 +283,7 @@ impl Table for ColumnarTable {
         is_packable(&self.types[column])
     }
 
-    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+    fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
         let mut has_changed = false;
         for &column in columns {
             if self.mixed.lock().get(&column) == Some(&MixedNumbers::NotLookedAt) {
@@ -302,26 +304,31 @@ impl Table for ColumnarTable {
         Some(Arc::new(table))
     }
 
-    fn seams(&self, file: usize) -> Result<Seams> {
+    fn split_points(&self, file: usize) -> Result<SplitPoints> {
         Ok(match &self.store {
-            Store::Files(files) if files[file].format() == Format::Parquet => {
-                Seams::RowGroups(ParquetFile::open(files, file)?.groups().collect())
+            ColumnarData::Files(files) if files[file].format() == FileFormat::Parquet => {
+                SplitPoints::RowGroups(ParquetFile::open(files, file)?.groups().collect())
             }
-            _ => Seams::None,
+            _ => SplitPoints::None,
         })
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
-        let mut columns: Vec<usize> = wanted.iter().flat_map(Wanted::columns).copied().collect();
+    fn read(
+        self: Arc<Self>,
+        wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows> {
+        let mut columns: Vec<usize> = wanted.iter().flat_map(ScanProjection::columns).copied().collect();
         columns.sort_unstable();
         columns.dedup();
         let bytes: usize = columns.iter().map(|column| row_bytes(&self.types[*column])).sum();
         let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10).min(run.max_batch_rows);
         let rows = if rows > run.row_multiple { rows - rows % run.row_multiple } else { rows };
-        let (wanted, run): (Arc<[Wanted]>, _) = (wanted.into(), run.clone());
+        let (wanted, run): (Arc<[ScanProjection]>, _) = (wanted.into(), run.clone());
         let files = match &self.store {
-            Store::Files(files) => files.clone(),
-            Store::Memory(..) => Arc::default(),
+            ColumnarData::Files(files) => files.clone(),
+            ColumnarData::Memory(..) => Arc::default(),
         };
         each_segment(files, segments, move |segment| {
             let (batches, positions) = self.rows(segment, &columns, rows, &run)?;
@@ -329,20 +336,20 @@ impl Table for ColumnarTable {
             columns.iter().zip(positions).for_each(|(column, position)| found[*column] = position);
             let (table, found, wanted, run) = (self.clone(), Arc::new(found), wanted.clone(), run.clone());
             let (file, mut line) = (segment.file, segment.first_line);
-            Ok(Box::new(batches.map(move |batch| -> Result<Job<Piece>> {
+            Ok(Box::new(batches.map(move |batch| -> Result<Job<ScannedRows>> {
                 let (table, found, wanted, run) = (table.clone(), found.clone(), wanted.clone(), run.clone());
                 let (rows, decode) = batch?;
                 let lines = line..line + rows as u64;
                 line = lines.end;
                 Ok(Box::new(move || {
                     let arrays = table.assemble(&decode()?, (file, lines.start), &found, &wanted, &run)?;
-                    Ok(Piece { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
+                    Ok(ScannedRows { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
                 }))
             })))
         })
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
         Inspection::by_reading(self, run)
     }
 }

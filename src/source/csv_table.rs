@@ -7,18 +7,18 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use colfeed_common::{find_name, suggestion};
 use colfeed_csv::{
-    Basis, Caveat, Chunk, ColumnType, Cut, DecodeError, Decoder, Kind, Layout, Options, Profile, Sampled,
-    Spares, profile_chunk, profile_columns, sniff,
+    BufferPool, Caveat, ChunkSize, ColumnKind, ColumnProfile, ColumnType, CsvOptions, DecodeError, Decoder,
+    FileLayout, SniffInput, TextChunk, TypeBasis, profile_chunk, profile_columns, sniff,
 };
-use colfeed_tensor::{InstructionSet, Wanted};
+use colfeed_tensor::{InstructionSet, ScanProjection};
 use futures::executor::block_on_stream;
 use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
-use super::{Origin, Piece, Seams, Table, TextForm, each_segment, match_columns};
+use super::{ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment, match_columns};
 use crate::error::{Error, Result};
-use crate::exec::{Job, Jobs, Run, Segment, in_order};
+use crate::exec::{Job, Jobs, RunContext, Segment, in_order};
 
 /// Files whose first rows decide the types. The rest are looked at when the scan reaches them.
 const FILES_SAMPLED: usize = 8;
@@ -32,25 +32,25 @@ const CHUNKS_LOOKED_AHEAD: usize = 256;
 
 /// A file's layout, and where it has each of the table's columns.
 #[derive(Clone)]
-struct Matched {
-    layout: Arc<Layout>,
+struct MatchedFile {
+    layout: Arc<FileLayout>,
     positions: Arc<[usize]>,
 }
 
-struct Shared {
+struct CsvFiles {
     files: Arc<[InputFile]>,
-    options: Options,
-    first: Arc<Layout>,
+    options: CsvOptions,
+    first: Arc<FileLayout>,
     /// For the files that were sampled. An empty file has none.
-    sampled: Vec<Option<Matched>>,
-    declared: Vec<Option<Kind>>,
+    sampled: Vec<Option<MatchedFile>>,
+    declared: Vec<Option<ColumnKind>>,
     /// Types that another process has decided on, and that only it can widen.
     fixed: Option<Vec<ColumnType>>,
-    known: Mutex<Knowledge>,
+    known: Mutex<TypeEvidence>,
 }
 
-struct Knowledge {
-    profiles: Vec<Profile>,
+struct TypeEvidence {
+    profiles: Vec<ColumnProfile>,
     widenings: usize,
     /// The columns whose first value planning has looked for.
     looked_for: HashSet<usize>,
@@ -58,7 +58,7 @@ struct Knowledge {
 
 /// The table with the types that were known at one time.
 pub(super) struct CsvTable {
-    shared: Arc<Shared>,
+    shared: Arc<CsvFiles>,
     types: Vec<ColumnType>,
 }
 
@@ -69,12 +69,12 @@ pub(crate) struct TypeTooNarrow {
     table: Arc<CsvTable>,
     column: usize,
     /// The profile of that one cell.
-    cell: Profile,
+    cell: ColumnProfile,
 }
 
 impl TypeTooNarrow {
     /// Adds the cell to what is known of its column. Returns whether the next plan will have another type.
-    pub fn widen(&self, run: &Run) -> Result<bool> {
+    pub fn widen(&self, run: &RunContext) -> Result<bool> {
         let shared = &self.table.shared;
         if shared.fixed.is_some() {
             return Ok(false);
@@ -87,7 +87,7 @@ impl TypeTooNarrow {
         let profile = &mut known.profiles[self.column];
         profile.merge(self.cell.clone());
         let ColumnType { kind, basis } = self.table.types[self.column];
-        Ok(basis == Basis::Unknown || profile.kind(shared.options.skip_bad_rows) != kind)
+        Ok(basis == TypeBasis::Unknown || profile.kind(shared.options.skip_bad_rows) != kind)
     }
 }
 
@@ -100,20 +100,20 @@ impl fmt::Debug for TypeTooNarrow {
 impl CsvTable {
     pub fn open(
         files: Arc<[InputFile]>,
-        options: Options,
+        options: CsvOptions,
         fixed: Option<Vec<ColumnType>>,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         files.iter().take(FILES_SAMPLED).for_each(InputFile::expect);
-        let spares = Spares::default();
-        let mut sampled: Vec<Option<Matched>> = Vec::new();
-        let mut found: Option<(Arc<Layout>, Vec<Profile>)> = None;
+        let buffers = BufferPool::default();
+        let mut sampled: Vec<Option<MatchedFile>> = Vec::new();
+        let mut found: Option<(Arc<FileLayout>, Vec<ColumnProfile>)> = None;
         for file in files.iter() {
             if found.is_some() && sampled.len() >= FILES_SAMPLED {
                 break;
             }
             let first = found.as_ref().map(|(first, _)| &**first);
-            let Some((matched, sample)) = look_at(file, &options, first, &spares)? else {
+            let Some((matched, sample)) = look_at(file, &options, first, &buffers)? else {
                 sampled.push(None);
                 continue;
             };
@@ -126,9 +126,9 @@ impl CsvTable {
         }
         let (first, profiles) =
             found.ok_or_else(|| Error::data(format!("{}: the file is empty", files[0].name)))?;
-        let shared = Shared {
+        let shared = CsvFiles {
             declared: declared_kinds(&options, &first)?,
-            known: Mutex::new(Knowledge { profiles, widenings: 0, looked_for: HashSet::new() }),
+            known: Mutex::new(TypeEvidence { profiles, widenings: 0, looked_for: HashSet::new() }),
             files,
             options,
             first,
@@ -138,50 +138,52 @@ impl CsvTable {
         Ok(Self::as_now_known(&Arc::new(shared)))
     }
 
-    fn as_now_known(shared: &Arc<Shared>) -> Self {
+    fn as_now_known(shared: &Arc<CsvFiles>) -> Self {
         let known = shared.known.lock();
-        let column_type = |(profile, declared): (&Profile, &Option<Kind>)| match *declared {
-            Some(kind) => ColumnType { kind, basis: Basis::Declared },
+        let column_type = |(profile, declared): (&ColumnProfile, &Option<ColumnKind>)| match *declared {
+            Some(kind) => ColumnType { kind, basis: TypeBasis::Declared },
             None => ColumnType {
                 kind: profile.kind(shared.options.skip_bad_rows),
-                basis: if profile.is_blank() { Basis::Unknown } else { Basis::Sampled },
+                basis: if profile.is_blank() { TypeBasis::Unknown } else { TypeBasis::Sampled },
             },
         };
         let mut guessed: Vec<_> = known.profiles.iter().zip(&shared.declared).map(column_type).collect();
         for column in &shared.options.text_columns {
-            guessed[*column] = ColumnType { kind: Kind::Text, basis: Basis::Sampled };
+            guessed[*column] = ColumnType { kind: ColumnKind::Text, basis: TypeBasis::Sampled };
         }
         Self { types: shared.fixed.clone().unwrap_or(guessed), shared: shared.clone() }
     }
 
-    fn decoder(&self, matched: &Matched, wanted: &[Wanted]) -> Decoder {
+    fn decoder(&self, matched: &MatchedFile, wanted: &[ScanProjection]) -> Decoder {
         let at = |column: &usize| matched.positions[*column];
         let mut types = self.types.clone();
         for (position, column_type) in matched.positions.iter().zip(&self.types) {
             types[*position] = *column_type;
         }
         let wanted = wanted.iter().map(|wanted| match wanted {
-            Wanted::Column(column) => Wanted::Column(at(column)),
-            Wanted::Tensor(columns, packing) => {
-                Wanted::Tensor(columns.iter().map(at).collect(), packing.clone())
+            ScanProjection::Column(column) => ScanProjection::Column(at(column)),
+            ScanProjection::Tensor(columns, packing) => {
+                ScanProjection::Tensor(columns.iter().map(at).collect(), packing.clone())
             }
-            Wanted::Hashed(columns, buckets) => Wanted::Hashed(columns.iter().map(at).collect(), *buckets),
+            ScanProjection::Hashed(columns, buckets) => {
+                ScanProjection::Hashed(columns.iter().map(at).collect(), *buckets)
+            }
         });
         Decoder::new(matched.layout.clone(), types, wanted.collect())
     }
 }
 
-impl Shared {
+impl CsvFiles {
     /// `None` for an empty file.
-    fn matched(&self, file: usize, spares: &Spares) -> Result<Option<Matched>> {
+    fn matched(&self, file: usize, buffers: &BufferPool) -> Result<Option<MatchedFile>> {
         match self.sampled.get(file) {
             Some(matched) => Ok(matched.clone()),
-            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), spares)?
+            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), buffers)?
                 .map(|(matched, _)| matched)),
         }
     }
 
-    fn form(&self, layout: &Layout) -> TextForm {
+    fn form(&self, layout: &FileLayout) -> TextForm {
         TextForm {
             dialect: layout.dialect.clone(),
             encoding: self.options.encoding,
@@ -193,26 +195,26 @@ impl Shared {
     fn jobs<T, W>(
         self: &Arc<Self>,
         segments: Vec<Segment>,
-        run: &Run,
-        prepare: impl Fn(usize, Matched) -> W + Send + 'static,
+        run: &RunContext,
+        prepare: impl Fn(usize, MatchedFile) -> W + Send + 'static,
     ) -> Jobs<T>
     where
         T: 'static,
-        W: Fn(Chunk) -> Result<T> + Send + Sync + 'static,
+        W: Fn(TextChunk) -> Result<T> + Send + Sync + 'static,
     {
-        let (shared, run, spares) = (self.clone(), run.clone(), Spares::default());
+        let (shared, run, buffers) = (self.clone(), run.clone(), BufferPool::default());
         let rows_before = Arc::new(Mutex::new(0));
         each_segment(self.files.clone(), segments, move |segment| {
             let at = segment.file;
-            let Some(matched) = shared.matched(at, &spares)? else {
+            let Some(matched) = shared.matched(at, &buffers)? else {
                 return Ok(Box::new(std::iter::empty()));
             };
             matched.layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
             let mut splitter = shared.form(&matched.layout).splitter(
                 &shared.files[at],
                 segment,
-                Cut::at_multiples_of(run.row_multiple).at_most(run.max_batch_rows),
-                &spares,
+                ChunkSize::at_multiples_of(run.row_multiple).at_most(run.max_batch_rows),
+                &buffers,
             )?;
             splitter.rows_before = *rows_before.lock();
             let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
@@ -225,19 +227,19 @@ impl Shared {
         })
     }
 
-    /// Tallies every cell of up to `most_chunks`. Also returns the rows, and whether that was all.
+    /// Tallies every cell of up to `max_chunks`. Also returns the rows, and whether that was all.
     fn survey(
         self: &Arc<Self>,
-        most_chunks: usize,
+        max_chunks: usize,
         strict: bool,
-        run: &Run,
-    ) -> Result<(Vec<Profile>, u64, bool)> {
-        let jobs = self.jobs(Origin::Files(&self.files).everything(), run, move |_, matched| {
+        run: &RunContext,
+    ) -> Result<(Vec<ColumnProfile>, u64, bool)> {
+        let jobs = self.jobs(TableOrigin::Files(&self.files).everything(), run, move |_, matched| {
             move |chunk| Ok((profile_chunk(&chunk, &matched.layout, strict)?, matched.clone()))
         });
         let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
-        let (mut profiles, mut rows) = (vec![Profile::default(); self.first.names.len()], 0);
-        for chunk in chunks.by_ref().take(most_chunks) {
+        let (mut profiles, mut rows) = (vec![ColumnProfile::default(); self.first.names.len()], 0);
+        for chunk in chunks.by_ref().take(max_chunks) {
             crate::exec::cancel::check()?;
             let ((tallies, more_rows), matched) = chunk?;
             merge(&mut profiles, tallies, &matched);
@@ -247,7 +249,7 @@ impl Shared {
     }
 }
 
-fn merge(profiles: &mut [Profile], mut of_file: Vec<Profile>, matched: &Matched) {
+fn merge(profiles: &mut [ColumnProfile], mut of_file: Vec<ColumnProfile>, matched: &MatchedFile) {
     for (profile, position) in profiles.iter_mut().zip(&*matched.positions) {
         profile.merge(std::mem::take(&mut of_file[*position]));
     }
@@ -256,24 +258,24 @@ fn merge(profiles: &mut [Profile], mut of_file: Vec<Profile>, matched: &Matched)
 /// Sniffs a file, and matches its columns with those of the `first` one.
 fn look_at(
     file: &InputFile,
-    options: &Options,
-    first: Option<&Layout>,
-    spares: &Spares,
-) -> Result<Option<(Matched, Vec<Profile>)>> {
+    options: &CsvOptions,
+    first: Option<&FileLayout>,
+    buffers: &BufferPool,
+) -> Result<Option<(MatchedFile, Vec<ColumnProfile>)>> {
     let mut options = options.clone();
     options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
     let open = || file.open_text(options.encoding, Segment::EVERYTHING).map_err(std::io::Error::other);
-    let Some((layout, profiles)) = sniff(&Sampled { name: &file.name, open: &open, spares }, &options)?
+    let Some((layout, profiles)) = sniff(&SniffInput { name: &file.name, open: &open, buffers }, &options)?
     else {
         return Ok(None);
     };
     let first = first.unwrap_or(&layout);
     let positions = match_columns((&first.file, &first.names), (&layout.file, &layout.names))?.into();
-    Ok(Some((Matched { layout: Arc::new(layout), positions }, profiles)))
+    Ok(Some((MatchedFile { layout: Arc::new(layout), positions }, profiles)))
 }
 
-fn declared_kinds(options: &Options, layout: &Layout) -> Result<Vec<Option<Kind>>> {
-    let mut kinds = vec![options.all_text.then_some(Kind::Text); layout.names.len()];
+fn declared_kinds(options: &CsvOptions, layout: &FileLayout) -> Result<Vec<Option<ColumnKind>>> {
+    let mut kinds = vec![options.all_text.then_some(ColumnKind::Text); layout.names.len()];
     for (name, kind) in &options.types {
         let names = || layout.names.iter().map(String::as_str);
         let column = find_name(name, false, names()).ok_or_else(|| {
@@ -293,8 +295,8 @@ impl Table for CsvTable {
         format!("csv, kernel={}", InstructionSet::best().name())
     }
 
-    fn origin(&self) -> Origin<'_> {
-        Origin::Files(&self.shared.files)
+    fn origin(&self) -> TableOrigin<'_> {
+        TableOrigin::Files(&self.shared.files)
     }
 
     fn has_header(&self) -> Option<bool> {
@@ -322,33 +324,40 @@ impl Table for CsvTable {
     fn can_pack(&self, column: usize) -> bool {
         match self.types[column] {
             // A declared integer has to be checked as one.
-            ColumnType { kind: Kind::Integer, basis } => basis != Basis::Declared,
-            ColumnType { kind, .. } => matches!(kind, Kind::Float | Kind::Boolean | Kind::Text),
+            ColumnType { kind: ColumnKind::Integer, basis } => basis != TypeBasis::Declared,
+            ColumnType { kind, .. } => {
+                matches!(kind, ColumnKind::Float | ColumnKind::Boolean | ColumnKind::Text)
+            }
         }
     }
 
     fn can_hash(&self, column: usize) -> bool {
         // Numbers are hashed by their value, and not as they are written.
-        self.types[column].kind == Kind::Text
+        self.types[column].kind == ColumnKind::Text
     }
 
-    fn seams(&self, file: usize) -> Result<Seams> {
+    fn split_points(&self, file: usize) -> Result<SplitPoints> {
         Ok(self
             .shared
-            .matched(file, &Spares::default())?
-            .map_or(Seams::None, |matched| Seams::Text(self.shared.form(&matched.layout))))
+            .matched(file, &BufferPool::default())?
+            .map_or(SplitPoints::None, |matched| SplitPoints::Text(self.shared.form(&matched.layout))))
     }
 
     fn guessed_types(&self) -> Option<&[ColumnType]> {
         Some(&self.types)
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
+    fn read(
+        self: Arc<Self>,
+        wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows> {
         let own_run = run.clone();
         self.shared.clone().jobs(segments, run, move |file, matched| {
             let (decoder, table, run) = (self.decoder(&matched, &wanted), self.clone(), own_run.clone());
             move |chunk| match decoder.decode(&chunk, &run.pool) {
-                Ok(decoded) => Ok(Piece {
+                Ok(decoded) => Ok(ScannedRows {
                     file,
                     arrays: decoded.arrays,
                     lines: decoded.lines,
@@ -366,8 +375,8 @@ impl Table for CsvTable {
     }
 
     /// A column with no value in the sample takes its type from the chunk that has its first.
-    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
-        let is_blank = |column: &usize| self.types[*column].basis == Basis::Unknown;
+    fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
+        let is_blank = |column: &usize| self.types[*column].basis == TypeBasis::Unknown;
         let is_new = |column: &usize| self.shared.known.lock().looked_for.insert(*column);
         let blank: Arc<[usize]> = columns.iter().copied().filter(is_blank).filter(is_new).collect();
         if blank.is_empty() || self.shared.fixed.is_some() {
@@ -405,13 +414,14 @@ impl Table for CsvTable {
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
-        let guessed_text = self.types[column] == ColumnType { kind: Kind::Text, basis: Basis::Sampled };
+        let guessed_text =
+            self.types[column] == ColumnType { kind: ColumnKind::Text, basis: TypeBasis::Sampled };
         guessed_text.then(|| self.shared.known.lock().profiles[column].caveat())?
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
         let (profiles, rows, complete) = self.shared.survey(CHUNKS_INSPECTED, true, run)?;
-        let missing: Vec<u64> = profiles.iter().map(Profile::missing).collect();
+        let missing: Vec<u64> = profiles.iter().map(ColumnProfile::missing).collect();
         self.shared.known.lock().profiles = profiles;
         let table = Self::as_now_known(&self.shared);
         let facts = |(column, missing): (usize, u64)| ColumnFacts {

@@ -7,32 +7,32 @@
 use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 
-use colfeed_csv::{Crossing, Cut, Spares, Splitter};
+use colfeed_csv::{BufferPool, ChunkSize, RangeSummary, Splitter};
 use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
-use super::{Origin, Seams, Table, TextForm};
+use super::{SplitPoints, Table, TableOrigin, TextForm};
 use crate::error::{Error, Result};
 use crate::exec::Segment;
 
 /// A file with a longer line than this at a cut is left whole.
-const LONGEST_SEARCH: u64 = 16 << 20;
+const MAX_SEARCH_BYTES: u64 = 16 << 20;
 
 /// From the first line that starts in `bytes` to the first that starts after them.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Stretch {
+pub(crate) struct ByteRange {
     file: usize,
     bytes: Range<u64>,
     starts_in_quotes: bool,
 }
 
 /// Where a stretch really starts, and what is in it. `None` if the file cannot be cut there.
-pub(crate) type Crossed = Option<(u64, Crossing)>;
+pub(crate) type ScannedRange = Option<(u64, RangeSummary)>;
 
 fn files(table: &dyn Table) -> &[InputFile] {
     match table.origin() {
-        Origin::Files(files) => files,
-        Origin::Memory(..) => &[],
+        TableOrigin::Files(files) => files,
+        TableOrigin::Memory(..) => &[],
     }
 }
 
@@ -41,20 +41,23 @@ fn files(table: &dyn Table) -> &[InputFile] {
 pub(crate) fn divide(
     table: &dyn Table,
     target: u64,
-    mut cross_all: impl FnMut(&[Stretch]) -> Result<Vec<Crossed>>,
+    mut cross_all: impl FnMut(&[ByteRange]) -> Result<Vec<ScannedRange>>,
 ) -> Result<Vec<(Segment, u64)>> {
     let files = files(table);
     let mut divided: Vec<_> =
         files.iter().enumerate().map(|(at, file)| vec![(Segment::whole(at), file.bytes())]).collect();
     let mut stretches = Vec::new();
     for (at, file) in files.iter().enumerate().filter(|(_, file)| file.bytes() > target) {
-        match table.seams(at)? {
-            Seams::RowGroups(groups) if !groups.is_empty() => {
+        match table.split_points(at)? {
+            SplitPoints::RowGroups(groups) if !groups.is_empty() => {
                 divided[at] = by_row_groups(at, &groups, target)
             }
-            Seams::Text(form) if is_plain_utf8(file, &form)? => {
-                let stretch =
-                    |start: u64| Stretch { file: at, bytes: start..start + target, starts_in_quotes: false };
+            SplitPoints::Text(form) if is_plain_utf8(file, &form)? => {
+                let stretch = |start: u64| ByteRange {
+                    file: at,
+                    bytes: start..start + target,
+                    starts_in_quotes: false,
+                };
                 stretches.extend((0..file.bytes()).step_by(target as usize).map(stretch));
             }
             _ => {}
@@ -62,12 +65,12 @@ pub(crate) fn divide(
     }
     let outside: Vec<_> = stretches.iter().cloned().zip(cross_all(&stretches)?).collect();
     let by_file = || outside.chunk_by(|one, other| one.0.file == other.0.file);
-    let is_cut_in_quotes = |file: &[(Stretch, Crossed)]| {
+    let is_cut_in_quotes = |file: &[(ByteRange, ScannedRange)]| {
         file.iter().any(|(_, crossed)| crossed.is_some_and(|(_, found)| found.ends_in_quotes))
     };
     let again = by_file().filter(|file| is_cut_in_quotes(file)).flatten();
     let again: Vec<_> =
-        again.map(|(stretch, _)| Stretch { starts_in_quotes: true, ..stretch.clone() }).collect();
+        again.map(|(stretch, _)| ByteRange { starts_in_quotes: true, ..stretch.clone() }).collect();
     let mut inside = cross_all(&again)?.into_iter();
     for file in by_file() {
         let inside: Vec<_> =
@@ -100,7 +103,11 @@ fn is_plain_utf8(file: &InputFile, form: &TextForm) -> Result<bool> {
 }
 
 /// Cuts one file at the first true row start of each stretch.
-fn follow(outside: &[(Stretch, Crossed)], inside: &[Crossed], bytes: u64) -> Option<Vec<(Segment, u64)>> {
+fn follow(
+    outside: &[(ByteRange, ScannedRange)],
+    inside: &[ScannedRange],
+    bytes: u64,
+) -> Option<Vec<(Segment, u64)>> {
     let file = outside[0].0.file;
     let (mut segments, mut line, mut in_quotes) = (Vec::<Segment>::new(), 1, false);
     for (at, (_, outside)) in outside.iter().enumerate() {
@@ -129,24 +136,25 @@ fn follow(outside: &[(Stretch, Crossed)], inside: &[Crossed], bytes: u64) -> Opt
     )
 }
 
-pub(crate) fn cross(table: &dyn Table, stretch: &Stretch) -> Result<Crossed> {
-    let (file, Seams::Text(form)) = (&files(table)[stretch.file], table.seams(stretch.file)?) else {
+pub(crate) fn cross(table: &dyn Table, stretch: &ByteRange) -> Result<ScannedRange> {
+    let (file, SplitPoints::Text(form)) = (&files(table)[stretch.file], table.split_points(stretch.file)?)
+    else {
         return Ok(None);
     };
     let Some((start, end)) = line_start(file, stretch.bytes.start)?.zip(line_start(file, stretch.bytes.end)?)
     else {
         return Ok(None);
     };
-    let spares = Spares::default();
+    let buffers = BufferPool::default();
     if start == 0 {
         let segment = Segment { range: 0..end, ..Segment::whole(stretch.file) };
-        let crossing = form.splitter(file, &segment, Cut::at_multiples_of(1), &spares)?.cross()?;
+        let crossing = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.cross()?;
         return Ok((crossing.lines > form.lines_before_data).then_some((start, crossing)));
     }
     let opening: &[u8] = if stretch.starts_in_quotes { b"\"" } else { b"" };
     let text = Box::new(opening.chain(file.open_range(start..end)?));
     let mut crossing =
-        Splitter::new(text, &file.name, &form.dialect, Cut::at_multiples_of(1), &spares).cross()?;
+        Splitter::new(text, &file.name, &form.dialect, ChunkSize::at_multiples_of(1), &buffers).cross()?;
     // In an empty stretch, the opening quote alone would count as a line.
     crossing.lines *= u64::from(start < end);
     Ok(Some((start, crossing)))
@@ -157,7 +165,7 @@ fn line_start(file: &InputFile, at: u64) -> Result<Option<u64>> {
     if at == 0 || at >= file.bytes() {
         return Ok(Some(at.min(file.bytes())));
     }
-    let mut window = BufReader::new(file.open_range(at - 1..at - 1 + LONGEST_SEARCH)?);
+    let mut window = BufReader::new(file.open_range(at - 1..at - 1 + MAX_SEARCH_BYTES)?);
     let length = window.skip_until(b'\n').map_err(|cause| Error::io(&file.name, cause))? as u64;
-    Ok((length < LONGEST_SEARCH).then_some(at - 1 + length))
+    Ok((length < MAX_SEARCH_BYTES).then_some(at - 1 + length))
 }

@@ -19,19 +19,19 @@ pub(super) const STANDARD_INPUT_NAME: &str = "standard input";
 const COMPRESSED: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "xz", "bzip2"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Format {
+pub(super) enum FileFormat {
     Csv,
     Parquet,
     Ipc,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Stamp {
+pub(super) struct FileStamp {
     bytes: u64,
     modified: Option<SystemTime>,
 }
 
-impl Stamp {
+impl FileStamp {
     fn of(metadata: &Metadata) -> Self {
         Self { bytes: metadata.len(), modified: metadata.modified().ok() }
     }
@@ -43,7 +43,7 @@ impl Stamp {
 
 pub(super) struct LocalFile {
     pub path: PathBuf,
-    pub stamp: Stamp,
+    pub stamp: FileStamp,
     /// A pipe can be read only once, so its content is kept here.
     pub spool: Option<TempPath>,
 }
@@ -55,7 +55,7 @@ impl LocalFile {
     }
 }
 
-pub(super) enum Content {
+pub(super) enum FileContent {
     Local(LocalFile),
     Remote(Object),
 }
@@ -63,12 +63,12 @@ pub(super) enum Content {
 pub(crate) struct InputFile {
     /// As the user would write it.
     pub name: String,
-    pub(super) content: Content,
+    pub(super) content: FileContent,
 }
 
-pub(super) trait Bytes: Read + Seek + Send {}
+pub(super) trait SeekableInput: Read + Seek + Send {}
 
-impl<T: Read + Seek + Send> Bytes for T {}
+impl<T: Read + Seek + Send> SeekableInput for T {}
 
 impl InputFile {
     pub(super) fn at(path: &Path) -> Result<Self> {
@@ -86,20 +86,23 @@ impl InputFile {
         if !metadata.is_file() {
             return copy(&name, &mut File::open(path).map_err(failed)?);
         }
-        let (path, stamp) = (std::path::absolute(path).map_err(failed)?, Stamp::of(&metadata));
-        Ok(Self { name: name.into_owned(), content: Content::Local(LocalFile { path, stamp, spool: None }) })
+        let (path, stamp) = (std::path::absolute(path).map_err(failed)?, FileStamp::of(&metadata));
+        Ok(Self {
+            name: name.into_owned(),
+            content: FileContent::Local(LocalFile { path, stamp, spool: None }),
+        })
     }
 
     pub(super) fn remote(object: Object) -> Self {
-        Self { name: object.name(), content: Content::Remote(object) }
+        Self { name: object.name(), content: FileContent::Remote(object) }
     }
 
     pub(super) fn spool(name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<Self> {
         let failed = |cause| no_copy(name, cause);
         let (copy, spool) = NamedTempFile::new().map_err(failed)?.into_parts();
         fill(copy)?;
-        let stamp = Stamp::of(&fs::metadata(&spool).map_err(failed)?);
-        let content = Content::Local(LocalFile { path: spool.to_path_buf(), stamp, spool: Some(spool) });
+        let stamp = FileStamp::of(&fs::metadata(&spool).map_err(failed)?);
+        let content = FileContent::Local(LocalFile { path: spool.to_path_buf(), stamp, spool: Some(spool) });
         Ok(Self { name: name.to_owned(), content })
     }
 
@@ -109,19 +112,19 @@ impl InputFile {
 
     pub fn bytes(&self) -> u64 {
         match &self.content {
-            Content::Local(local) => local.stamp.bytes,
-            Content::Remote(object) => object.version.bytes,
+            FileContent::Local(local) => local.stamp.bytes,
+            FileContent::Remote(object) => object.version.bytes,
         }
     }
 
-    pub(super) fn format(&self) -> Format {
-        known_format(Path::new(&self.name)).unwrap_or(Format::Csv)
+    pub(super) fn format(&self) -> FileFormat {
+        known_format(Path::new(&self.name)).unwrap_or(FileFormat::Csv)
     }
 
     /// Starts to fetch what will be read first, so that small objects do not wait for each other.
     pub(super) fn expect(&self) {
-        if let Content::Remote(object) = &self.content
-            && (self.format() != Format::Parquet || object.is_small())
+        if let FileContent::Remote(object) = &self.content
+            && (self.format() != FileFormat::Parquet || object.is_small())
         {
             object.head();
         }
@@ -130,20 +133,20 @@ impl InputFile {
     /// Fails if a local file has changed. An object is checked with each request.
     pub(super) fn check(&self) -> Result<()> {
         match &self.content {
-            Content::Local(local) => local.open(&self.name).map(drop),
-            Content::Remote(_) => Ok(()),
+            FileContent::Local(local) => local.open(&self.name).map(drop),
+            FileContent::Remote(_) => Ok(()),
         }
     }
 
-    pub(super) fn open(&self) -> Result<Box<dyn Bytes>> {
+    pub(super) fn open(&self) -> Result<Box<dyn SeekableInput>> {
         Ok(match &self.content {
-            Content::Local(local) => Box::new(Unchanged(local.open(&self.name)?, local.stamp)),
-            Content::Remote(object) => Box::new(RangeReader::new(object.clone(), 0..self.bytes())),
+            FileContent::Local(local) => Box::new(Unchanged(local.open(&self.name)?, local.stamp)),
+            FileContent::Remote(object) => Box::new(RangeReader::new(object.clone(), 0..self.bytes())),
         })
     }
 
     pub(super) fn open_range(&self, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
-        if let Content::Remote(object) = &self.content {
+        if let FileContent::Remote(object) = &self.content {
             return Ok(Box::new(RangeReader::new(object.clone(), range.start..range.end.min(self.bytes()))));
         }
         let mut file = self.open()?;
@@ -181,7 +184,7 @@ fn no_copy(name: &str, cause: io::Error) -> Error {
 }
 
 /// Fails a read that may have seen the file in the middle of a change.
-struct Unchanged(File, Stamp);
+struct Unchanged(File, FileStamp);
 
 impl Read for Unchanged {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -200,18 +203,18 @@ fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-pub(super) fn known_format(path: &Path) -> Option<Format> {
+pub(super) fn known_format(path: &Path) -> Option<FileFormat> {
     match extension(path).as_str() {
-        "csv" | "tsv" | "psv" | "tab" => Some(Format::Csv),
-        "parquet" | "parq" | "pq" => Some(Format::Parquet),
-        "arrow" | "arrows" | "feather" | "ipc" => Some(Format::Ipc),
+        "csv" | "tsv" | "psv" | "tab" => Some(FileFormat::Csv),
+        "parquet" | "parq" | "pq" => Some(FileFormat::Parquet),
+        "arrow" | "arrows" | "feather" | "ipc" => Some(FileFormat::Ipc),
         other if COMPRESSED.contains(&other) => {
-            known_format(&path.with_extension("")).filter(|format| *format == Format::Csv)
+            known_format(&path.with_extension("")).filter(|format| *format == FileFormat::Csv)
         }
         _ => None,
     }
 }
 
 pub(crate) fn is_named_like_another_format(path: &Path) -> bool {
-    known_format(path).is_some_and(|format| format != Format::Parquet)
+    known_format(path).is_some_and(|format| format != FileFormat::Parquet)
 }

@@ -8,11 +8,11 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::files::{Content, InputFile};
+use super::files::{FileContent, InputFile};
 use crate::error::{Error, Result};
 
 /// Over all the files of a table. Saved states depend on these two.
-const MOST_HASHED_BYTES: u64 = 256 << 20;
+const MAX_HASHED_BYTES: u64 = 256 << 20;
 const PIECE_BYTES: u64 = 64 << 10;
 
 /// Changes whenever one of the files does, and when one is copied. `None` if one is a pipe, or
@@ -21,8 +21,8 @@ pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
     let mut stamps = Vec::new();
     for file in files {
         let local = match &file.content {
-            Content::Local(local) if local.spool.is_none() => local,
-            Content::Remote(object) if object.version.etag.is_some() => {
+            FileContent::Local(local) if local.spool.is_none() => local,
+            FileContent::Remote(object) if object.version.etag.is_some() => {
                 stamps.push(json!([object.url(), object.version]));
                 continue;
             }
@@ -44,21 +44,21 @@ pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
 /// Hashes sizes and content, so it survives a copy. Of large files it takes evenly spaced pieces.
 /// An object's etag stands for its content, so that saving a state downloads nothing.
 pub(super) fn hash_content(files: &[InputFile], hash: &mut Xxh3Default) -> Result<()> {
-    let most_pieces = (MOST_HASHED_BYTES / PIECE_BYTES / files.len() as u64).max(2);
+    let max_pieces = (MAX_HASHED_BYTES / PIECE_BYTES / files.len() as u64).max(2);
     let mut piece = vec![0; PIECE_BYTES as usize];
     for input in files {
         let failed = |cause| Error::io(&input.name, cause);
         let bytes = input.bytes();
         hash.update(&bytes.to_le_bytes());
         let file = match &input.content {
-            Content::Local(local) => local.open(&input.name)?,
-            Content::Remote(object) => {
+            FileContent::Local(local) => local.open(&input.name)?,
+            FileContent::Remote(object) => {
                 hash.update(object.version.etag.as_deref().unwrap_or_default().as_bytes());
                 continue;
             }
         };
         let pieces = bytes.div_ceil(PIECE_BYTES);
-        let hashed = pieces.min(most_pieces);
+        let hashed = pieces.min(max_pieces);
         for at in 0..hashed {
             let start = at * (pieces - 1) / (hashed - 1).max(1) * PIECE_BYTES;
             let piece = &mut piece[..PIECE_BYTES.min(bytes - start) as usize];
@@ -72,7 +72,7 @@ pub(super) fn hash_content(files: &[InputFile], hash: &mut Xxh3Default) -> Resul
 /// Hashes the values as text, which does not depend on Arrow's layout or on where batches end.
 /// Of a large table it takes evenly spaced rows.
 pub(super) fn hash_batches(batches: &[RecordBatch], hash: &mut Xxh3Default) -> Result<()> {
-    const MOST_HASHED_VALUES: usize = 1 << 20;
+    const MAX_HASHED_VALUES: usize = 1 << 20;
     let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
     hash.update(&(rows as u64).to_le_bytes());
     let (mut first_row, mut text) = (0usize, String::new());
@@ -81,7 +81,7 @@ pub(super) fn hash_batches(batches: &[RecordBatch], hash: &mut Xxh3Default) -> R
             column.as_fixed_size_list_opt().map_or(1, |list| list.value_length() as usize)
         };
         let stride =
-            (rows * batch.columns().iter().map(width).sum::<usize>()).div_ceil(MOST_HASHED_VALUES).max(1);
+            (rows * batch.columns().iter().map(width).sum::<usize>()).div_ceil(MAX_HASHED_VALUES).max(1);
         let options = FormatOptions::new().with_null("\0");
         let columns: Vec<_> = batch
             .columns()

@@ -4,16 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 
 use colfeed_common::{as_sql, counted, shorten};
-use colfeed_csv::{Caveat, Delimiter, Layout, date_conversion};
-use colfeed_tensor::{Wanted, list_item};
+use colfeed_csv::{Caveat, Delimiter, FileLayout, date_conversion};
+use colfeed_tensor::{ScanProjection, list_item};
 use futures::executor::block_on_stream;
 
 use super::Table;
 use crate::error::Result;
-use crate::exec::{Run, in_order};
+use crate::exec::{RunContext, in_order};
 
 /// With the lines around them, this many fit a screen.
-const MOST_RUNS_SHOWN: usize = 24;
+const MAX_RUNS_SHOWN: usize = 24;
 /// Names that people give to the column to be learned.
 const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "y", "labels"];
 
@@ -52,7 +52,7 @@ pub struct Inspection {
 impl Inspection {
     pub(super) fn new(
         table: &dyn Table,
-        layout: Option<&Layout>,
+        layout: Option<&FileLayout>,
         rows: u64,
         complete: bool,
         columns: Vec<ColumnFacts>,
@@ -68,11 +68,14 @@ impl Inspection {
         }
     }
 
-    pub(super) fn by_reading(table: Arc<dyn Table>, run: &Run) -> Result<Self> {
+    pub(super) fn by_reading(table: Arc<dyn Table>, run: &RunContext) -> Result<Self> {
         const PIECES_INSPECTED: usize = 128;
         let width = table.names().len();
-        let jobs =
-            table.clone().read((0..width).map(Wanted::Column).collect(), table.origin().everything(), run);
+        let jobs = table.clone().read(
+            (0..width).map(ScanProjection::Column).collect(),
+            table.origin().everything(),
+            run,
+        );
         let mut pieces = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
         let (mut rows, mut missing) = (0, vec![0; width]);
         for piece in pieces.by_ref().take(PIECES_INSPECTED) {
@@ -108,13 +111,13 @@ impl Inspection {
     fn runs(&self) -> Vec<&[ColumnFacts]> {
         let plain = |one: &ColumnFacts, other: &ColumnFacts| one.caveat.is_none() && other.caveat.is_none();
         let mut runs: Vec<_> = self.columns.chunks(1).collect();
-        if runs.len() > MOST_RUNS_SHOWN {
+        if runs.len() > MAX_RUNS_SHOWN {
             runs = self
                 .columns
                 .chunk_by(|one, other| plain(one, other) && one.type_name == other.type_name)
                 .collect();
         }
-        if runs.len() > MOST_RUNS_SHOWN {
+        if runs.len() > MAX_RUNS_SHOWN {
             let alike = |one: &ColumnFacts, other: &ColumnFacts| {
                 one.type_name == other.type_name || one.numeric && other.numeric
             };
@@ -131,7 +134,7 @@ fn span(run: &[ColumnFacts]) -> String {
     }
 }
 
-fn describe(layout: &Layout) -> String {
+fn describe(layout: &FileLayout) -> String {
     let delimiter = match layout.dialect.delimiter {
         Delimiter::Byte(b',') => "comma".to_owned(),
         Delimiter::Byte(b';') => "semicolon".to_owned(),
@@ -157,7 +160,7 @@ impl fmt::Display for Inspection {
             false => writeln!(f, "{columns}. The figures are for the first {rows}\n")?,
         }
         let runs = self.runs();
-        let shown = &runs[..runs.len().min(MOST_RUNS_SHOWN)];
+        let shown = &runs[..runs.len().min(MAX_RUNS_SHOWN)];
         let name = |run: &[ColumnFacts]| match run.len() {
             1 => shorten(&span(run), 50),
             n => format!("{} ({n})", shorten(&span(run), 50)),

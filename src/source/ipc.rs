@@ -16,7 +16,7 @@ use arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch}
 use arrow::ipc::{self, root_as_footer, root_as_message};
 
 use super::columnar::decoding;
-use super::files::{Bytes, InputFile};
+use super::files::{InputFile, SeekableInput};
 use crate::error::Result;
 
 const FILE_MAGIC: &[u8; 6] = b"ARROW1";
@@ -35,7 +35,7 @@ pub(super) struct IpcFile {
 }
 
 struct Messages {
-    input: BufReader<Box<dyn Bytes>>,
+    input: BufReader<Box<dyn SeekableInput>>,
     length: u64,
     /// For a file, where its footer says that the unread messages start. A stream is read straight on.
     offsets: Option<std::vec::IntoIter<u64>>,

@@ -7,7 +7,7 @@ use colfeed_common::counted;
 
 use super::files::{InputFile, known_format};
 use crate::error::{Error, Result};
-use crate::formats::export::Unfinished;
+use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, inside, is_url};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
@@ -116,12 +116,13 @@ fn under(bucket: &Arc<Bucket>, folder: &str, wanted: impl Fn(&str) -> bool) -> R
         let beside = |object: &&Object| Path::new(&object.key).parent() == Path::new(&marker.key).parent();
         objects.iter().filter(beside).any(|object| wanted(&object.key))
     };
-    let Some(marker) = objects.iter().find(|object| Unfinished::is_at(&object.key) && wanted_in(object))
+    let Some(marker) =
+        objects.iter().find(|object| UnfinishedMarker::is_at(&object.key) && wanted_in(object))
     else {
         return Ok(objects);
     };
     let unfinished =
         Error::io_message(marker.name(), "an export to this folder has not finished. Run it again");
-    let whole = Unfinished::whole(folder, objects)?;
+    let whole = UnfinishedMarker::whole(folder, objects)?;
     if whole.is_empty() { Err(unfinished) } else { Ok(whole) }
 }

@@ -29,32 +29,32 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
 use colfeed_csv::{Caveat, ColumnType, OddLine};
-use colfeed_tensor::Wanted;
+use colfeed_tensor::ScanProjection;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use ambiguous::Ambiguous;
 pub(crate) use convert::Missing;
 pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
-pub(crate) use divide::{Stretch, cross, divide};
+pub(crate) use divide::{ByteRange, cross, divide};
 use files::InputFile;
 pub(crate) use files::is_named_like_another_format;
 pub use inspect::Inspection;
 pub(crate) use observations::{Observations, Observed};
 pub(crate) use padded::Padded;
-pub(crate) use provider::{Output, ScanTable};
+pub(crate) use provider::{ScanOutput, ScanTable};
 pub(crate) use registry::TableRegistry;
 pub(crate) use retyped::{Conversion, Retyped};
-pub use snapshot::Snapshot;
-pub use tables::Data;
-pub(crate) use tables::{Reader, Tables};
+pub use snapshot::FileSnapshot;
+pub use tables::TableData;
+pub(crate) use tables::{OpenTables, TableReader};
 use text_form::TextForm;
 
 use crate::error::{Error, Location, Result};
-use crate::exec::{Jobs, Run, Segment};
+use crate::exec::{Jobs, RunContext, Segment};
 
 /// Consecutive rows of one file.
-pub(crate) struct Piece {
+pub(crate) struct ScannedRows {
     pub file: usize,
     /// One for each thing wanted.
     pub arrays: Vec<ArrayRef>,
@@ -65,12 +65,17 @@ pub(crate) struct Piece {
 pub(crate) trait Table: Send + Sync {
     /// For `EXPLAIN`.
     fn format(&self) -> String;
-    fn origin(&self) -> Origin<'_>;
+    fn origin(&self) -> TableOrigin<'_>;
     fn names(&self) -> &[String];
     fn data_type(&self, column: usize) -> DataType;
     /// Whether the scan can put this column straight into a tensor.
     fn can_pack(&self, column: usize) -> bool;
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece>;
+    fn read(
+        self: Arc<Self>,
+        wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows>;
 
     /// Whether the scan can apply `hash_bucket` to this column itself.
     fn can_hash(&self, _column: usize) -> bool {
@@ -79,8 +84,8 @@ pub(crate) trait Table: Send + Sync {
 
     /// Where one of its files can be cut.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
-    fn seams(&self, _file: usize) -> Result<Seams> {
-        Ok(Seams::None)
+    fn split_points(&self, _file: usize) -> Result<SplitPoints> {
+        Ok(SplitPoints::None)
     }
 
     /// The types that the first rows led to, for a format that has none of its own.
@@ -90,7 +95,7 @@ pub(crate) trait Table: Send + Sync {
 
     /// Reads as much as it takes to choose a type for those of `columns` whose type is still open.
     /// Returns whether any has changed, in which case [`Self::widened`] has the new types.
-    fn look_ahead(&self, _columns: &[usize], _run: &Run) -> Result<bool> {
+    fn look_ahead(&self, _columns: &[usize], _run: &RunContext) -> Result<bool> {
         Ok(false)
     }
 
@@ -119,11 +124,11 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection>;
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection>;
 }
 
 #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
-pub(crate) enum Seams {
+pub(crate) enum SplitPoints {
     None,
     /// At the end of any row.
     Text(TextForm),
@@ -133,12 +138,12 @@ pub(crate) enum Seams {
 
 /// Where a table's rows are.
 #[derive(Clone, Copy)]
-pub(crate) enum Origin<'a> {
+pub(crate) enum TableOrigin<'a> {
     Files(&'a [InputFile]),
     Memory(&'a str, &'a [RecordBatch]),
 }
 
-impl<'a> Origin<'a> {
+impl<'a> TableOrigin<'a> {
     /// How many files there are. A table in memory counts as one.
     pub fn count(self) -> usize {
         match self {
@@ -176,9 +181,9 @@ impl<'a> Origin<'a> {
 
 /// A file and a line in one number, so that a row can carry its origin through a plan.
 #[derive(Clone, Copy)]
-pub(crate) struct Place(pub u64);
+pub(crate) struct RowAddress(pub u64);
 
-impl Place {
+impl RowAddress {
     const LINE_BITS: u32 = 42;
 
     fn new(file: usize, line: u64) -> Self {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef};
-use colfeed_tensor::Wanted;
+use colfeed_tensor::ScanProjection;
 use parking_lot::Mutex;
 
 use super::convert::has_nan;
@@ -25,7 +25,7 @@ impl Observations {
     }
 
     /// `arrays` has one entry for each thing wanted.
-    pub(super) fn add(&self, wanted: &[Wanted], arrays: &[ArrayRef]) {
+    pub(super) fn add(&self, wanted: &[ScanProjection], arrays: &[ArrayRef]) {
         let mut columns = self.0.lock();
         for (wanted, array) in wanted.iter().zip(arrays).filter(|(_, array)| array.data_type().is_floating())
         {
@@ -37,10 +37,10 @@ impl Observations {
         }
     }
 
-    pub(super) fn complete(&self, wanted: &[Wanted]) {
+    pub(super) fn complete(&self, wanted: &[ScanProjection]) {
         let mut columns = self.0.lock();
         for wanted in wanted {
-            if let Wanted::Column(column) = wanted {
+            if let ScanProjection::Column(column) = wanted {
                 columns.entry(*column).or_default().is_complete = true;
             }
         }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, NullArray};
 use arrow::datatypes::DataType;
 use colfeed_csv::Caveat;
-use colfeed_tensor::Wanted;
+use colfeed_tensor::ScanProjection;
 
-use super::{Inspection, Origin, Piece, Table};
+use super::{Inspection, ScannedRows, Table, TableOrigin};
 use crate::error::Result;
-use crate::exec::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, RunContext, Segment};
 
 pub(crate) struct Padded {
     inner: Arc<dyn Table>,
@@ -34,7 +34,7 @@ impl Table for Padded {
         self.inner.format()
     }
 
-    fn origin(&self) -> Origin<'_> {
+    fn origin(&self) -> TableOrigin<'_> {
         self.inner.origin()
     }
 
@@ -58,16 +58,21 @@ impl Table for Padded {
         self.is_real(column).then(|| self.inner.caveat(column))?
     }
 
-    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+    fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
         let real: Vec<usize> = columns.iter().copied().filter(|column| self.is_real(*column)).collect();
         self.inner.look_ahead(&real, run)
     }
 
-    fn read(self: Arc<Self>, mut wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
-        let is_real = |wanted: &Wanted| self.is_real(wanted.columns()[0]);
+    fn read(
+        self: Arc<Self>,
+        mut wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows> {
+        let is_real = |wanted: &ScanProjection| self.is_real(wanted.columns()[0]);
         let absent: Arc<[usize]> = (0..wanted.len()).filter(|at| !is_real(&wanted[*at])).collect();
         wanted.retain(is_real);
-        let pad = move |job: Job<Piece>| -> Job<Piece> {
+        let pad = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
             let absent = absent.clone();
             Box::new(move || {
                 let mut piece = job()?;
@@ -79,7 +84,7 @@ impl Table for Padded {
         Box::new(self.inner.clone().read(wanted, segments, run).map(move |job| job.map(&pad)))
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
         self.inner.clone().inspect(run)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::SchemaRef;
 use bytes::{Buf, Bytes};
-use colfeed_tensor::{Pool, TensorType};
+use colfeed_tensor::{OutputPool, TensorType};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
@@ -18,34 +18,34 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::columnar::{Rows, decoding};
-use super::files::{Content, InputFile};
+use super::columnar::{BatchJobs, decoding};
+use super::files::{FileContent, InputFile};
 use super::tensor_pages::read_tensor;
 use crate::error::Result;
 use crate::exec::Job;
 use crate::formats::export::VERSION_KEY;
-use crate::store::{Fetch, Object};
+use crate::store::{Object, RangeRequest};
 
 /// A row group that is larger than this, in batches or in bytes, is streamed by one thread.
-const MOST_BATCHES_AT_ONCE: usize = 8;
-const MOST_BYTES_AT_ONCE: i64 = 64 << 20;
+const MAX_BATCHES_AT_ONCE: usize = 8;
+const MAX_BYTES_AT_ONCE: i64 = 64 << 20;
 /// Column chunks that are closer than this come in one request.
 const GAP_BYTES: u64 = 1 << 20;
 const GROUPS_AHEAD: usize = 4;
 
 /// Where the decoder gets its bytes.
 #[derive(Clone)]
-pub(super) enum Chunks {
+pub(super) enum ByteSource {
     Local(Arc<File>),
     /// With the ranges that have been asked for already.
-    Remote(Object, Vec<Arc<Fetch>>),
+    Remote(Object, Vec<Arc<RangeRequest>>),
 }
 
-impl Chunks {
+impl ByteSource {
     fn of(file: &InputFile, wanted: impl Iterator<Item = Range<u64>>) -> Result<Self> {
         let object = match &file.content {
-            Content::Local(local) => return Ok(Self::Local(Arc::new(local.open(&file.name)?))),
-            Content::Remote(object) => object,
+            FileContent::Local(local) => return Ok(Self::Local(Arc::new(local.open(&file.name)?))),
+            FileContent::Remote(object) => object,
         };
         let mut joined: Vec<Range<u64>> = Vec::new();
         for range in wanted.filter(|range| range.end <= file.bytes()) {
@@ -59,17 +59,17 @@ impl Chunks {
 }
 
 /// The bytes from `range.start` on, which reach at least to its end.
-fn fetched(object: &Object, begun: &[Arc<Fetch>], range: Range<u64>) -> ParquetResult<Bytes> {
+fn fetched(object: &Object, begun: &[Arc<RangeRequest>], range: Range<u64>) -> ParquetResult<Bytes> {
     if range.end > object.version.bytes {
         return Err(ParquetError::EOF("the file is shorter than its footer says".to_owned()));
     }
-    let holds = |fetch: &&Arc<Fetch>| fetch.range.start <= range.start && range.end <= fetch.range.end;
+    let holds = |fetch: &&Arc<RangeRequest>| fetch.range.start <= range.start && range.end <= fetch.range.end;
     let fetch = begun.iter().find(holds).cloned().unwrap_or_else(|| object.fetch(range.clone()));
     let bytes = fetch.wait().map_err(|error| ParquetError::External(Box::new(error)))?;
     Ok(bytes.slice((range.start - fetch.range.start) as usize..))
 }
 
-impl Length for Chunks {
+impl Length for ByteSource {
     fn len(&self) -> u64 {
         match self {
             Self::Local(file) => Length::len(&**file),
@@ -78,7 +78,7 @@ impl Length for Chunks {
     }
 }
 
-impl ChunkReader for Chunks {
+impl ChunkReader for ByteSource {
     type T = Box<dyn Read>;
 
     fn get_read(&self, start: u64) -> ParquetResult<Self::T> {
@@ -111,7 +111,7 @@ impl ParquetFile {
         let file = &files[at];
         // One request holds most footers whole.
         let tail = file.bytes().saturating_sub(64 << 10)..file.bytes();
-        let chunks = Chunks::of(file, [tail].into_iter())?;
+        let chunks = ByteSource::of(file, [tail].into_iter())?;
         let footer = decoding(&file.name, || {
             let footer = ArrowReaderMetadata::load(&chunks, Default::default())?;
             check_footer(footer.metadata()).map(|()| footer)
@@ -130,12 +130,18 @@ impl ParquetFile {
     }
 
     /// `columns` is sorted. Streamed batches have `batch_rows` rows.
-    pub fn read(self, columns: Vec<usize>, groups: Range<u64>, batch_rows: usize, pool: Pool) -> Rows {
+    pub fn read(
+        self,
+        columns: Vec<usize>,
+        groups: Range<u64>,
+        batch_rows: usize,
+        pool: OutputPool,
+    ) -> BatchJobs {
         let (descriptor, groups) = (self.footer.parquet_schema(), groups.start as usize..groups.end as usize);
         let is_read = |leaf: &usize| columns.binary_search(&descriptor.get_column_root_idx(*leaf)).is_ok();
         let leaves = (0..descriptor.num_columns()).filter(is_read).collect();
         let mut groups = groups.start..groups.end.min(self.footer.metadata().num_row_groups());
-        let read = Arc::new(Reading { file: self, columns, leaves, pool });
+        let read = Arc::new(ParquetScan { file: self, columns, leaves, pool });
         let mut ahead = VecDeque::new();
         let next_group = move || {
             while let Some(group) = (ahead.len() < GROUPS_AHEAD).then(|| groups.next()).flatten() {
@@ -177,31 +183,31 @@ fn check_footer(footer: &ParquetMetaData) -> ParquetResult<()> {
     }
 }
 
-struct Reading {
+struct ParquetScan {
     file: ParquetFile,
     columns: Vec<usize>,
     leaves: Vec<usize>,
-    pool: Pool,
+    pool: OutputPool,
 }
 
-impl Reading {
+impl ParquetScan {
     fn input(&self) -> &InputFile {
         &self.file.files[self.file.at]
     }
 
-    fn chunks(&self, group: usize) -> Result<Chunks> {
+    fn chunks(&self, group: usize) -> Result<ByteSource> {
         let group = self.file.footer.metadata().row_group(group);
         let ranges = self.leaves.iter().map(|leaf| group.column(*leaf).byte_range());
-        Chunks::of(self.input(), ranges.map(|(start, length)| start..start + length))
+        ByteSource::of(self.input(), ranges.map(|(start, length)| start..start + length))
     }
 
     fn is_small(&self, group: usize, batch_rows: usize) -> bool {
         let group = self.file.footer.metadata().row_group(group);
         let bytes: i64 = self.leaves.iter().map(|leaf| group.column(*leaf).uncompressed_size()).sum();
-        group.num_rows() as usize <= MOST_BATCHES_AT_ONCE * batch_rows && bytes <= MOST_BYTES_AT_ONCE
+        group.num_rows() as usize <= MAX_BATCHES_AT_ONCE * batch_rows && bytes <= MAX_BYTES_AT_ONCE
     }
 
-    fn rows(self: &Arc<Self>, group: usize, chunks: Chunks, batch_rows: usize) -> Result<Rows> {
+    fn rows(self: &Arc<Self>, group: usize, chunks: ByteSource, batch_rows: usize) -> Result<BatchJobs> {
         let (read, rows) = (self.clone(), self.file.footer.metadata().row_group(group).num_rows() as usize);
         if self.is_small(group, batch_rows) {
             let job: Job<_> = Box::new(move || read.checked(|| read.whole(group, chunks, rows)));
@@ -226,7 +232,7 @@ impl Reading {
     fn reader(
         &self,
         group: usize,
-        chunks: Chunks,
+        chunks: ByteSource,
         columns: &[usize],
         rows: usize,
     ) -> ParquetResult<ParquetRecordBatchReader> {
@@ -235,7 +241,7 @@ impl Reading {
         builder.with_projection(mask).with_row_groups(vec![group]).with_batch_size(rows).build()
     }
 
-    fn whole(&self, group: usize, chunks: Chunks, rows: usize) -> ParquetResult<RecordBatch> {
+    fn whole(&self, group: usize, chunks: ByteSource, rows: usize) -> ParquetResult<RecordBatch> {
         let tensors = self.columns.iter().map(|column| self.tensor(group, &chunks, *column));
         let tensors: Vec<_> = tensors.collect::<ParquetResult<_>>()?;
         let others = self.columns.iter().zip(&tensors).filter(|(_, tensor)| tensor.is_none());
@@ -250,7 +256,7 @@ impl Reading {
     }
 
     /// A tensor column of one of our own exports, if it can be copied straight from its pages.
-    fn tensor(&self, group: usize, chunks: &Chunks, column: usize) -> ParquetResult<Option<ArrayRef>> {
+    fn tensor(&self, group: usize, chunks: &ByteSource, column: usize) -> ParquetResult<Option<ArrayRef>> {
         let (metadata, descriptor) = (self.file.footer.metadata(), self.file.footer.parquet_schema());
         let mut facts = metadata.file_metadata().key_value_metadata().into_iter().flatten();
         let tensor = TensorType::of(self.file.schema().field(column).data_type());

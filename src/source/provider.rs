@@ -12,8 +12,8 @@ use arrow::array::{
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use colfeed_common::shorten;
-use colfeed_csv::Reason;
-use colfeed_tensor::{Packed, Wanted};
+use colfeed_csv::OddLineReason;
+use colfeed_tensor::{Packed, ScanProjection};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Statistics;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -28,12 +28,12 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
 use futures::StreamExt;
 
-use super::{Observations, Piece, Place, Table};
-use crate::exec::{Run, Topic, in_order};
+use super::{Observations, RowAddress, ScannedRows, Table};
+use crate::exec::{RunContext, WarningKind, in_order};
 
 #[derive(Clone)]
-pub(crate) enum Output {
-    Cells(Wanted),
+pub(crate) enum ScanOutput {
+    Cells(ScanProjection),
     /// Many columns as one struct.
     Bundle(Vec<usize>),
     File,
@@ -47,7 +47,7 @@ pub(crate) struct ScanTable {
     /// Different for each use.
     pub name: String,
     pub table: Arc<dyn Table>,
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<ScanOutput>,
     /// Shared by every scan of the table.
     pub observations: Arc<Observations>,
     schema: SchemaRef,
@@ -58,21 +58,21 @@ impl ScanTable {
         name: String,
         table: Arc<dyn Table>,
         observations: Arc<Observations>,
-        outputs: Vec<(String, Output)>,
+        outputs: Vec<(String, ScanOutput)>,
     ) -> Self {
-        let field = |(name, output): &(String, Output)| {
+        let field = |(name, output): &(String, ScanOutput)| {
             let data_type = match output {
-                Output::Cells(wanted) => match wanted.packed_type() {
+                ScanOutput::Cells(wanted) => match wanted.packed_type() {
                     Some(tensor) => DataType::Struct(Packed::fields(&tensor)),
                     None => table.data_type(wanted.columns()[0]),
                 },
-                Output::Bundle(columns) => {
+                ScanOutput::Bundle(columns) => {
                     let field = |at: &usize| Field::new(&table.names()[*at], table.data_type(*at), true);
                     DataType::Struct(columns.iter().map(field).collect())
                 }
-                Output::File => DataType::Utf8,
-                Output::Line => DataType::Int64,
-                Output::Place => DataType::UInt64,
+                ScanOutput::File => DataType::Utf8,
+                ScanOutput::Line => DataType::Int64,
+                ScanOutput::Place => DataType::UInt64,
             };
             Field::new(name, data_type, true)
         };
@@ -83,22 +83,22 @@ impl ScanTable {
 
     /// The table's columns that it reads in any way.
     pub fn columns(&self) -> Vec<usize> {
-        self.wanted().iter().flat_map(Wanted::columns).copied().collect()
+        self.wanted().iter().flat_map(ScanProjection::columns).copied().collect()
     }
 
     /// The table's columns that it hands on in their own types, and not as part of a tensor.
     pub fn plain_columns(&self) -> Vec<usize> {
-        let plain = |wanted| if let Wanted::Column(column) = wanted { Some(column) } else { None };
+        let plain = |wanted| if let ScanProjection::Column(column) = wanted { Some(column) } else { None };
         self.wanted().into_iter().filter_map(plain).collect()
     }
 
-    fn batch(&self, piece: Piece, file: &str) -> Result<RecordBatch> {
+    fn batch(&self, piece: ScannedRows, file: &str) -> Result<RecordBatch> {
         let rows = piece.lines.len();
         let lines = || piece.lines.iter().copied();
         let mut arrays = piece.arrays.into_iter();
-        let column = |(output, field): (&Output, &FieldRef)| -> ArrayRef {
+        let column = |(output, field): (&ScanOutput, &FieldRef)| -> ArrayRef {
             match output {
-                Output::Bundle(columns) => {
+                ScanOutput::Bundle(columns) => {
                     let DataType::Struct(fields) = field.data_type() else {
                         unreachable!("`new` made it a struct")
                     };
@@ -108,11 +108,11 @@ impl ScanTable {
                         None,
                     ))
                 }
-                Output::Cells(_) => arrays.next().expect("one array for each thing wanted"),
-                Output::File => Arc::new(StringArray::from(vec![file; rows])),
-                Output::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
-                Output::Place => Arc::new(UInt64Array::from_iter_values(
-                    lines().map(|line| Place::new(piece.file, line).0),
+                ScanOutput::Cells(_) => arrays.next().expect("one array for each thing wanted"),
+                ScanOutput::File => Arc::new(StringArray::from(vec![file; rows])),
+                ScanOutput::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
+                ScanOutput::Place => Arc::new(UInt64Array::from_iter_values(
+                    lines().map(|line| RowAddress::new(piece.file, line).0),
                 )),
             }
         };
@@ -121,26 +121,26 @@ impl ScanTable {
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
 
-    fn report_odd_lines(&self, piece: &Piece, file: &str, run: &Run) {
+    fn report_odd_lines(&self, piece: &ScannedRows, file: &str, run: &RunContext) {
         for odd in &piece.odd_lines {
             let (scan, at) = (self.name.clone(), || format!("{file}, line {}", odd.line));
             match &odd.reason {
-                Reason::RepeatedHeader => run.report.count(Topic::RepeatedHeaders(scan), 1, at),
-                Reason::OnlySeparators => run.report.count(Topic::SeparatorRows(scan), 1, at),
-                Reason::LooksLikeTotal => run.report.count(Topic::TotalRows(scan), 1, at),
-                Reason::Bad(cause) => {
-                    run.meters.skipped_rows.fetch_add(1, Ordering::Relaxed);
-                    run.report.count(Topic::BadRows(scan), 1, || format!("{}: {cause}", at()));
+                OddLineReason::RepeatedHeader => run.report.count(WarningKind::RepeatedHeaders(scan), 1, at),
+                OddLineReason::OnlySeparators => run.report.count(WarningKind::SeparatorRows(scan), 1, at),
+                OddLineReason::LooksLikeTotal => run.report.count(WarningKind::TotalRows(scan), 1, at),
+                OddLineReason::Bad(cause) => {
+                    run.metrics.skipped_rows.fetch_add(1, Ordering::Relaxed);
+                    run.report.count(WarningKind::BadRows(scan), 1, || format!("{}: {cause}", at()));
                 }
             }
         }
     }
 
-    fn wanted(&self) -> Vec<Wanted> {
-        let wanted = |output: &Output| match output {
-            Output::Cells(wanted) => vec![wanted.clone()],
-            Output::Bundle(columns) => columns.iter().copied().map(Wanted::Column).collect(),
-            Output::File | Output::Line | Output::Place => Vec::new(),
+    fn wanted(&self) -> Vec<ScanProjection> {
+        let wanted = |output: &ScanOutput| match output {
+            ScanOutput::Cells(wanted) => vec![wanted.clone()],
+            ScanOutput::Bundle(columns) => columns.iter().copied().map(ScanProjection::Column).collect(),
+            ScanOutput::File | ScanOutput::Line | ScanOutput::Place => Vec::new(),
         };
         self.outputs.iter().flat_map(wanted).collect()
     }
@@ -181,7 +181,7 @@ impl TableProvider for ScanTable {
 /// One partition, because DataFusion merges several in no fixed order. The parallelism is inside.
 impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let run = Run::of(context.session_config().options())?.clone();
+        let run = RunContext::of(context.session_config().options())?.clone();
         let share = run.share.iter().find(|(scan, _)| *scan == self.name);
         let segments = share.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
         let (scan, wanted, reads_everything) = (self.clone(), self.wanted(), share.is_none());
@@ -210,7 +210,7 @@ impl DataSource for ScanTable {
         for wanted in &self.wanted() {
             let cells = wanted.columns();
             let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
-            let function = if let Wanted::Hashed(..) = wanted { "hash_bucket" } else { "tensor" };
+            let function = if let ScanProjection::Hashed(..) = wanted { "hash_bucket" } else { "tensor" };
             match wanted.packed_type() {
                 Some(tensor) => fused.push(format!("{function}({first} .. {last}) {tensor}")),
                 None => columns.push(first.as_str()),

@@ -5,32 +5,32 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Data, Reader, Table, Tables};
+use super::{OpenTables, Table, TableData, TableReader};
 use crate::error::{Error, Result};
 
 /// The tables of one script: what their names are bound to, and those that have been opened.
 pub(crate) struct TableRegistry {
-    pub bindings: Vec<(String, Data)>,
-    pub tables: Mutex<Tables>,
+    pub bindings: Vec<(String, TableData)>,
+    pub tables: Mutex<OpenTables>,
     /// Each name or quoted path that has been read, and the path behind it.
     pub sources: Mutex<Vec<(String, PathBuf)>>,
 }
 
 impl TableRegistry {
-    pub fn new(bindings: Vec<(String, Data)>, tables: Tables) -> Self {
+    pub fn new(bindings: Vec<(String, TableData)>, tables: OpenTables) -> Self {
         Self { bindings, tables: Mutex::new(tables), sources: Mutex::default() }
     }
 
     /// `name` is a bound name or a path.
-    pub fn open(&self, name: &str, reader: Reader) -> Result<Arc<dyn Table>> {
+    pub fn open(&self, name: &str, reader: TableReader) -> Result<Arc<dyn Table>> {
         let path = match self.bindings.iter().find(|(bound, _)| bound == name) {
-            Some((_, Data::Batches(schema, batches))) if reader == Reader::ByExtension => {
-                return Tables::in_memory(name, schema, batches);
+            Some((_, TableData::Batches(schema, batches))) if reader == TableReader::ByExtension => {
+                return OpenTables::in_memory(name, schema, batches);
             }
-            Some((_, Data::Batches(..))) => {
+            Some((_, TableData::Batches(..))) => {
                 return Err(Error::sql(format!("{name} is in memory, and has no text to read")));
             }
-            Some((_, Data::Path(path))) => path,
+            Some((_, TableData::Path(path))) => path,
             None => Path::new(name),
         };
         let mut sources = self.sources.lock();

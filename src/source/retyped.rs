@@ -6,13 +6,13 @@ use std::sync::Arc;
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use colfeed_csv::{Caveat, ColumnType};
-use colfeed_tensor::Wanted;
+use colfeed_tensor::ScanProjection;
 
 use super::Ambiguous;
 use super::convert::{Converted, Missing, convert, with_missing_as};
-use super::{Inspection, Origin, Piece, Table};
+use super::{Inspection, ScannedRows, Table, TableOrigin};
 use crate::error::{Error, Location, Result};
-use crate::exec::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, RunContext, Segment};
 
 /// What happens to one column after it has been read.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Retyped {
         self.data_type(column) == self.inner.data_type(column)
     }
 
-    fn converted(&self, values: &ArrayRef, column: usize, piece: &Piece) -> Result<ArrayRef> {
+    fn converted(&self, values: &ArrayRef, column: usize, piece: &ScannedRows) -> Result<ArrayRef> {
         let conversion = &self.conversions[&column];
         let error_at = |row: usize, message: String| {
             let (file, name) = (self.origin().name(piece.file), &self.names()[column]);
@@ -65,7 +65,7 @@ impl Table for Retyped {
         self.inner.format()
     }
 
-    fn origin(&self) -> Origin<'_> {
+    fn origin(&self) -> TableOrigin<'_> {
         self.inner.origin()
     }
 
@@ -91,15 +91,15 @@ impl Table for Retyped {
     }
 
     #[cfg(feature = "cluster")]
-    fn seams(&self, file: usize) -> Result<super::Seams> {
-        self.inner.seams(file)
+    fn split_points(&self, file: usize) -> Result<super::SplitPoints> {
+        self.inner.split_points(file)
     }
 
     fn guessed_types(&self) -> Option<&[ColumnType]> {
         self.inner.guessed_types()
     }
 
-    fn look_ahead(&self, columns: &[usize], run: &Run) -> Result<bool> {
+    fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
         self.inner.look_ahead(columns, run)
     }
 
@@ -115,14 +115,19 @@ impl Table for Retyped {
         self.inner.estimated_rows()
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
+    fn read(
+        self: Arc<Self>,
+        wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows> {
         let to_convert = wanted.iter().enumerate().filter_map(|(at, wanted)| match wanted {
-            Wanted::Column(column) if self.conversions.contains_key(column) => Some((at, *column)),
+            ScanProjection::Column(column) if self.conversions.contains_key(column) => Some((at, *column)),
             _ => None,
         });
         let to_convert: Arc<[(usize, usize)]> = to_convert.collect();
         let jobs = self.inner.clone().read(wanted, segments, run);
-        let then_convert = move |job: Job<Piece>| -> Job<Piece> {
+        let then_convert = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
             let (table, to_convert) = (self.clone(), to_convert.clone());
             Box::new(move || {
                 let mut piece = job()?;
@@ -135,7 +140,7 @@ impl Table for Retyped {
         Box::new(jobs.map(move |job| job.map(&then_convert)))
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
         self.inner.clone().inspect(run)
     }
 }

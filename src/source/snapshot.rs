@@ -7,35 +7,35 @@ use std::sync::Arc;
 use colfeed_csv::ColumnType;
 use serde::{Deserialize, Serialize};
 
-use super::files::{Content, InputFile, LocalFile, Stamp};
-use super::{Reader, Tables};
+use super::files::{FileContent, FileStamp, InputFile, LocalFile};
+use super::{OpenTables, TableReader};
 use crate::error::{Error, Result};
-use crate::store::{Bucket, Object, Version};
+use crate::store::{Bucket, Object, ObjectVersion};
 
 /// What stood behind each path when a query was planned.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Snapshot {
-    listed: Vec<(PathBuf, Vec<Listed>)>,
-    types: Vec<((PathBuf, Reader), Vec<ColumnType>)>,
+pub struct FileSnapshot {
+    listed: Vec<(PathBuf, Vec<ListedFile>)>,
+    types: Vec<((PathBuf, TableReader), Vec<ColumnType>)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Listed {
-    Local { name: String, path: PathBuf, stamp: Stamp },
-    Remote { key: String, version: Version },
+enum ListedFile {
+    Local { name: String, path: PathBuf, stamp: FileStamp },
+    Remote { key: String, version: ObjectVersion },
 }
 
-impl Tables {
+impl OpenTables {
     /// A copy `nearby`, on this machine, can read our temporary files and widens its own types.
-    pub fn snapshot(&self, nearby: bool) -> Result<Snapshot> {
+    pub fn snapshot(&self, nearby: bool) -> Result<FileSnapshot> {
         let describe = |file: &InputFile| match &file.content {
-            Content::Local(LocalFile { path, stamp, spool }) if nearby || spool.is_none() => {
-                Ok(Listed::Local { name: file.name.clone(), path: path.clone(), stamp: *stamp })
+            FileContent::Local(LocalFile { path, stamp, spool }) if nearby || spool.is_none() => {
+                Ok(ListedFile::Local { name: file.name.clone(), path: path.clone(), stamp: *stamp })
             }
-            Content::Remote(object) => {
-                Ok(Listed::Remote { key: object.key.clone(), version: object.version.clone() })
+            FileContent::Remote(object) => {
+                Ok(ListedFile::Remote { key: object.key.clone(), version: object.version.clone() })
             }
-            Content::Local(_) => {
+            FileContent::Local(_) => {
                 Err(Error::setting(format!("executors cannot read {}. Save it as a file first", file.name)))
             }
         };
@@ -47,21 +47,24 @@ impl Tables {
             .opened
             .iter()
             .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())));
-        Ok(Snapshot { listed: listed.collect::<Result<_>>()?, types: types.filter(|_| !nearby).collect() })
+        Ok(FileSnapshot {
+            listed: listed.collect::<Result<_>>()?,
+            types: types.filter(|_| !nearby).collect(),
+        })
     }
 }
 
-impl Snapshot {
-    pub(crate) fn restore(self) -> Result<Tables> {
-        let mut tables = Tables { fixed: self.types.into_iter().collect(), ..Tables::default() };
+impl FileSnapshot {
+    pub(crate) fn restore(self) -> Result<OpenTables> {
+        let mut tables = OpenTables { fixed: self.types.into_iter().collect(), ..OpenTables::default() };
         for (written, files) in self.listed {
-            let is_remote = files.iter().any(|file| matches!(file, Listed::Remote { .. }));
+            let is_remote = files.iter().any(|file| matches!(file, ListedFile::Remote { .. }));
             let bucket = is_remote.then(|| Bucket::connect(&written.to_string_lossy())).transpose()?;
             let restore = |file| match file {
-                Listed::Local { name, path, stamp } => {
-                    InputFile { name, content: Content::Local(LocalFile { path, stamp, spool: None }) }
+                ListedFile::Local { name, path, stamp } => {
+                    InputFile { name, content: FileContent::Local(LocalFile { path, stamp, spool: None }) }
                 }
-                Listed::Remote { key, version } => InputFile::remote(Object::new(
+                ListedFile::Remote { key, version } => InputFile::remote(Object::new(
                     bucket.as_ref().expect("connected above").0.clone(),
                     key,
                     version,
@@ -75,7 +78,7 @@ impl Snapshot {
 }
 
 /// Reads the JSON in which Python hands a snapshot to its worker processes.
-impl FromStr for Snapshot {
+impl FromStr for FileSnapshot {
     type Err = Error;
 
     fn from_str(json: &str) -> Result<Self> {

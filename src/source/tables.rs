@@ -6,21 +6,21 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use colfeed_csv::{ColumnType, Options};
+use colfeed_csv::{ColumnType, CsvOptions};
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
 use super::Table;
 use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
-use super::files::{Content, Format, InputFile, STANDARD_INPUT_NAME};
+use super::files::{FileContent, FileFormat, InputFile, STANDARD_INPUT_NAME};
 use super::listing::list;
 use super::text_table::TextTable;
 use crate::error::{Error, Result};
 
 /// What a table's name is bound to.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Data {
+pub enum TableData {
     /// A file, a folder, a pattern or a URL.
     Path(PathBuf),
     /// A table in memory, which cannot be sent to another machine.
@@ -29,28 +29,28 @@ pub enum Data {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Reader {
+pub(crate) enum TableReader {
     ByExtension,
-    Csv(Options),
+    Csv(CsvOptions),
     Text(Option<&'static Encoding>),
 }
 
 #[derive(Default)]
-pub(crate) struct Tables {
+pub(crate) struct OpenTables {
     pub(super) listed: HashMap<PathBuf, Arc<[InputFile]>>,
-    pub(super) opened: HashMap<(PathBuf, Reader), Arc<dyn Table>>,
+    pub(super) opened: HashMap<(PathBuf, TableReader), Arc<dyn Table>>,
     /// Column types that are given and not guessed. The keys are those of `opened`.
-    pub(super) fixed: HashMap<(PathBuf, Reader), Vec<ColumnType>>,
+    pub(super) fixed: HashMap<(PathBuf, TableReader), Vec<ColumnType>>,
     /// What opening the tables had to say.
     pub warnings: Vec<String>,
 }
 
-impl Tables {
+impl OpenTables {
     pub fn in_memory(name: &str, schema: &SchemaRef, batches: &[RecordBatch]) -> Result<Arc<dyn Table>> {
         Ok(Arc::new(ColumnarTable::in_memory(name, schema, batches)?))
     }
 
-    pub fn open(&mut self, path: &Path, reader: Reader) -> Result<Arc<dyn Table>> {
+    pub fn open(&mut self, path: &Path, reader: TableReader) -> Result<Arc<dyn Table>> {
         let key = (path.to_owned(), reader);
         if let Some(table) = self.opened.get(&key) {
             return Ok(table.widened().unwrap_or_else(|| table.clone()));
@@ -62,15 +62,15 @@ impl Tables {
         self.listed.insert(path.to_owned(), files.clone());
         let fixed = self.fixed.get(&key).cloned();
         let table: Arc<dyn Table> = match &key.1 {
-            Reader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
-            Reader::Csv(options) => {
+            TableReader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
+            TableReader::Csv(options) => {
                 Arc::new(CsvTable::open(files, options.clone(), fixed, &mut self.warnings)?)
             }
-            Reader::ByExtension => match one_format(&files)? {
-                Format::Csv => {
-                    Arc::new(CsvTable::open(files, Options::default(), fixed, &mut self.warnings)?)
+            TableReader::ByExtension => match one_format(&files)? {
+                FileFormat::Csv => {
+                    Arc::new(CsvTable::open(files, CsvOptions::default(), fixed, &mut self.warnings)?)
                 }
-                Format::Parquet | Format::Ipc => Arc::new(ColumnarTable::open(files)?),
+                FileFormat::Parquet | FileFormat::Ipc => Arc::new(ColumnarTable::open(files)?),
             },
         };
         self.opened.insert(key, table.clone());
@@ -85,18 +85,20 @@ impl Tables {
         self.listed.values().flat_map(|files| files.iter()).any(|file| {
             let (own, wanted) = match &file.content {
                 // It may be redirected from a file.
-                Content::Local(_) if file.name == STANDARD_INPUT_NAME => {
+                FileContent::Local(_) if file.name == STANDARD_INPUT_NAME => {
                     (Path::new("/dev/stdin").canonicalize().ok(), &local)
                 }
-                Content::Local(file) => (local.as_ref().and_then(|_| file.path.canonicalize().ok()), &local),
-                Content::Remote(object) => (unschemed(&object.url()), &remote),
+                FileContent::Local(file) => {
+                    (local.as_ref().and_then(|_| file.path.canonicalize().ok()), &local)
+                }
+                FileContent::Remote(object) => (unschemed(&object.url()), &remote),
             };
             own.zip(wanted.as_ref()).is_some_and(|(own, wanted)| own.starts_with(wanted))
         })
     }
 }
 
-fn one_format(files: &[InputFile]) -> Result<Format> {
+fn one_format(files: &[InputFile]) -> Result<FileFormat> {
     let first = &files[0];
     match files.iter().find(|file| file.format() != first.format()) {
         None => Ok(first.format()),

@@ -4,22 +4,22 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayData, ArrayRef, make_array};
-use colfeed_tensor::{Dtype, InstructionSet, Pool, TensorType};
+use colfeed_tensor::{Dtype, InstructionSet, OutputPool, TensorType};
 use parquet::basic::{Encoding, Type};
 use parquet::column::page::Page;
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
-use super::parquet::Chunks;
+use super::parquet::ByteSource;
 
 /// `None` if the chunk has a null, or is encoded in another way.
 pub(super) fn read_tensor(
-    chunks: &Chunks,
+    chunks: &ByteSource,
     chunk: &ColumnChunkMetaData,
     rows: usize,
     tensor: &TensorType,
-    pool: &Pool,
+    pool: &OutputPool,
 ) -> Result<Option<ArrayRef>> {
     let size = match (tensor.dtype, chunk.column_type()) {
         (Dtype::Float16, Type::FIXED_LEN_BYTE_ARRAY) => 2,

@@ -1,6 +1,6 @@
 //! How the text of a file is cut into rows.
 
-use colfeed_csv::{Cut, Dialect, Spares, Splitter};
+use colfeed_csv::{BufferPool, ChunkSize, Dialect, Splitter};
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
@@ -19,11 +19,11 @@ impl TextForm {
         &self,
         file: &InputFile,
         segment: &Segment,
-        cut: Cut,
-        spares: &Spares,
+        cut: ChunkSize,
+        buffers: &BufferPool,
     ) -> Result<Splitter> {
         let text = file.open_text(self.encoding, segment.range.clone())?;
-        let mut splitter = Splitter::new(text, &file.name, &self.dialect, cut, spares);
+        let mut splitter = Splitter::new(text, &file.name, &self.dialect, cut, buffers);
         splitter.line = segment.first_line;
         if segment.range.start == 0 {
             splitter.skip_lines(self.lines_before_data)?;

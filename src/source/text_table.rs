@@ -5,14 +5,14 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 use colfeed_common::excerpt;
-use colfeed_csv::{Chunk, Cut, Delimiter, Dialect, Spares};
-use colfeed_tensor::Wanted;
+use colfeed_csv::{BufferPool, ChunkSize, Delimiter, Dialect, TextChunk};
+use colfeed_tensor::ScanProjection;
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use super::{Inspection, Origin, Piece, Seams, Table, TextForm, each_segment};
+use super::{Inspection, ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment};
 use crate::error::{Error, Location, Result};
-use crate::exec::{Job, Jobs, Run, Segment};
+use crate::exec::{Job, Jobs, RunContext, Segment};
 
 pub(super) struct TextTable {
     files: Arc<[InputFile]>,
@@ -30,7 +30,7 @@ impl TextTable {
         TextForm { dialect: Dialect::new(Delimiter::None), encoding: self.encoding, lines_before_data: 0 }
     }
 
-    fn decode(&self, file: usize, chunk: &Chunk, copies: usize) -> Result<Piece> {
+    fn decode(&self, file: usize, chunk: &TextChunk, copies: usize) -> Result<ScannedRows> {
         let decode = |(text, line)| {
             std::str::from_utf8(text).map_err(|_| {
                 let fix = "Name the file's encoding, such as read_text(..., encoding => 'windows-1252')";
@@ -39,7 +39,7 @@ impl TextTable {
             })
         };
         let texts = chunk.lines().zip(chunk.first_line..).map(decode).collect::<Result<Vec<_>>>()?;
-        Ok(Piece {
+        Ok(ScannedRows {
             file,
             lines: (chunk.first_line..).take(texts.len()).collect(),
             arrays: vec![Arc::new(StringArray::from(texts)) as ArrayRef; copies],
@@ -53,8 +53,8 @@ impl Table for TextTable {
         "text".to_owned()
     }
 
-    fn origin(&self) -> Origin<'_> {
-        Origin::Files(&self.files)
+    fn origin(&self) -> TableOrigin<'_> {
+        TableOrigin::Files(&self.files)
     }
 
     fn names(&self) -> &[String] {
@@ -69,24 +69,31 @@ impl Table for TextTable {
         false
     }
 
-    fn seams(&self, _: usize) -> Result<Seams> {
-        Ok(Seams::Text(self.form()))
+    fn split_points(&self, _: usize) -> Result<SplitPoints> {
+        Ok(SplitPoints::Text(self.form()))
     }
 
-    fn read(self: Arc<Self>, wanted: Vec<Wanted>, segments: Vec<Segment>, run: &Run) -> Jobs<Piece> {
-        let cut = Cut::at_multiples_of(1).at_most(run.max_batch_rows);
-        let (copies, spares) = (wanted.len(), Spares::default());
+    fn read(
+        self: Arc<Self>,
+        wanted: Vec<ScanProjection>,
+        segments: Vec<Segment>,
+        run: &RunContext,
+    ) -> Jobs<ScannedRows> {
+        let cut = ChunkSize::at_multiples_of(1).at_most(run.max_batch_rows);
+        let (copies, buffers) = (wanted.len(), BufferPool::default());
         each_segment(self.files.clone(), segments, move |segment| {
             let (table, at) = (self.clone(), segment.file);
-            let mut splitter = self.form().splitter(&self.files[at], segment, cut, &spares)?;
+            let mut splitter = self.form().splitter(&self.files[at], segment, cut, &buffers)?;
             Ok(Box::new(std::iter::from_fn(move || {
                 let (chunk, table) = (splitter.next_chunk().map_err(Error::from).transpose()?, table.clone());
-                Some(chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<Piece>))
+                Some(
+                    chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<ScannedRows>),
+                )
             })))
         })
     }
 
-    fn inspect(self: Arc<Self>, run: &Run) -> Result<Inspection> {
+    fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
         Inspection::by_reading(self, run)
     }
 }

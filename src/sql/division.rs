@@ -18,16 +18,16 @@ use datafusion::logical_expr::{
 };
 
 use super::as_written::as_written;
-use crate::exec::Run;
+use crate::exec::RunContext;
 use crate::features::fit::Unfitted;
-use crate::features::{Kernel, OneHot, call, is_tensor_call, kernel_of, key_function};
+use crate::features::{FunctionKernel, OneHot, call, is_tensor_call, kernel_of, key_function};
 
 /// Turns the left side of an integer division into a double. It is not a `CAST`, so that it can be
 /// told from one that the user wrote.
 struct FloatDividend;
 
-impl Kernel for FloatDividend {
-    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &Run) -> crate::Result<ArrayRef> {
+impl FunctionKernel for FloatDividend {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> crate::Result<ArrayRef> {
         Ok(arrow::compute::cast(&args[0].to_array(rows)?, &DataType::Float64)?)
     }
 }

@@ -20,16 +20,16 @@ use object_store::path::Path as Key;
 use object_store::{ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
 
-pub(crate) use object::{Fetch, Object, Version};
+pub(crate) use object::{Object, ObjectVersion, RangeRequest};
 pub(crate) use reader::RangeReader;
 pub(crate) use upload::{Upload, Uploaded};
 
 use crate::error::{Error, Result};
-use crate::exec::OwnRuntime;
+use crate::exec::IoRuntime;
 use crate::exec::cancel::{CancellationToken, DropGuard, receive, until_cancelled};
 
 /// Enough to decrypt several gigabytes a second.
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 
 /// Whether `path` names something other than a local file.
 pub(crate) fn is_url(path: &str) -> bool {
@@ -49,18 +49,18 @@ pub(crate) struct Bucket {
     store: Arc<dyn ObjectStore>,
     /// `None` for a web server.
     uploads: Option<Arc<dyn MultipartStore>>,
-    runtime: OwnRuntime,
+    runtime: IoRuntime,
     /// The first bytes of the objects that were used last.
-    heads: Mutex<VecDeque<(String, Arc<Fetch>)>>,
+    heads: Mutex<VecDeque<(String, Arc<RangeRequest>)>>,
 }
 
 /// A request under way. Dropping it cancels it.
-struct Pending<T> {
+struct PendingRequest<T> {
     reply: mpsc::Receiver<Result<T>>,
     _cancel_on_drop: DropGuard,
 }
 
-impl<T> Pending<T> {
+impl<T> PendingRequest<T> {
     fn wait(&self) -> Result<T> {
         receive(&self.reply)?.unwrap_or_else(|| Err(Error::io_message("a request", "its task stopped")))
     }
@@ -110,8 +110,8 @@ impl Bucket {
             }
         };
         let (store, uploads) = built.map_err(|cause| Error::io(url, cause))?;
-        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
-        let runtime = OwnRuntime::new(threads, 2 << 20)?;
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+        let runtime = IoRuntime::new(threads, 2 << 20)?;
         Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
     }
 
@@ -131,7 +131,11 @@ impl Bucket {
         }
     }
 
-    fn start<T, F>(&self, key: &str, request: impl FnOnce(Arc<dyn ObjectStore>, Key) -> F) -> Pending<T>
+    fn start<T, F>(
+        &self,
+        key: &str,
+        request: impl FnOnce(Arc<dyn ObjectStore>, Key) -> F,
+    ) -> PendingRequest<T>
     where
         T: Send + 'static,
         F: Future<Output = object_store::Result<T>> + Send + 'static,
@@ -149,7 +153,7 @@ impl Bucket {
             })
         };
         let token = CancellationToken::new();
-        let pending = Pending { reply: receiver, _cancel_on_drop: token.clone().drop_guard() };
+        let pending = PendingRequest { reply: receiver, _cancel_on_drop: token.clone().drop_guard() };
         self.runtime.spawn(async move {
             // An error in sending means only that nobody waits any more.
             let _ = sender.send(until_cancelled(token, outcome).await);
@@ -158,7 +162,7 @@ impl Bucket {
     }
 
     fn object(self: &Arc<Self>, meta: ObjectMeta) -> Object {
-        Object::new(self.clone(), meta.location.to_string(), Version::of(&meta))
+        Object::new(self.clone(), meta.location.to_string(), ObjectVersion::of(&meta))
     }
 
     /// `None` if no object has this very key.

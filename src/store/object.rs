@@ -8,7 +8,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::{GetOptions, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use super::{Bucket, Pending};
+use super::{Bucket, PendingRequest};
 use crate::error::{CHANGED, Error, Result};
 
 /// Large enough to pay for a request, and small enough to end within its 30 seconds on a slow line.
@@ -19,13 +19,13 @@ pub(super) const HEAD_BYTES: u64 = 1 << 20;
 const HEADS_KEPT: usize = 32;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Version {
+pub(crate) struct ObjectVersion {
     pub bytes: u64,
     pub etag: Option<String>,
     modified_seconds: i64,
 }
 
-impl Version {
+impl ObjectVersion {
     pub(super) fn of(meta: &ObjectMeta) -> Self {
         // Azure quotes an etag in headers, and not in listings.
         let etag = meta.e_tag.as_ref().map(|etag| etag.trim_matches('"').to_owned());
@@ -45,18 +45,18 @@ impl Version {
 pub(crate) struct Object {
     bucket: Arc<Bucket>,
     pub key: String,
-    pub version: Version,
+    pub version: ObjectVersion,
 }
 
 /// Bytes that are on their way.
-pub(crate) struct Fetch {
+pub(crate) struct RangeRequest {
     pub range: Range<u64>,
-    pending: Mutex<Pending<Option<Bytes>>>,
+    pending: Mutex<PendingRequest<Option<Bytes>>>,
     outcome: OnceLock<Result<Bytes>>,
     name: String,
 }
 
-impl Fetch {
+impl RangeRequest {
     pub fn wait(&self) -> Result<Bytes> {
         let wait = || {
             let bytes = self.pending.lock().expect("nothing panics with it").wait()?;
@@ -71,7 +71,7 @@ impl Fetch {
 }
 
 impl Object {
-    pub fn new(bucket: Arc<Bucket>, key: String, version: Version) -> Self {
+    pub fn new(bucket: Arc<Bucket>, key: String, version: ObjectVersion) -> Self {
         Self { bucket, key, version }
     }
 
@@ -88,11 +88,11 @@ impl Object {
     }
 
     /// Starts to get at least `range`, which must lie inside the object.
-    pub fn fetch(&self, range: Range<u64>) -> Arc<Fetch> {
+    pub fn fetch(&self, range: Range<u64>) -> Arc<RangeRequest> {
         if range.end <= HEAD_BYTES { self.head() } else { self.request(range) }
     }
 
-    pub fn head(&self) -> Arc<Fetch> {
+    pub fn head(&self) -> Arc<RangeRequest> {
         let mut heads = self.bucket.heads.lock();
         heads.retain(|(_, head)| !head.has_failed());
         if let Some((_, head)) = heads.iter().find(|(key, _)| *key == self.key) {
@@ -104,14 +104,14 @@ impl Object {
         head
     }
 
-    fn request(&self, range: Range<u64>) -> Arc<Fetch> {
+    fn request(&self, range: Range<u64>) -> Arc<RangeRequest> {
         let (version, end) = (self.version.clone(), range.end);
         let starts = range.clone().step_by(PIECE_BYTES as usize);
         let pending = self.bucket.start(&self.key, |store, key| async move {
             let piece = async |start: u64| {
                 let options = GetOptions::new().with_range(Some(start..end.min(start + PIECE_BYTES)));
                 let answer = store.get_opts(&key, options).await?;
-                match Version::of(&answer.meta).is(&version) {
+                match ObjectVersion::of(&answer.meta).is(&version) {
                     true => answer.bytes().await.map(Some),
                     false => Ok(None),
                 }
@@ -124,6 +124,11 @@ impl Object {
                 several => several.concat().into(),
             }))
         });
-        Arc::new(Fetch { range, pending: Mutex::new(pending), outcome: OnceLock::new(), name: self.name() })
+        Arc::new(RangeRequest {
+            range,
+            pending: Mutex::new(pending),
+            outcome: OnceLock::new(),
+            name: self.name(),
+        })
     }
 }

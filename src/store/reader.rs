@@ -5,13 +5,13 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::object::{Fetch, HEAD_BYTES, Object, PIECE_BYTES, PIECES_AT_ONCE};
+use super::object::{HEAD_BYTES, Object, PIECE_BYTES, PIECES_AT_ONCE, RangeRequest};
 
 pub(crate) struct RangeReader {
     object: Object,
     /// What is left to read.
     range: Range<u64>,
-    ahead: VecDeque<Arc<Fetch>>,
+    ahead: VecDeque<Arc<RangeRequest>>,
     /// It grows with each piece that is read to its end, so a look at the first rows costs little.
     depth: usize,
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use object_store::multipart::{MultipartStore, PartId};
 use serde::{Deserialize, Serialize};
 
-use super::{Bucket, Pending};
+use super::{Bucket, PendingRequest};
 use crate::error::Result;
 
 const PART_BYTES: usize = 8 << 20;
@@ -27,7 +27,7 @@ pub(crate) struct Uploaded {
 pub(crate) struct Upload {
     bucket: Arc<Bucket>,
     uploaded: Uploaded,
-    sending: VecDeque<Pending<PartId>>,
+    sending: VecDeque<PendingRequest<PartId>>,
     buffer: Vec<u8>,
     finished: bool,
 }
@@ -83,8 +83,8 @@ impl Upload {
         self.sending.push_back(self.bucket.start(&self.uploaded.key, send));
     }
 
-    fn wait_until(&mut self, most_sending: usize) -> Result<()> {
-        while self.sending.len() > most_sending {
+    fn wait_until(&mut self, max_sending: usize) -> Result<()> {
+        while self.sending.len() > max_sending {
             self.uploaded.parts.push(self.sending[0].wait()?.content_id);
             self.sending.pop_front();
         }

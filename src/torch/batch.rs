@@ -9,7 +9,7 @@ use colfeed_common::find_name;
 use tch::Tensor;
 
 #[derive(Debug)]
-pub(super) enum Value {
+pub(super) enum BatchColumn {
     Tensor(Tensor),
     Array(ArrayRef),
 }
@@ -28,7 +28,7 @@ pub(super) enum Value {
 pub struct Batch {
     pub(super) schema: SchemaRef,
     pub(super) rows: usize,
-    pub(super) values: Vec<Value>,
+    pub(super) values: Vec<BatchColumn>,
 }
 
 impl Batch {
@@ -40,16 +40,16 @@ impl Batch {
     /// The tensor of this name, which is matched as in SQL. `batch[name]` is the same, but panics.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         match self.value(name)? {
-            Value::Tensor(tensor) => Some(tensor),
-            Value::Array(_) => None,
+            BatchColumn::Tensor(tensor) => Some(tensor),
+            BatchColumn::Array(_) => None,
         }
     }
 
     /// The column of this name, if it is text, dates or anything else that is not a tensor.
     pub fn array(&self, name: &str) -> Option<&ArrayRef> {
         match self.value(name)? {
-            Value::Array(array) => Some(array),
-            Value::Tensor(_) => None,
+            BatchColumn::Array(array) => Some(array),
+            BatchColumn::Tensor(_) => None,
         }
     }
 
@@ -57,7 +57,7 @@ impl Batch {
         self.schema.fields().iter().map(|field| field.name().as_str())
     }
 
-    fn value(&self, name: &str) -> Option<&Value> {
+    fn value(&self, name: &str) -> Option<&BatchColumn> {
         find_name(name, false, self.names()).map(|at| &self.values[at])
     }
 }
@@ -72,9 +72,9 @@ impl Index<&str> for Batch {
 
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let describe = |value: &Value| match value {
-            Value::Tensor(tensor) => format!("{:?}{:?}", tensor.kind(), tensor.size()),
-            Value::Array(array) => array.data_type().to_string(),
+        let describe = |value: &BatchColumn| match value {
+            BatchColumn::Tensor(tensor) => format!("{:?}{:?}", tensor.kind(), tensor.size()),
+            BatchColumn::Array(array) => array.data_type().to_string(),
         };
         f.debug_map().entries(self.names().zip(self.values.iter().map(describe))).finish()
     }

@@ -9,17 +9,19 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use colfeed_common::{find_name, suggestion};
-use colfeed_tensor::Pool;
+use colfeed_tensor::OutputPool;
 
 use tch::Tensor;
 
 pub use batch::Batch;
-use batch::Value;
+use batch::BatchColumn;
 use resident::Resident;
-use shim::{Pinned, Stream};
+use shim::{CudaStream, Pinned};
 
 use crate::error::{Error, Result};
-use crate::loader::{Delivery, Device, Fetch, Handover, Loader, LoaderBuilder, Numbers, Table, Transfer};
+use crate::loader::{
+    BatchGatherer, CachedTable, Delivery, Device, Handover, HostTensor, Loader, LoaderBuilder, Transfer,
+};
 
 impl LoaderBuilder {
     /// The same as [`Self::build_tensors`]. Without the `torch` feature it is [`Self::build_arrow`], so its type
@@ -63,7 +65,7 @@ impl LoaderBuilder {
 #[derive(Clone)]
 enum Route {
     Cpu,
-    Copy(usize, Arc<Stream>),
+    Copy(usize, Arc<CudaStream>),
     Mapped(usize),
 }
 
@@ -77,7 +79,7 @@ impl Route {
 }
 
 struct AsTensors {
-    pool: Pool,
+    pool: OutputPool,
     /// One for each column.
     routes: Vec<Route>,
     resident: bool,
@@ -85,18 +87,20 @@ struct AsTensors {
 
 impl AsTensors {
     fn new(devices: &[tch::Device], transfer: Transfer) -> Result<Self> {
-        let (mut routes, mut pool) = (Vec::<Route>::new(), Pool::default());
+        let (mut routes, mut pool) = (Vec::<Route>::new(), OutputPool::default());
         for device in devices {
             let route = match (routes.iter().find(|route| route.device() == *device), *device) {
                 (Some(route), _) => route.clone(),
                 (None, tch::Device::Cuda(gpu)) => {
                     // Every GPU can read memory that was pinned through any one of them.
-                    pool = Pool::giving_back_to(Arc::new(move |bytes| {
+                    pool = OutputPool::giving_back_to(Arc::new(move |bytes| {
                         shim::pin(bytes, gpu).map_err(|error| error.to_string())
                     }));
                     match transfer {
                         // A resident table has only its row numbers to copy.
-                        Transfer::Copy | Transfer::Resident => Route::Copy(gpu, Arc::new(Stream::new(gpu)?)),
+                        Transfer::Copy | Transfer::Resident => {
+                            Route::Copy(gpu, Arc::new(CudaStream::new(gpu)?))
+                        }
                         Transfer::Mapped => Route::Mapped(gpu),
                     }
                 }
@@ -107,7 +111,11 @@ impl AsTensors {
         Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
-    fn send(&self, route: &Route, Numbers { bytes, dtype, sizes }: Numbers) -> Result<Handover<Tensor>> {
+    fn send(
+        &self,
+        route: &Route,
+        HostTensor { bytes, dtype, sizes }: HostTensor,
+    ) -> Result<Handover<Tensor>> {
         let lease = self.pool.lease_of(&bytes).expect("batches are put together in the pool");
         let mapped_on = if let Route::Mapped(gpu) = *route { Some(gpu) } else { None };
         // SAFETY: the loader hands each row of a pool buffer to one batch, and never reads it again.
@@ -127,7 +135,7 @@ impl AsTensors {
 }
 
 impl Delivery<Batch> for AsTensors {
-    fn pool(&self) -> &Pool {
+    fn pool(&self) -> &OutputPool {
         &self.pool
     }
 
@@ -135,19 +143,19 @@ impl Delivery<Batch> for AsTensors {
         self.routes.iter().any(|route| matches!(route, Route::Copy(..)))
     }
 
-    fn reside(self: Arc<Self>, table: &Arc<Table>) -> Result<Option<Box<dyn Fetch<Batch>>>> {
+    fn reside(self: Arc<Self>, table: &Arc<CachedTable>) -> Result<Option<Box<dyn BatchGatherer<Batch>>>> {
         let resident = self.resident.then(|| Resident::upload(self, table)).transpose()?;
         Ok(resident.flatten().map(|resident| Box::new(resident) as _))
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-        let stage = |(column, route): (&ArrayRef, &Route)| -> Result<Handover<Value>> {
-            let Some(numbers) = Numbers::of(column, &self.pool)? else {
+        let stage = |(column, route): (&ArrayRef, &Route)| -> Result<Handover<BatchColumn>> {
+            let Some(numbers) = HostTensor::of(column, &self.pool)? else {
                 let array = column.clone();
-                return Ok(Box::new(|| Ok(Value::Array(array))));
+                return Ok(Box::new(|| Ok(BatchColumn::Array(array))));
             };
             let handover = self.send(route, numbers)?;
-            Ok(Box::new(|| handover().map(Value::Tensor)))
+            Ok(Box::new(|| handover().map(BatchColumn::Tensor)))
         };
         let staged: Vec<_> = batch.columns().iter().zip(&self.routes).map(stage).collect::<Result<_>>()?;
         let (schema, rows) = (batch.schema(), batch.num_rows());
@@ -169,7 +177,7 @@ mod tests {
     struct Spy(AsTensors, mpsc::Sender<usize>);
 
     impl Delivery<Batch> for Spy {
-        fn pool(&self) -> &Pool {
+        fn pool(&self) -> &OutputPool {
             self.0.pool()
         }
 
@@ -178,7 +186,9 @@ mod tests {
         }
 
         fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-            self.1.send(Numbers::of(batch.column(0), self.pool())?.unwrap().bytes.as_ptr().addr()).unwrap();
+            self.1
+                .send(HostTensor::of(batch.column(0), self.pool())?.unwrap().bytes.as_ptr().addr())
+                .unwrap();
             self.0.stage(batch)
         }
     }

@@ -7,17 +7,17 @@ use arrow::compute::{concat, take};
 use arrow::datatypes::SchemaRef;
 use tch::{TchError, Tensor};
 
-use super::batch::{Batch, Value};
+use super::batch::{Batch, BatchColumn};
 use super::{AsTensors, Route, shim};
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::Meters;
-use crate::loader::{Fetch, Handover, Numbers, Table};
+use crate::exec::Metrics;
+use crate::loader::{BatchGatherer, CachedTable, Handover, HostTensor};
 
 pub(super) struct Resident {
     delivery: Arc<AsTensors>,
     schema: SchemaRef,
     /// A `Tensor` cannot be shared between threads by reference.
-    columns: Arc<parking_lot::Mutex<Vec<Value>>>,
+    columns: Arc<parking_lot::Mutex<Vec<BatchColumn>>>,
 }
 
 fn failed(cause: TchError) -> Error {
@@ -31,7 +31,7 @@ fn failed(cause: TchError) -> Error {
 
 impl Resident {
     /// `None` for a table with no rows.
-    pub fn upload(delivery: Arc<AsTensors>, table: &Table) -> Result<Option<Self>> {
+    pub fn upload(delivery: Arc<AsTensors>, table: &CachedTable) -> Result<Option<Self>> {
         let blocks: Vec<&RecordBatch> = table.batches().collect::<Result<_>>()?;
         let Some(schema) = blocks.first().map(|block| block.schema()) else {
             return Ok(None);
@@ -39,9 +39,9 @@ impl Resident {
         let column = |at: usize| {
             let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(at)).collect();
             match whole_tensor(&delivery, &parts, table.rows(), delivery.routes[at].device())? {
-                Some(tensor) => Ok(Value::Tensor(tensor)),
+                Some(tensor) => Ok(BatchColumn::Tensor(tensor)),
                 // `concat` hands back a lone part itself, which may be the mapped file.
-                None => Ok(Value::Array(concat(
+                None => Ok(BatchColumn::Array(concat(
                     &parts
                         .iter()
                         .map(|part| part.as_ref())
@@ -64,7 +64,7 @@ fn whole_tensor(
 ) -> Result<Option<Tensor>> {
     let (mut whole, mut filled): (Option<Tensor>, i64) = (None, 0);
     for part in parts {
-        let Some(Numbers { bytes, dtype, sizes }) = Numbers::of(part, &delivery.pool)? else {
+        let Some(HostTensor { bytes, dtype, sizes }) = HostTensor::of(part, &delivery.pool)? else {
             return Ok(None);
         };
         // SAFETY: the tensor is only read, and is dropped before the table is used again.
@@ -82,22 +82,22 @@ fn whole_tensor(
     Ok(whole)
 }
 
-impl Fetch<Batch> for Resident {
-    fn fetch(&self, rows: &[u64], meters: &Arc<Meters>) -> Result<Handover<Batch>> {
-        let send = |route: &Route| self.delivery.send(route, Numbers::indices(rows, &self.delivery.pool)?);
+impl BatchGatherer<Batch> for Resident {
+    fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<Batch>> {
+        let send = |route: &Route| self.delivery.send(route, HostTensor::indices(rows, &self.delivery.pool)?);
         let indices: Vec<_> =
-            meters.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
-        let (columns, schema, meters) = (self.columns.clone(), self.schema.clone(), meters.clone());
+            metrics.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
+        let (columns, schema, metrics) = (self.columns.clone(), self.schema.clone(), metrics.clone());
         let host_indices = UInt64Array::from(rows.to_vec());
         // On the consumer's thread, so that it is queued on the consumer's stream.
         Ok(Box::new(move || {
-            let select = |(column, indices): (&Value, Handover<Tensor>)| match column {
-                Value::Tensor(tensor) => {
-                    tensor.f_index_select(0, &indices()?).map(Value::Tensor).map_err(failed)
+            let select = |(column, indices): (&BatchColumn, Handover<Tensor>)| match column {
+                BatchColumn::Tensor(tensor) => {
+                    tensor.f_index_select(0, &indices()?).map(BatchColumn::Tensor).map_err(failed)
                 }
-                Value::Array(array) => Ok(Value::Array(take(array, &host_indices, None)?)),
+                BatchColumn::Array(array) => Ok(BatchColumn::Array(take(array, &host_indices, None)?)),
             };
-            let values = meters
+            let values = metrics
                 .gather
                 .time(|| columns.lock().iter().zip(indices).map(select).collect::<Result<_>>())?;
             Ok(Batch { schema, rows: host_indices.len(), values })

@@ -10,7 +10,7 @@ use torch_sys::C_tensor;
 
 use crate::error::{Error, ErrorKind, Result};
 
-type Failure = *const c_char;
+type ShimError = *const c_char;
 type Handle = *mut c_void;
 
 unsafe extern "C" {
@@ -23,11 +23,11 @@ unsafe extern "C" {
         owner: Handle,
         release: unsafe extern "C" fn(Handle),
         out: &mut *mut C_tensor,
-    ) -> Failure;
-    safe fn colfeed_current_gpu(out: &mut c_int) -> Failure;
-    safe fn colfeed_pin(bytes: usize, device: c_int, pinned: &mut Handle, data: &mut *mut u8) -> Failure;
+    ) -> ShimError;
+    safe fn colfeed_current_gpu(out: &mut c_int) -> ShimError;
+    safe fn colfeed_pin(bytes: usize, device: c_int, pinned: &mut Handle, data: &mut *mut u8) -> ShimError;
     fn colfeed_unpin(pinned: Handle);
-    safe fn colfeed_new_stream(device: c_int, out: &mut Handle) -> Failure;
+    safe fn colfeed_new_stream(device: c_int, out: &mut Handle) -> ShimError;
     fn colfeed_drop_stream(stream: Handle);
     fn colfeed_upload(
         host: *const C_tensor,
@@ -35,13 +35,13 @@ unsafe extern "C" {
         stream: Handle,
         out: &mut *mut C_tensor,
         done: &mut Handle,
-    ) -> Failure;
-    fn colfeed_receive_upload(tensor: *const C_tensor, done: Handle) -> Failure;
+    ) -> ShimError;
+    fn colfeed_receive_upload(tensor: *const C_tensor, done: Handle) -> ShimError;
     fn colfeed_drop_event(event: Handle);
-    fn colfeed_receive_mapped(pinned: Handle, device: c_int) -> Failure;
+    fn colfeed_receive_mapped(pinned: Handle, device: c_int) -> ShimError;
 }
 
-fn check(failure: Failure) -> Result<()> {
+fn check(failure: ShimError) -> Result<()> {
     if failure.is_null() {
         return Ok(());
     }
@@ -67,10 +67,10 @@ impl Drop for Owned {
 
 /// A block from libtorch's pinned allocator.
 pub(super) struct Pinned(Owned);
-pub(super) struct Stream(Owned);
+pub(super) struct CudaStream(Owned);
 
 /// A tensor whose values are on their way to a GPU.
-pub(super) struct Upload {
+pub(super) struct DeviceCopy {
     tensor: Tensor,
     done: Owned,
 }
@@ -144,7 +144,7 @@ impl Pinned {
     }
 }
 
-impl Stream {
+impl CudaStream {
     pub fn new(gpu: usize) -> Result<Self> {
         let mut stream = ptr::null_mut();
         check(colfeed_new_stream(gpu as c_int, &mut stream))
@@ -152,17 +152,17 @@ impl Stream {
     }
 
     /// `host` lies in `pinned`.
-    pub fn upload(&self, host: &Tensor, pinned: &Pinned) -> Result<Upload> {
+    pub fn upload(&self, host: &Tensor, pinned: &Pinned) -> Result<DeviceCopy> {
         let (mut tensor, mut done) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: all three handles are live. On success the shim has made a new tensor and event.
         unsafe {
             check(colfeed_upload(host.as_ptr(), pinned.0.0, self.0.0, &mut tensor, &mut done))?;
-            Ok(Upload { tensor: Tensor::from_ptr(tensor), done: Owned(done, colfeed_drop_event) })
+            Ok(DeviceCopy { tensor: Tensor::from_ptr(tensor), done: Owned(done, colfeed_drop_event) })
         }
     }
 }
 
-impl Upload {
+impl DeviceCopy {
     /// Call it on the thread that will use the tensor. It does not block.
     pub fn receive(self) -> Result<Tensor> {
         // SAFETY: both handles are live.

@@ -11,11 +11,11 @@ use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Architecture, Recipe, Task};
+use super::{Architecture, LearningTask, TrainingOptions};
 use crate::error::CommandResult;
 use crate::features::fit::Fit;
 use crate::query::{Query, QuerySpec};
-use crate::source::Data;
+use crate::source::TableData;
 
 const FORMAT_VERSION: &str = "1";
 const FILE_NAME: &str = "checkpoint.safetensors";
@@ -24,13 +24,13 @@ const BEST: &str = "best.";
 
 /// The part of a [`QuerySpec`] that a checkpoint stores beside its fit. Its fields are a stored format.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Source {
+pub struct SavedQuery {
     pub sql: String,
     /// Each table that it reads, by the name or path that it has there, and where that was.
     pub tables: Vec<(String, PathBuf)>,
 }
 
-impl Source {
+impl SavedQuery {
     /// Local paths are made absolute, so that prediction finds the tables from any folder.
     pub fn of(query: &Query) -> std::io::Result<Self> {
         let mut tables = query.sources();
@@ -46,20 +46,20 @@ impl Source {
 
 /// All of a checkpoint but its tensors.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct CheckpointRecord {
     pub epoch: u64,
     pub steps: u64,
     pub best_epoch: u64,
     pub best_loss: f64,
-    pub recipe: Recipe,
+    pub recipe: TrainingOptions,
     pub architecture: Architecture,
-    pub task: Task,
-    pub query: Source,
+    pub task: LearningTask,
+    pub query: SavedQuery,
     pub fit: Value,
     pub loader_state: Value,
 }
 
-impl Record {
+impl CheckpointRecord {
     pub fn fit(&self) -> crate::Result<Fit> {
         Fit::from_json(&self.fit.to_string())
     }
@@ -72,7 +72,7 @@ impl Record {
     ) -> crate::Result<QuerySpec> {
         Ok(QuerySpec {
             sql: self.query.sql.clone(),
-            tables: tables.into_iter().map(|(name, path)| (name, Data::Path(path))).collect(),
+            tables: tables.into_iter().map(|(name, path)| (name, TableData::Path(path))).collect(),
             files: None,
             fit: Some(self.fit()?),
             for_prediction: true,
@@ -82,7 +82,7 @@ impl Record {
 }
 
 pub struct Checkpoint {
-    pub record: Record,
+    pub record: CheckpointRecord,
     /// The last epoch's weights, and the optimizer's tensors.
     pub state: BTreeMap<String, Tensor>,
     pub best: BTreeMap<String, Tensor>,

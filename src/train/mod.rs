@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Tensor};
 
-pub use checkpoint::{Checkpoint, Record, Source};
+pub use checkpoint::{Checkpoint, CheckpointRecord, SavedQuery};
 pub use events::EventFile;
 pub use model::{Architecture, Model};
-pub use optimizer::Method;
 use optimizer::Optimizer;
+pub use optimizer::OptimizerKind;
 pub use predict::Predictor;
-pub use task::{Task, TaskChoice};
+pub use task::{LearningTask, TaskChoice};
 
 use crate::error::CommandResult;
 use crate::roles::Role;
@@ -29,10 +29,10 @@ use crate::{Batch, Column, Dtype, Loader, Query};
 
 /// The choices that decide a run's weights, beside the loader's order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct TrainingOptions {
     pub model: Model,
     pub task: TaskChoice,
-    pub optimizer: Method,
+    pub optimizer: OptimizerKind,
     pub lr: f64,
     pub dropout: f64,
     pub conv_dropout: f64,
@@ -60,7 +60,7 @@ impl Scores {
 
 pub struct Trainer {
     pub architecture: Architecture,
-    pub task: Task,
+    pub task: LearningTask,
     pub steps: u64,
     seed: u64,
     /// The source of each element of the features and of the label.
@@ -71,9 +71,9 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    pub fn new(query: &Query, recipe: &Recipe, device: Device) -> CommandResult<Self> {
+    pub fn new(query: &Query, recipe: &TrainingOptions, device: Device) -> CommandResult<Self> {
         let (features, label) = features_and_label(query)?;
-        let task = Task::choose(recipe.task, query, &label)?;
+        let task = LearningTask::choose(recipe.task, query, &label)?;
         let architecture = Architecture {
             model: recipe.model,
             shape: features.shape.iter().map(|side| *side as i64).collect(),
@@ -197,7 +197,7 @@ fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
 
 /// One more than the largest id: from the vocabularies, or else from the data.
 fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
-    const MOST_IDS: i64 = 10_000_000;
+    const MAX_IDS: i64 = 10_000_000;
     if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());
     }
@@ -212,10 +212,10 @@ fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
         let bound = |at: usize| bounds[0].column(at).as_primitive::<Int64Type>().value(0);
         (bound(0), bound(1))
     };
-    match least >= 0 && most < MOST_IDS {
+    match least >= 0 && most < MAX_IDS {
         true => Ok(most + 1),
         false => Err(format!(
-            "ngram needs ids from 0 to below {MOST_IDS}, and these go from {least} to {most}. Use vocab()"
+            "ngram needs ids from 0 to below {MAX_IDS}, and these go from {least} to {most}. Use vocab()"
         )
         .into()),
     }

@@ -10,7 +10,7 @@ const EPSILON: f64 = 1e-8;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Method {
+pub enum OptimizerKind {
     Adam,
     Sgd,
 }
@@ -23,12 +23,12 @@ pub struct Optimizer {
 
 impl Optimizer {
     pub fn new(
-        method: Method,
+        method: OptimizerKind,
         learning_rate: f64,
         weights: impl IntoIterator<Item = (String, Tensor)>,
     ) -> Self {
         let with_moments = |(name, weight): (String, Tensor)| {
-            let moments = (method == Method::Adam).then(|| [weight.zeros_like(), weight.zeros_like()]);
+            let moments = (method == OptimizerKind::Adam).then(|| [weight.zeros_like(), weight.zeros_like()]);
             (name, (weight, moments))
         };
         Self { learning_rate, weights: weights.into_iter().map(with_moments).collect() }
@@ -78,15 +78,15 @@ mod tests {
 
     #[test]
     fn steps_match_libtorch() {
-        for method in [Method::Adam, Method::Sgd] {
+        for method in [OptimizerKind::Adam, OptimizerKind::Sgd] {
             let stores = [(); 2].map(|()| nn::VarStore::new(tch::Device::Cpu));
             let weights = stores
                 .each_ref()
                 .map(|store| store.root().var_copy("w", &Tensor::from_slice(&[1f32, -2.0, 0.5])));
             let mut ours = Optimizer::new(method, 0.01, stores[0].variables());
             let mut theirs = match method {
-                Method::Adam => nn::Adam::default().build(&stores[1], 0.01).unwrap(),
-                Method::Sgd => nn::Sgd::default().build(&stores[1], 0.01).unwrap(),
+                OptimizerKind::Adam => nn::Adam::default().build(&stores[1], 0.01).unwrap(),
+                OptimizerKind::Sgd => nn::Sgd::default().build(&stores[1], 0.01).unwrap(),
             };
             for step in 1..50 {
                 let loss = |weight: &Tensor| (weight - (step as f64).sin()).square().sum(None);

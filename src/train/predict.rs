@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Field, Float32Type, Int64Type};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Kind, Tensor};
 
-use super::{Architecture, Checkpoint, Task};
+use super::{Architecture, Checkpoint, LearningTask};
 use crate::error::CommandResult;
 use crate::roles::Role;
 
@@ -20,7 +20,7 @@ const ROWS_AT_ONCE: i64 = 512;
 
 pub struct Predictor {
     architecture: Architecture,
-    task: Task,
+    task: LearningTask,
     device: Device,
     network: nn::SequentialT,
 }
@@ -87,8 +87,8 @@ impl Predictor {
 
     fn columns(&self, outputs: &Tensor) -> CommandResult<Vec<(&'static str, ArrayRef)>> {
         Ok(match &self.task {
-            Task::Regression { .. } => vec![("prediction", floats(outputs)?)],
-            Task::Classification { values, names } => {
+            LearningTask::Regression { .. } => vec![("prediction", floats(outputs)?)],
+            LearningTask::Classification { values, names } => {
                 let (probability, class) = outputs.softmax(1, Kind::Float).max_dim(1, true);
                 let classes: Vec<i64> = class.flatten(0, -1).try_into()?;
                 let classes = || classes.iter().map(|class| *class as usize);
@@ -101,7 +101,7 @@ impl Predictor {
                     ("probability", floats(&probability)?),
                 ]
             }
-            Task::Multilabel { names } => {
+            LearningTask::Multilabel { names } => {
                 let chosen: Vec<bool> = outputs.gt(0).flatten(0, -1).try_into()?;
                 let listed = |row: &[bool]| {
                     names

@@ -12,8 +12,8 @@ use crate::error::CommandResult;
 use crate::{Column, Dtype, Query};
 
 /// `auto` takes an integer label with more values than this for a quantity.
-const MOST_CLASSES_BY_DEFAULT: usize = 1000;
-const MOST_CLASSES: usize = 1_000_000;
+const MAX_CLASSES_BY_DEFAULT: usize = 1000;
+const MAX_CLASSES: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,7 +31,7 @@ pub enum TaskChoice {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Task {
+pub enum LearningTask {
     Regression {
         outputs: usize,
     },
@@ -45,7 +45,7 @@ pub enum Task {
     },
 }
 
-impl Task {
+impl LearningTask {
     pub fn choose(choice: TaskChoice, query: &Query, label: &Column) -> CommandResult<Self> {
         let width = label.sources.len();
         // One-hot elements are named `source=class`.
@@ -65,9 +65,9 @@ impl Task {
             (_, [ids]) if !ids.values.is_empty() => {
                 Some(by_position((0..ids.size).map(|id| ids.values.get(id).map_or("<unseen>", String::as_str).to_owned()).collect()))
             }
-            (TaskChoice::Auto, _) => integer_classes(query, label, MOST_CLASSES_BY_DEFAULT)?,
-            (TaskChoice::Classification, _) => Some(integer_classes(query, label, MOST_CLASSES)?.ok_or_else(|| {
-                format!("classification needs a one-hot label, or an integer with at most {MOST_CLASSES} values. Use CAST or vocab()")
+            (TaskChoice::Auto, _) => integer_classes(query, label, MAX_CLASSES_BY_DEFAULT)?,
+            (TaskChoice::Classification, _) => Some(integer_classes(query, label, MAX_CLASSES)?.ok_or_else(|| {
+                format!("classification needs a one-hot label, or an integer with at most {MAX_CLASSES} values. Use CAST or vocab()")
             })?),
         };
         Ok(task.unwrap_or(Self::Regression { outputs: width }))
@@ -144,7 +144,7 @@ fn hot_elements(query: &Query) -> CommandResult<Option<bool>> {
 }
 
 /// `None` unless the label is an integer with at most `most` values.
-fn integer_classes(query: &Query, label: &Column, most: usize) -> CommandResult<Option<Task>> {
+fn integer_classes(query: &Query, label: &Column, most: usize) -> CommandResult<Option<LearningTask>> {
     if !matches!(label.dtype, Some(Dtype::Bool | Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Ok(None);
     }
@@ -167,10 +167,10 @@ fn integer_classes(query: &Query, label: &Column, most: usize) -> CommandResult<
     let name = |value: &i64| {
         if label.dtype == Some(Dtype::Bool) { (*value == 1).to_string() } else { value.to_string() }
     };
-    Ok(Some(Task::Classification { names: values.iter().map(name).collect(), values }))
+    Ok(Some(LearningTask::Classification { names: values.iter().map(name).collect(), values }))
 }
 
-impl fmt::Display for Task {
+impl fmt::Display for LearningTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Regression { .. } => f.write_str("regression"),

@@ -6,8 +6,10 @@ use std::io::{Cursor, Read};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use colfeed_csv::{Basis, ColumnType, Cut, Decoder, Options, Sampled, Spares, Splitter, sniff};
-use colfeed_tensor::{Dtype, InstructionSet, Packing, Pool, Wanted};
+use colfeed_csv::{
+    BufferPool, ChunkSize, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis, sniff,
+};
+use colfeed_tensor::{Dtype, InstructionSet, OutputPool, Packing, ScanProjection};
 
 const TEXT_BYTES: usize = 32 << 20;
 const REPEATS: usize = 5;
@@ -53,24 +55,25 @@ fn text_of(workload: &Workload) -> Arc<[u8]> {
 }
 
 /// The best of a few times to turn all of `text` into one float32 tensor a chunk.
-fn best_time(text: &Arc<[u8]>, kernels: InstructionSet) -> Result<Duration, colfeed_csv::Error> {
+fn best_time(text: &Arc<[u8]>, instruction_set: InstructionSet) -> Result<Duration, colfeed_csv::Error> {
     let open = || Box::new(Cursor::new(text.clone())) as Box<dyn Read + Send>;
-    let (spares, pool) = (Spares::default(), Pool::default());
-    let options = Options { header: Some(false), ..Options::default() };
-    let input = Sampled { name: "bench", open: &|| Ok(open()), spares: &spares };
+    let (buffers, pool) = (BufferPool::default(), OutputPool::default());
+    let options = CsvOptions { header: Some(false), ..CsvOptions::default() };
+    let input = SniffInput { name: "bench", open: &|| Ok(open()), buffers: &buffers };
     let (layout, profiles) = sniff(&input, &options)?.expect("the text has rows");
     let types =
-        profiles.iter().map(|profile| ColumnType { kind: profile.kind(false), basis: Basis::Sampled });
-    let tensor = Wanted::Tensor((0..profiles.len()).collect(), Packing { dtype: Dtype::Float32, fill: None });
+        profiles.iter().map(|profile| ColumnType { kind: profile.kind(false), basis: TypeBasis::Sampled });
+    let tensor =
+        ScanProjection::Tensor((0..profiles.len()).collect(), Packing { dtype: Dtype::Float32, fill: None });
     let mut decoder = Decoder::new(Arc::new(layout), types.collect(), vec![tensor]);
-    decoder.kernels = kernels;
+    decoder.instruction_set = instruction_set;
 
     let mut best = Duration::MAX;
     for _ in 0..REPEATS {
         let start = Instant::now();
         let mut splitter =
-            Splitter::new(open(), "bench", &decoder.layout.dialect, Cut::at_multiples_of(1), &spares);
-        splitter.kernels = kernels;
+            Splitter::new(open(), "bench", &decoder.layout.dialect, ChunkSize::at_multiples_of(1), &buffers);
+        splitter.instruction_set = instruction_set;
         while let Some(chunk) = splitter.next_chunk()? {
             black_box(decoder.decode(&chunk, &pool).map_err(|failure| failure.error)?);
         }

@@ -2,10 +2,10 @@
 
 use crate::Delimiter;
 use crate::simd::{Masks, Simd, set_bits};
-use crate::text::{MARGIN, Text};
+use crate::text::{MARGIN, PaddedText};
 
 /// Bit `i` of each mask stands for the byte at `start + i`.
-pub(crate) struct Block {
+pub(crate) struct ByteBlock {
     pub start: usize,
     /// Delimiters and line ends that end a cell.
     pub separators: u64,
@@ -17,7 +17,7 @@ pub(crate) struct Block {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Blocks {
+pub(crate) struct BlockScanner {
     delimiter: Delimiter,
     pub next: usize,
     /// All ones when the next block starts inside quotes.
@@ -28,7 +28,7 @@ pub(crate) struct Blocks {
     after_quote: u64,
 }
 
-impl Blocks {
+impl BlockScanner {
     /// For text that starts at the start of a row.
     pub fn new(delimiter: Delimiter) -> Self {
         Self { delimiter, next: MARGIN, quoted: 0, after_separator: 1, after_quote: 0 }
@@ -44,7 +44,7 @@ impl Blocks {
     pub fn advance_while_plain<T>(
         &mut self,
         simd: impl Simd,
-        text: &Text,
+        text: &PaddedText,
         limit: usize,
         slots: impl Iterator<Item = T>,
         mut visit: impl FnMut(T, u64),
@@ -69,7 +69,7 @@ impl Blocks {
     }
 
     #[inline(always)]
-    pub fn advance(&mut self, simd: impl Simd, text: &Text) -> Block {
+    pub fn advance(&mut self, simd: impl Simd, text: &PaddedText) -> ByteBlock {
         let start = self.next;
         let bytes = text.padded()[start..].first_chunk().expect("the margin is a block long");
         let mut masks = simd.masks(bytes, self.delimiter.bytes());
@@ -99,7 +99,7 @@ impl Blocks {
         self.quoted = ((quoted as i64) >> 63) as u64;
         self.after_separator = separating >> 63;
         self.after_quote = quotes >> 63;
-        Block {
+        ByteBlock {
             start,
             separators: (masks.delimiter | masks.line_end) & !quoted,
             line_ends: masks.line_end,

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use arrow_cast::parse::string_to_datetime;
 use chrono::{DateTime, NaiveDate, Utc};
 use colfeed_common::excerpt;
-use colfeed_tensor::{Element, Entry, parse_number};
+use colfeed_tensor::{CellValue, Element, parse_number};
 
 use crate::{Dialect, NOT_UTF8};
 
@@ -61,9 +61,9 @@ pub(crate) fn bare(written: &[u8]) -> &[u8] {
 }
 
 #[inline]
-pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> Entry<T> {
+pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> CellValue<T> {
     if dialect.is_null(cell) {
-        Entry::Missing
+        CellValue::Missing
     } else if dialect.decimal == b'.' {
         parse_number(cell)
     } else {
@@ -119,7 +119,7 @@ pub(crate) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String
     }
     let other_mark = if dialect.decimal == b'.' { b',' } else { b'.' };
     let with_other_mark = Dialect { decimal: other_mark, ..Dialect::new(dialect.delimiter) };
-    if cell.contains(&other_mark) && number::<f64>(cell, &with_other_mark) != Entry::NotANumber {
+    if cell.contains(&other_mark) && number::<f64>(cell, &with_other_mark) != CellValue::NotANumber {
         let mark = char::from(other_mark);
         return format!(
             "{shown} is not {expected}: its '{mark}' may mark decimals or thousands. For \

@@ -8,19 +8,20 @@ use arrow_array::{ArrayRef, PrimitiveArray, new_null_array};
 use arrow_buffer::{BooleanBufferBuilder, NullBuffer};
 use colfeed_common::excerpt;
 use colfeed_tensor::{
-    Block, Entry, Notes, Packed, Packing, Pool, TensorType, parse_integer, primitive, with_element,
+    CellValue, Notes, OutputBuffer, OutputPool, Packed, Packing, TensorType, parse_integer, primitive,
+    with_element,
 };
 
 use crate::cell::{self, bare};
 use crate::error::Result;
-use crate::index::Index;
-use crate::numbers::{Numbers, Parse, Selection};
+use crate::index::CellIndex;
+use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::text_column::TextColumn;
-use crate::{Basis, ColumnType, Dialect, Kind};
+use crate::{ColumnKind, ColumnType, Dialect, TypeBasis};
 
 /// The rows of one step, with what it takes to read them.
-pub(crate) struct Step<'a> {
-    pub index: &'a Index<'a>,
+pub(crate) struct IndexedRows<'a> {
+    pub index: &'a CellIndex<'a>,
     pub dialect: &'a Dialect,
     /// Rows of the chunk that came before these.
     pub rows_before: usize,
@@ -28,63 +29,63 @@ pub(crate) struct Step<'a> {
 
 /// A cell that is not of its column's type. The row is counted in its step.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Misfit {
+pub(crate) struct TypeMismatch {
     pub row: usize,
     pub column: usize,
 }
 
-pub(crate) trait Builder {
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit>;
+pub(crate) trait ColumnBuilder {
+    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch>;
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
 }
 
 pub(crate) fn column_builder<'a>(
-    selection: &'a Selection,
+    selection: &'a ColumnSelection,
     ColumnType { kind, basis }: ColumnType,
     rows: usize,
-    pool: &Pool,
-) -> Result<Box<dyn Builder + 'a>> {
-    let (column, declared) = (selection.columns[0], basis == Basis::Declared);
+    pool: &OutputPool,
+) -> Result<Box<dyn ColumnBuilder + 'a>> {
+    let (column, declared) = (selection.columns[0], basis == TypeBasis::Declared);
     Ok(match kind {
-        _ if basis == Basis::Unknown => Box::new(BlankColumn(column)),
-        Kind::Integer => {
+        _ if basis == TypeBasis::Unknown => Box::new(BlankColumn(column)),
+        ColumnKind::Integer => {
             // A late `3.0` widens a guessed type, as it would have in the sample.
             let parse = move |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
-                Entry::Value(value) if declared || parse_integer(cell).is_some() => Some(value),
+                CellValue::Value(value) if declared || parse_integer(cell).is_some() => Some(value),
                 _ => None,
             };
             NumberColumn::<i64, _>::boxed(selection, rows, pool, parse)?
         }
-        Kind::Float => {
+        ColumnKind::Float => {
             let parse = |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
-                Entry::Value(value) | Entry::Rounded(value) => Some(value),
-                Entry::Missing => Some(f64::NAN),
-                Entry::DoesNotFit | Entry::NotANumber => None,
+                CellValue::Value(value) | CellValue::Rounded(value) => Some(value),
+                CellValue::Missing => Some(f64::NAN),
+                CellValue::DoesNotFit | CellValue::NotANumber => None,
             };
             NumberColumn::<f64, _>::boxed(selection, rows, pool, parse)?
         }
-        Kind::Boolean => Box::new(BooleanColumn(column, BooleanBuilder::with_capacity(rows))),
-        Kind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
-        Kind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
+        ColumnKind::Boolean => Box::new(BooleanColumn(column, BooleanBuilder::with_capacity(rows))),
+        ColumnKind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
+        ColumnKind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
             let time = cell::timestamp(cell)?;
             (time.timestamp_subsec_nanos() % 1000 == 0).then(|| time.timestamp_micros())
         }),
-        Kind::FineTimestamp => TimeColumn::<TimestampNanosecondType>::boxed(column, rows, |cell| {
+        ColumnKind::FineTimestamp => TimeColumn::<TimestampNanosecondType>::boxed(column, rows, |cell| {
             cell::timestamp(cell)?.timestamp_nanos_opt()
         }),
-        Kind::Text => Box::new(TextColumn::new(column, declared, rows)),
+        ColumnKind::Text => Box::new(TextColumn::new(column, declared, rows)),
     })
 }
 
 /// `booleans` says which elements come from boolean columns.
 pub(crate) fn tensor_builder<'a>(
-    selection: &'a Selection,
+    selection: &'a ColumnSelection,
     booleans: &'a [bool],
     packing: &Packing,
     rows: usize,
-    pool: &Pool,
-) -> Result<Box<dyn Builder + 'a>> {
-    Ok(with_element!(packing.dtype, T => Box::new(Tensor::<T> {
+    pool: &OutputPool,
+) -> Result<Box<dyn ColumnBuilder + 'a>> {
+    Ok(with_element!(packing.dtype, T => Box::new(TensorColumn::<T> {
         selection,
         booleans,
         values: pool.block(rows * selection.columns.len())?,
@@ -92,15 +93,15 @@ pub(crate) fn tensor_builder<'a>(
     })))
 }
 
-struct Tensor<'a, T> {
-    selection: &'a Selection,
+struct TensorColumn<'a, T> {
+    selection: &'a ColumnSelection,
     booleans: &'a [bool],
-    values: Block<T>,
+    values: OutputBuffer<T>,
     notes: Notes<T>,
 }
 
-impl<T: Parse> Builder for Tensor<'_, T> {
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit> {
+impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
+    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch> {
         let width = self.selection.columns.len();
         let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
         numbers.parse(step.index, self.selection, out);
@@ -112,16 +113,17 @@ impl<T: Parse> Builder for Tensor<'_, T> {
             let element = at - row * width;
             let written = step.index.cell(&step.index.rows[row], self.selection.columns[element]);
             if written.is_empty() {
-                out[at] = self.notes.settle(Entry::Missing, (step.rows_before + row, element), String::new);
+                out[at] =
+                    self.notes.settle(CellValue::Missing, (step.rows_before + row, element), String::new);
                 continue;
             }
             let cell = bare(written);
             let mut entry = cell::number(cell, step.dialect);
-            if entry == Entry::NotANumber && self.booleans[element] {
+            if entry == CellValue::NotANumber && self.booleans[element] {
                 entry = cell::boolean(cell).map_or(entry, |truth| T::from_integer(truth.into()));
             }
             let describe = || match entry {
-                Entry::NotANumber => cell::complain(cell, "a number", step.dialect),
+                CellValue::NotANumber => cell::complain(cell, "a number", step.dialect),
                 _ => excerpt(cell),
             };
             out[at] = self.notes.settle(entry, (step.rows_before + row, element), describe);
@@ -138,14 +140,19 @@ impl<T: Parse> Builder for Tensor<'_, T> {
 }
 
 struct NumberColumn<'a, T, F> {
-    selection: &'a Selection,
-    values: Block<T>,
+    selection: &'a ColumnSelection,
+    values: OutputBuffer<T>,
     present: BooleanBufferBuilder,
     parse: F,
 }
 
-impl<'a, T: Parse, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<'a, T, F> {
-    fn boxed(selection: &'a Selection, rows: usize, pool: &Pool, parse: F) -> Result<Box<dyn Builder + 'a>> {
+impl<'a, T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<'a, T, F> {
+    fn boxed(
+        selection: &'a ColumnSelection,
+        rows: usize,
+        pool: &OutputPool,
+        parse: F,
+    ) -> Result<Box<dyn ColumnBuilder + 'a>> {
         Ok(Box::new(Self {
             selection,
             values: pool.block(rows)?,
@@ -155,8 +162,8 @@ impl<'a, T: Parse, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<'a, T,
     }
 }
 
-impl<T: Parse, F: Fn(&[u8], &Dialect) -> Option<T>> Builder for NumberColumn<'_, T, F> {
-    fn append(&mut self, step: &Step, numbers: &mut Numbers) -> Result<(), Misfit> {
+impl<T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T>> ColumnBuilder for NumberColumn<'_, T, F> {
+    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch> {
         let out = &mut self.values[step.rows_before..][..step.index.rows.len()];
         numbers.parse(step.index, self.selection, out);
         self.present.append_n(out.len(), true);
@@ -167,7 +174,7 @@ impl<T: Parse, F: Fn(&[u8], &Dialect) -> Option<T>> Builder for NumberColumn<'_,
                 self.present.set_bit(step.rows_before + row, false);
                 T::default()
             } else {
-                (self.parse)(cell, step.dialect).ok_or(Misfit { row, column })?
+                (self.parse)(cell, step.dialect).ok_or(TypeMismatch { row, column })?
             };
         }
         Ok(())
@@ -181,16 +188,16 @@ impl<T: Parse, F: Fn(&[u8], &Dialect) -> Option<T>> Builder for NumberColumn<'_,
 
 /// Parses each cell of `column` that is not missing.
 fn each_cell<T>(
-    step: &Step,
+    step: &IndexedRows,
     column: usize,
     parse: impl Fn(&[u8]) -> Option<T>,
     mut append: impl FnMut(Option<T>),
-) -> Result<(), Misfit> {
+) -> Result<(), TypeMismatch> {
     for (at, row) in step.index.rows.iter().enumerate() {
         let cell = bare(step.index.cell(row, column));
         append(match step.dialect.is_null(cell) {
             true => None,
-            false => Some(parse(cell).ok_or(Misfit { row: at, column })?),
+            false => Some(parse(cell).ok_or(TypeMismatch { row: at, column })?),
         });
     }
     Ok(())
@@ -199,20 +206,20 @@ fn each_cell<T>(
 /// A column that has had no value so far. Its first one decides its type, so any value is a misfit.
 struct BlankColumn(usize);
 
-impl Builder for BlankColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+impl ColumnBuilder for BlankColumn {
+    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
         each_cell(step, self.0, |_| None::<()>, drop)
     }
 
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
-        new_null_array(&Kind::Float.data_type(), rows)
+        new_null_array(&ColumnKind::Float.data_type(), rows)
     }
 }
 
 struct BooleanColumn(usize, BooleanBuilder);
 
-impl Builder for BooleanColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+impl ColumnBuilder for BooleanColumn {
+    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
         let parse = |cell: &[u8]| match cell {
             b"0" | b"1" => Some(cell == b"1"),
             _ => cell::boolean(cell),
@@ -232,14 +239,14 @@ struct TimeColumn<T: ArrowPrimitiveType> {
 }
 
 impl<T: ArrowPrimitiveType> TimeColumn<T> {
-    fn boxed(column: usize, rows: usize, parse: fn(&[u8]) -> Option<T::Native>) -> Box<dyn Builder> {
+    fn boxed(column: usize, rows: usize, parse: fn(&[u8]) -> Option<T::Native>) -> Box<dyn ColumnBuilder> {
         let values = PrimitiveBuilder::with_capacity(rows);
         Box::new(Self { column, values, parse })
     }
 }
 
-impl<T: ArrowPrimitiveType> Builder for TimeColumn<T> {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+impl<T: ArrowPrimitiveType> ColumnBuilder for TimeColumn<T> {
+    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
         each_cell(step, self.column, self.parse, |value| self.values.append_option(value))
     }
 

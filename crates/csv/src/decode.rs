@@ -4,27 +4,27 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use colfeed_common::{Location, excerpt};
-use colfeed_tensor::{Buckets, Entry, InstructionSet, Packing, Pool, Wanted};
+use colfeed_tensor::{Buckets, CellValue, InstructionSet, OutputPool, Packing, ScanProjection};
 use serde::{Deserialize, Serialize};
 
 use crate::cell::{self, bare};
-use crate::columns::{Builder, Misfit, Step, column_builder, tensor_builder};
+use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch, column_builder, tensor_builder};
 use crate::error::{Error, Result};
-use crate::hashed::Hashed;
-use crate::index::Index;
-use crate::numbers::{Numbers, Selection};
-use crate::profile::Look;
-use crate::{Chunk, Kind, Layout, OddLine, Profile, Reason};
+use crate::hashed::HashedColumn;
+use crate::index::CellIndex;
+use crate::numbers::{ColumnSelection, NumberParser};
+use crate::profile::CellClass;
+use crate::{ColumnKind, ColumnProfile, FileLayout, OddLine, OddLineReason, TextChunk};
 
 /// How a column is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ColumnType {
-    pub kind: Kind,
-    pub basis: Basis,
+    pub kind: ColumnKind,
+    pub basis: TypeBasis,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Basis {
+pub enum TypeBasis {
     Declared,
     Sampled,
     /// Every sampled cell was missing.
@@ -50,7 +50,7 @@ pub struct UnfitCell {
     /// The column's position in the file.
     pub column: usize,
     /// The profile of this one cell, which can be merged into the column's.
-    pub profile: Profile,
+    pub profile: ColumnProfile,
 }
 
 impl From<Error> for DecodeError {
@@ -59,66 +59,69 @@ impl From<Error> for DecodeError {
     }
 }
 
-enum Output {
-    Column(Selection),
-    Tensor(Selection, Vec<bool>, Packing),
-    Hashed(Selection, Buckets),
+enum DecodeTarget {
+    Column(ColumnSelection),
+    Tensor(ColumnSelection, Vec<bool>, Packing),
+    Hashed(ColumnSelection, Buckets),
 }
 
 pub struct Decoder {
-    pub layout: Arc<Layout>,
+    pub layout: Arc<FileLayout>,
     types: Vec<ColumnType>,
-    outputs: Vec<Output>,
+    outputs: Vec<DecodeTarget>,
     /// With `on_bad_row => 'skip'`: the typed columns that the kernels can check, and the rest.
-    checked: Option<(Selection, Vec<usize>)>,
-    pub kernels: InstructionSet,
+    checked: Option<(ColumnSelection, Vec<usize>)>,
+    pub instruction_set: InstructionSet,
 }
 
 impl Decoder {
-    pub fn new(layout: Arc<Layout>, types: Vec<ColumnType>, wanted: Vec<Wanted>) -> Self {
+    pub fn new(layout: Arc<FileLayout>, types: Vec<ColumnType>, wanted: Vec<ScanProjection>) -> Self {
         let output = |wanted| match wanted {
-            Wanted::Column(column) => Output::Column(Selection::new(vec![column])),
-            Wanted::Tensor(columns, packing) => {
-                let booleans = columns.iter().map(|at| types[*at].kind == Kind::Boolean).collect();
-                Output::Tensor(Selection::new(columns), booleans, packing)
+            ScanProjection::Column(column) => DecodeTarget::Column(ColumnSelection::new(vec![column])),
+            ScanProjection::Tensor(columns, packing) => {
+                let booleans = columns.iter().map(|at| types[*at].kind == ColumnKind::Boolean).collect();
+                DecodeTarget::Tensor(ColumnSelection::new(columns), booleans, packing)
             }
-            Wanted::Hashed(columns, buckets) => Output::Hashed(Selection::new(columns), buckets),
+            ScanProjection::Hashed(columns, buckets) => {
+                DecodeTarget::Hashed(ColumnSelection::new(columns), buckets)
+            }
         };
         // Every typed column is checked, wanted or not, so that all queries see the same rows.
         let checked = layout.skip_bad_rows.then(|| {
             let typed = (0..types.len())
-                .filter(|at| types[*at].kind != Kind::Text && types[*at].basis != Basis::Unknown);
+                .filter(|at| types[*at].kind != ColumnKind::Text && types[*at].basis != TypeBasis::Unknown);
             let (numeric, others) = typed.partition(|at| {
                 let ColumnType { kind, basis } = types[*at];
-                kind == Kind::Float || kind == Kind::Integer && basis == Basis::Sampled
+                kind == ColumnKind::Float || kind == ColumnKind::Integer && basis == TypeBasis::Sampled
             });
-            (Selection::new(numeric), others)
+            (ColumnSelection::new(numeric), others)
         });
         Self {
             outputs: wanted.into_iter().map(output).collect(),
             layout,
             types,
             checked,
-            kernels: InstructionSet::best(),
+            instruction_set: InstructionSet::best(),
         }
     }
 
-    pub fn decode(&self, chunk: &Chunk, pool: &Pool) -> Result<Decoded, DecodeError> {
+    pub fn decode(&self, chunk: &TextChunk, pool: &OutputPool) -> Result<Decoded, DecodeError> {
         let dialect = &self.layout.dialect;
         // A whole row has a byte for each column, so short rows cannot ask for a huge buffer.
-        let most_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
-        let mut builders = self.builders(most_rows, pool)?;
-        let mut numbers = Numbers::new(dialect, self.kernels);
-        let mut index = Index::new(chunk, dialect.delimiter, self.kernels);
-        let (mut lines, mut odd_lines) = (Vec::with_capacity(most_rows), Vec::new());
+        let max_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
+        let mut builders = self.builders(max_rows, pool)?;
+        let mut numbers = NumberParser::new(dialect, self.instruction_set);
+        let mut index = CellIndex::new(chunk, dialect.delimiter, self.instruction_set);
+        let (mut lines, mut odd_lines) = (Vec::with_capacity(max_rows), Vec::new());
         while index.step() {
             let sifted = self.layout.sift(&mut index, &mut odd_lines);
             self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
-            let step = Step { index: &index, dialect, rows_before: lines.len() };
-            let misfits = builders.iter_mut().filter_map(|builder| builder.append(&step, &mut numbers).err());
-            if let Some(Misfit { row, column }) = misfits.min() {
+            let step = IndexedRows { index: &index, dialect, rows_before: lines.len() };
+            let mismatches =
+                builders.iter_mut().filter_map(|builder| builder.append(&step, &mut numbers).err());
+            if let Some(TypeMismatch { row, column }) = mismatches.min() {
                 let row = &index.rows[row];
-                return Err(self.misfit(bare(index.cell(row, column)), row.line, column));
+                return Err(self.type_mismatch(bare(index.cell(row, column)), row.line, column));
             }
             // Only now, so that of two faults the earlier one is named.
             sifted?;
@@ -129,23 +132,23 @@ impl Decoder {
         Ok(Decoded { arrays, lines, odd_lines })
     }
 
-    fn builders<'a>(&'a self, rows: usize, pool: &Pool) -> Result<Vec<Box<dyn Builder + 'a>>> {
-        let builder = |output: &'a Output| match output {
-            Output::Column(selection) => {
+    fn builders<'a>(&'a self, rows: usize, pool: &OutputPool) -> Result<Vec<Box<dyn ColumnBuilder + 'a>>> {
+        let builder = |output: &'a DecodeTarget| match output {
+            DecodeTarget::Column(selection) => {
                 column_builder(selection, self.types[selection.columns[0]], rows, pool)
             }
-            Output::Tensor(selection, booleans, packing) => {
+            DecodeTarget::Tensor(selection, booleans, packing) => {
                 tensor_builder(selection, booleans, packing, rows, pool)
             }
-            Output::Hashed(selection, buckets) => {
+            DecodeTarget::Hashed(selection, buckets) => {
                 let ids = pool.block(rows * selection.columns.len())?;
-                Ok(Box::new(Hashed { selection, buckets: *buckets, ids }) as _)
+                Ok(Box::new(HashedColumn { selection, buckets: *buckets, ids }) as _)
             }
         };
         self.outputs.iter().map(builder).collect()
     }
 
-    fn drop_bad_rows(&self, index: &mut Index, numbers: &mut Numbers, odd_lines: &mut Vec<OddLine>) {
+    fn drop_bad_rows(&self, index: &mut CellIndex, numbers: &mut NumberParser, odd_lines: &mut Vec<OddLine>) {
         let Some((numeric, others)) = &self.checked else {
             return;
         };
@@ -160,7 +163,8 @@ impl Decoder {
             if !bad[at] && self.is_bad(cell, self.types[column]) {
                 bad[at] = true;
                 let (name, expected) = (&self.layout.names[column], self.types[column].kind.noun());
-                let reason = Reason::Bad(format!("{} in column {name} is not {expected}", excerpt(cell)));
+                let reason =
+                    OddLineReason::Bad(format!("{} in column {name} is not {expected}", excerpt(cell)));
                 odd_lines.push(OddLine { line: index.rows[at].line, reason });
             }
         }
@@ -171,40 +175,40 @@ impl Decoder {
     /// Whether the cell is outside the column's type, and any wider one that it may be given.
     fn is_bad(&self, cell: &[u8], ColumnType { kind, basis }: ColumnType) -> bool {
         let dialect = &self.layout.dialect;
-        match (Look::of(cell, dialect), kind) {
-            (Look::Missing, _) => false,
-            (_, Kind::Integer) if basis == Basis::Declared => {
-                !matches!(cell::number::<i64>(cell, dialect), Entry::Value(_))
+        match (CellClass::of(cell, dialect), kind) {
+            (CellClass::Missing, _) => false,
+            (_, ColumnKind::Integer) if basis == TypeBasis::Declared => {
+                !matches!(cell::number::<i64>(cell, dialect), CellValue::Value(_))
             }
-            (look, Kind::Integer | Kind::Float) => !look.is_number(),
-            (_, Kind::Boolean) if matches!(cell, b"0" | b"1") => false,
-            (Look::Is(found), _) if basis == Basis::Declared => kind.join(found) != kind,
-            (Look::Is(found), _) => kind.join(found) == Kind::Text,
+            (look, ColumnKind::Integer | ColumnKind::Float) => !look.is_number(),
+            (_, ColumnKind::Boolean) if matches!(cell, b"0" | b"1") => false,
+            (CellClass::Is(found), _) if basis == TypeBasis::Declared => kind.join(found) != kind,
+            (CellClass::Is(found), _) => kind.join(found) == ColumnKind::Text,
             _ => true,
         }
     }
 
-    fn misfit(&self, cell: &[u8], line: u64, column: usize) -> DecodeError {
-        let Layout { file, dialect, names, .. } = &*self.layout;
+    fn type_mismatch(&self, cell: &[u8], line: u64, column: usize) -> DecodeError {
+        let FileLayout { file, dialect, names, .. } = &*self.layout;
         let ColumnType { kind, basis } = self.types[column];
         let name = &names[column];
         let location = Location::new(file, line, Some(name));
-        if basis == Basis::Declared || kind == Kind::Text {
+        if basis == TypeBasis::Declared || kind == ColumnKind::Text {
             return Error::data(cell::complain(cell, kind.noun(), dialect)).at(location).into();
         }
-        let mut tally = Profile::default();
+        let mut tally = ColumnProfile::default();
         tally.add(cell, &self.layout, line, column);
         let wider = match basis {
-            Basis::Unknown => tally.kind(false),
+            TypeBasis::Unknown => tally.kind(false),
             _ => kind.join(tally.kind(false)),
         };
         let fix = format!("read_csv(..., types => {{'{name}': '{}'}})", wider.sql_name());
         let message = match wider {
-            _ if basis == Basis::Unknown => format!(
+            _ if basis == TypeBasis::Unknown => format!(
                 "{} is the column's first value, and earlier rows were already handed out as DOUBLE. Declare the type: {fix}",
                 excerpt(cell)
             ),
-            Kind::Text => format!(
+            ColumnKind::Text => format!(
                 "{}. To keep the column as text, use {fix}",
                 cell::complain(cell, kind.noun(), dialect)
             ),

@@ -1,11 +1,11 @@
 //! Finds the delimiter and the decimal mark.
 
-use colfeed_tensor::{Entry, InstructionSet, parse_number};
+use colfeed_tensor::{CellValue, InstructionSet, parse_number};
 
 use crate::cell::bare;
-use crate::index::Index;
+use crate::index::CellIndex;
 use crate::sniff::{SampleRow, mode, sample_rows};
-use crate::{Chunk, Delimiter, Dialect, Options};
+use crate::{CsvOptions, Delimiter, Dialect, TextChunk};
 
 /// Of candidates that do equally well, the first wins: commas are the likeliest to be data.
 const CANDIDATES: [u8; 4] = *b"\t;|,";
@@ -13,7 +13,7 @@ const CANDIDATES: [u8; 4] = *b"\t;|,";
 const CELLS_JUDGED: usize = 256;
 
 /// How a candidate splits the sample.
-struct Split {
+struct DelimiterScore {
     /// The share of rows that have the usual number of cells.
     regular: f64,
     /// The share of cells that are numbers.
@@ -21,9 +21,9 @@ struct Split {
     first_row_fits: bool,
 }
 
-impl Split {
+impl DelimiterScore {
     /// `None` if most rows are not split at all.
-    fn of(lines: &Chunk, delimiter: Delimiter, options: &Options) -> Option<Self> {
+    fn of(lines: &TextChunk, delimiter: Delimiter, options: &CsvOptions) -> Option<Self> {
         let dialect = Dialect { comment: options.comment, ..Dialect::new(delimiter) };
         let rows = sample_rows(lines, &dialect, 64);
         let cells =
@@ -60,11 +60,12 @@ impl Split {
 }
 
 /// Also returns another delimiter, if one fits just as evenly.
-pub(crate) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Option<Delimiter>) {
+pub(crate) fn find_delimiter(lines: &TextChunk, options: &CsvOptions) -> (Delimiter, Option<Delimiter>) {
     let present = |byte: &u8| memchr::memchr(*byte, lines.text.content()).is_some();
     let candidates = CANDIDATES.into_iter().filter(present).map(Delimiter::Byte);
-    let mut splits: Vec<(Delimiter, Split)> =
-        candidates.filter_map(|delimiter| Some((delimiter, Split::of(lines, delimiter, options)?))).collect();
+    let mut splits: Vec<(Delimiter, DelimiterScore)> = candidates
+        .filter_map(|delimiter| Some((delimiter, DelimiterScore::of(lines, delimiter, options)?)))
+        .collect();
     if options.decimal == Some(b',') {
         // One column of decimal commas splits as neatly as two of integers, but for its header.
         splits.retain(|(delimiter, split)| {
@@ -77,8 +78,9 @@ pub(crate) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Op
     splits.retain(|(_, split)| split.is_flawless() || !flawless);
     // Text has spaces in it, so they separate cells only where that lays bare some numbers.
     let others_fit = flawless || splits.iter().any(|(_, split)| split.regular > 0.5 && split.numeric > 0.0);
-    let spaces = (present(&b' ') && !others_fit).then(|| Split::of(lines, Delimiter::Spaces, options));
-    let convincing = |split: &Split| {
+    let spaces =
+        (present(&b' ') && !others_fit).then(|| DelimiterScore::of(lines, Delimiter::Spaces, options));
+    let convincing = |split: &DelimiterScore| {
         split.numeric > 0.6
             || split.first_row_fits && split.regular > 0.9 && split.numeric > 0.0 && splits.is_empty()
     };
@@ -92,7 +94,7 @@ pub(crate) fn find_delimiter(lines: &Chunk, options: &Options) -> (Delimiter, Op
 }
 
 fn is_number(cell: &[u8]) -> bool {
-    parse_number::<f64>(cell) != Entry::NotANumber
+    parse_number::<f64>(cell) != CellValue::NotANumber
 }
 
 /// If `cell` is a number with `mark` in it: whether that can only be a decimal mark. In `1,234`
@@ -106,16 +108,16 @@ fn decimals_after(mark: u8, cell: &[u8]) -> Option<bool> {
 }
 
 /// Also returns whether the mark may really group thousands.
-pub(crate) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bool) {
+pub(crate) fn find_decimal_mark(sample: &TextChunk, delimiter: Delimiter) -> (u8, bool) {
     /// Past this many cells with a mark, the rest are judged only until one of them settles it.
-    const FEWEST_JUDGED: usize = 4096;
+    const MIN_JUDGED: usize = 4096;
     // Semicolons are what spreadsheets write where the comma is the decimal mark.
     let semicolons = delimiter == Delimiter::Byte(b';');
     let has = |byte| memchr::memchr(byte, sample.text.content()).is_some();
     if delimiter == Delimiter::Byte(b',') || !(has(b',') || semicolons && has(b'.')) {
         return (b'.', false);
     }
-    let mut index = Index::new(sample, delimiter, InstructionSet::best());
+    let mut index = CellIndex::new(sample, delimiter, InstructionSet::best());
     let (mut commas, mut points, mut judged) = (None, None, 0);
     'sample: while index.step() {
         let cells = index.rows.iter().flat_map(|row| index.cells(row));
@@ -123,7 +125,7 @@ pub(crate) fn find_decimal_mark(sample: &Chunk, delimiter: Delimiter) -> (u8, bo
             commas = commas.max(decimals_after(b',', cell));
             points = points.max(decimals_after(b'.', cell));
             judged += 1;
-            if judged >= FEWEST_JUDGED && commas.max(points) == Some(true) {
+            if judged >= MIN_JUDGED && commas.max(points) == Some(true) {
                 break 'sample;
             }
         }

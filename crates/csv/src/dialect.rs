@@ -3,7 +3,7 @@
 use colfeed_tensor::is_usual_null;
 use serde::{Deserialize, Serialize};
 
-use crate::Kind;
+use crate::ColumnKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Delimiter {
@@ -62,7 +62,7 @@ impl Dialect {
 
 /// The options of `read_csv`. Whatever is unset is found from the file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Options {
+pub struct CsvOptions {
     pub delimiter: Option<Delimiter>,
     pub header: Option<bool>,
     pub skip: Option<u64>,
@@ -70,7 +70,7 @@ pub struct Options {
     pub decimal: Option<u8>,
     pub comment: Option<u8>,
     pub encoding: Option<&'static encoding_rs::Encoding>,
-    pub types: Vec<(String, Kind)>,
+    pub types: Vec<(String, ColumnKind)>,
     pub all_text: bool,
     /// Columns that are text whatever their cells look like, and are otherwise read as guessed text is.
     pub text_columns: Vec<usize>,

@@ -1,17 +1,17 @@
 //! The builder for `hash_bucket` over text columns. It hashes each cell where it lies.
 
 use arrow_array::{ArrayRef, BinaryArray};
-use colfeed_tensor::{Block, Buckets, Dtype, Packed, TensorType, primitive};
+use colfeed_tensor::{Buckets, Dtype, OutputBuffer, Packed, TensorType, primitive};
 
 use crate::Dialect;
 use crate::cell::{has_no_wrapping, unquote};
-use crate::columns::{Builder, Misfit, Step};
-use crate::numbers::{Numbers, Selection};
+use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch};
+use crate::numbers::{ColumnSelection, NumberParser};
 
-pub(crate) struct Hashed<'a> {
-    pub selection: &'a Selection,
+pub(crate) struct HashedColumn<'a> {
+    pub selection: &'a ColumnSelection,
     pub buckets: Buckets,
-    pub ids: Block<i64>,
+    pub ids: OutputBuffer<i64>,
 }
 
 /// The id of any cell at all, or `None` if it is not UTF-8.
@@ -21,8 +21,8 @@ fn id_of(written: &[u8], dialect: &Dialect, buckets: Buckets) -> Option<i64> {
     Some(buckets.id(text.as_bytes()))
 }
 
-impl Builder for Hashed<'_> {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+impl ColumnBuilder for HashedColumn<'_> {
+    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
         let (text, width, buckets) = (step.index.text(), self.selection.columns.len(), self.buckets);
         let mut ids = &mut self.ids[step.rows_before * width..];
         for (at, row) in step.index.rows.iter().enumerate() {
@@ -34,7 +34,9 @@ impl Builder for Hashed<'_> {
                     let written = &text[ends[0] as usize + 1..ends[1] as usize];
                     *id = match needs_no_check && has_no_wrapping(written) {
                         true => buckets.id(written),
-                        false => id_of(written, step.dialect, buckets).ok_or(Misfit { row: at, column })?,
+                        false => {
+                            id_of(written, step.dialect, buckets).ok_or(TypeMismatch { row: at, column })?
+                        }
                     };
                 }
             }

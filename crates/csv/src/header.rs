@@ -3,26 +3,26 @@
 use std::ops::RangeInclusive;
 
 use colfeed_common::excerpt;
-use colfeed_tensor::Entry;
+use colfeed_tensor::CellValue;
 
 use crate::cell::{bare, number};
 use crate::error::{Error, Result};
-use crate::profile::Look;
+use crate::profile::CellClass;
 use crate::sniff::{SampleRow, mode};
-use crate::{Delimiter, Dialect, Kind};
+use crate::{ColumnKind, Delimiter, Dialect};
 
 const YEARS: RangeInclusive<f64> = 1800.0..=2200.0;
 /// Rows under a cell that are looked at to tell whether it is like them.
 const ROWS_COMPARED: usize = 32;
 
-pub(crate) struct Guess {
+pub(crate) struct HeaderGuess {
     pub header: bool,
     pub sure: bool,
 }
 
 /// The position of the table's first row. Rows before it are titles.
 pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<usize> {
-    let look = |cell: &[u8]| Look::of(bare(cell), dialect);
+    let look = |cell: &[u8]| CellClass::of(bare(cell), dialect);
     // Counted from the end, so that on a tie the table outweighs its titles.
     let usual_cells = mode(rows.iter().rev().map(|row| row.cells.len()));
     let usual_filled = mode(rows.iter().rev().map(SampleRow::filled));
@@ -48,7 +48,7 @@ pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
         let typed = body
             .iter()
             .flat_map(|row| &row.cells)
-            .any(|cell| !look(cell).is_text() && look(cell) != Look::Missing);
+            .any(|cell| !look(cell).is_text() && look(cell) != CellClass::Missing);
         let one_name_short =
             titles[0].cells.len() == first.cells.len() && titles[0].filled() + 1 == first.filled();
         return Ok(if typed || lone_cells && !one_name_short { start } else { 0 });
@@ -57,7 +57,7 @@ pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
         return Ok(0);
     }
     let pairs = rows[start..].iter().all(|row| {
-        row.cells.len() <= 2 && row.cells.iter().all(|cell| look(cell) == Look::Is(Kind::Integer))
+        row.cells.len() <= 2 && row.cells.iter().all(|cell| look(cell) == CellClass::Is(ColumnKind::Integer))
     });
     if pairs && dialect.delimiter == Delimiter::Byte(b',') && !is_remark(&titles[start - 1]) {
         return Err(Error::data(format!(
@@ -91,30 +91,33 @@ struct Comparison {
 
 fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparison {
     let value = |cell: &[u8]| match number::<f64>(cell, dialect) {
-        Entry::Value(value) | Entry::Rounded(value) => Some(value),
+        CellValue::Value(value) | CellValue::Rounded(value) => Some(value),
         _ => None,
     };
     let is_year = |number: f64| YEARS.contains(&number) && number.fract() == 0.0;
-    let is_typed = |look: &Look| *look != Look::Is(Kind::Text);
+    let is_typed = |look: &CellClass| *look != CellClass::Is(ColumnKind::Text);
     let others: Vec<&SampleRow> =
         body.iter().filter(|row| row.text != first.text).take(ROWS_COMPARED).collect();
     let mut found = Comparison::default();
     for (column, cell) in first.cells.iter().map(|cell| bare(cell)).enumerate() {
-        let look = Look::of(cell, dialect);
+        let look = CellClass::of(cell, dialect);
         let under = || others.iter().filter_map(|row| Some(bare(row.cells.get(column)?)));
-        let looks = || under().map(|cell| Look::of(cell, dialect)).filter(|look| *look != Look::Missing);
+        let looks =
+            || under().map(|cell| CellClass::of(cell, dialect)).filter(|look| *look != CellClass::Missing);
         let next = looks().next();
         // Looking further only when the next cell is text keeps a wide, clean table quick.
         if !next.iter().all(is_typed) && 2 * looks().filter(is_typed).count() < looks().count() {
             found.texts += usize::from(look.is_text());
             found.recurring += usize::from(look.is_text() && under().any(|other| other == cell));
-        } else if look == Look::Missing {
+        } else if look == CellClass::Missing {
             found.gaps += usize::from(next.is_some() && (column > 0 || !cell.is_empty()));
         } else if let Some(number) = value(cell) {
             found.numbers.push(number);
             found.years += usize::from(is_year(number) && !under().filter_map(value).all(is_year));
-            let over_decimals = || next.is_some() && looks().all(|look| look == Look::Is(Kind::Float));
-            found.whole_over_decimals += usize::from(look == Look::Is(Kind::Integer) && over_decimals());
+            let over_decimals =
+                || next.is_some() && looks().all(|look| look == CellClass::Is(ColumnKind::Float));
+            found.whole_over_decimals +=
+                usize::from(look == CellClass::Is(ColumnKind::Integer) && over_decimals());
         } else if is_typed(&look) {
             found.alike += 1;
         } else {
@@ -124,10 +127,10 @@ fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparis
     found
 }
 
-pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<Guess> {
+pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<HeaderGuess> {
     let Comparison { names, alike, gaps, texts, recurring, numbers, years, whole_over_decimals } =
         compare(first, body, dialect);
-    let guess = |header, sure| Ok(Guess { header, sure });
+    let guess = |header, sure| Ok(HeaderGuess { header, sure });
     let values = numbers.len() + alike;
     if values == 0 {
         let looks_like_data = names == 0 && gaps + recurring > 0;

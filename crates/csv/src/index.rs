@@ -4,17 +4,17 @@ use std::ops::Range;
 
 use colfeed_tensor::InstructionSet;
 
-use crate::blocks::{Blocks, ends_line};
-use crate::simd::{Kernels, Pass, SCRATCH, Simd, set_bits};
-use crate::text::{MARGIN, Text};
-use crate::{Chunk, Delimiter, MOST_COLUMNS};
+use crate::blocks::{BlockScanner, ends_line};
+use crate::simd::{Kernels, SCRATCH, Simd, TextPass, set_bits};
+use crate::text::{MARGIN, PaddedText};
+use crate::{Delimiter, MAX_COLUMNS, TextChunk};
 
 /// Keeps the offsets, and the text that they point to, in the first two levels of cache.
 const BLOCKS_A_STEP: usize = 512;
 
 /// A row that is not empty.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Row {
+pub(crate) struct RowSpan {
     /// The index in `separators` of the one before the row's first cell.
     pub first: usize,
     pub cells: usize,
@@ -22,37 +22,37 @@ pub(crate) struct Row {
     pub last_line: u64,
 }
 
-pub(crate) struct Index<'a> {
-    text: &'a Text,
-    kernels: InstructionSet,
-    blocks: Blocks,
+pub(crate) struct CellIndex<'a> {
+    text: &'a PaddedText,
+    instruction_set: InstructionSet,
+    blocks: BlockScanner,
     /// Offsets into the text. Only the first `found` mean anything.
     separators: Vec<u32>,
     found: usize,
     /// Each block's separators. Finding them all and then writing them all down beats one long loop.
     masks: Vec<u64>,
     /// The row that has begun and not yet ended, and where it begins.
-    open: Row,
+    open: RowSpan,
     open_start: usize,
     /// The rows of the current step.
-    pub rows: Vec<Row>,
+    pub rows: Vec<RowSpan>,
     /// Whether the chunk has shown a quote so far.
     pub has_quotes: bool,
     /// How many of its cells so far do not end with a closing quote, or a few more.
     unquoted_cells: usize,
 }
 
-impl<'a> Index<'a> {
-    pub fn new(chunk: &'a Chunk, delimiter: Delimiter, kernels: InstructionSet) -> Self {
+impl<'a> CellIndex<'a> {
+    pub fn new(chunk: &'a TextChunk, delimiter: Delimiter, instruction_set: InstructionSet) -> Self {
         Self {
             text: &chunk.text,
-            kernels,
-            blocks: Blocks::new(delimiter),
+            instruction_set,
+            blocks: BlockScanner::new(delimiter),
             separators: vec![MARGIN as u32 - 1],
             found: 1,
             masks: vec![0; BLOCKS_A_STEP],
             open_start: MARGIN,
-            open: Row { first: 0, cells: 0, line: chunk.first_line, last_line: chunk.first_line },
+            open: RowSpan { first: 0, cells: 0, line: chunk.first_line, last_line: chunk.first_line },
             rows: Vec::new(),
             has_quotes: false,
             unquoted_cells: 0,
@@ -61,17 +61,17 @@ impl<'a> Index<'a> {
 
     /// Replaces `rows` with the next few. Returns false when there are no more.
     ///
-    /// A row with more than `MOST_COLUMNS` cells is cut short just past that, and is the last.
+    /// A row with more than `MAX_COLUMNS` cells is cut short just past that, and is the last.
     pub fn step(&mut self) -> bool {
         self.separators.copy_within(self.open.first..self.found, 0);
         self.found -= self.open.first;
         self.open.first = 0;
         self.rows.clear();
         while self.rows.is_empty() && self.blocks.next < self.text.end() {
-            self.kernels.run(&mut *self);
+            self.instruction_set.run(&mut *self);
             let cells = self.found - 1 - self.open.first;
-            if cells > MOST_COLUMNS {
-                self.rows.push(Row { cells, ..self.open });
+            if cells > MAX_COLUMNS {
+                self.rows.push(RowSpan { cells, ..self.open });
                 self.blocks.next = self.text.end();
             }
         }
@@ -90,42 +90,42 @@ impl<'a> Index<'a> {
 
     /// The offsets around the row's cells: one more than there are cells.
     #[inline]
-    pub fn bounds(&self, row: &Row) -> &[u32] {
+    pub fn bounds(&self, row: &RowSpan) -> &[u32] {
         &self.separators[row.first..=row.first + row.cells]
     }
 
     /// A cell as it is written, with any quotes and padding.
     #[inline(always)]
-    pub fn cell(&self, row: &Row, column: usize) -> &'a [u8] {
+    pub fn cell(&self, row: &RowSpan, column: usize) -> &'a [u8] {
         &self.text()[self.span(row, column)]
     }
 
     /// Where in the text that cell is.
     #[inline]
-    pub fn span(&self, row: &Row, column: usize) -> Range<usize> {
+    pub fn span(&self, row: &RowSpan, column: usize) -> Range<usize> {
         let bounds = self.bounds(row);
         bounds[column] as usize + 1..bounds[column + 1] as usize
     }
 
-    pub fn cells(&self, row: &Row) -> impl Iterator<Item = &'a [u8]> {
+    pub fn cells(&self, row: &RowSpan) -> impl Iterator<Item = &'a [u8]> {
         (0..row.cells).map(move |column| self.cell(row, column))
     }
 
     /// Neighbouring cells as they are written, with the delimiters between them.
     #[inline]
-    pub fn stretch(&self, row: &Row, columns: &Range<usize>) -> &'a [u8] {
+    pub fn stretch(&self, row: &RowSpan, columns: &Range<usize>) -> &'a [u8] {
         let bounds = self.bounds(row);
         &self.text()[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
     }
 
     /// The whole row as it is written.
     #[inline]
-    pub fn line(&self, row: &Row) -> &'a [u8] {
+    pub fn line(&self, row: &RowSpan) -> &'a [u8] {
         self.stretch(row, &(0..row.cells))
     }
 }
 
-impl Pass for &mut Index<'_> {
+impl TextPass for &mut CellIndex<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -157,7 +157,7 @@ impl Pass for &mut Index<'_> {
                 if block.separators >> bit & 1 == 1 {
                     let last = found + (block.separators & ((1 << bit) - 1)).count_ones() as usize;
                     match at > self.open_start {
-                        true => self.rows.push(Row { cells: last - open.first, ..open }),
+                        true => self.rows.push(RowSpan { cells: last - open.first, ..open }),
                         false => empty_lines += 1,
                     }
                     (open.first, open.line, self.open_start) = (last, next_line, at + 1);

@@ -3,8 +3,8 @@
 
 use chrono::{NaiveDate, NaiveTime};
 
-use crate::Kind;
-use crate::profile::Look;
+use crate::ColumnKind;
+use crate::profile::CellClass;
 
 /// Month-first comes before day-first, so a day-first match shows that the other failed. Two-digit
 /// years come first, because `%Y` takes them too.
@@ -55,8 +55,8 @@ pub fn date_conversion(column: &str, example: &str, format: &str) -> String {
 }
 
 /// For a cell that is none of the real types.
-pub(crate) fn resemblance(cell: &[u8]) -> Look {
-    let plain = Look::Is(Kind::Text);
+pub(crate) fn resemblance(cell: &[u8]) -> CellClass {
+    let plain = CellClass::Is(ColumnKind::Text);
     if cell.len() > 48 || !cell.iter().any(u8::is_ascii_digit) {
         return plain;
     }
@@ -64,8 +64,10 @@ pub(crate) fn resemblance(cell: &[u8]) -> Look {
         return plain;
     };
     match date_format(text) {
-        Some(format) => Look::LikeDate(format),
-        None if !cell.iter().any(u8::is_ascii_alphabetic) && is_formatted_number(text) => Look::LikeNumber,
+        Some(format) => CellClass::LikeDate(format),
+        None if !cell.iter().any(u8::is_ascii_alphabetic) && is_formatted_number(text) => {
+            CellClass::LikeNumber
+        }
         None => plain,
     }
 }

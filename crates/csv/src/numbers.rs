@@ -2,21 +2,21 @@
 
 use std::ops::Range;
 
-use colfeed_tensor::{Dtype, Element, Entry, InstructionSet, parse_number, round_to_half};
+use colfeed_tensor::{CellValue, Dtype, Element, InstructionSet, parse_number, round_to_half};
 
-use crate::index::Index;
-use crate::simd::{Cells, Kernels};
+use crate::index::CellIndex;
+use crate::simd::{CellSpans, Kernels};
 use crate::{Delimiter, Dialect};
 
 /// Columns of a file, in the order of their elements.
 #[derive(Clone, Debug)]
-pub(crate) struct Selection {
+pub(crate) struct ColumnSelection {
     pub columns: Vec<usize>,
     /// The same, as ranges of neighbours.
     pub runs: Vec<Range<usize>>,
 }
 
-impl Selection {
+impl ColumnSelection {
     pub fn new(columns: Vec<usize>) -> Self {
         let runs = columns.chunk_by(|left, right| left + 1 == *right);
         let runs = runs.map(|run| run[0]..run[0] + run.len()).collect();
@@ -28,8 +28,8 @@ impl Selection {
 const LONG_RUN: usize = 128;
 
 /// The kernels, with their working space.
-pub(crate) struct Parser {
-    kernels: InstructionSet,
+pub(crate) struct KernelParser {
+    instruction_set: InstructionSet,
     point: u8,
     doubles: Vec<f64>,
     /// Positions in its last output that it left unparsed, in order.
@@ -37,8 +37,8 @@ pub(crate) struct Parser {
 }
 
 /// One serves all the outputs of a chunk.
-pub(crate) struct Numbers {
-    parser: Parser,
+pub(crate) struct NumberParser {
+    parser: KernelParser,
     skips_a_space: bool,
     before: Vec<u32>,
     after: Vec<u32>,
@@ -46,16 +46,21 @@ pub(crate) struct Numbers {
     pub declined: Vec<u32>,
 }
 
-impl Numbers {
-    pub fn new(dialect: &Dialect, kernels: InstructionSet) -> Self {
+impl NumberParser {
+    pub fn new(dialect: &Dialect, instruction_set: InstructionSet) -> Self {
         // The kernels would take a null spelling such as -999 for a number.
         let numeric_null = (dialect.nulls.iter().flatten()).any(|null| {
-            parse_number::<f64>(null.replace(',', ".").as_bytes()) != Entry::NotANumber
+            parse_number::<f64>(null.replace(',', ".").as_bytes()) != CellValue::NotANumber
                 && null.contains(|c: char| c.is_ascii_digit())
         });
-        let kernels = if numeric_null { InstructionSet::Portable } else { kernels };
+        let instruction_set = if numeric_null { InstructionSet::Portable } else { instruction_set };
         Self {
-            parser: Parser { kernels, point: dialect.decimal, doubles: Vec::new(), declined: Vec::new() },
+            parser: KernelParser {
+                instruction_set,
+                point: dialect.decimal,
+                doubles: Vec::new(),
+                declined: Vec::new(),
+            },
             skips_a_space: dialect.delimiter == Delimiter::Spaces,
             before: Vec::new(),
             after: Vec::new(),
@@ -64,7 +69,7 @@ impl Numbers {
     }
 
     /// Fills `out`, but for the positions that it lists in `declined`.
-    pub fn parse<T: Parse>(&mut self, index: &Index, selection: &Selection, out: &mut [T]) {
+    pub fn parse<T: ParseInBulk>(&mut self, index: &CellIndex, selection: &ColumnSelection, out: &mut [T]) {
         self.declined.clear();
         let Some((row, column)) = index.rows.last().zip(selection.columns.last()) else {
             return;
@@ -77,13 +82,13 @@ impl Numbers {
         let some_quoted = !quoted && index.has_quotes && selection.runs.iter().any(has_quote);
         if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
             self.gather(index, selection, padded, some_quoted);
-            let cells = Cells { text, before: &self.before, after: &self.after, quoted };
+            let cells = CellSpans { text, before: &self.before, after: &self.after, quoted };
             return self.parser.parse(cells, out, 0, &mut self.declined);
         }
         let mut done = 0;
         for bounds in index.rows.iter().map(|row| index.bounds(row)) {
             for run in &selection.runs {
-                let cells = Cells {
+                let cells = CellSpans {
                     text,
                     before: &bounds[run.clone()],
                     after: &bounds[run.start + 1..=run.end],
@@ -95,7 +100,7 @@ impl Numbers {
         }
     }
 
-    fn gather(&mut self, index: &Index, selection: &Selection, padded: bool, some_quoted: bool) {
+    fn gather(&mut self, index: &CellIndex, selection: &ColumnSelection, padded: bool, some_quoted: bool) {
         self.before.clear();
         self.after.clear();
         for row in &index.rows {
@@ -129,16 +134,25 @@ impl Numbers {
     }
 }
 
-impl Parser {
+impl KernelParser {
     /// Adds to `declined` the positions that it leaves unparsed, counted from `first`.
-    fn parse<T: Parse>(&mut self, cells: Cells, out: &mut [T], first: usize, declined: &mut Vec<u32>) {
+    fn parse<T: ParseInBulk>(
+        &mut self,
+        cells: CellSpans,
+        out: &mut [T],
+        first: usize,
+        declined: &mut Vec<u32>,
+    ) {
         // The kernels take eight cells at a time, so the last few go with some that are done already.
         let whole = if out.len() < 8 { out.len() } else { out.len() / 8 * 8 };
         let last = (whole < out.len()).then(|| (out.len() - 8..out.len(), whole));
         for (range, new_from) in [(0..whole, 0)].into_iter().chain(last) {
             self.declined.clear();
-            let some =
-                Cells { before: &cells.before[range.clone()], after: &cells.after[range.clone()], ..cells };
+            let some = CellSpans {
+                before: &cells.before[range.clone()],
+                after: &cells.after[range.clone()],
+                ..cells
+            };
             if range.start == 0 {
                 T::parse(self, some, &mut out[range.clone()]);
             } else {
@@ -152,10 +166,15 @@ impl Parser {
     }
 
     /// For the types that have no kernel of their own.
-    fn through_f64<T: Element>(&mut self, cells: Cells, out: &mut [T], narrow: impl Fn(f64) -> Option<T>) {
+    fn through_f64<T: Element>(
+        &mut self,
+        cells: CellSpans,
+        out: &mut [T],
+        narrow: impl Fn(f64) -> Option<T>,
+    ) {
         self.doubles.resize(out.len(), 0.0);
         let point = T::DTYPE.is_float().then_some(self.point);
-        self.kernels.parse_f64(cells, point, &mut self.doubles, &mut self.declined);
+        self.instruction_set.parse_f64(cells, point, &mut self.doubles, &mut self.declined);
         // A declined position holds any double at all. Zero narrows, so it is not listed twice.
         for at in &self.declined {
             self.doubles[*at as usize] = 0.0;
@@ -173,34 +192,34 @@ impl Parser {
     }
 }
 
-pub(crate) trait Parse: Element {
-    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
+pub(crate) trait ParseInBulk: Element {
+    fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
         parser.through_f64(cells, out, |double| match Self::from_float(double) {
             // The slow path has the text, which settles a tie and shows a lost integer.
-            Entry::Value(_)
+            CellValue::Value(_)
                 if Self::DTYPE == Dtype::Float16 && (round_to_half(double).1 || double.abs() > 2048.0) =>
             {
                 None
             }
-            Entry::Value(value) => Some(value),
+            CellValue::Value(value) => Some(value),
             _ => None,
         });
     }
 }
 
-impl Parse for u8 {}
-impl Parse for i32 {}
-impl Parse for i64 {}
-impl Parse for half::f16 {}
+impl ParseInBulk for u8 {}
+impl ParseInBulk for i32 {}
+impl ParseInBulk for i64 {}
+impl ParseInBulk for half::f16 {}
 
-impl Parse for f32 {
-    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
-        parser.kernels.parse_f32(cells, parser.point, out, &mut parser.declined);
+impl ParseInBulk for f32 {
+    fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
+        parser.instruction_set.parse_f32(cells, parser.point, out, &mut parser.declined);
     }
 }
 
-impl Parse for f64 {
-    fn parse(parser: &mut Parser, cells: Cells, out: &mut [Self]) {
-        parser.kernels.parse_f64(cells, Some(parser.point), out, &mut parser.declined);
+impl ParseInBulk for f64 {
+    fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
+        parser.instruction_set.parse_f64(cells, Some(parser.point), out, &mut parser.declined);
     }
 }

@@ -2,17 +2,17 @@
 
 use arrow_schema::{DataType, TimeUnit};
 use colfeed_common::{Location, excerpt};
-use colfeed_tensor::{Entry, InstructionSet, parse_integer};
+use colfeed_tensor::{CellValue, InstructionSet, parse_integer};
 use serde::{Deserialize, Serialize};
 
 use crate::cell::{self, bare};
 use crate::error::Result;
-use crate::index::Index;
-use crate::numbers::{Numbers, Selection};
-use crate::{Chunk, Dialect, Layout};
+use crate::index::CellIndex;
+use crate::numbers::{ColumnSelection, NumberParser};
+use crate::{Dialect, FileLayout, TextChunk};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Kind {
+pub enum ColumnKind {
     Integer,
     Float,
     Boolean,
@@ -23,7 +23,7 @@ pub enum Kind {
     Text,
 }
 
-impl Kind {
+impl ColumnKind {
     pub fn data_type(self) -> DataType {
         match self {
             Self::Integer => DataType::Int64,
@@ -75,7 +75,7 @@ impl Kind {
 
     /// The narrowest type that holds both.
     pub(crate) fn join(self, other: Self) -> Self {
-        use Kind::*;
+        use ColumnKind::*;
         match (self, other) {
             _ if self == other => self,
             (Integer | Float, Integer | Float) => Float,
@@ -88,9 +88,9 @@ impl Kind {
 
 /// What one cell looks like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Look {
+pub(crate) enum CellClass {
     Missing,
-    Is(Kind),
+    Is(ColumnKind),
     /// Past int64. As floats, two such ids could become one.
     HugeInteger,
     /// Text such as `1,234` or `12%`.
@@ -99,34 +99,34 @@ pub(crate) enum Look {
     LikeDate(&'static str),
 }
 
-impl Look {
+impl CellClass {
     pub fn of(cell: &[u8], dialect: &Dialect) -> Self {
         if dialect.is_null(cell) {
             Self::Missing
         } else if let Some(integer) = parse_integer(cell) {
-            i64::try_from(integer).map_or(Self::HugeInteger, |_| Self::Is(Kind::Integer))
+            i64::try_from(integer).map_or(Self::HugeInteger, |_| Self::Is(ColumnKind::Integer))
         } else if cell.iter().all(u8::is_ascii_digit) {
             Self::HugeInteger
-        } else if matches!(cell::number::<f64>(cell, dialect), Entry::Value(_) | Entry::Missing) {
-            Self::Is(Kind::Float)
+        } else if matches!(cell::number::<f64>(cell, dialect), CellValue::Value(_) | CellValue::Missing) {
+            Self::Is(ColumnKind::Float)
         } else if cell::boolean(cell).is_some() {
-            Self::Is(Kind::Boolean)
+            Self::Is(ColumnKind::Boolean)
         } else if cell::date(cell).is_some() {
-            Self::Is(Kind::Date)
+            Self::Is(ColumnKind::Date)
         } else if let Some(time) = cell::timestamp(cell) {
             let fine = time.timestamp_subsec_nanos() % 1000 != 0 && time.timestamp_nanos_opt().is_some();
-            Self::Is(if fine { Kind::FineTimestamp } else { Kind::Timestamp })
+            Self::Is(if fine { ColumnKind::FineTimestamp } else { ColumnKind::Timestamp })
         } else {
             super::lookalike::resemblance(cell)
         }
     }
 
     pub fn is_number(self) -> bool {
-        matches!(self, Self::Is(Kind::Integer | Kind::Float) | Self::HugeInteger)
+        matches!(self, Self::Is(ColumnKind::Integer | ColumnKind::Float) | Self::HugeInteger)
     }
 
     pub fn is_text(self) -> bool {
-        matches!(self, Self::Is(Kind::Text) | Self::LikeNumber | Self::LikeDate(_))
+        matches!(self, Self::Is(ColumnKind::Text) | Self::LikeNumber | Self::LikeDate(_))
     }
 }
 
@@ -141,13 +141,13 @@ pub enum Caveat {
 
 /// A tally of one column's cells.
 #[derive(Clone, Debug, Default)]
-pub struct Profile {
+pub struct ColumnProfile {
     empty: u64,
     /// Cells such as `NA`, which a text column keeps as text.
     spelled_missing: u64,
     present: u64,
     /// For numbers, booleans and times: how many cells, and the type that holds them.
-    families: [(u64, Option<Kind>); 3],
+    families: [(u64, Option<ColumnKind>); 3],
     huge: u64,
     like_numbers: u64,
     like_dates: u64,
@@ -160,32 +160,32 @@ pub struct Profile {
     date_spelling: Option<Box<(String, &'static str)>>,
 }
 
-impl Profile {
-    pub fn add(&mut self, cell: &[u8], layout: &Layout, line: u64, column: usize) {
-        let look = Look::of(cell, &layout.dialect);
-        let mut count = |family: usize, kind: Kind| {
+impl ColumnProfile {
+    pub fn add(&mut self, cell: &[u8], layout: &FileLayout, line: u64, column: usize) {
+        let look = CellClass::of(cell, &layout.dialect);
+        let mut count = |family: usize, kind: ColumnKind| {
             let (cells, widest) = &mut self.families[family];
             (*cells, *widest) = (*cells + 1, Some(widest.map_or(kind, |widest| widest.join(kind))));
         };
         match look {
-            Look::Missing if cell.is_empty() => return self.empty += 1,
-            Look::Missing => return self.spelled_missing += 1,
-            Look::Is(kind @ (Kind::Integer | Kind::Float)) => count(0, kind),
-            Look::Is(Kind::Boolean) => count(1, Kind::Boolean),
-            Look::Is(Kind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
-            Look::Is(time) => {
+            CellClass::Missing if cell.is_empty() => return self.empty += 1,
+            CellClass::Missing => return self.spelled_missing += 1,
+            CellClass::Is(kind @ (ColumnKind::Integer | ColumnKind::Float)) => count(0, kind),
+            CellClass::Is(ColumnKind::Boolean) => count(1, ColumnKind::Boolean),
+            CellClass::Is(ColumnKind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
+            CellClass::Is(time) => {
                 count(2, time);
                 let offset = cell::time_offset(cell);
-                self.has_local_time |= offset.is_none() && time != Kind::Date;
+                self.has_local_time |= offset.is_none() && time != ColumnKind::Date;
                 self.has_shifted_time |=
                     offset.is_some_and(|offset| offset.iter().any(|byte| (b'1'..=b'9').contains(byte)));
             }
-            Look::HugeInteger => {
-                count(0, Kind::Integer);
+            CellClass::HugeInteger => {
+                count(0, ColumnKind::Integer);
                 self.huge += 1;
             }
-            Look::LikeNumber => self.like_numbers += 1,
-            Look::LikeDate(format) => {
+            CellClass::LikeNumber => self.like_numbers += 1,
+            CellClass::LikeDate(format) => {
                 self.like_dates += 1;
                 // Until a day past the 12th shows up, month-first is only a guess.
                 let settles = |known: &str| known.starts_with("%m") && format.starts_with("%d");
@@ -195,10 +195,12 @@ impl Profile {
             }
         }
         self.present += 1;
-        if !matches!(look, Look::Is(Kind::Integer | Kind::Float)) && self.first_non_number.is_none() {
+        if !matches!(look, CellClass::Is(ColumnKind::Integer | ColumnKind::Float))
+            && self.first_non_number.is_none()
+        {
             let location = Location::new(&layout.file, line, Some(&layout.names[column]));
             let complaint = match look {
-                Look::HugeInteger => format!(
+                CellClass::HugeInteger => format!(
                     "{} is too large for BIGINT. To round it, use read_csv(..., types => {{'{}': 'DOUBLE'}})",
                     excerpt(cell),
                     layout.names[column]
@@ -222,14 +224,14 @@ impl Profile {
         self.has_shifted_time |= later.has_shifted_time;
         for ((cells, widest), (more, kind)) in self.families.iter_mut().zip(later.families) {
             *cells += more;
-            *widest = widest.iter().copied().chain(kind).reduce(Kind::join);
+            *widest = widest.iter().copied().chain(kind).reduce(ColumnKind::join);
         }
         self.first_non_number = self.first_non_number.take().or(later.first_non_number);
         self.date_spelling = self.date_spelling.take().or(later.date_spelling);
     }
 
     pub fn missing(&self) -> u64 {
-        self.empty + if self.kind(false) == Kind::Text { 0 } else { self.spelled_missing }
+        self.empty + if self.kind(false) == ColumnKind::Text { 0 } else { self.spelled_missing }
     }
 
     /// Whether its times have offsets, and so are moved to UTC. `None` if they are in UTC already.
@@ -243,12 +245,12 @@ impl Profile {
     }
 
     /// With `skip_bad_rows`, a minority of odd cells does not make a column text: their rows go.
-    pub fn kind(&self, skip_bad_rows: bool) -> Kind {
+    pub fn kind(&self, skip_bad_rows: bool) -> ColumnKind {
         let needed = if skip_bad_rows { self.present.div_ceil(2) } else { self.present };
         let family = self.families.iter().find(|(cells, _)| *cells >= needed);
-        match family.map(|(_, kind)| kind.unwrap_or(Kind::Float)) {
-            Some(Kind::Integer) if self.huge > 0 => Kind::Text,
-            kind => kind.unwrap_or(Kind::Text),
+        match family.map(|(_, kind)| kind.unwrap_or(ColumnKind::Float)) {
+            Some(ColumnKind::Integer) if self.huge > 0 => ColumnKind::Text,
+            kind => kind.unwrap_or(ColumnKind::Text),
         }
     }
 
@@ -268,13 +270,17 @@ impl Profile {
 
 /// Tallies every column of a chunk, and counts its rows. Rows of the wrong shape are an error
 /// only if `strict`: a sample leaves them for the scan to report.
-pub fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Result<(Vec<Profile>, u64)> {
-    let mut profiles = vec![Profile::default(); layout.names.len()];
-    let mut index = Index::new(chunk, layout.dialect.delimiter, InstructionSet::best());
-    let lenient = (!strict).then(|| Layout { skip_bad_rows: true, ..layout.clone() });
+pub fn profile_chunk(
+    chunk: &TextChunk,
+    layout: &FileLayout,
+    strict: bool,
+) -> Result<(Vec<ColumnProfile>, u64)> {
+    let mut profiles = vec![ColumnProfile::default(); layout.names.len()];
+    let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
+    let lenient = (!strict).then(|| FileLayout { skip_bad_rows: true, ..layout.clone() });
     let width = profiles.len();
-    let every_column = Selection::new((0..width).collect());
-    let mut numbers = Numbers::new(&layout.dialect, InstructionSet::best());
+    let every_column = ColumnSelection::new((0..width).collect());
+    let mut numbers = NumberParser::new(&layout.dialect, InstructionSet::best());
     let (mut rows, mut scratch, mut has_fraction) = (0, Vec::new(), vec![false; width]);
     while index.step() {
         lenient.as_ref().unwrap_or(layout).sift(&mut index, &mut Vec::new())?;
@@ -296,18 +302,22 @@ pub fn profile_chunk(chunk: &Chunk, layout: &Layout, strict: bool) -> Result<(Ve
     }
     for (profile, has_fraction) in profiles.iter_mut().zip(has_fraction) {
         let plain = rows - profile.present - profile.empty - profile.spelled_missing;
-        let kind = (plain > 0).then_some(if has_fraction { Kind::Float } else { Kind::Integer });
+        let kind = (plain > 0).then_some(if has_fraction { ColumnKind::Float } else { ColumnKind::Integer });
         let families = [(plain, kind), (0, None), (0, None)];
-        profile.merge(Profile { present: plain, families, ..Profile::default() });
+        profile.merge(ColumnProfile { present: plain, families, ..ColumnProfile::default() });
     }
     Ok((profiles, rows))
 }
 
 /// Tallies only `columns`, and passes over rows of the wrong shape.
-pub fn profile_columns(chunk: &Chunk, layout: &Layout, columns: &[usize]) -> Result<Vec<Profile>> {
-    let mut profiles = vec![Profile::default(); columns.len()];
-    let mut index = Index::new(chunk, layout.dialect.delimiter, InstructionSet::best());
-    let lenient = Layout { skip_bad_rows: true, ..layout.clone() };
+pub fn profile_columns(
+    chunk: &TextChunk,
+    layout: &FileLayout,
+    columns: &[usize],
+) -> Result<Vec<ColumnProfile>> {
+    let mut profiles = vec![ColumnProfile::default(); columns.len()];
+    let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
+    let lenient = FileLayout { skip_bad_rows: true, ..layout.clone() };
     while index.step() {
         lenient.sift(&mut index, &mut Vec::new())?;
         for row in &index.rows {

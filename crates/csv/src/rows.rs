@@ -4,12 +4,12 @@ use colfeed_common::{Location, counted, excerpt};
 
 use crate::cell::{bare, is_runaway, unquote};
 use crate::error::{Error, Result};
-use crate::index::{Index, Row};
-use crate::{Dialect, MOST_COLUMNS};
+use crate::index::{CellIndex, RowSpan};
+use crate::{Dialect, MAX_COLUMNS};
 
 /// What has been found out about one file.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct FileLayout {
     pub file: String,
     pub dialect: Dialect,
     /// Title and header lines.
@@ -26,7 +26,7 @@ pub struct Layout {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Reason {
+pub enum OddLineReason {
     RepeatedHeader,
     OnlySeparators,
     /// It is kept, since it may be data.
@@ -39,13 +39,13 @@ pub enum Reason {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OddLine {
     pub line: u64,
-    pub reason: Reason,
+    pub reason: OddLineReason,
 }
 
-impl Layout {
+impl FileLayout {
     /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
     /// After an error it leaves those above the row at fault.
-    pub(crate) fn sift(&self, index: &mut Index, odd_lines: &mut Vec<OddLine>) -> Result<()> {
+    pub(crate) fn sift(&self, index: &mut CellIndex, odd_lines: &mut Vec<OddLine>) -> Result<()> {
         let mut kept = 0;
         for at in 0..index.rows.len() {
             let row = index.rows[at];
@@ -58,18 +58,20 @@ impl Layout {
                     // `""` is how a table of one column writes a missing value.
                     1 if self.names.len() == 1 && line.contains(&b'"') => None,
                     1 => continue,
-                    _ => Some(Reason::OnlySeparators),
+                    _ => Some(OddLineReason::OnlySeparators),
                 }
             } else if self.repeats_header(index, &row) {
-                Some(Reason::RepeatedHeader)
+                Some(OddLineReason::RepeatedHeader)
             } else {
-                self.check_shape(index, &row).inspect_err(|_| index.rows.truncate(kept))?.map(Reason::Bad)
+                self.check_shape(index, &row)
+                    .inspect_err(|_| index.rows.truncate(kept))?
+                    .map(OddLineReason::Bad)
             };
             match reason {
                 Some(reason) => odd_lines.push(OddLine { line: row.line, reason }),
                 None => {
                     if is_total(bare(index.cell(&row, 0))) {
-                        odd_lines.push(OddLine { line: row.line, reason: Reason::LooksLikeTotal });
+                        odd_lines.push(OddLine { line: row.line, reason: OddLineReason::LooksLikeTotal });
                     }
                     index.rows[kept] = row;
                     kept += 1;
@@ -81,7 +83,7 @@ impl Layout {
     }
 
     #[inline]
-    fn repeats_header(&self, index: &Index, row: &Row) -> bool {
+    fn repeats_header(&self, index: &CellIndex, row: &RowSpan) -> bool {
         self.repeatable_header.as_ref().is_some_and(|header| {
             // Files joined with `cat` bring their byte-order marks along.
             let cells = index.cells(row).map(|cell| cell.strip_prefix(b"\xef\xbb\xbf").unwrap_or(cell));
@@ -92,14 +94,14 @@ impl Layout {
 
     /// Returns why the row is skipped, if it is.
     #[inline]
-    fn check_shape(&self, index: &Index, row: &Row) -> Result<Option<String>> {
+    fn check_shape(&self, index: &CellIndex, row: &RowSpan) -> Result<Option<String>> {
         let width = self.names.len();
         if row.cells == width && row.line == row.last_line {
             return Ok(None);
         }
         let at =
             |column: usize| Location::new(&self.file, row.line, self.names.get(column).map(String::as_str));
-        if row.cells > MOST_COLUMNS {
+        if row.cells > MAX_COLUMNS {
             return Err(too_many_columns().at(at(width)));
         }
         let runaway = (row.line != row.last_line).then(|| index.cells(row).position(is_runaway));
@@ -141,5 +143,5 @@ fn is_total(first_cell: &[u8]) -> bool {
 }
 
 pub(crate) fn too_many_columns() -> Error {
-    Error::data(format!("the row has more than the limit of {MOST_COLUMNS} columns"))
+    Error::data(format!("the row has more than the limit of {MAX_COLUMNS} columns"))
 }

@@ -15,7 +15,7 @@ pub(crate) struct Masks {
 
 /// Cells of one text. Cell `i` lies strictly between offsets `before[i]` and `after[i]`.
 #[derive(Clone, Copy)]
-pub(crate) struct Cells<'a> {
+pub(crate) struct CellSpans<'a> {
     pub text: &'a [u8],
     pub before: &'a [u32],
     pub after: &'a [u32],
@@ -47,7 +47,7 @@ pub(crate) trait Simd: Copy {
 }
 
 /// A loop over text, compiled once for each instruction set.
-pub(crate) trait Pass {
+pub(crate) trait TextPass {
     type Output;
 
     /// Implementations are `#[inline(always)]`, so that they take on the caller's CPU features.
@@ -89,18 +89,18 @@ pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
 
 /// Calls the kernel that is written for an instruction set. A new instruction set gets an arm in each method.
 pub(crate) trait Kernels {
-    fn run<P: Pass>(self, pass: P) -> P::Output;
+    fn run<P: TextPass>(self, pass: P) -> P::Output;
 
     /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.
     /// Integers that float32 may not hold are declined too.
-    fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>);
+    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>);
 
     /// The same for float64. With no `point`, it takes only integers.
-    fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>);
+    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>);
 }
 
 impl Kernels for InstructionSet {
-    fn run<P: Pass>(self, pass: P) -> P::Output {
+    fn run<P: TextPass>(self, pass: P) -> P::Output {
         match self {
             Self::Portable => pass.run(Portable),
             #[cfg(target_arch = "x86_64")]
@@ -111,7 +111,7 @@ impl Kernels for InstructionSet {
         }
     }
 
-    fn parse_f32(self, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
+    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
@@ -120,7 +120,7 @@ impl Kernels for InstructionSet {
         declined.extend(done as u32..out.len() as u32);
     }
 
-    fn parse_f64(self, cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
+    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]

@@ -9,19 +9,19 @@ use crate::cell::{bare, unquote};
 use crate::delimiter::{find_decimal_mark, find_delimiter};
 use crate::error::{Error, Result};
 use crate::header::{find_header, find_table_start};
-use crate::index::Index;
-use crate::profile::Look;
+use crate::index::CellIndex;
+use crate::profile::CellClass;
 use crate::rows::too_many_columns;
 use crate::{
-    Chunk, Cut, Delimiter, Dialect, Layout, MOST_COLUMNS, NOT_UTF8, Options, Profile, Spares, Splitter,
-    profile_chunk,
+    BufferPool, ChunkSize, ColumnProfile, CsvOptions, Delimiter, Dialect, FileLayout, MAX_COLUMNS, NOT_UTF8,
+    Splitter, TextChunk, profile_chunk,
 };
 
 /// Rows that the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
 /// Wide rows are judged on fewer, so that the first batch does not wait for them.
 const LAYOUT_CELLS: usize = 20 << 10;
-const FEWEST_ROWS: usize = 8;
+const MIN_ROWS: usize = 8;
 
 /// A row of the sample, with its cells as they are written.
 pub(crate) struct SampleRow<'a> {
@@ -39,8 +39,8 @@ impl SampleRow<'_> {
 }
 
 /// The first rows that hold anything but separators and comments.
-pub(crate) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
-    let mut index = Index::new(chunk, dialect.delimiter, InstructionSet::best());
+pub(crate) fn sample_rows<'a>(chunk: &'a TextChunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
+    let mut index = CellIndex::new(chunk, dialect.delimiter, InstructionSet::best());
     let (mut rows, mut cells) = (Vec::new(), 0);
     while index.step() {
         let sampled = index.rows.iter().map(|row| SampleRow {
@@ -50,12 +50,12 @@ pub(crate) fn sample_rows<'a>(chunk: &'a Chunk, dialect: &Dialect, most: usize) 
             last_line: row.last_line,
         });
         let is_content = |row: &SampleRow| {
-            row.cells.len() > MOST_COLUMNS || row.filled() > 0 && Some(row.text[0]) != dialect.comment
+            row.cells.len() > MAX_COLUMNS || row.filled() > 0 && Some(row.text[0]) != dialect.comment
         };
         for row in sampled.filter(is_content) {
             cells += row.cells.len();
             rows.push(row);
-            if rows.len() >= most || rows.len() >= FEWEST_ROWS && cells >= LAYOUT_CELLS {
+            if rows.len() >= most || rows.len() >= MIN_ROWS && cells >= LAYOUT_CELLS {
                 return rows;
             }
         }
@@ -71,19 +71,19 @@ pub(crate) fn mode(values: impl Iterator<Item = usize>) -> usize {
 }
 
 /// A file whose first rows can be read more than once.
-pub struct Sampled<'a> {
+pub struct SniffInput<'a> {
     pub name: &'a str,
     /// Opens its text from the start.
     pub open: &'a dyn Fn() -> io::Result<Box<dyn Read + Send>>,
-    pub spares: &'a Spares,
+    pub buffers: &'a BufferPool,
 }
 
-impl Sampled<'_> {
+impl SniffInput<'_> {
     /// The first chunk after `skip` lines that has a row in it.
-    fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<Chunk>> {
-        let cut = Cut { bytes, rows: usize::MAX, ..Cut::at_multiples_of(FEWEST_ROWS) };
+    fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<TextChunk>> {
+        let cut = ChunkSize { bytes, rows: usize::MAX, ..ChunkSize::at_multiples_of(MIN_ROWS) };
         let input = (self.open)().map_err(|cause| Error::read(self.name, cause))?;
-        let mut splitter = Splitter::new(input, self.name, dialect, cut, self.spares);
+        let mut splitter = Splitter::new(input, self.name, dialect, cut, self.buffers);
         splitter.skip_lines(skip)?;
         while let Some(chunk) = splitter.next_chunk()? {
             if !sample_rows(&chunk, dialect, 1).is_empty() {
@@ -95,7 +95,7 @@ impl Sampled<'_> {
 }
 
 /// Returns `None` for a file with no rows and no header.
-pub fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layout, Vec<Profile>)>> {
+pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLayout, Vec<ColumnProfile>)>> {
     let file = source.name;
     let mut dialect =
         Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
@@ -152,20 +152,20 @@ pub fn sniff(source: &Sampled, options: &Options) -> Result<Option<(Layout, Vec<
     layout.row_bytes = data.as_ref().map(|data| data.text.content().len() as f64 / data.rows as f64);
     let profiles = match data {
         Some(data) => profile_chunk(&data, &layout, false)?.0,
-        None => vec![Profile::default(); layout.names.len()],
+        None => vec![ColumnProfile::default(); layout.names.len()],
     };
     Ok(Some((layout, profiles)))
 }
 
 fn lay_out(
     rows: &[SampleRow],
-    sample: &Chunk,
+    sample: &TextChunk,
     file: &str,
     dialect: Dialect,
-    options: &Options,
-) -> Result<Layout> {
+    options: &CsvOptions,
+) -> Result<FileLayout> {
     let at = |row: &SampleRow| Location::new(file, row.line, None);
-    if let Some(row) = rows.iter().find(|row| row.cells.len() > MOST_COLUMNS) {
+    if let Some(row) = rows.iter().find(|row| row.cells.len() > MAX_COLUMNS) {
         return Err(too_many_columns().at(at(row)));
     }
 
@@ -222,11 +222,11 @@ fn lay_out(
         std::str::from_utf8(name)
             .map_err(|_| Error::data(format!("{} {NOT_UTF8}", excerpt(name))).at(at(first)))
     });
-    let is_name = |cell: &[u8]| Look::of(cell, &dialect).is_text();
+    let is_name = |cell: &[u8]| CellClass::of(cell, &dialect).is_text();
     // In one column of text, a cell that equals the name is as likely to be data.
     let repeatable = header.iter().any(|name| is_name(name))
-        && (width > 1 || body.iter().any(|row| Look::of(bare(row.cells[0]), &dialect).is_number()));
-    Ok(Layout {
+        && (width > 1 || body.iter().any(|row| CellClass::of(bare(row.cells[0]), &dialect).is_number()));
+    Ok(FileLayout {
         file: file.to_owned(),
         lines_before_data: if has_header { first.last_line } else { first.line - 1 },
         names: distinct_names(&names.collect::<Result<Vec<_>>>()?),
@@ -240,9 +240,9 @@ fn lay_out(
 }
 
 /// Trailing separators make columns with no name and no values. They are not part of the table.
-fn used_width(first: &SampleRow, sample: &Chunk, dialect: &Dialect) -> usize {
+fn used_width(first: &SampleRow, sample: &TextChunk, dialect: &Dialect) -> usize {
     let mut width = first.filled();
-    let mut index = Index::new(sample, dialect.delimiter, InstructionSet::best());
+    let mut index = CellIndex::new(sample, dialect.delimiter, InstructionSet::best());
     while width < first.cells.len() && index.step() {
         for row in index.rows.iter().filter(|row| row.line > first.line) {
             let last_used =

@@ -9,32 +9,32 @@ use std::iter::repeat;
 use colfeed_common::{Location, excerpt};
 use colfeed_tensor::InstructionSet;
 
-use crate::blocks::{Blocks, ends_line, starts_cell};
+use crate::blocks::{BlockScanner, ends_line, starts_cell};
 use crate::error::{Error, Result};
-use crate::simd::{Kernels, Pass, Simd, set_bits};
-use crate::text::{MARGIN, Spares, Text};
-use crate::{Delimiter, Dialect, MOST_ROW_BYTES};
+use crate::simd::{Kernels, Simd, TextPass, set_bits};
+use crate::text::{BufferPool, MARGIN, PaddedText};
+use crate::{Delimiter, Dialect, MAX_ROW_BYTES};
 
 /// Small enough to be searched while it is still in the core's own cache.
-const MOST_READ_BYTES: usize = 256 << 10;
+const MAX_READ_BYTES: usize = 256 << 10;
 /// Near the likely end of a chunk, since what is read past the end has to be copied.
-const FEWEST_READ_BYTES: usize = 16 << 10;
+const MIN_READ_BYTES: usize = 16 << 10;
 
 /// Where a chunk ends: at the first row end that meets these.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut {
+pub struct ChunkSize {
     /// Either this many bytes or this many rows is enough,
     pub bytes: usize,
     pub rows: usize,
     /// once the rows so far are a multiple of this.
     pub row_multiple: usize,
     /// Past this size, any row end will do.
-    pub most_bytes: usize,
+    pub max_bytes: usize,
 }
 
-impl Cut {
+impl ChunkSize {
     pub fn at_multiples_of(row_multiple: usize) -> Self {
-        Self { bytes: 512 << 10, rows: 32 << 10, row_multiple, most_bytes: 4 << 20 }
+        Self { bytes: 512 << 10, rows: 32 << 10, row_multiple, max_bytes: 4 << 20 }
     }
 
     /// Ends every chunk after `rows` rows, if that is sooner than it would end otherwise.
@@ -44,14 +44,14 @@ impl Cut {
 }
 
 /// Whole rows, the last of them with a line end.
-pub struct Chunk {
-    pub(crate) text: Text,
+pub struct TextChunk {
+    pub(crate) text: PaddedText,
     pub first_line: u64,
     /// Rows that are not empty.
     pub(crate) rows: usize,
 }
 
-impl Chunk {
+impl TextChunk {
     /// Each line without its line end.
     pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.text.content();
@@ -68,25 +68,25 @@ pub struct Splitter {
     file: String,
     delimiter: Delimiter,
     comment: Option<u8>,
-    cut: Cut,
-    pub kernels: InstructionSet,
+    cut: ChunkSize,
+    pub instruction_set: InstructionSet,
     /// What has been read and not yet handed out. It starts at the start of a row.
-    text: Text,
+    text: PaddedText,
     /// For chunks, and for the little that is carried from one chunk to the next.
-    spares: Spares,
-    carriers: Spares,
+    buffers: BufferPool,
+    carriers: BufferPool,
     /// The size of the last chunk, which the next one will be near.
     likely_bytes: usize,
     ended: bool,
     /// Of the next row.
     pub line: u64,
-    /// Rows handed out, for `Cut::row_multiple`.
+    /// Rows handed out, for `ChunkSize::row_multiple`.
     pub rows_before: usize,
 }
 
 /// What lies between two line ends of a file.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub struct Crossing {
+pub struct RangeSummary {
     /// The bytes and the lines up to the first end of a row, if there is one.
     pub first_row: Option<(u64, u64)>,
     pub lines: u64,
@@ -94,8 +94,8 @@ pub struct Crossing {
 }
 
 /// How far the search for the next cut has come.
-struct Search {
-    blocks: Blocks,
+struct CutSearch {
+    blocks: BlockScanner,
     row_start: usize,
     rows: usize,
     lines: u64,
@@ -107,19 +107,19 @@ impl Splitter {
         input: Box<dyn Read + Send>,
         file: &str,
         dialect: &Dialect,
-        cut: Cut,
-        spares: &Spares,
+        cut: ChunkSize,
+        buffers: &BufferPool,
     ) -> Self {
-        let carriers = Spares::default();
+        let carriers = BufferPool::default();
         Self {
             input,
             file: file.to_owned(),
             delimiter: dialect.delimiter,
             comment: dialect.comment,
             cut,
-            kernels: InstructionSet::best(),
-            text: Text::new(&carriers),
-            spares: spares.clone(),
+            instruction_set: InstructionSet::best(),
+            text: PaddedText::new(&carriers),
+            buffers: buffers.clone(),
             carriers,
             likely_bytes: cut.bytes,
             ended: false,
@@ -144,7 +144,7 @@ impl Splitter {
                 None => {
                     self.text = self.text.split_off(end, &self.carriers);
                     at = MARGIN;
-                    self.read(FEWEST_READ_BYTES)?;
+                    self.read(MIN_READ_BYTES)?;
                 }
             }
         }
@@ -152,11 +152,11 @@ impl Splitter {
         Ok(())
     }
 
-    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+    pub fn next_chunk(&mut self) -> Result<Option<TextChunk>> {
         // Threads take turns here, and each reads into a buffer that is in its own cache.
-        self.text = self.text.split_off(MARGIN, &self.spares);
-        let mut search = Search {
-            blocks: Blocks::new(self.delimiter),
+        self.text = self.text.split_off(MARGIN, &self.buffers);
+        let mut search = CutSearch {
+            blocks: BlockScanner::new(self.delimiter),
             row_start: MARGIN,
             rows: 0,
             lines: 0,
@@ -167,10 +167,10 @@ impl Splitter {
             if let Some(mark) = self.comment {
                 comments.disarm(self.text.content_mut(), mark, self.delimiter);
             }
-            if self.kernels.run(FindCut { splitter: self, search: &mut search }) {
+            if self.instruction_set.run(FindCut { splitter: self, search: &mut search }) {
                 break;
             }
-            let too_long = self.text.end() - search.row_start > MOST_ROW_BYTES + MOST_READ_BYTES;
+            let too_long = self.text.end() - search.row_start > MAX_ROW_BYTES + MAX_READ_BYTES;
             if too_long || self.ended && search.blocks.in_quotes() {
                 return Err(self.endless_row(&search, too_long));
             }
@@ -178,14 +178,17 @@ impl Splitter {
                 break;
             }
             let to_likely_end = self.likely_bytes.abs_diff(self.text.content().len());
-            self.read(to_likely_end.clamp(FEWEST_READ_BYTES, MOST_READ_BYTES))?;
+            self.read(to_likely_end.clamp(MIN_READ_BYTES, MAX_READ_BYTES))?;
         }
         if search.row_start == MARGIN {
             return Ok(None);
         }
         let rest = self.text.split_off(search.row_start, &self.carriers);
-        let chunk =
-            Chunk { text: std::mem::replace(&mut self.text, rest), first_line: self.line, rows: search.rows };
+        let chunk = TextChunk {
+            text: std::mem::replace(&mut self.text, rest),
+            first_line: self.line,
+            rows: search.rows,
+        };
         self.likely_bytes = chunk.text.content().len();
         self.line += search.lines_before_row;
         self.rows_before += search.rows;
@@ -193,7 +196,7 @@ impl Splitter {
     }
 
     /// Reads to the end, which need not be the end of a row.
-    pub fn cross(mut self) -> Result<Crossing> {
+    pub fn cross(mut self) -> Result<RangeSummary> {
         let (usual, mut first_row) = (self.cut, None);
         self.cut.bytes = 0;
         loop {
@@ -205,9 +208,9 @@ impl Splitter {
                 }
                 Err(error) if !self.ended => return Err(error),
                 end => {
-                    let rest = Chunk { text: self.text, first_line: self.line, rows: 0 };
+                    let rest = TextChunk { text: self.text, first_line: self.line, rows: 0 };
                     let lines = self.line - 1 + rest.lines().count() as u64;
-                    return Ok(Crossing { first_row, lines, ends_in_quotes: end.is_err() });
+                    return Ok(RangeSummary { first_row, lines, ends_in_quotes: end.is_err() });
                 }
             }
         }
@@ -222,9 +225,9 @@ impl Splitter {
         Ok(())
     }
 
-    fn endless_row(&self, search: &Search, too_long: bool) -> Error {
+    fn endless_row(&self, search: &CutSearch, too_long: bool) -> Error {
         let row = excerpt(&self.text.padded()[search.row_start..self.text.end()]);
-        let limit = format!("the limit of {} MiB a row", MOST_ROW_BYTES >> 20);
+        let limit = format!("the limit of {} MiB a row", MAX_ROW_BYTES >> 20);
         let message = match (search.blocks.in_quotes(), too_long) {
             (true, false) => format!("a quote in the row {row} is never closed. Close it or remove it"),
             (true, true) => {
@@ -239,10 +242,10 @@ impl Splitter {
 /// Searches the text read so far. Its output is whether it found the cut, at `search.row_start`.
 struct FindCut<'a> {
     splitter: &'a Splitter,
-    search: &'a mut Search,
+    search: &'a mut CutSearch,
 }
 
-impl Pass for FindCut<'_> {
+impl TextPass for FindCut<'_> {
     type Output = bool;
 
     #[inline(always)]
@@ -277,7 +280,7 @@ impl Pass for FindCut<'_> {
                 let bytes = search.row_start - MARGIN;
                 if (bytes >= cut.bytes || search.rows >= cut.rows)
                     && (splitter.rows_before + search.rows).is_multiple_of(cut.row_multiple)
-                    || bytes >= cut.most_bytes
+                    || bytes >= cut.max_bytes
                 {
                     return true;
                 }

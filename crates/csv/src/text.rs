@@ -10,35 +10,39 @@ use parking_lot::Mutex;
 pub(crate) const MARGIN: usize = 64;
 
 /// Larger buffers come from rare long rows, and are not worth keeping.
-const LARGEST_SPARE: usize = 16 << 20;
+const MAX_POOLED_BYTES: usize = 16 << 20;
 
 /// Buffers that finished chunks have given back. Fresh pages cost more than the read that fills them.
 #[derive(Clone, Default)]
-pub struct Spares(Arc<Mutex<Vec<Spare>>>);
+pub struct BufferPool(Arc<Mutex<Vec<IdleBuffer>>>);
 
 /// With the thread that had it last.
-type Spare = (ThreadId, Vec<u8>);
+type IdleBuffer = (ThreadId, Vec<u8>);
 
-impl Spares {
+impl BufferPool {
     /// This thread's own if there is one, because that is in its core's cache.
     fn take(&self) -> Option<Vec<u8>> {
-        let (mut spares, me) = (self.0.lock(), thread::current().id());
-        let at = spares.iter().rposition(|(last, _)| *last == me).or(spares.len().checked_sub(1))?;
-        Some(spares.remove(at).1)
+        let (mut buffers, me) = (self.0.lock(), thread::current().id());
+        let at = buffers.iter().rposition(|(last, _)| *last == me).or(buffers.len().checked_sub(1))?;
+        Some(buffers.remove(at).1)
     }
 }
 
-pub(crate) struct Text {
+pub(crate) struct PaddedText {
     /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
     bytes: Vec<u8>,
     end: usize,
-    spares: Spares,
+    buffers: BufferPool,
 }
 
-impl Text {
-    pub fn new(spares: &Spares) -> Self {
-        let spare = spares.take();
-        Self { bytes: spare.unwrap_or_else(|| vec![b'\n'; 2 * MARGIN]), end: MARGIN, spares: spares.clone() }
+impl PaddedText {
+    pub fn new(buffers: &BufferPool) -> Self {
+        let spare = buffers.take();
+        Self {
+            bytes: spare.unwrap_or_else(|| vec![b'\n'; 2 * MARGIN]),
+            end: MARGIN,
+            buffers: buffers.clone(),
+        }
     }
 
     /// The text with both margins.
@@ -88,18 +92,18 @@ impl Text {
     }
 
     /// Moves everything from offset `at` into one of `spares`.
-    pub fn split_off(&mut self, at: usize, spares: &Spares) -> Self {
-        let mut rest = Self::new(spares);
+    pub fn split_off(&mut self, at: usize, buffers: &BufferPool) -> Self {
+        let mut rest = Self::new(buffers);
         rest.append(&self.bytes[at..self.end]);
         self.end = at;
         rest
     }
 }
 
-impl Drop for Text {
+impl Drop for PaddedText {
     fn drop(&mut self) {
-        if self.bytes.len() <= LARGEST_SPARE {
-            self.spares.0.lock().push((thread::current().id(), std::mem::take(&mut self.bytes)));
+        if self.bytes.len() <= MAX_POOLED_BYTES {
+            self.buffers.0.lock().push((thread::current().id(), std::mem::take(&mut self.bytes)));
         }
     }
 }

@@ -6,9 +6,9 @@ use arrow_array::{ArrayRef, StringArray};
 use arrow_buffer::{NullBufferBuilder, OffsetBuffer};
 
 use crate::cell::{has_no_wrapping, unquote};
-use crate::columns::{Builder, Misfit, Step};
-use crate::index::{Index, Row};
-use crate::numbers::Numbers;
+use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch};
+use crate::index::{CellIndex, RowSpan};
+use crate::numbers::NumberParser;
 
 /// A copy of a fixed size is one instruction and not a call. The text's margin allows for it.
 const SHORT: usize = 16;
@@ -33,7 +33,7 @@ impl TextColumn {
     }
 
     /// Any cell at all: padded, quoted, long or missing.
-    fn append_cell(&mut self, written: &[u8], step: &Step) {
+    fn append_cell(&mut self, written: &[u8], step: &IndexedRows) {
         let text = unquote(written);
         let empty = text.is_empty() && !(self.keeps_empty && written.contains(&b'"'));
         if empty || step.dialect.is_named_null(&text) {
@@ -46,7 +46,7 @@ impl TextColumn {
     }
 
     /// Takes cells for as long as they are short and need no work. Returns how many.
-    fn append_plain(&mut self, index: &Index, rows: &[Row]) -> usize {
+    fn append_plain(&mut self, index: &CellIndex, rows: &[RowSpan]) -> usize {
         let (mut bytes, mut ends) = ([0; SHORT * AT_ONCE], [0; AT_ONCE]);
         let (text, before, mut length, mut taken) = (index.text(), self.bytes.len(), 0, 0);
         for (row, end) in rows.iter().zip(&mut ends) {
@@ -65,8 +65,8 @@ impl TextColumn {
     }
 }
 
-impl Builder for TextColumn {
-    fn append(&mut self, step: &Step, _: &mut Numbers) -> Result<(), Misfit> {
+impl ColumnBuilder for TextColumn {
+    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
         let (first, mut rows) = (self.bytes.len(), &step.index.rows[..]);
         while let Some((row, rest)) = rows.split_first() {
             let written = step.index.cell(row, self.column);
@@ -86,7 +86,7 @@ impl Builder for TextColumn {
         let is_invalid =
             |ends: &[i32]| str::from_utf8(&self.bytes[ends[0] as usize..ends[1] as usize]).is_err();
         let invalid = self.offsets[step.rows_before..].windows(2).position(is_invalid);
-        invalid.map_or(Ok(()), |row| Err(Misfit { row, column: self.column }))
+        invalid.map_or(Ok(()), |row| Err(TypeMismatch { row, column: self.column }))
     }
 
     fn finish(mut self: Box<Self>, rows: usize) -> ArrayRef {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use colfeed_tensor::{Element, InstructionSet, Packing, Pool, RowNote, Wanted, elements_of};
+use colfeed_tensor::{Element, InstructionSet, OutputPool, Packing, RowNote, ScanProjection, elements_of};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::cell::unquote;
-use crate::index::Index;
-use crate::numbers::{Numbers, Parse, Selection};
+use crate::index::CellIndex;
+use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::*;
 
 fn config(cases: u32) -> ProptestConfig {
@@ -45,19 +45,19 @@ impl Read for Trickle {
     }
 }
 
-fn chunks(text: &[u8], bytes: usize, kernels: InstructionSet) -> crate::Result<Vec<Chunk>> {
+fn chunks(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> crate::Result<Vec<TextChunk>> {
     let input = Box::new(Trickle(Cursor::new(text.to_vec()), bytes + 7));
-    let cut = Cut { bytes, ..Cut::at_multiples_of(1) };
+    let cut = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
     let mut splitter =
-        Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut, &Spares::default());
-    splitter.kernels = kernels;
+        Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut, &BufferPool::default());
+    splitter.instruction_set = instruction_set;
     std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
 }
 
-fn fast_rows(text: &[u8], bytes: usize, kernels: InstructionSet) -> Option<Vec<Vec<Vec<u8>>>> {
+fn fast_rows(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> Option<Vec<Vec<Vec<u8>>>> {
     let mut rows = Vec::new();
-    for chunk in chunks(text, bytes, kernels).ok()? {
-        let mut index = Index::new(&chunk, Delimiter::Byte(b','), kernels);
+    for chunk in chunks(text, bytes, instruction_set).ok()? {
+        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), instruction_set);
         let before = rows.len();
         while index.step() {
             rows.extend(
@@ -91,12 +91,16 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
 }
 
 /// Parses `cells` as rows of `width` into a tensor, with `None` for a cell's row if it has a fault.
-fn parse_as<T: Element>(cells: &[String], width: usize, kernels: InstructionSet) -> Vec<Option<Vec<T>>> {
+fn parse_as<T: Element>(
+    cells: &[String],
+    width: usize,
+    instruction_set: InstructionSet,
+) -> Vec<Option<Vec<T>>> {
     // A row with every cell quoted has a path of its own.
     let first = |row: &[String]| if row[0].contains('"') { "\"x\"" } else { "x" };
     let text: String =
         cells.chunks_exact(width).map(|row| format!("{},{}\r\n", first(row), row.join(","))).collect();
-    let layout = Layout {
+    let layout = FileLayout {
         file: "test".into(),
         dialect: Dialect::new(Delimiter::Byte(b',')),
         lines_before_data: 0,
@@ -107,13 +111,14 @@ fn parse_as<T: Element>(cells: &[String], width: usize, kernels: InstructionSet)
         row_bytes: None,
         doubts: Vec::new(),
     };
-    let types = vec![ColumnType { kind: Kind::Float, basis: Basis::Sampled }; width + 1];
-    let wanted = Wanted::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
+    let types = vec![ColumnType { kind: ColumnKind::Float, basis: TypeBasis::Sampled }; width + 1];
+    let wanted = ScanProjection::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
     let mut decoder = Decoder::new(Arc::new(layout), types, vec![wanted]);
-    decoder.kernels = kernels;
+    decoder.instruction_set = instruction_set;
     let mut rows = Vec::new();
-    for chunk in chunks(text.as_bytes(), 3000, kernels).unwrap() {
-        let decoded = decoder.decode(&chunk, &Pool::default()).map_err(|failure| failure.error).unwrap();
+    for chunk in chunks(text.as_bytes(), 3000, instruction_set).unwrap() {
+        let decoded =
+            decoder.decode(&chunk, &OutputPool::default()).map_err(|failure| failure.error).unwrap();
         let packed = decoded.arrays[0].as_struct();
         let values = elements_of(packed.column(0)).as_primitive::<T::Arrow>().values();
         let notes = packed.column(1).as_binary::<i32>();
@@ -133,11 +138,11 @@ fn check_floats<T: Element + FromStr>(cells: &[String], width: usize) {
     };
     let expected: Vec<_> =
         cells.chunks_exact(width).map(|row| row.iter().map(slow).collect::<Option<_>>().map(bits)).collect();
-    for kernels in all_kernels() {
+    for instruction_set in all_kernels() {
         let found: Vec<_> =
-            parse_as::<T>(cells, width, kernels).into_iter().map(|row| row.map(bits)).collect();
+            parse_as::<T>(cells, width, instruction_set).into_iter().map(|row| row.map(bits)).collect();
         for ((found, expected), row) in found.iter().zip(&expected).zip(cells.chunks(width)) {
-            assert_eq!(found, expected, "{row:?} with {kernels:?}");
+            assert_eq!(found, expected, "{row:?} with {instruction_set:?}");
         }
         assert_eq!(found.len(), expected.len());
     }
@@ -185,8 +190,8 @@ proptest! {
         text in prop_oneof!["[a1,\"\r\n]{0,300}", "(([a1]{0,90}|\"([a,\n\r]|\"\"){0,90}\")(,|\n|\r\n)){0,12}"],
         bytes in 1..200usize,
     ) {
-        for kernels in all_kernels() {
-            prop_assert_eq!(fast_rows(text.as_bytes(), bytes, kernels), slow_rows(text.as_bytes()));
+        for instruction_set in all_kernels() {
+            prop_assert_eq!(fast_rows(text.as_bytes(), bytes, instruction_set), slow_rows(text.as_bytes()));
         }
     }
 }
@@ -206,7 +211,7 @@ proptest! {
         cells in prop::collection::vec(prop_oneof![30 => "\"[0-9]{0,5}\"", 1 => "[0-9]{0,4}|1[0-9]\"| \"12\"|\"12\" |\"1\"23|\"1\"2\"|\"1\"\"2\""], 0..200),
         width in 1..20usize,
     ) {
-        let [slow, fast] = portable_and_vector().map(|kernels| parse_as::<f32>(&cells, width, kernels));
+        let [slow, fast] = portable_and_vector().map(|instruction_set| parse_as::<f32>(&cells, width, instruction_set));
         prop_assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
     }
 
@@ -219,10 +224,10 @@ proptest! {
     ) {
         let text = cells.iter().map(u32::to_string).collect::<Vec<_>>().join(",") + "\n";
         let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
-        let mut index = Index::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
+        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
         index.step();
-        let selection = Selection::new(columns.iter().map(|column| first + column).collect());
-        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
+        let selection = ColumnSelection::new(columns.iter().map(|column| first + column).collect());
+        let mut numbers = NumberParser::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
         let mut found = vec![0f32; columns.len()];
         numbers.parse(&index, &selection, &mut found);
         prop_assert!(found.len() < 8 || numbers.declined.len() < found.len());
@@ -235,7 +240,7 @@ proptest! {
     #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
     fn other_dtypes_are_the_same_on_every_kernel(cells in number_cells()) {
         fn same<T: Element>(cells: &[String]) -> Vec<Option<Vec<T>>> {
-            let [slow, fast] = portable_and_vector().map(|kernels| parse_as::<T>(cells, 1, kernels));
+            let [slow, fast] = portable_and_vector().map(|instruction_set| parse_as::<T>(cells, 1, instruction_set));
             assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
             fast
         }
@@ -254,13 +259,13 @@ proptest! {
 #[test]
 #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
 fn vector_kernels_take_ordinary_numbers_themselves() {
-    fn declined<T: Parse>(cell: &str) -> usize {
+    fn declined<T: ParseInBulk>(cell: &str) -> usize {
         let text = format!("{}\r\n", [cell; 64].join(","));
         let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
-        let mut index = Index::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
+        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
         index.step();
-        let mut numbers = Numbers::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
-        numbers.parse(&index, &Selection::new((0..64).collect()), &mut [T::default(); 64]);
+        let mut numbers = NumberParser::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
+        numbers.parse(&index, &ColumnSelection::new((0..64).collect()), &mut [T::default(); 64]);
         numbers.declined.len()
     }
     for cell in ["7", "123456", "-123.4567", "\"42\"", " 42", "12345.678901", "-0.0012345678901234567"] {

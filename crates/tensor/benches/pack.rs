@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow_array::{ArrayRef, Float32Array, Float64Array, Int64Array};
-use colfeed_tensor::{Dtype, Packing, Pool, pack};
+use colfeed_tensor::{Dtype, OutputPool, Packing, pack};
 
 const ROWS: usize = 1024;
 const COLUMNS: usize = 1024;
@@ -23,7 +23,7 @@ fn best_time<T>(mut work: impl FnMut() -> T) -> Duration {
 
 fn report(name: &str, column: impl Fn() -> ArrayRef, copy_time: Duration) {
     let inputs: Vec<(ArrayRef, usize)> = (0..COLUMNS).map(|_| (column(), 1)).collect();
-    let (packing, pool) = (Packing { dtype: Dtype::Float32, fill: None }, Pool::default());
+    let (packing, pool) = (Packing { dtype: Dtype::Float32, fill: None }, OutputPool::default());
     let time = best_time(|| pack(&inputs, ROWS, &packing, &pool).expect("numbers can be packed"));
     let nanoseconds = time.as_secs_f64() * 1e9 / (ROWS * COLUMNS) as f64;
     println!("{name:24} {nanoseconds:5.2} ns a cell, {:5.1}x a copy", time.div_duration_f64(copy_time));

@@ -82,7 +82,7 @@ macro_rules! with_element {
 
 /// What a cell turns out to be, for one element type.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Entry<T> {
+pub enum CellValue<T> {
     Value(T),
     /// An integer that the float type cannot hold exactly.
     Rounded(T),
@@ -98,9 +98,9 @@ pub struct Fill(pub String);
 impl Fill {
     pub fn value<T: Element>(&self) -> Option<T> {
         match super::parse_number(self.0.as_bytes()) {
-            Entry::Value(value) | Entry::Rounded(value) => Some(value),
-            Entry::Missing => T::NAN,
-            Entry::DoesNotFit | Entry::NotANumber => None,
+            CellValue::Value(value) | CellValue::Rounded(value) => Some(value),
+            CellValue::Missing => T::NAN,
+            CellValue::DoesNotFit | CellValue::NotANumber => None,
         }
     }
 }
@@ -110,10 +110,10 @@ pub trait Element: ArrowNativeType {
     const DTYPE: Dtype;
     const NAN: Option<Self>;
 
-    fn from_integer(value: i128) -> Entry<Self>;
-    fn from_float(value: f64) -> Entry<Self>;
+    fn from_integer(value: i128) -> CellValue<Self>;
+    fn from_float(value: f64) -> CellValue<Self>;
     /// Rounds `text` once. `nearest` is its nearest f64, and is finite.
-    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self>;
+    fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self>;
     fn to_f64(self) -> f64;
 }
 
@@ -125,24 +125,24 @@ macro_rules! integer_element {
             const NAN: Option<Self> = None;
 
             #[inline]
-            fn from_integer(value: i128) -> Entry<Self> {
-                Self::try_from(value).map_or(Entry::DoesNotFit, Entry::Value)
+            fn from_integer(value: i128) -> CellValue<Self> {
+                Self::try_from(value).map_or(CellValue::DoesNotFit, CellValue::Value)
             }
 
             #[inline]
-            fn from_float(value: f64) -> Entry<Self> {
+            fn from_float(value: f64) -> CellValue<Self> {
                 let whole = value as i64;
                 if value.is_nan() {
-                    Entry::Missing
+                    CellValue::Missing
                 } else if whole as f64 == value && whole != i64::MAX {
                     Self::from_integer(whole.into())
                 } else {
-                    Entry::DoesNotFit
+                    CellValue::DoesNotFit
                 }
             }
 
-            fn from_decimal(text: &[u8], _: f64) -> Entry<Self> {
-                super::number::exact_integer(text).map_or(Entry::DoesNotFit, Self::from_integer)
+            fn from_decimal(text: &[u8], _: f64) -> CellValue<Self> {
+                super::number::exact_integer(text).map_or(CellValue::DoesNotFit, Self::from_integer)
             }
 
             #[inline]
@@ -159,27 +159,27 @@ integer_element!(i64, Int64Type, Int64);
 
 /// Judges `rounded`, the nearest float to `value`.
 #[inline]
-fn float_entry<T: Element>(value: f64, rounded: T) -> Entry<T> {
+fn float_entry<T: Element>(value: f64, rounded: T) -> CellValue<T> {
     if value.is_nan() {
-        Entry::Missing
+        CellValue::Missing
     } else if rounded.to_f64().is_infinite() && value.is_finite() {
-        Entry::DoesNotFit
+        CellValue::DoesNotFit
     } else {
-        Entry::Value(rounded)
+        CellValue::Value(rounded)
     }
 }
 
 /// Rounds an integer with `small` where that is cheap, and with `large` otherwise.
 #[inline]
-fn integer_entry<T: Element>(value: i128, small: fn(i32) -> T, large: fn(i128) -> T) -> Entry<T> {
+fn integer_entry<T: Element>(value: i128, small: fn(i32) -> T, large: fn(i128) -> T) -> CellValue<T> {
     let (rounded, exact) = match i32::try_from(value) {
         Ok(value) => (small(value), small(value).to_f64() == f64::from(value)),
         Err(_) => (large(value), large(value).to_f64() as i128 == value),
     };
     match exact {
-        true => Entry::Value(rounded),
-        false if rounded.to_f64().is_finite() => Entry::Rounded(rounded),
-        false => Entry::DoesNotFit,
+        true => CellValue::Value(rounded),
+        false if rounded.to_f64().is_finite() => CellValue::Rounded(rounded),
+        false => CellValue::DoesNotFit,
     }
 }
 
@@ -189,17 +189,17 @@ impl Element for f64 {
     const NAN: Option<Self> = Some(Self::NAN);
 
     #[inline]
-    fn from_integer(value: i128) -> Entry<Self> {
+    fn from_integer(value: i128) -> CellValue<Self> {
         integer_entry(value, Self::from, |large| large as Self)
     }
 
     #[inline]
-    fn from_float(value: f64) -> Entry<Self> {
+    fn from_float(value: f64) -> CellValue<Self> {
         float_entry(value, value)
     }
 
-    fn from_decimal(_: &[u8], nearest: f64) -> Entry<Self> {
-        Entry::Value(nearest)
+    fn from_decimal(_: &[u8], nearest: f64) -> CellValue<Self> {
+        CellValue::Value(nearest)
     }
 
     #[inline]
@@ -214,21 +214,21 @@ impl Element for f32 {
     const NAN: Option<Self> = Some(Self::NAN);
 
     #[inline]
-    fn from_integer(value: i128) -> Entry<Self> {
+    fn from_integer(value: i128) -> CellValue<Self> {
         integer_entry(value, |small| small as Self, |large| large as Self)
     }
 
     #[inline]
-    fn from_float(value: f64) -> Entry<Self> {
+    fn from_float(value: f64) -> CellValue<Self> {
         float_entry(value, value as Self)
     }
 
     #[inline]
-    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self> {
+    fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self> {
         // Rounding twice goes wrong only when the first lands halfway between two f32s.
         let halfway = nearest.to_bits() & ((1 << 29) - 1) == 1 << 28;
         if halfway || nearest.abs() < f64::from(Self::MIN_POSITIVE) {
-            return fast_float2::parse(text).map_or(Entry::NotANumber, |once| float_entry(nearest, once));
+            return fast_float2::parse(text).map_or(CellValue::NotANumber, |once| float_entry(nearest, once));
         }
         Self::from_float(nearest)
     }
@@ -245,17 +245,17 @@ impl Element for f16 {
     const NAN: Option<Self> = Some(Self::NAN);
 
     #[inline]
-    fn from_integer(value: i128) -> Entry<Self> {
+    fn from_integer(value: i128) -> CellValue<Self> {
         integer_entry(value, |small| round_to_half(small.into()).0, |_| Self::INFINITY)
     }
 
     #[inline]
-    fn from_float(value: f64) -> Entry<Self> {
+    fn from_float(value: f64) -> CellValue<Self> {
         float_entry(value, round_to_half(value).0)
     }
 
     #[inline]
-    fn from_decimal(text: &[u8], nearest: f64) -> Entry<Self> {
+    fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self> {
         match round_to_half(nearest) {
             (_, true) => Self::from_float(super::number::nudge_toward(text, nearest)),
             (rounded, false) => float_entry(nearest, rounded),

@@ -121,13 +121,13 @@ pub fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
 pub fn row_bytes(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, width) => row_bytes(item.data_type()) * *width as usize,
-        DataType::Struct(fields) => bytes_a_row(fields),
+        DataType::Struct(fields) => bytes_per_row(fields),
         // Lists here are mostly embeddings, whose length the type does not give.
         DataType::List(item) | DataType::LargeList(item) => row_bytes(item.data_type()) * 512,
         other => other.primitive_width().unwrap_or(16),
     }
 }
 
-pub fn bytes_a_row(fields: &Fields) -> usize {
+pub fn bytes_per_row(fields: &Fields) -> usize {
     fields.iter().map(|field| row_bytes(field.data_type())).sum()
 }

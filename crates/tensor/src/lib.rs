@@ -19,17 +19,17 @@ mod simd;
 
 pub use buckets::{Buckets, as_keys};
 pub use dictionaries::map_dictionaries;
-pub use element::{Dtype, Element, Entry, Fill, round_to_half};
+pub use element::{CellValue, Dtype, Element, Fill, round_to_half};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use half::f16;
-pub use layout::{TensorType, bytes_a_row, elements_of, primitive, row_bytes};
+pub use layout::{TensorType, bytes_per_row, elements_of, primitive, row_bytes};
 pub use lists::{Flattened, also_null, as_lists, flatten, innermost};
 pub use notes::{Notes, RowNote};
 pub use number::{is_usual_null, parse_integer, parse_number};
 pub use pack::{Packed, Packing, is_packable, list_item, pack};
-pub use pool::{Allocator, Block, Lease, Pool, Region};
-pub use projection::Wanted;
+pub use pool::{Allocator, Lease, OutputBuffer, OutputPool, Region};
+pub use projection::ScanProjection;
 pub use rebase::{has_offsets, rebased};
 #[cfg(target_arch = "x86_64")]
 pub use simd::Avx2;

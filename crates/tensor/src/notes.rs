@@ -5,7 +5,7 @@
 
 use arrow_array::BinaryArray;
 
-use crate::{Element, Entry};
+use crate::{CellValue, Element};
 
 /// Positions are elements of the row.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -58,17 +58,17 @@ impl<T: Element> Notes<T> {
     #[inline]
     pub fn settle(
         &mut self,
-        entry: Entry<T>,
+        entry: CellValue<T>,
         (row, element): (usize, usize),
         describe: impl FnOnce() -> String,
     ) -> T {
         match (entry, self.fill, T::NAN) {
-            (Entry::Value(value), ..) | (Entry::Missing, Some(value), _) => value,
-            (Entry::Rounded(value), ..) => {
+            (CellValue::Value(value), ..) | (CellValue::Missing, Some(value), _) => value,
+            (CellValue::Rounded(value), ..) => {
                 self.row(row).first_rounded.get_or_insert(element as u32);
                 value
             }
-            (Entry::Missing, None, Some(nan)) => {
+            (CellValue::Missing, None, Some(nan)) => {
                 let note = self.row(row);
                 if note.missing == 0 {
                     note.first_missing = element as u32;
@@ -85,13 +85,13 @@ impl<T: Element> Notes<T> {
     }
 
     #[cold]
-    fn explain(entry: Entry<T>, describe: impl FnOnce() -> String) -> String {
+    fn explain(entry: CellValue<T>, describe: impl FnOnce() -> String) -> String {
         let dtype = T::DTYPE;
         match entry {
-            Entry::Missing => "the value is missing, and only a float can be NaN. Drop such rows \
+            CellValue::Missing => "the value is missing, and only a float can be NaN. Drop such rows \
                 with WHERE, or give them a value with coalesce() or tensor(..., fill => 0)"
                 .to_owned(),
-            Entry::DoesNotFit => format!(
+            CellValue::DoesNotFit => format!(
                 "{} does not fit {dtype}. Choose another type with tensor(..., dtype => 'float64')",
                 describe()
             ),

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use crate::{Element, Entry};
+use crate::{CellValue, Element};
 
 /// Whether `cell` is one of the usual spellings of a missing value.
 #[inline]
@@ -31,16 +31,16 @@ pub fn parse_integer(text: &[u8]) -> Option<i128> {
 
 /// Equal to `str::parse` for the type, bit for bit. An integer type also takes `3.0` and `1e3`.
 #[inline]
-pub fn parse_number<T: Element>(text: &[u8]) -> Entry<T> {
+pub fn parse_number<T: Element>(text: &[u8]) -> CellValue<T> {
     // Zero takes the float route, which keeps the sign of `-0`.
     if let Some(integer) = parse_integer(text).filter(|integer| *integer != 0) {
         return T::from_integer(integer);
     }
     match fast_float2::parse::<f64, _>(text) {
         Ok(nearest) if nearest.is_finite() => T::from_decimal(text, nearest),
-        Ok(_) if text.iter().any(u8::is_ascii_digit) => Entry::DoesNotFit,
+        Ok(_) if text.iter().any(u8::is_ascii_digit) => CellValue::DoesNotFit,
         Ok(inf_or_nan) => T::from_float(inf_or_nan),
-        Err(_) => Entry::NotANumber,
+        Err(_) => CellValue::NotANumber,
     }
 }
 
@@ -96,15 +96,15 @@ mod tests {
 
     use super::*;
 
-    fn parse<T: Element>(text: &str) -> Entry<T> {
+    fn parse<T: Element>(text: &str) -> CellValue<T> {
         parse_number(text.as_bytes())
     }
 
     #[test]
     fn floats_are_rounded_once() {
-        let single = Entry::Value(f32::from_bits(0x3f80_0001));
+        let single = CellValue::Value(f32::from_bits(0x3f80_0001));
         assert_eq!(parse("1.0000000596046447753906250001"), single);
-        let half = |bits| Entry::Value(f16::from_bits(bits));
+        let half = |bits| CellValue::Value(f16::from_bits(bits));
         assert_eq!(parse("1.00048828125"), half(0x3c00));
         assert_eq!(parse("1.00048828125000000000001"), half(0x3c01));
         assert_eq!(parse("-1.00146484374999999999999"), half(0xbc01));
@@ -114,21 +114,21 @@ mod tests {
 
     #[test]
     fn integer_types_take_only_exact_integers() {
-        assert_eq!(parse("9007199254740993.0"), Entry::Value(9_007_199_254_740_993i64));
-        assert_eq!(parse("-1.5e3"), Entry::Value(-1500i32));
-        assert_eq!(parse("-0.0"), Entry::Value(0u8));
+        assert_eq!(parse("9007199254740993.0"), CellValue::Value(9_007_199_254_740_993i64));
+        assert_eq!(parse("-1.5e3"), CellValue::Value(-1500i32));
+        assert_eq!(parse("-0.0"), CellValue::Value(0u8));
         for text in ["1.5", "256", "-1", "inf", "1.00000000000000000001", "1e-400"] {
-            assert_eq!(parse::<u8>(text), Entry::DoesNotFit, "{text}");
+            assert_eq!(parse::<u8>(text), CellValue::DoesNotFit, "{text}");
         }
     }
 
     #[test]
     fn overflow_and_lost_integers_are_told_apart() {
-        assert_eq!(parse("16777217"), Entry::Rounded(16_777_216f32));
-        assert_eq!(parse::<f32>("1e39"), Entry::DoesNotFit);
-        assert_eq!(parse::<f64>("1e309"), Entry::DoesNotFit);
-        assert_eq!(parse::<f16>("65520"), Entry::DoesNotFit);
-        assert_eq!(parse("-inf"), Entry::Value(f32::NEG_INFINITY));
-        assert_eq!(parse::<f32>("NaN"), Entry::Missing);
+        assert_eq!(parse("16777217"), CellValue::Rounded(16_777_216f32));
+        assert_eq!(parse::<f32>("1e39"), CellValue::DoesNotFit);
+        assert_eq!(parse::<f64>("1e309"), CellValue::DoesNotFit);
+        assert_eq!(parse::<f16>("65520"), CellValue::DoesNotFit);
+        assert_eq!(parse("-inf"), CellValue::Value(f32::NEG_INFINITY));
+        assert_eq!(parse::<f32>("NaN"), CellValue::Missing);
     }
 }

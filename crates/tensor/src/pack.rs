@@ -11,7 +11,7 @@ use colfeed_common::excerpt;
 
 use crate::error::Result;
 use crate::{
-    Dtype, Element, Entry, Fill, Notes, Pool, TensorType, is_usual_null, parse_number, primitive,
+    CellValue, Dtype, Element, Fill, Notes, OutputPool, TensorType, is_usual_null, parse_number, primitive,
     with_element,
 };
 
@@ -71,7 +71,12 @@ pub fn is_packable(data_type: &DataType) -> bool {
 }
 
 /// Each of `inputs` is flat, and holds the given number of elements for each of `rows` rows.
-pub fn pack(inputs: &[(ArrayRef, usize)], rows: usize, packing: &Packing, pool: &Pool) -> Result<Packed> {
+pub fn pack(
+    inputs: &[(ArrayRef, usize)],
+    rows: usize,
+    packing: &Packing,
+    pool: &OutputPool,
+) -> Result<Packed> {
     with_element!(packing.dtype, T => pack_as::<T>(inputs, rows, packing.notes(), pool))
 }
 
@@ -79,7 +84,7 @@ fn pack_as<T: Element>(
     inputs: &[(ArrayRef, usize)],
     rows: usize,
     mut notes: Notes<T>,
-    pool: &Pool,
+    pool: &OutputPool,
 ) -> Result<Packed> {
     let width: usize = inputs.iter().map(|(_, width)| width).sum();
     let mut block = pool.block::<T>(rows * width)?;
@@ -144,11 +149,11 @@ fn convert<T: Element>(
             for (at, text) in input.as_string::<i32>().iter().enumerate() {
                 let text = text.unwrap_or_default().trim().as_bytes();
                 let entry = match is_usual_null(text) {
-                    true => Entry::Missing,
+                    true => CellValue::Missing,
                     false => parse_number(text),
                 };
                 out.push(notes.settle(entry, position(at), || match entry {
-                    Entry::NotANumber => format!("{} is not a number", excerpt(text)),
+                    CellValue::NotANumber => format!("{} is not a number", excerpt(text)),
                     _ => excerpt(text),
                 }));
             }
@@ -171,15 +176,15 @@ fn as_they_are<T: Element>(input: &ArrayRef) -> Option<&[T]> {
 
 fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     input: &PrimitiveArray<S>,
-    entry: impl Fn(S::Native) -> Entry<T>,
+    entry: impl Fn(S::Native) -> CellValue<T>,
     position: &dyn Fn(usize) -> (usize, usize),
     notes: &mut Notes<T>,
     out: &mut Vec<T>,
 ) {
     out.extend(input.values().iter().enumerate().map(|(at, value)| {
         match input.is_valid(at).then(|| entry(*value)) {
-            Some(Entry::Value(element)) => element,
-            odd => notes.settle(odd.unwrap_or(Entry::Missing), position(at), || format!("{value:?}")),
+            Some(CellValue::Value(element)) => element,
+            odd => notes.settle(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
         }
     }));
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 
 /// Enough for every chunk that a scan has in flight, and small beside a shuffle window.
-const MOST_IDLE_BYTES: usize = 32 << 20;
+const MAX_IDLE_BYTES: usize = 32 << 20;
 
 /// A stretch of memory, and the value whose drop frees it.
 pub struct Region {
@@ -24,7 +24,7 @@ pub struct Region {
 }
 
 // SAFETY: a region is plain memory with a `Send + Sync` owner. It is written only through the one
-// `Block` that holds it.
+// `OutputBuffer` that holds it.
 unsafe impl Send for Region {}
 // SAFETY: as above.
 unsafe impl Sync for Region {}
@@ -54,15 +54,15 @@ pub type Allocator = Arc<dyn Fn(usize) -> Result<Region, String> + Send + Sync>;
 
 /// Hands out buffers, and knows which ones are its own.
 #[derive(Clone, Default)]
-pub struct Pool {
+pub struct OutputPool {
     allocator: Option<Allocator>,
     /// Set for an allocator that knows better when its memory can be used again.
     gives_back: bool,
-    shelves: Arc<Mutex<Shelves>>,
+    state: Arc<Mutex<PoolState>>,
 }
 
 #[derive(Default)]
-struct Shelves {
+struct PoolState {
     idle: HashMap<usize, Vec<Region>>,
     idle_bytes: usize,
     /// By start address, with each one's size.
@@ -72,7 +72,7 @@ struct Shelves {
 /// A region on loan. Arrow buffers share it, and the last one returns it.
 pub struct Lease {
     region: Option<Region>,
-    pool: Pool,
+    pool: OutputPool,
 }
 
 // A panic cannot leave a lease half-changed: only its drop changes it.
@@ -94,16 +94,16 @@ impl Drop for Lease {
         let Some(region) = self.region.take() else {
             return;
         };
-        let mut shelves = self.pool.shelves.lock();
-        shelves.lent.remove(&region.start.addr().get());
-        if !self.pool.gives_back && shelves.idle_bytes + region.bytes <= MOST_IDLE_BYTES {
-            shelves.idle_bytes += region.bytes;
-            shelves.idle.entry(region.bytes).or_default().push(region);
+        let mut state = self.pool.state.lock();
+        state.lent.remove(&region.start.addr().get());
+        if !self.pool.gives_back && state.idle_bytes + region.bytes <= MAX_IDLE_BYTES {
+            state.idle_bytes += region.bytes;
+            state.idle.entry(region.bytes).or_default().push(region);
         }
     }
 }
 
-impl Pool {
+impl OutputPool {
     pub fn giving_back_to(allocator: Allocator) -> Self {
         Self { gives_back: true, ..Self::reusing(allocator) }
     }
@@ -120,7 +120,7 @@ impl Pool {
     }
 
     /// Room for `len` values. It holds whatever its last user left there.
-    pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<Block<T>> {
+    pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<OutputBuffer<T>> {
         const { assert!(align_of::<T>() <= 8) };
         let bytes = size_class(len * size_of::<T>());
         let region = match (self.reuse(bytes), &self.allocator) {
@@ -132,22 +132,22 @@ impl Pool {
         let address = region.start.addr().get();
         let lease = Arc::new(Lease { region: Some(region), pool: self.clone() });
         let entry = (bytes, Arc::downgrade(&lease));
-        self.shelves.lock().lent.insert(address, entry);
-        Ok(Block { lease, len, values: PhantomData })
+        self.state.lock().lent.insert(address, entry);
+        Ok(OutputBuffer { lease, len, values: PhantomData })
     }
 
     fn reuse(&self, bytes: usize) -> Option<Region> {
-        let mut shelves = self.shelves.lock();
-        let region = shelves.idle.get_mut(&bytes)?.pop()?;
-        shelves.idle_bytes -= bytes;
+        let mut state = self.state.lock();
+        let region = state.idle.get_mut(&bytes)?.pop()?;
+        state.idle_bytes -= bytes;
         Some(region)
     }
 
     /// The lease behind `buffer`, if its memory came from this pool.
     pub fn lease_of(&self, buffer: &Buffer) -> Option<Arc<Lease>> {
         let address = buffer.as_ptr().addr();
-        let shelves = self.shelves.lock();
-        let (start, (bytes, lease)) = shelves.lent.range(..=address).next_back()?;
+        let state = self.state.lock();
+        let (start, (bytes, lease)) = state.lent.range(..=address).next_back()?;
         (address < start + bytes).then(|| lease.upgrade())?
     }
 }
@@ -159,13 +159,13 @@ fn size_class(bytes: usize) -> usize {
 }
 
 /// A buffer that is still being written.
-pub struct Block<T> {
+pub struct OutputBuffer<T> {
     lease: Arc<Lease>,
     len: usize,
     values: PhantomData<T>,
 }
 
-impl<T: ArrowNativeType> Block<T> {
+impl<T: ArrowNativeType> OutputBuffer<T> {
     /// The first `len` values, as an Arrow buffer over the same memory.
     pub fn freeze(self, len: usize) -> ScalarBuffer<T> {
         let bytes = size_of_val(&self[..len]);
@@ -176,16 +176,16 @@ impl<T: ArrowNativeType> Block<T> {
     }
 }
 
-impl<T: ArrowNativeType> Deref for Block<T> {
+impl<T: ArrowNativeType> Deref for OutputBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `Pool::block` checked size and alignment, and any bits are a valid `T`.
+        // SAFETY: `OutputPool::block` checked size and alignment, and any bits are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.lease.region().start.cast().as_ptr(), self.len) }
     }
 }
 
-impl<T: ArrowNativeType> DerefMut for Block<T> {
+impl<T: ArrowNativeType> DerefMut for OutputBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         let start = self.lease.region().start.cast();
         // SAFETY: as for `deref`, and no buffer over this region exists before `freeze`.
@@ -199,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_block_never_shows_what_its_allocator_left_there() {
-        let pool = Pool::reusing(Arc::new(|bytes| {
+        let pool = OutputPool::reusing(Arc::new(|bytes| {
             let mut used_before = vec![u64::MAX; bytes.div_ceil(8)];
             let start = NonNull::from(&mut used_before[..]).cast();
             // SAFETY: the vector is aligned to 8 and long enough, and only the region has it.
@@ -210,7 +210,7 @@ mod tests {
 
     #[test]
     fn memory_is_reused_only_after_its_last_slice_is_dropped() {
-        let pool = Pool::default();
+        let pool = OutputPool::default();
         let whole = pool.block::<f32>(1000).unwrap().freeze(1000);
         let address = whole.as_ptr();
         let tail = whole.slice(990, 10);

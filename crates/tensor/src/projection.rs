@@ -4,7 +4,7 @@ use crate::{Buckets, Dtype, Packing, TensorType};
 
 /// One output, by column position.
 #[derive(Clone)]
-pub enum Wanted {
+pub enum ScanProjection {
     Column(usize),
     /// Comes out as a `Packed` column.
     Tensor(Vec<usize>, Packing),
@@ -12,7 +12,7 @@ pub enum Wanted {
     Hashed(Vec<usize>, Buckets),
 }
 
-impl Wanted {
+impl ScanProjection {
     pub fn columns(&self) -> &[usize] {
         match self {
             Self::Column(column) => std::slice::from_ref(column),

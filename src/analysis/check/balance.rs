@@ -6,20 +6,20 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
-use super::{Finding, Numbers, Severity, listed};
+use super::{Finding, FloatRows, Severity, listed};
 use crate::error::Result;
-use crate::features::Element;
+use crate::features::ElementOrigin;
 use crate::sql::Plan;
 
 /// With more values than this, a label is taken for a quantity.
-const MOST_CLASSES: usize = 100;
+const MAX_CLASSES: usize = 100;
 /// How many times the rarest class the commonest may be.
 const FAIR_RATIO: u64 = 5;
 
 pub(super) struct Balance {
     at: usize,
     label: String,
-    elements: Vec<Element>,
+    elements: Vec<ElementOrigin>,
     /// `None` once the label has shown that it is not classes.
     counts: Option<BTreeMap<String, u64>>,
 }
@@ -40,7 +40,7 @@ impl Balance {
         };
         let mut count = |class: String| *counts.entry(class).or_insert(0) += 1;
         let mut is_classes = true;
-        match Numbers::of(column)? {
+        match FloatRows::of(column)? {
             Some(numbers) if numbers.width == 1 => {
                 let names = self.elements[0].ids.as_ref().map(|ids| &ids.values);
                 for value in numbers.values.iter().filter(|value| !value.is_nan()) {
@@ -71,7 +71,7 @@ impl Balance {
                 .map(str::to_owned)
                 .for_each(count),
         }
-        self.counts = self.counts.take().filter(|counts| is_classes && counts.len() <= MOST_CLASSES);
+        self.counts = self.counts.take().filter(|counts| is_classes && counts.len() <= MAX_CLASSES);
         Ok(())
     }
 

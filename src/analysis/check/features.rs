@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use arrow::array::RecordBatch;
 
-use super::{Finding, Numbers, Severity, listed};
+use super::{Finding, FloatRows, Severity, listed};
 use crate::error::Result;
-use crate::features::Element;
+use crate::features::ElementOrigin;
 use crate::sql::Plan;
 
 /// Of a wider label, such as an image, only the first elements are compared.
@@ -52,14 +52,14 @@ impl Pair {
 }
 
 /// One input column. Each of its elements has a pair with the row's number, then with each target.
-struct Input {
+struct FeatureColumn {
     at: usize,
     /// Such a column may not be meant for the model, so nothing but a leak is reported of it.
     is_passed_on: bool,
     pairs: Vec<Vec<Pair>>,
 }
 
-impl Input {
+impl FeatureColumn {
     /// An id that is only passed along is no feature, whatever it has in common with the label.
     fn is_passed_on_row_number(&self) -> bool {
         let is_row_number =
@@ -68,17 +68,17 @@ impl Input {
     }
 }
 
-pub(super) struct Features {
-    inputs: Vec<Input>,
+pub(super) struct FeatureStatistics {
+    inputs: Vec<FeatureColumn>,
     labels: Vec<usize>,
     /// The label column behind each target.
     targets: Vec<usize>,
     rows: u64,
 }
 
-impl Features {
+impl FeatureStatistics {
     pub fn new(plan: &Plan) -> Self {
-        let input = |is_passed_on| move |at| Input { at, is_passed_on, pairs: Vec::new() };
+        let input = |is_passed_on| move |at| FeatureColumn { at, is_passed_on, pairs: Vec::new() };
         let passed_on = plan.passed_on().into_iter().map(input(true));
         let inputs = plan.inputs().into_iter().map(input(false)).chain(passed_on).collect();
         Self { inputs, labels: plan.labels(), targets: Vec::new(), rows: 0 }
@@ -89,10 +89,10 @@ impl Features {
     }
 
     /// Returns the batch's inputs, without those that are only passed on.
-    pub fn add(&mut self, batch: &RecordBatch) -> Result<Vec<Numbers>> {
+    pub fn add(&mut self, batch: &RecordBatch) -> Result<Vec<FloatRows>> {
         let mut labels = Vec::new();
         for at in &self.labels {
-            labels.extend(Numbers::of(batch.column(*at))?.map(|numbers| (*at, numbers)));
+            labels.extend(FloatRows::of(batch.column(*at))?.map(|numbers| (*at, numbers)));
         }
         if self.rows == 0 {
             self.targets = labels
@@ -102,7 +102,7 @@ impl Features {
         }
         let mut inputs = Vec::new();
         for input in &mut self.inputs {
-            let Some(numbers) = Numbers::of(batch.column(input.at))? else {
+            let Some(numbers) = FloatRows::of(batch.column(input.at))? else {
                 continue;
             };
             if input.pairs.len() < numbers.width {
@@ -132,7 +132,7 @@ impl Features {
             let (mut constant, mut mostly_missing) = (Vec::new(), Vec::new());
             let mut reported = HashSet::new();
             for (element, pairs) in
-                Element::spread(plan.elements(input.at), input.pairs.len()).iter().zip(&input.pairs)
+                ElementOrigin::spread(plan.elements(input.at), input.pairs.len()).iter().zip(&input.pairs)
             {
                 let column = element.column.clone().unwrap_or_else(|| element.name.clone());
                 // A trend makes the past a line to the future, and that is no leak.

@@ -13,12 +13,12 @@ use futures::TryStreamExt;
 use serde::Serialize;
 
 use crate::error::Result;
-use crate::exec::Run;
+use crate::exec::RunContext;
 use crate::features::floats_of;
 use crate::roles::{Role, Roles};
 use crate::sql::Plan;
 use balance::Balance;
-use features::Features;
+use features::FeatureStatistics;
 use splits::{Forecasts, Repeats};
 
 /// How much a [`Finding`] matters.
@@ -63,7 +63,7 @@ impl fmt::Display for Finding {
 }
 
 /// Runs `plan`, which must have no bundles, and returns what is wrong with its result, worst first.
-pub(crate) async fn findings(plan: &Plan, run: &Run) -> Result<Vec<Finding>> {
+pub(crate) async fn findings(plan: &Plan, run: &RunContext) -> Result<Vec<Finding>> {
     let (mut from_rows, row_numbers) = from_rows(plan, run).await?;
     let mut inputs = plan.inputs();
     inputs.extend(plan.passed_on().into_iter().filter(|at| !row_numbers.contains(at)));
@@ -100,10 +100,10 @@ fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
 }
 
 /// Also returns the columns that are only passed on and have turned out to number the rows.
-async fn from_rows(plan: &Plan, run: &Run) -> Result<(Vec<Finding>, Vec<usize>)> {
+async fn from_rows(plan: &Plan, run: &RunContext) -> Result<(Vec<Finding>, Vec<usize>)> {
     let split = Roles::of(plan.schema.fields()).find(Role::Split);
     let horizon = if split.is_some() { plan.horizon()? } else { None };
-    let mut features = Features::new(plan);
+    let mut features = FeatureStatistics::new(plan);
     let mut balances: Vec<Balance> = plan.labels().into_iter().map(|at| Balance::new(plan, at)).collect();
     let (mut repeats, mut forecasts) = (Repeats::default(), Forecasts::default());
 
@@ -125,12 +125,12 @@ async fn from_rows(plan: &Plan, run: &Run) -> Result<(Vec<Finding>, Vec<usize>)>
 }
 
 /// A column's elements, row after row, with NaN for null.
-struct Numbers {
+struct FloatRows {
     values: Vec<f64>,
     width: usize,
 }
 
-impl Numbers {
+impl FloatRows {
     /// `None` for text, and for lists of unequal lengths.
     fn of(column: &ArrayRef) -> Result<Option<Self>> {
         let Flattened::Even(elements, width) = flatten(column, 1)? else {

@@ -8,7 +8,7 @@ use arrow::row::{RowConverter, SortField};
 use colfeed_common::counted;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Finding, Numbers, Severity};
+use super::{Finding, FloatRows, Severity};
 use crate::analysis::leaks::Horizon;
 use crate::error::Result;
 use crate::roles::TRAIN_SPLIT;
@@ -25,7 +25,7 @@ pub(super) struct Repeats {
 }
 
 impl Repeats {
-    pub fn add(&mut self, inputs: &[Numbers], splits: &StringArray) {
+    pub fn add(&mut self, inputs: &[FloatRows], splits: &StringArray) {
         for (row, name) in splits.iter().enumerate().filter(|_| !inputs.is_empty()) {
             let Some(name) = name else {
                 continue;

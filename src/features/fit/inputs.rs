@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use colfeed_csv::{Basis, Kind, Options};
+use colfeed_csv::{ColumnKind, CsvOptions, TypeBasis};
 use colfeed_tensor::innermost;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,8 @@ use super::input_type::InputType;
 use super::{ColumnUse, Usage, Usages};
 use crate::error::Result;
 use crate::source::{
-    Ambiguous, Conversion, Missing, Observations, Observed, Reader, Retyped, ScanTable, Table, TableRegistry,
+    Ambiguous, Conversion, Missing, Observations, Observed, Retyped, ScanTable, Table, TableReader,
+    TableRegistry,
 };
 
 /// One table, as a fit stores it.
@@ -39,11 +40,11 @@ pub(crate) struct InputName {
     /// A bound name or a path.
     pub name: String,
     pub is_path: bool,
-    pub reader: Reader,
+    pub reader: TableReader,
 }
 
 #[derive(Clone)]
-struct Input {
+struct InputTable {
     name: InputName,
     /// With the types of the last plan.
     table: Arc<dyn Table>,
@@ -61,7 +62,7 @@ struct Input {
 pub(crate) struct Inputs {
     given: Vec<Arc<SavedInput>>,
     /// In the order in which the script first names them.
-    tables: Vec<Input>,
+    tables: Vec<InputTable>,
     /// For each scan of the statement that was bound last, its name and its position in `tables`.
     scans: Vec<(String, usize)>,
 }
@@ -93,9 +94,13 @@ impl Inputs {
         };
         let text_columns: Vec<usize> = (0..table.names().len()).filter(needs_text).collect();
         if !text_columns.is_empty() {
-            let options =
-                if let Reader::Csv(own) = &input.name.reader { own.clone() } else { Options::default() };
-            table = registry.open(&input.name.name, Reader::Csv(Options { text_columns, ..options }))?;
+            let options = if let TableReader::Csv(own) = &input.name.reader {
+                own.clone()
+            } else {
+                CsvOptions::default()
+            };
+            table =
+                registry.open(&input.name.name, TableReader::Csv(CsvOptions { text_columns, ..options }))?;
         }
 
         let warnings =
@@ -115,7 +120,7 @@ impl Inputs {
         let has_name = |saved: &&Arc<SavedInput>| saved.table.as_ref() == Some(&name.name);
         let earlier = self.tables.iter().filter(|input| input.name.name == name.name).count();
         let by_name = self.given.iter().filter(has_name).take(earlier + 1).last();
-        self.tables.push(Input {
+        self.tables.push(InputTable {
             trained: by_name.or(self.given.get(self.tables.len())).cloned(),
             name,
             table,
@@ -132,7 +137,7 @@ impl Inputs {
         let least_use = if is_query { ColumnUse::PassedOn } else { ColumnUse::TypeDependent };
         self.scans.clear();
         for scan in scans {
-            let is_own = |input: &Input| Arc::ptr_eq(&input.observations, &scan.observations);
+            let is_own = |input: &InputTable| Arc::ptr_eq(&input.observations, &scan.observations);
             let at = self.tables.iter().position(is_own).expect("`open` gave the scan its table");
             let input = &mut self.tables[at];
             // The columns after these stand in for a label that new rows do not have.
@@ -195,7 +200,7 @@ impl Inputs {
     }
 
     pub(super) fn saved(&self, usages: &Usages) -> Vec<SavedInput> {
-        let save = |(at, input): (usize, &Input)| {
+        let save = |(at, input): (usize, &InputTable)| {
             let table = &*input.table;
             let save_column = |&column: &usize| {
                 let own = || {
@@ -214,7 +219,7 @@ impl Inputs {
     }
 }
 
-impl Input {
+impl InputTable {
     fn trained_column(&self, table: &dyn Table, column: usize) -> Option<&SavedColumn> {
         let (columns, name) = (&self.trained.as_ref()?.columns, &table.names()[column]);
         // An unquoted name in the query finds its column in any letter case.
@@ -227,7 +232,7 @@ impl Input {
 
     /// `None` if the column is as it was in training.
     fn conversion(&mut self, table: &dyn Table, column: usize) -> Option<Conversion> {
-        if basis_of(table, column) == Some(Basis::Declared) {
+        if basis_of(table, column) == Some(TypeBasis::Declared) {
             return None;
         }
         let SavedColumn { input_type: trained, missing } = self.trained_column(table, column)?.clone();
@@ -276,7 +281,7 @@ impl Input {
     fn respelling_warning(&self, table: &dyn Table, column: usize) -> Option<String> {
         let was_text = self.trained_column(table, column)?.input_type == InputType::Text;
         let own = input_type(table, column).filter(|own| was_text && *own != InputType::Text)?;
-        (basis_of(table, column) != Some(Basis::Declared)).then(|| format!(
+        (basis_of(table, column) != Some(TypeBasis::Declared)).then(|| format!(
             "{} was text in training, and is {own} here. It is turned into text, which may be spelled otherwise \
              than in training, as 2134 is for 02134. Give the column as text",
             table.names()[column]
@@ -284,20 +289,20 @@ impl Input {
     }
 }
 
-fn basis_of(table: &dyn Table, column: usize) -> Option<Basis> {
+fn basis_of(table: &dyn Table, column: usize) -> Option<TypeBasis> {
     Some(table.guessed_types()?[column].basis)
 }
 
 /// Whether a later cell could still give the column another type.
 fn is_guessed(table: &dyn Table, column: usize) -> bool {
     let column_type = table.guessed_types().map(|types| types[column]);
-    column_type.is_some_and(|own| own.basis != Basis::Declared && own.kind != Kind::Text)
+    column_type.is_some_and(|own| own.basis != TypeBasis::Declared && own.kind != ColumnKind::Text)
 }
 
 /// `None` also for a column with no value to show its type.
 fn input_type(table: &dyn Table, column: usize) -> Option<InputType> {
     InputType::of(&table.data_type(column), table.moves_times_to_utc(column))
-        .filter(|_| basis_of(table, column) != Some(Basis::Unknown))
+        .filter(|_| basis_of(table, column) != Some(TypeBasis::Unknown))
 }
 
 /// `None` if new data can be left as it is.

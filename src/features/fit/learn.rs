@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::features::{Texts, floats_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Recipe {
+pub(crate) enum FitMethod {
     Standardize,
     /// The mean is the center, and the range the scale.
     StandardizeByRange,
@@ -27,21 +27,21 @@ pub(crate) enum Recipe {
 }
 
 pub(crate) struct Learner {
-    recipe: Recipe,
+    recipe: FitMethod,
     pub rows: u64,
     moments: Moments,
     counts: HashMap<String, u64>,
 }
 
 impl Learner {
-    pub fn new(recipe: Recipe) -> Self {
+    pub fn new(recipe: FitMethod) -> Self {
         Self { recipe, rows: 0, moments: Moments::default(), counts: HashMap::new() }
     }
 
     /// `rows` are the positions in `column` to learn from.
     pub fn add(&mut self, column: &ArrayRef, rows: &[usize]) -> Result<()> {
         self.rows += rows.len() as u64;
-        if let Recipe::Vocabulary { .. } = self.recipe {
+        if let FitMethod::Vocabulary { .. } = self.recipe {
             let texts = Texts::of(column)?;
             for text in rows.iter().flat_map(|row| texts.in_row(*row)).flatten() {
                 match self.counts.get_mut(text) {
@@ -53,7 +53,7 @@ impl Learner {
         }
         let (values, width) = floats_of(column)?;
         let rows = rows.iter().copied().filter(|row| column.is_valid(*row));
-        let extremes = matches!(self.recipe, Recipe::StandardizeByRange | Recipe::MinMax);
+        let extremes = matches!(self.recipe, FitMethod::StandardizeByRange | FitMethod::MinMax);
         match values.data_type() {
             DataType::Float32 => {
                 self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, extremes)
@@ -64,7 +64,7 @@ impl Learner {
     }
 
     pub fn finish(mut self) -> Result<Learned> {
-        if let Recipe::Vocabulary { min_count, max_size } = self.recipe {
+        if let FitMethod::Vocabulary { min_count, max_size } = self.recipe {
             let mut kept: Vec<(String, u64)> =
                 self.counts.into_iter().filter(|(_, count)| *count >= min_count).collect();
             kept.sort_unstable_by(|one, other| other.1.cmp(&one.1).then_with(|| one.0.cmp(&other.0)));
@@ -75,12 +75,13 @@ impl Learner {
         self.moments.close_block();
         let Moments { count, mean, squares, least, most, .. } = self.moments;
         let deviation = |at: usize| (squares[at] / count[at]).sqrt();
-        let spread =
-            |at: usize| if self.recipe == Recipe::Standardize { deviation(at) } else { most[at] - least[at] };
-        let center = |at: usize| if self.recipe == Recipe::MinMax { least[at] } else { mean[at] };
+        let spread = |at: usize| {
+            if self.recipe == FitMethod::Standardize { deviation(at) } else { most[at] - least[at] }
+        };
+        let center = |at: usize| if self.recipe == FitMethod::MinMax { least[at] } else { mean[at] };
         let seen = |at: usize| count[at] > 0.0;
         let finite =
-            |at: usize| mean[at].is_finite() && (self.recipe == Recipe::Impute || spread(at).is_finite());
+            |at: usize| mean[at].is_finite() && (self.recipe == FitMethod::Impute || spread(at).is_finite());
         if let Some(at) = (0..count.len()).find(|at| seen(*at) && !finite(*at)) {
             return Err(Error::data(format!(
                 "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
@@ -92,7 +93,7 @@ impl Learner {
         let scale = (0..count.len())
             .map(|at| if seen(at) && spread(at).is_normal() { spread(at) } else { 1.0 })
             .collect();
-        Ok(if self.recipe == Recipe::Impute {
+        Ok(if self.recipe == FitMethod::Impute {
             Learned::Fill(center)
         } else {
             Learned::Scaling { center, scale }

@@ -16,10 +16,10 @@ use datafusion::sql::sqlparser::tokenizer::Location;
 use input_type::InputType;
 pub(crate) use inputs::InputName;
 use inputs::Inputs;
-pub(crate) use learn::{Learner, Recipe};
+pub(crate) use learn::{FitMethod, Learner};
 pub use saved::Fit;
 pub(crate) use saved::Learned;
-use saved::{FORMAT_VERSION, Saved, SavedFunction, SavedSet};
+use saved::{FORMAT_VERSION, SavedFit, SavedFunction, SavedSet};
 pub(crate) use unfitted::Unfitted;
 pub(crate) use usage::{ColumnUse, Usage, Usages};
 
@@ -28,20 +28,20 @@ use crate::source::{Observations, Table, TableRegistry};
 
 /// Where a call stands in the script's text, and a number that tells apart the things at that place.
 /// A view's calls keep their place wherever the view is used.
-pub(crate) type Site = (Location, usize);
+pub(crate) type CallSite = (Location, usize);
 
 /// A column of one of a statement's scans, by the scan's name and its own.
-pub(crate) type Cell = (String, String);
+pub(crate) type ScannedColumn = (String, String);
 
 /// One script's fitted calls and column sets.
 #[derive(Clone, Default)]
-pub(crate) struct Fitting {
+pub(crate) struct FitState {
     /// With this, nothing is learned from the data.
     given: Option<Fit>,
-    calls: Vec<(Site, String, Option<Arc<Learned>>)>,
-    sets: Vec<(Site, SavedSet)>,
+    calls: Vec<(CallSite, String, Option<Arc<Learned>>)>,
+    sets: Vec<(CallSite, SavedSet)>,
     csv_widths: Vec<usize>,
-    pub(crate) training_only: BTreeSet<Cell>,
+    pub(crate) training_only: BTreeSet<ScannedColumn>,
     pub(crate) inputs: Inputs,
     /// Whether the script is to give new rows to score.
     pub for_prediction: bool,
@@ -52,11 +52,14 @@ fn nth_or_only<T>(mut saved: impl Iterator<Item = T> + Clone, earlier: usize) ->
     if saved.clone().count() == 1 { saved.next() } else { saved.nth(earlier) }
 }
 
-fn columns_of<'a>(cells: impl Iterator<Item = &'a Cell>, scan: &str) -> impl Iterator<Item = &'a str> {
+fn columns_of<'a>(
+    cells: impl Iterator<Item = &'a ScannedColumn>,
+    scan: &str,
+) -> impl Iterator<Item = &'a str> {
     cells.filter(move |(own, _)| own == scan).map(|(_, column)| column.as_str())
 }
 
-impl Fitting {
+impl FitState {
     pub fn new(given: Option<Fit>, for_prediction: bool) -> Self {
         let inputs = Inputs::new(given.as_ref().map_or(&[], |fit| &fit.0.inputs));
         Self { given, inputs, for_prediction, ..Self::default() }
@@ -76,7 +79,7 @@ impl Fitting {
     }
 
     /// The number of the call at `site`, whose text with every column spelled out is `call`.
-    pub(crate) fn call(&mut self, site: Site, call: &str) -> Result<usize> {
+    pub(crate) fn call(&mut self, site: CallSite, call: &str) -> Result<usize> {
         if let Some(known) = self.calls.iter().position(|(known, text, _)| *known == site && text == call) {
             return Ok(known);
         }
@@ -135,14 +138,14 @@ impl Fitting {
     }
 
     /// The columns that the set at `site` stood for when the given fit was made.
-    pub(crate) fn saved_columns(&self, site: Site, written: &str) -> Option<Vec<String>> {
+    pub(crate) fn saved_columns(&self, site: CallSite, written: &str) -> Option<Vec<String>> {
         let same = self.given.as_ref()?.0.column_sets.iter().filter(|saved| saved.written == written);
         let before = self.sets.iter().take_while(|(known, _)| *known != site);
         nth_or_only(same, before.filter(|(_, set)| set.written == written).count())
             .map(|set| set.columns.clone())
     }
 
-    pub(crate) fn record_set(&mut self, site: Site, written: &str, columns: &[Arc<str>]) {
+    pub(crate) fn record_set(&mut self, site: CallSite, written: &str, columns: &[Arc<str>]) {
         if self.sets.iter().all(|(known, _)| *known != site) {
             let columns = columns.iter().map(|name| name.to_string()).collect();
             self.sets.push((site, SavedSet { written: written.to_owned(), columns }));
@@ -165,7 +168,7 @@ impl Fitting {
     }
 
     pub(crate) fn fit(&self, usages: &Usages) -> Fit {
-        Fit(Arc::new(Saved { inputs: self.inputs.saved(usages), ..self.learned_so_far() }))
+        Fit(Arc::new(SavedFit { inputs: self.inputs.saved(usages), ..self.learned_so_far() }))
     }
 
     /// A fit with which another process plans this very query as this one has, and fits nothing.
@@ -178,7 +181,7 @@ impl Fitting {
         for input in &mut inputs {
             input.columns.retain(|_, column| column.input_type == InputType::Text);
         }
-        Fit(Arc::new(Saved { inputs, for_copies: true, ..self.learned_so_far() }))
+        Fit(Arc::new(SavedFit { inputs, for_copies: true, ..self.learned_so_far() }))
     }
 
     /// Text that changes with all that fitting adds to the meaning of the SQL: what was learned, and
@@ -196,11 +199,11 @@ impl Fitting {
         (!functions.is_empty()).then(|| serde_json::to_string(&functions).expect("plain data"))
     }
 
-    fn learned_so_far(&self) -> Saved {
-        let function = |(_, call, learned): &(Site, String, Option<Arc<Learned>>)| {
+    fn learned_so_far(&self) -> SavedFit {
+        let function = |(_, call, learned): &(CallSite, String, Option<Arc<Learned>>)| {
             Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
         };
-        Saved {
+        SavedFit {
             version: FORMAT_VERSION,
             functions: self.calls.iter().filter_map(function).collect(),
             column_sets: self.sets.iter().map(|(_, set)| set.clone()).collect(),

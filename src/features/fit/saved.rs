@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cell;
+use super::ScannedColumn;
 use super::inputs::SavedInput;
 use crate::error::{Error, Result};
 
@@ -34,23 +34,23 @@ pub(super) const FORMAT_VERSION: u64 = 2;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fit(pub(super) Arc<Saved>);
+pub struct Fit(pub(super) Arc<SavedFit>);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Saved {
+pub(super) struct SavedFit {
     pub version: u64,
     pub functions: Vec<SavedFunction>,
     pub column_sets: Vec<SavedSet>,
     pub csv_widths: Vec<usize>,
     /// The columns that only labels, splits and weights use.
     #[serde(default)]
-    pub training_only: BTreeSet<Cell>,
+    pub training_only: BTreeSet<ScannedColumn>,
     /// Since version 2.
     #[serde(default)]
     pub inputs: Vec<SavedInput>,
     /// All that version 1 knew of the inputs' types.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub text_columns: BTreeSet<Cell>,
+    pub text_columns: BTreeSet<ScannedColumn>,
     /// Whether it only lets another process repeat the training query itself, on the same data.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub for_copies: bool,

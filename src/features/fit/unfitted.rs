@@ -3,20 +3,20 @@
 use arrow::array::ArrayRef;
 use datafusion::logical_expr::ColumnarValue;
 
-use super::Recipe;
+use super::FitMethod;
 use crate::error::{Error, Result};
-use crate::exec::Run;
-use crate::features::Kernel;
+use crate::exec::RunContext;
+use crate::features::FunctionKernel;
 
 /// Stands in for a call until it is fitted. Its arguments are the input and, if there is one, the split.
 #[derive(Clone, Copy)]
 pub(crate) struct Unfitted {
     pub call: usize,
-    pub recipe: Recipe,
+    pub recipe: FitMethod,
 }
 
-impl Kernel for Unfitted {
-    fn evaluate(&self, _: &[ColumnarValue], _: usize, _: &Run) -> Result<ArrayRef> {
+impl FunctionKernel for Unfitted {
+    fn evaluate(&self, _: &[ColumnarValue], _: usize, _: &RunContext) -> Result<ArrayRef> {
         Err(Error::sql("a fitted function cannot be evaluated here"))
     }
 }

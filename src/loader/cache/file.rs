@@ -16,25 +16,25 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use super::DiskCache;
 use super::mapping::Mapping;
 use crate::error::{Error, Result};
-use crate::exec::Topic;
+use crate::exec::WarningKind;
 
 pub(in crate::loader) const FORMAT_VERSION: u32 = 1;
 const TRAILER_BYTES: u64 = 16;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(in crate::loader) struct Contents {
+pub(in crate::loader) struct CacheContents {
     version: u32,
     pub query: String,
     pub rows: u64,
     /// What the scan had to say, for those who read the entry and not the file.
-    pub warnings: Vec<(Topic, String)>,
+    pub warnings: Vec<(WarningKind, String)>,
     pub skipped_rows: u64,
     /// The schema, then each batch.
-    blocks: Vec<Block>,
+    blocks: Vec<BlockEntry>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Block {
+struct BlockEntry {
     start: u64,
     end: u64,
     rows: u64,
@@ -42,13 +42,13 @@ struct Block {
 }
 
 /// Adds up what passes through it.
-struct Summed<'a> {
+struct ChecksumWriter<'a> {
     file: io::BufWriter<&'a File>,
     written: u64,
     checksum: Xxh3Default,
 }
 
-impl Write for Summed<'_> {
+impl Write for ChecksumWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write_all(bytes)?;
         self.checksum.update(bytes);
@@ -61,14 +61,14 @@ impl Write for Summed<'_> {
     }
 }
 
-pub(in crate::loader) struct Writer<'a> {
+pub(in crate::loader) struct CacheWriter<'a> {
     file: &'a File,
     cache: &'a DiskCache,
-    stream: Option<StreamWriter<Summed<'a>>>,
-    blocks: Vec<Block>,
+    stream: Option<StreamWriter<ChecksumWriter<'a>>>,
+    blocks: Vec<BlockEntry>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> CacheWriter<'a> {
     pub(super) fn new(file: &'a File, cache: &'a DiskCache) -> Self {
         Self { file, cache, stream: None, blocks: Vec::new() }
     }
@@ -81,10 +81,13 @@ impl<'a> Writer<'a> {
             .map_err(|cause| self.cache.failed(cause))
     }
 
-    fn stream(&mut self, schema: &Schema) -> Result<&mut StreamWriter<Summed<'a>>> {
+    fn stream(&mut self, schema: &Schema) -> Result<&mut StreamWriter<ChecksumWriter<'a>>> {
         if self.stream.is_none() {
-            let summed =
-                Summed { file: io::BufWriter::new(self.file), written: 0, checksum: Xxh3Default::new() };
+            let summed = ChecksumWriter {
+                file: io::BufWriter::new(self.file),
+                written: 0,
+                checksum: Xxh3Default::new(),
+            };
             self.stream =
                 Some(StreamWriter::try_new(summed, schema).map_err(|cause| self.cache.failed(cause))?);
             self.end_block(0);
@@ -95,7 +98,7 @@ impl<'a> Writer<'a> {
     fn end_block(&mut self, rows: u64) {
         let summed = self.stream.as_mut().expect("a block has been written").get_mut();
         let start = self.blocks.last().map_or(0, |block| block.end);
-        self.blocks.push(Block { start, end: summed.written, rows, checksum: summed.checksum.digest() });
+        self.blocks.push(BlockEntry { start, end: summed.written, rows, checksum: summed.checksum.digest() });
         summed.checksum.reset();
     }
 
@@ -107,7 +110,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self, mut contents: Contents) -> Result<()> {
+    pub fn finish(mut self, mut contents: CacheContents) -> Result<()> {
         let cache = self.cache;
         self.stream(&Schema::empty())?.finish().map_err(|cause| cache.failed(cause))?;
         contents.version = FORMAT_VERSION;
@@ -122,8 +125,8 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Contents {
-    pub fn new(query: String, warnings: Vec<(Topic, String)>, skipped_rows: u64) -> Self {
+impl CacheContents {
+    pub fn new(query: String, warnings: Vec<(WarningKind, String)>, skipped_rows: u64) -> Self {
         Self { query, warnings, skipped_rows, ..Self::default() }
     }
 
@@ -133,7 +136,7 @@ impl Contents {
 }
 
 /// `None` unless the file is whole and of this format version.
-pub(super) fn read_contents(file: &File) -> Option<Contents> {
+pub(super) fn read_contents(file: &File) -> Option<CacheContents> {
     let mut trailer = [[0; 8]; 2];
     let json_end = file.metadata().ok()?.len().checked_sub(TRAILER_BYTES)?;
     file.read_exact_at(trailer.as_flattened_mut(), json_end).ok()?;
@@ -141,13 +144,14 @@ pub(super) fn read_contents(file: &File) -> Option<Contents> {
     let json_start = json_end.checked_sub(length).filter(|_| length < 1 << 30)?;
     let mut json = vec![0; length as usize];
     file.read_exact_at(&mut json, json_start).ok()?;
-    let contents: Contents = serde_json::from_slice(&json).ok().filter(|_| xxh3_64(&json) == checksum)?;
+    let contents: CacheContents =
+        serde_json::from_slice(&json).ok().filter(|_| xxh3_64(&json) == checksum)?;
     (contents.version == FORMAT_VERSION && contents.blocks.last()?.end <= json_start).then_some(contents)
 }
 
 /// An open entry. It cannot be evicted while this lives.
 pub(in crate::loader) struct CacheFile {
-    pub contents: Contents,
+    pub contents: CacheContents,
     file: File,
     opened: Metadata,
     path: Option<PathBuf>,

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 
 use indicatif::HumanBytes;
 
-pub(super) use file::{CacheFile, Contents, FORMAT_VERSION, Writer};
+pub(super) use file::{CacheContents, CacheFile, CacheWriter, FORMAT_VERSION};
 
 use crate::error::{BoxedError, Error, Result};
 use crate::exec::cancel;
@@ -200,12 +200,16 @@ impl DiskCache {
     }
 
     /// The entry for `key`, which `build` writes if nobody has. With no key, it is private.
-    pub(super) fn entry(&self, key: Option<u128>, build: impl Fn(Writer) -> Result<()>) -> Result<CacheFile> {
+    pub(super) fn entry(
+        &self,
+        key: Option<u128>,
+        build: impl Fn(CacheWriter) -> Result<()>,
+    ) -> Result<CacheFile> {
         let failed = |cause: io::Error| self.failed(cause);
         fs::create_dir_all(&self.folder).map_err(failed)?;
         let Some(key) = key else {
             let file = tempfile::tempfile_in(&self.folder).map_err(failed)?;
-            build(Writer::new(&file, self))?;
+            build(CacheWriter::new(&file, self))?;
             return CacheFile::open(file, None, true)
                 .ok_or_else(|| self.failed("a new file cannot be read back"));
         };
@@ -234,7 +238,7 @@ impl DiskCache {
             .tempfile_in(&self.folder)
             .map_err(failed)?;
         partial.as_file().lock_shared().map_err(failed)?;
-        build(Writer::new(partial.as_file(), self))?;
+        build(CacheWriter::new(partial.as_file(), self))?;
         // There is no sync: after a power cut, the checksums send a torn entry to be rebuilt.
         let file = partial.persist(&path).map_err(|error| failed(error.error))?;
         self.evict(|bytes| bytes > self.max_bytes)?;

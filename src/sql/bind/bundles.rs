@@ -3,10 +3,10 @@
 
 use datafusion::sql::sqlparser::ast::SelectItem;
 
-use super::scope::{Column, Relation};
+use super::scope::{BoundColumn, Relation};
 use super::{Binder, syntax};
 use crate::roles::Role;
-use crate::source::Output;
+use crate::source::ScanOutput;
 
 pub(crate) const BUNDLE_PREFIX: &str = "#columns";
 const SHORTEST_BUNDLE: usize = 64;
@@ -27,11 +27,11 @@ impl Binder<'_> {
             if let Some(scan) = run[0].filter(|_| run.len() >= SHORTEST_BUNDLE) {
                 let name = format!("{BUNDLE_PREFIX}{}", relation.columns.len());
                 let cells = columns.iter().filter_map(|column| column.cell).collect();
-                self.add_virtual_column(scan, &name, Output::Bundle(cells));
+                self.add_virtual_column(scan, &name, ScanOutput::Bundle(cells));
                 // It goes in the run's place, and not at the end of the list.
                 self.lists[list].virtual_columns.pop();
                 items = vec![(None, SelectItem::UnnamedExpr(syntax::column(None, &name)))];
-                columns = vec![Column::opaque(name)];
+                columns = vec![BoundColumn::opaque(name)];
             }
             self.lists[list].items.extend(items);
             relation.columns.extend(columns);
@@ -39,7 +39,7 @@ impl Binder<'_> {
     }
 
     /// The scan that can bundle a column: one from `*` that nothing has used or has to check.
-    fn bundle_scan(&self, column: &Column) -> Option<usize> {
+    fn bundle_scan(&self, column: &BoundColumn) -> Option<usize> {
         let (scan, cell, slot) = (column.scan?, column.cell?, column.slot?);
         let table = &self.scans[scan].table;
         let unchanged = table.names()[cell] == *column.name && !self.slots[slot].demanded;

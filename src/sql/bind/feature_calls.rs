@@ -18,8 +18,8 @@ use super::expr::Expressions;
 use super::scope::Scope;
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
 use crate::error::{Error, Result};
-use crate::features::fit::Recipe;
-use crate::features::{MOST_ELEMENTS, Split};
+use crate::features::fit::FitMethod;
+use crate::features::{MAX_ELEMENTS, SplitFunction};
 use crate::sql::calls::Call;
 
 /// What the fitted calls of one `SELECT` share.
@@ -55,27 +55,27 @@ impl Expressions<'_, '_> {
             "hash_bucket" | "one_hot" | "ngrams" => {
                 let call = match name {
                     "hash_bucket" => Call::HashBucket(buckets_argument(&mut arguments)?),
-                    "one_hot" => Call::OneHot(size_argument(name, &mut arguments, MOST_ELEMENTS)?),
-                    _ => Call::Ngrams(size_argument(name, &mut arguments, MOST_ELEMENTS)?),
+                    "one_hot" => Call::OneHot(size_argument(name, &mut arguments, MAX_ELEMENTS)?),
+                    _ => Call::Ngrams(size_argument(name, &mut arguments, MAX_ELEMENTS)?),
                 };
                 let input = self.only_argument(name, arguments)?;
                 self.call(call, vec![input])
             }
-            "minmax" => self.fitted(Recipe::MinMax, &written, arguments)?,
+            "minmax" => self.fitted(FitMethod::MinMax, &written, arguments)?,
             "impute" => {
                 let outer = std::mem::replace(&mut self.expects_missing, true);
-                let bound = self.fitted(Recipe::Impute, &written, arguments);
+                let bound = self.fitted(FitMethod::Impute, &written, arguments);
                 self.expects_missing = outer;
                 bound?
             }
             _ => {
                 let recipe =
                     arguments.option("scale", "'std' or 'range'", |value| match &*text_in(value)? {
-                        "std" => Some(Recipe::Standardize),
-                        "range" => Some(Recipe::StandardizeByRange),
+                        "std" => Some(FitMethod::Standardize),
+                        "range" => Some(FitMethod::StandardizeByRange),
                         _ => None,
                     })?;
-                self.fitted(recipe.unwrap_or(Recipe::Standardize), &written, arguments)?
+                self.fitted(recipe.unwrap_or(FitMethod::Standardize), &written, arguments)?
             }
         };
         Ok(Some(bound))
@@ -114,7 +114,7 @@ impl Expressions<'_, '_> {
         if keys.is_empty() {
             return Err(Error::sql("split() needs a key, such as an id column or _line"));
         }
-        Ok(self.call(Call::Split(Split { fractions, seed }), keys))
+        Ok(self.call(Call::Split(SplitFunction { fractions, seed }), keys))
     }
 
     /// `f(a .. c, n)` and `f(a, b, n)` are `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`.
@@ -173,7 +173,7 @@ impl Expressions<'_, '_> {
                 Ok(self.call(Call::Vocab(values), vec![input]))
             }
             None => self.fitted(
-                Recipe::Vocabulary { min_count: min_count.unwrap_or(1), max_size: max_size.flatten() },
+                FitMethod::Vocabulary { min_count: min_count.unwrap_or(1), max_size: max_size.flatten() },
                 written,
                 arguments,
             ),
@@ -190,7 +190,7 @@ impl Expressions<'_, '_> {
             Some(_) => {}
         }
         let mut arguments = Arguments::of(function)?;
-        let rows = size_argument("history", &mut arguments, MOST_ELEMENTS)?;
+        let rows = size_argument("history", &mut arguments, MAX_ELEMENTS)?;
         let outer = std::mem::replace(&mut self.in_window, true);
         let input = self.only_argument("history", arguments);
         self.in_window = outer;
@@ -202,7 +202,7 @@ impl Expressions<'_, '_> {
         Ok(self.call(Call::History(rows), vec![stand_in]))
     }
 
-    fn fitted(&mut self, recipe: Recipe, written: &Function, arguments: Arguments) -> Result<Expr> {
+    fn fitted(&mut self, recipe: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
         // As written, it keeps apart the columns of one name in two tables, and those of one range.
         let (name, as_written) = (syntax::function_name(written), written.to_string());
         let site = (arguments.location, xxh3_64(as_written.as_bytes()) as usize);
@@ -247,21 +247,21 @@ impl Expressions<'_, '_> {
     }
 
     /// A call as a saved fit knows it: with its sets spread out, and its names as the table has them.
-    fn spelled_out(&mut self, recipe: Recipe, written: &Function) -> Result<String> {
+    fn spelled_out(&mut self, recipe: FitMethod, written: &Function) -> Result<String> {
         let mut inputs = Arguments::of(&mut written.clone())?.unnamed;
         if let ControlFlow::Break(error) = inputs.visit(&mut SpellOut(self)) {
             return Err(error);
         }
         let options = match recipe {
-            Recipe::StandardizeByRange => ", scale => 'range'".to_owned(),
-            Recipe::Vocabulary { min_count: 1, max_size: None } => String::new(),
-            Recipe::Vocabulary { min_count, max_size } => {
+            FitMethod::StandardizeByRange => ", scale => 'range'".to_owned(),
+            FitMethod::Vocabulary { min_count: 1, max_size: None } => String::new(),
+            FitMethod::Vocabulary { min_count, max_size } => {
                 format!(
                     ", min_count => {min_count}, max_size => {}",
                     max_size.map_or("NULL".to_owned(), |size| size.to_string())
                 )
             }
-            Recipe::Standardize | Recipe::MinMax | Recipe::Impute => String::new(),
+            FitMethod::Standardize | FitMethod::MinMax | FitMethod::Impute => String::new(),
         };
         Ok(format!("{}({}{options})", syntax::function_name(written), inputs[0]))
     }

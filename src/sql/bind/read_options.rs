@@ -1,14 +1,14 @@
 //! The options of `read_csv` and `read_text`.
 
-use colfeed_csv::{Delimiter, Kind, Options};
+use colfeed_csv::{ColumnKind, CsvOptions, Delimiter};
 use datafusion::sql::sqlparser::ast::Expr;
 use encoding_rs::Encoding;
 
 use super::syntax::{Arguments, boolean_in, list_in, number_in, text_in};
 use crate::error::{Error, Result};
-use crate::source::Reader;
+use crate::source::TableReader;
 
-pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<Reader> {
+pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<TableReader> {
     let encoding =
         arguments.option("encoding", "the name of an encoding, such as 'windows-1252'", |value| {
             let label = text_in(value)?;
@@ -16,15 +16,15 @@ pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<Re
             Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes())
         })?;
     let reader = match function {
-        "read_text" => Reader::Text(encoding),
-        _ => Reader::Csv(Options { encoding, ..csv_options(arguments)? }),
+        "read_text" => TableReader::Text(encoding),
+        _ => TableReader::Csv(CsvOptions { encoding, ..csv_options(arguments)? }),
     };
     arguments.finish().map(|()| reader)
 }
 
-fn csv_options(arguments: &mut Arguments) -> Result<Options> {
+fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
     let null = |value: &Expr| text_in(value).or_else(|| number_in(value));
-    let options = Options {
+    let options = CsvOptions {
         delimiter: arguments.option("delim", "one ASCII character, such as ';' or '\\t'", |value| {
             match &*text_in(value)? {
                 "\\t" => Some(Delimiter::Byte(b'\t')),
@@ -72,12 +72,12 @@ fn character_in(value: &Expr) -> Option<u8> {
     }
 }
 
-fn types_in(value: &Expr) -> Option<Vec<(String, Kind)>> {
+fn types_in(value: &Expr) -> Option<Vec<(String, ColumnKind)>> {
     let Expr::Dictionary(fields) = value else {
         return None;
     };
     fields
         .iter()
-        .map(|field| Some((field.key.value.clone(), Kind::named(&text_in(&field.value)?)?)))
+        .map(|field| Some((field.key.value.clone(), ColumnKind::named(&text_in(&field.value)?)?)))
         .collect()
 }

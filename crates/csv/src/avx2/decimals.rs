@@ -8,7 +8,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::simd::{Cells, set_bits};
+use crate::simd::{CellSpans, set_bits};
 
 /// The most that is loaded from before a cell's end.
 const REACH: u32 = 32;
@@ -40,7 +40,7 @@ struct Eights<'a> {
 
 impl<'a> Eights<'a> {
     #[target_feature(enable = "avx2")]
-    fn new(Cells { text, before, after, quoted }: Cells<'a>) -> Self {
+    fn new(CellSpans { text, before, after, quoted }: CellSpans<'a>) -> Self {
         let furthest = after.iter().fold(0, |most, end| end.wrapping_sub(REACH + 1).max(most));
         assert!(furthest as usize + (REACH as usize) < text.len());
         let (before, after) = (before.as_chunks().0, after.as_chunks().0);
@@ -238,7 +238,7 @@ fn combine(one: __m256i, other: __m256i) -> __m256i {
 }
 
 /// Cells taken apart. Masks are all ones or all zeros in each lane.
-struct Parts<const WORDS: usize> {
+struct DecimalParts<const WORDS: usize> {
     /// The digits without the point, last word first.
     words: [__m256i; WORDS],
     /// Below `8 * WORDS` in every lane, valid or not.
@@ -251,7 +251,12 @@ struct Parts<const WORDS: usize> {
 /// Takes four cells apart, into 64-bit lanes.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn four_parts<const WORDS: usize>(cells: Eight, first: usize, bits: __m256i, point: u8) -> Parts<WORDS> {
+fn four_parts<const WORDS: usize>(
+    cells: Eight,
+    first: usize,
+    bits: __m256i,
+    point: u8,
+) -> DecimalParts<WORDS> {
     let zero = _mm256_setzero_si256();
     let [last, second] = cells.words::<0>(first);
     let [third, fourth] = if WORDS > 2 { cells.words::<1>(first) } else { [zero; 2] };
@@ -287,7 +292,7 @@ fn four_parts<const WORDS: usize>(cells: Eight, first: usize, bits: __m256i, poi
         kept = _mm256_add_epi8(kept, _mm256_andnot_si256(moving, _mm256_set1_epi8(1)));
         wrong = _mm256_or_si256(wrong, non_digits(words[index]));
     }
-    Parts {
+    DecimalParts {
         words,
         decimals: _mm256_and_si256(_mm256_sad_epu8(kept, zero), has_point),
         negative,
@@ -299,7 +304,7 @@ fn four_parts<const WORDS: usize>(cells: Eight, first: usize, bits: __m256i, poi
 /// Takes eight cells apart, into 32-bit lanes. Each word becomes its value.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn parts<const WORDS: usize>(cells: Eight, point: u8) -> Parts<WORDS> {
+fn parts<const WORDS: usize>(cells: Eight, point: u8) -> DecimalParts<WORDS> {
     let lengths = cells.lengths();
     let bits = spread(_mm256_slli_epi32::<3>(lengths));
     let one = four_parts::<WORDS>(cells, 0, bits[0], point);
@@ -314,7 +319,7 @@ fn parts<const WORDS: usize>(cells: Eight, point: u8) -> Parts<WORDS> {
     let unsigned = _mm256_add_epi32(lengths, negative);
     let fits = _mm256_cmpgt_epi32(_mm256_set1_epi32(8 * WORDS as i32 + 1), unsigned);
     let has_digit = _mm256_cmpgt_epi32(_mm256_add_epi32(unsigned, has_point), _mm256_setzero_si256());
-    Parts {
+    DecimalParts {
         words,
         decimals: narrow(one.decimals, other.decimals),
         negative,
@@ -323,7 +328,7 @@ fn parts<const WORDS: usize>(cells: Eight, point: u8) -> Parts<WORDS> {
     }
 }
 
-impl<const WORDS: usize> Parts<WORDS> {
+impl<const WORDS: usize> DecimalParts<WORDS> {
     /// The digits of cells `4 * HALF` to `4 * HALF + 3`, and the power of ten to divide them by.
     #[inline]
     #[target_feature(enable = "avx2")]
@@ -486,7 +491,7 @@ fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
 
 /// Starts with the cheapest kernel, and moves on to a wider one when a cell calls for it.
 #[target_feature(enable = "avx2")]
-pub(super) fn parse_f32(cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+pub(super) fn parse_f32(cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
     let eights = Eights::new(cells);
     let at = eights.run_while_clean(0, out, |cells| tiny_f32(cells));
     let at = eights.run(at, out, declined, |cells| tiny_f32(cells), |_| true);
@@ -499,6 +504,11 @@ pub(super) fn parse_f32(cells: Cells, point: u8, out: &mut [f32], declined: &mut
 }
 
 #[target_feature(enable = "avx2")]
-pub(super) fn parse_f64(cells: Cells, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) -> usize {
+pub(super) fn parse_f64(
+    cells: CellSpans,
+    point: Option<u8>,
+    out: &mut [f64],
+    declined: &mut Vec<u32>,
+) -> usize {
     8 * Eights::new(cells).run(0, out, declined, |cells| exact_f64(cells, point), |_| false)
 }

@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use colfeed_tensor::Avx2;
 
-use crate::simd::{Cells, Masks, SCRATCH, Simd};
+use crate::simd::{CellSpans, Masks, SCRATCH, Simd};
 
 /// For each byte value, the positions of its set bits, a byte each.
 static BIT_POSITIONS: [u64; 256] = {
@@ -25,7 +25,13 @@ static BIT_POSITIONS: [u64; 256] = {
 };
 
 /// Returns how many cells it looked at: all but the last few.
-pub(super) fn parse_f32(_: Avx2, cells: Cells, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+pub(super) fn parse_f32(
+    _: Avx2,
+    cells: CellSpans,
+    point: u8,
+    out: &mut [f32],
+    declined: &mut Vec<u32>,
+) -> usize {
     // SAFETY: the first argument shows that the CPU has AVX2.
     unsafe { decimals::parse_f32(cells, point, out, declined) }
 }
@@ -33,7 +39,7 @@ pub(super) fn parse_f32(_: Avx2, cells: Cells, point: u8, out: &mut [f32], decli
 /// Returns how many cells it looked at: all but the last few.
 pub(super) fn parse_f64(
     _: Avx2,
-    cells: Cells,
+    cells: CellSpans,
     point: Option<u8>,
     out: &mut [f64],
     declined: &mut Vec<u32>,
