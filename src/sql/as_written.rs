@@ -20,6 +20,7 @@ fn text_of(expr: &Expr) -> String {
     // Our own functions have their settings after a `<` in their names.
     let call = |name: &str, args| format!("{}({})", name.split('<').next().unwrap_or(name), list(args));
     match without_casts(expr) {
+        // A name with `#` or `(` in it was most likely made up by the binder or by DataFusion.
         Expr::Column(column) if !column.name.contains(['#', '(']) => as_sql(&column.name),
         Expr::Literal(value, _) if value.data_type().is_string() => format!("'{value}'"),
         Expr::Literal(value, _) => value.to_string(),

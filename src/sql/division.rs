@@ -40,6 +40,7 @@ pub(super) fn dividend_in(expr: &Expr) -> Option<&Expr> {
     }
 }
 
+/// Makes the integer divisions in the arguments of a tensor call floating point, by the rules above.
 pub(super) fn divide_as_floats(args: Vec<Expr>, schema: &DFSchema) -> Result<Vec<Expr>> {
     args.into_iter().map(|arg| with_float_division(arg, schema)).collect()
 }
@@ -47,9 +48,11 @@ pub(super) fn divide_as_floats(args: Vec<Expr>, schema: &DFSchema) -> Result<Vec
 fn with_float_division(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     // A fraction is no id, so `one_hot(age / 10, 10)` can only mean the whole number.
     let is_id = kernel_of::<OneHot>(&expr).is_some();
-    // Its second argument is the split, which must be the same as in the query's own column.
+    // An unfitted call's second argument is the split, which must be the same as in the query's own column.
     let is_unfitted = kernel_of::<Unfitted>(&expr).is_some();
+    // The arguments of an inner tensor call were converted when that call was planned.
     let is_done = is_tensor_call(&expr);
+    // These kinds of expression have only some operands, or none, that are the values of elements.
     let values = match &mut expr {
         _ if is_done => &mut [],
         Expr::AggregateFunction(_) => &mut [],
@@ -82,7 +85,7 @@ fn is_plain_arithmetic(expr: &Expr) -> bool {
     }
 }
 
-/// Changes `expr` itself, if it divides two integers, and none of its parts.
+/// Converts the dividend to a double, if `expr` itself divides two integers. Nested divisions are left alone.
 fn with_float_dividend(mut expr: Expr, schema: &DFSchema) -> Expr {
     let is_integer = |expr: &Expr| expr.get_type(schema).is_ok_and(|data_type| data_type.is_integer());
     if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }) = &mut expr
@@ -100,6 +103,7 @@ pub(super) fn restore_group_keys(item: Expr, keys: &[Expr], schema: &DFSchema) -
     restore(item, keys, &changed, schema).data()
 }
 
+/// Replaces each `changed[i]` in `expr` by `keys[i]`, except inside aggregates.
 fn restore(expr: Expr, keys: &[Expr], changed: &[Expr], schema: &DFSchema) -> Result<Transformed<Expr>> {
     if keys.contains(&expr) || matches!(expr, Expr::AggregateFunction(_)) {
         return Ok(Transformed::no(expr));
@@ -133,7 +137,8 @@ pub(crate) fn key_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
-/// A user who rounds the quotient has already said what it should be.
+/// The first division in `key` that a tensor has made floating point. One whose quotient is rounded or cast
+/// to an integer does not count, because the user has then said what it should be.
 fn unrounded_division(key: &Expr) -> Option<&Expr> {
     let mut found = None;
     let _ = key.apply(|expr| {
@@ -142,11 +147,12 @@ fn unrounded_division(key: &Expr) -> Option<&Expr> {
                 found = Some(expr);
                 TreeNodeRecursion::Stop
             }
-            // Type coercion may have cast the dividend's neighbour, but never to an integer.
+            // This cast is the user's: type coercion never casts a double to an integer.
             Expr::Cast(cast) if cast.field.data_type().is_integer() => TreeNodeRecursion::Jump,
             Expr::ScalarFunction(call) if matches!(call.name(), "trunc" | "floor" | "ceil" | "round") => {
                 TreeNodeRecursion::Jump
             }
+            // An inner call gets a warning of its own.
             _ if key_function(expr).is_some() => TreeNodeRecursion::Jump,
             _ => TreeNodeRecursion::Continue,
         })

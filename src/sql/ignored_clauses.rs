@@ -14,9 +14,11 @@ pub(super) fn refuse_ignored_clauses(node: &impl Visit) -> Result<()> {
     node.visit(&mut IgnoredClauses).break_value().map_or(Ok(()), Err)
 }
 
+/// A visitor that stops with an error at the first clause that DataFusion would ignore.
 struct IgnoredClauses;
 
-/// Each entry says whether a clause is there, its name, and what to write in its place.
+/// Stops with an error for the first clause that is present. Each entry holds whether the clause is present,
+/// its name, and what to write in its place.
 fn first_present<const N: usize>(clauses: [(bool, &str, &str); N]) -> ControlFlow<Error> {
     match clauses.into_iter().find(|(is_present, ..)| *is_present) {
         Some((_, clause, fix)) => ControlFlow::Break(Error::sql(format!("{clause} is not supported. {fix}"))),
@@ -46,14 +48,15 @@ impl Visitor for IgnoredClauses {
     }
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<Error> {
-        let (filter, number) = ("Filter the rows with WHERE", "Use row_number() OVER ()");
+        let use_where = "Filter the rows with WHERE";
+        let use_row_number = "Use row_number() OVER ()";
         match factor {
             TableFactor::Table { version, with_ordinality, partitions, json_path, sample, args, .. } => {
                 first_present([
-                    (sample.is_some(), "TABLESAMPLE", filter),
-                    (!partitions.is_empty(), "PARTITION after a table", filter),
+                    (sample.is_some(), "TABLESAMPLE", use_where),
+                    (!partitions.is_empty(), "PARTITION after a table", use_where),
                     (version.is_some(), "A table's version", "Name the files of that version"),
-                    (*with_ordinality, "WITH ORDINALITY", number),
+                    (*with_ordinality, "WITH ORDINALITY", use_row_number),
                     (json_path.is_some(), "A JSON path after a table", "Use unnest()"),
                     (
                         args.as_ref().is_some_and(|args| args.settings.is_some()),
@@ -62,9 +65,11 @@ impl Visitor for IgnoredClauses {
                     ),
                 ])
             }
-            TableFactor::Derived { sample, .. } => first_present([(sample.is_some(), "TABLESAMPLE", filter)]),
+            TableFactor::Derived { sample, .. } => {
+                first_present([(sample.is_some(), "TABLESAMPLE", use_where)])
+            }
             TableFactor::Function { with_ordinality, .. } => {
-                first_present([(*with_ordinality, "WITH ORDINALITY", number)])
+                first_present([(*with_ordinality, "WITH ORDINALITY", use_row_number)])
             }
             _ => ControlFlow::Continue(()),
         }
@@ -82,7 +87,7 @@ impl Visitor for IgnoredClauses {
     }
 }
 
-/// For a function that works on one row at a time.
+/// Refuses the clauses of aggregates and window functions on `function`, which must be a scalar function.
 pub(super) fn refuse_aggregate_clauses(function: &Function) -> Result<()> {
     let has_clause = matches!(&function.args, FunctionArguments::List(list)
         if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
@@ -91,11 +96,11 @@ pub(super) fn refuse_aggregate_clauses(function: &Function) -> Result<()> {
         && function.filter.is_none()
         && function.null_treatment.is_none()
         && function.within_group.is_empty();
-    match is_plain {
-        true => Ok(()),
-        false => Err(Error::sql(format!(
-            "{}() works on one row at a time, so it takes no OVER, FILTER, DISTINCT or ORDER BY",
-            function.name
-        ))),
+    if is_plain {
+        return Ok(());
     }
+    Err(Error::sql(format!(
+        "{}() works on one row at a time, so it takes no OVER, FILTER, DISTINCT or ORDER BY",
+        function.name
+    )))
 }

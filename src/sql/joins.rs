@@ -6,7 +6,7 @@ use datafusion::physical_plan::joins::{
     SymmetricHashJoinExec,
 };
 
-/// They share no trait, so a join operator that a later DataFusion adds has to be listed here.
+/// The join operators share no trait, so one that a later DataFusion adds has to be listed here.
 pub(super) fn is_join(node: &dyn ExecutionPlan) -> bool {
     node.is::<HashJoinExec>()
         || node.is::<NestedLoopJoinExec>()

@@ -11,22 +11,25 @@ use datafusion::sql::sqlparser::ast::{
 use crate::error::{Error, Result};
 use crate::features::is_tensor_call;
 
-/// Operators in a row, as in `a + b + c`. Each makes the tree one level deeper.
+/// The depth of any expression. In a chain of operators, such as `a + b + c`, each one adds a level.
 const MAX_CHAIN: usize = 2_000;
-/// The time to plan a chain that stays a deep tree grows with the cube of its length, and more steeply
-/// where each link is a call of ours. `AND` and `OR` are cheap, and sums of plain numbers are flattened.
+/// The length of a chain that stays a deep tree in the plan, because the time to plan it grows with the cube
+/// of its length. `AND` and `OR` are cheap and sums of plain numbers are flattened, so they do not count.
 const MAX_DEEP_CHAIN: usize = 500;
+/// The length of a chain of operators on a tensor. Each is a call of ours, so the time grows more steeply.
 const MAX_TENSOR_CHAIN: usize = 100;
-/// DataFusion copies some operands, or works out their types twice, so each level multiplies its work.
+/// How deep `coalesce`, `BETWEEN` and the conditions of `CASE` may nest. DataFusion copies their operands, or
+/// works out their types twice, so each level multiplies its work.
 const MAX_COPIED_NESTING: usize = 8;
 
 pub(super) fn chain_too_long() -> Error {
     Error::sql(format!("an expression nests deeper than the limit of {MAX_CHAIN} operators"))
 }
 
-/// It may flatten `node`, to bring it within a limit.
+/// Refuses expressions under `node` that nest too deep. Nested calls of `coalesce` may be flattened in place,
+/// to bring them within the limit.
 pub(super) fn check_limits(node: &mut (impl Visit + VisitMut)) -> Result<()> {
-    if Visit::visit(node, &mut Depth(0)).is_break() {
+    if Visit::visit(node, &mut DepthLimit { depth: 0 }).is_break() {
         return Err(chain_too_long());
     }
     let _ = VisitMut::visit(node, &mut FlattenCoalesce);
@@ -39,9 +42,11 @@ pub(super) fn check_limits(node: &mut (impl Visit + VisitMut)) -> Result<()> {
     }
 }
 
-/// For the left operand of an operator that is about to be planned.
+/// Refuses an operator that is about to be planned, if it would make the chain in its `left` operand too
+/// long. This needs the planned expression, because the syntax does not show which operands are tensors.
 pub(super) fn check_chain(mut left: &PlannedExpr) -> Result<()> {
-    let (mut links, mut tensor_links) = (1, 1);
+    let mut links = 1;
+    let mut tensor_links = 1;
     loop {
         left = match left {
             PlannedExpr::BinaryExpr(link) if !matches!(link.op, Operator::And | Operator::Or) => &link.left,
@@ -53,28 +58,34 @@ pub(super) fn check_chain(mut left: &PlannedExpr) -> Result<()> {
         };
         links += 1;
     }
-    let (limit, kind) = match (links, tensor_links) {
-        (_, count) if count > MAX_TENSOR_CHAIN + 1 => (MAX_TENSOR_CHAIN, " on a tensor"),
-        (count, _) if count > MAX_DEEP_CHAIN => (MAX_DEEP_CHAIN, " of this kind"),
-        _ => return Ok(()),
+    // The `tensor()` at the start of a chain has been counted as a link, but is no operator.
+    let (limit, kind) = if tensor_links > MAX_TENSOR_CHAIN + 1 {
+        (MAX_TENSOR_CHAIN, " on a tensor")
+    } else if links > MAX_DEEP_CHAIN {
+        (MAX_DEEP_CHAIN, " of this kind")
+    } else {
+        return Ok(());
     };
     Err(Error::sql(format!(
         "an expression has more than the limit of {limit} operators{kind} in a row. Give a part of it a name in a subquery"
     )))
 }
 
-struct Depth(usize);
+/// A visitor that stops where an expression nests deeper than [`MAX_CHAIN`].
+struct DepthLimit {
+    depth: usize,
+}
 
-impl Visitor for Depth {
+impl Visitor for DepthLimit {
     type Break = ();
 
     fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
-        self.0 += 1;
-        if self.0 > MAX_CHAIN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        self.depth += 1;
+        if self.depth > MAX_CHAIN { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 
     fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<()> {
-        self.0 -= 1;
+        self.depth -= 1;
         ControlFlow::Continue(())
     }
 }
@@ -98,7 +109,7 @@ fn expression_in(argument: &FunctionArg) -> Option<&Expr> {
     }
 }
 
-/// Turns `coalesce(coalesce(a, b), c)` into `coalesce(a, b, c)`, where it nests too deep as it is.
+/// Turns `coalesce(coalesce(a, b), c)` into `coalesce(a, b, c)`, but only where it nests too deep otherwise.
 struct FlattenCoalesce;
 
 impl VisitorMut for FlattenCoalesce {
@@ -127,10 +138,13 @@ impl VisitorMut for FlattenCoalesce {
     }
 }
 
+/// A visitor that stops where copied operands nest deeper than [`MAX_COPIED_NESTING`].
 #[derive(Default)]
 struct CopiedNesting {
-    /// The operands that are copied, by address.
+    /// The addresses of the operands that DataFusion copies, from when the visitor enters their parent until
+    /// it leaves them.
     copied: HashSet<*const Expr>,
+    /// How many copied operands the visitor is inside.
     depth: usize,
 }
 
@@ -138,7 +152,9 @@ impl Visitor for CopiedNesting {
     type Break = ();
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        self.depth += usize::from(self.copied.contains(&std::ptr::from_ref(expr)));
+        if self.copied.contains(&std::ptr::from_ref(expr)) {
+            self.depth += 1;
+        }
         let operands: Vec<&Expr> = match (expr, coalesce_arguments(expr)) {
             (_, Some([earlier @ .., _])) => earlier.iter().filter_map(expression_in).collect(),
             (Expr::Between { expr: operand, .. }, _) => vec![operand],
@@ -150,7 +166,9 @@ impl Visitor for CopiedNesting {
     }
 
     fn post_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        self.depth -= usize::from(self.copied.remove(&std::ptr::from_ref(expr)));
+        if self.copied.remove(&std::ptr::from_ref(expr)) {
+            self.depth -= 1;
+        }
         ControlFlow::Continue(())
     }
 }

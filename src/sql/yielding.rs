@@ -1,4 +1,4 @@
-//! Lets a join be stopped.
+//! Makes joins yield to the async runtime, so that a long one can be cancelled.
 
 use std::sync::Arc;
 
@@ -11,23 +11,24 @@ use datafusion::physical_plan::coop::CooperativeExec;
 
 use super::joins::is_join;
 
-/// A task has 128 units of budget each time that it is polled, and each yielding operator takes one
-/// before it polls its input. With more of them above each other, no poll would ever reach a scan.
+/// Tokio gives a task 128 units of budget each time that it is polled, and each yielding operator takes one
+/// before it polls its input. With too many of them above each other, no poll would ever reach a scan.
 const MAX_YIELDING_JOINS: usize = 64;
 
-/// DataFusion yields only in scans, and a join can make any number of rows from one batch of those.
+/// Puts a `CooperativeExec` over each join. DataFusion by itself yields only in scans, and a join can make
+/// any number of rows from one batch of a scan.
 #[derive(Debug)]
 pub(super) struct YieldAfterJoins;
 
 impl PhysicalOptimizerRule for YieldAfterJoins {
     fn optimize(&self, plan: Arc<dyn ExecutionPlan>, _: &ConfigOptions) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut joins = 0;
+        let mut wrapped = 0;
         let wrap = |node: Arc<dyn ExecutionPlan>| {
-            let is_join = is_join(&*node);
-            joins += usize::from(is_join);
-            match is_join && joins <= MAX_YIELDING_JOINS {
-                true => Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _)),
-                false => Ok(Transformed::no(node)),
+            if is_join(&*node) && wrapped < MAX_YIELDING_JOINS {
+                wrapped += 1;
+                Ok(Transformed::yes(Arc::new(CooperativeExec::new(node)) as _))
+            } else {
+                Ok(Transformed::no(node))
             }
         };
         plan.transform_up(wrap).data()

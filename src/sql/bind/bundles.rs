@@ -1,22 +1,24 @@
-//! Sends a long run of the result's columns through the plan as one struct. Without this,
+//! Sends a long run of the result's columns through the plan as one struct, called a bundle. Without this,
 //! planning `SELECT *` over 10,000 columns takes half a minute.
 
 use datafusion::sql::sqlparser::ast::SelectItem;
 
 use super::scope::{BoundColumn, Relation};
-use super::{Binder, syntax};
+use super::{Binder, ListItem, syntax};
 use crate::roles::Role;
 use crate::source::ScanOutput;
 
+/// The start of every bundle's name, by which `Plan` tells a bundle from a struct of the user's.
 pub(crate) const BUNDLE_PREFIX: &str = "#columns";
-const SHORTEST_BUNDLE: usize = 64;
+const MIN_BUNDLE_COLUMNS: usize = 64;
 
 impl Binder<'_> {
-    /// `relation` is the statement's result, whose select list was the last to be bound.
+    /// Replaces each long run of columns that one scan can bundle, both in `relation` and in its select
+    /// list. `relation` must be the statement's result, whose select list was the last to be bound.
     pub(super) fn bundle_result(&mut self, relation: &mut Relation) {
         let scans: Vec<Option<usize>> =
             relation.columns.iter().map(|column| self.bundle_scan(column)).collect();
-        if scans.iter().flatten().count() < SHORTEST_BUNDLE {
+        if scans.iter().flatten().count() < MIN_BUNDLE_COLUMNS {
             return;
         }
         let list = self.lists.len() - 1;
@@ -24,13 +26,16 @@ impl Binder<'_> {
         let mut outputs = std::mem::take(&mut relation.columns).into_iter().zip(items);
         for run in scans.chunk_by(|one, other| one == other) {
             let (mut columns, mut items): (Vec<_>, Vec<_>) = outputs.by_ref().take(run.len()).unzip();
-            if let Some(scan) = run[0].filter(|_| run.len() >= SHORTEST_BUNDLE) {
+            if let Some(scan) = run[0]
+                && run.len() >= MIN_BUNDLE_COLUMNS
+            {
                 let name = format!("{BUNDLE_PREFIX}{}", relation.columns.len());
-                let cells = columns.iter().filter_map(|column| column.cell).collect();
-                self.add_virtual_column(scan, &name, ScanOutput::Bundle(cells));
-                // It goes in the run's place, and not at the end of the list.
+                let table_columns = columns.iter().filter_map(|column| column.table_column).collect();
+                self.add_virtual_column(scan, &name, ScanOutput::Bundle(table_columns));
+                // That has put the bundle at the end of the result's list, but it belongs where the run was.
                 self.lists[list].virtual_columns.pop();
-                items = vec![(None, SelectItem::UnnamedExpr(syntax::column(None, &name)))];
+                let item = SelectItem::UnnamedExpr(syntax::column(None, &name));
+                items = vec![ListItem { slot: None, item }];
                 columns = vec![BoundColumn::opaque(name)];
             }
             self.lists[list].items.extend(items);
@@ -38,14 +43,17 @@ impl Binder<'_> {
         }
     }
 
-    /// The scan that can bundle a column: one from `*` that nothing has used or has to check.
+    /// The scan that can put `column` in a bundle, if any. The column must come unchanged from `*`, and
+    /// nothing may have demanded it or have to check it later.
     fn bundle_scan(&self, column: &BoundColumn) -> Option<usize> {
-        let (scan, cell, slot) = (column.scan?, column.cell?, column.slot?);
+        let scan = column.scan?;
+        let table_column = column.table_column?;
+        let slot = column.slot?;
         let table = &self.scans[scan].table;
-        let unchanged = table.names()[cell] == *column.name && !self.slots[slot].demanded;
-        let unchecked = !Role::Label.is_role_of(&column.name)
-            && !table.data_type(cell).is_nested()
-            && table.caveat(cell).is_none();
-        (unchanged && unchecked).then_some(scan)
+        let is_untouched = table.names()[table_column] == *column.name && !self.slots[slot].demanded;
+        let needs_no_check = !Role::Label.is_role_of(&column.name)
+            && !table.data_type(table_column).is_nested()
+            && table.caveat(table_column).is_none();
+        (is_untouched && needs_no_check).then_some(scan)
     }
 }

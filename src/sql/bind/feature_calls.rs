@@ -1,4 +1,8 @@
-//! Binds the feature functions.
+//! Binds the feature functions, such as `standardize()`, `vocab()`, `hash_bucket()` and `split()`.
+//!
+//! Some of them are *fitted*: they first learn values, such as a mean or a vocabulary, from the training
+//! rows. The script's `FitState` numbers each fitted call and keeps what it has learned, so that a later
+//! binding of the same statement finds the values there.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -14,8 +18,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::expr::Expressions;
-use super::scope::Scope;
+use super::expr::{ExprBinder, break_on_error};
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
 use crate::error::{Error, Result};
 use crate::features::fit::FitMethod;
@@ -24,14 +27,24 @@ use crate::sql::calls::Call;
 
 /// What the fitted calls of one `SELECT` share.
 pub(super) struct FitScope {
-    /// Its `split`, not yet bound: an item of its own list, or a column of its `FROM`.
+    /// The `split` column, not yet bound: an item of the select list, or a column of `FROM`.
     pub split: Option<Expr>,
-    /// So that one call in the list and in `GROUP BY` is the same call.
-    pub calls: RefCell<HashMap<(String, String), usize>>,
+    /// The number of each fitted call so far. A call that is written both in the select list and in
+    /// `GROUP BY` must get one number, or DataFusion would see two different expressions.
+    pub calls: RefCell<HashMap<CallKey, usize>>,
 }
 
-impl Expressions<'_, '_> {
-    /// `None` if `name` is not one of ours.
+/// Two fitted calls in one `SELECT` are the same call if their keys are equal.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct CallKey {
+    /// The call's text in lower case. Unlike `spelled_out`, it tells `a.x` from `b.x`.
+    as_written: String,
+    /// See [`ExprBinder::spelled_out`].
+    spelled_out: String,
+}
+
+impl ExprBinder<'_, '_> {
+    /// Binds a call of the function `name`. Returns `None` if that is no feature function.
     pub(super) fn feature_call(&mut self, name: &str, function: &mut Function) -> Result<Option<Expr>> {
         if name == "history" {
             return self.history(function).map(Some);
@@ -69,18 +82,19 @@ impl Expressions<'_, '_> {
                 bound?
             }
             _ => {
-                let recipe =
+                let method =
                     arguments.option("scale", "'std' or 'range'", |value| match &*text_in(value)? {
                         "std" => Some(FitMethod::Standardize),
                         "range" => Some(FitMethod::StandardizeByRange),
                         _ => None,
                     })?;
-                self.fitted(recipe.unwrap_or(FitMethod::Standardize), &written, arguments)?
+                self.fitted(method.unwrap_or(FitMethod::Standardize), &written, arguments)?
             }
         };
         Ok(Some(bound))
     }
 
+    /// Binds the one input that must be left once the options and any count have been taken.
     fn only_argument(&mut self, name: &str, arguments: Arguments) -> Result<Expr> {
         match <[Expr; 1]>::try_from(self.plain_arguments(name, arguments)?) {
             Ok([input]) => Ok(input),
@@ -101,7 +115,9 @@ impl Expressions<'_, '_> {
         }
         // The order in which they are written must not move a row to another split.
         fractions.sort_by_key(|(name, _)| {
-            (["train", "valid", "test"].iter().position(|known| known == name).unwrap_or(3), name.clone())
+            let usual = ["train", "valid", "test"];
+            let rank = usual.iter().position(|known| known == name).unwrap_or(usual.len());
+            (rank, name.clone())
         });
         let sum: f64 = fractions.iter().map(|(_, fraction)| fraction).sum();
         if (sum - 1.0).abs() > 1e-6 {
@@ -117,15 +133,18 @@ impl Expressions<'_, '_> {
         Ok(self.call(Call::Split(SplitFunction { fractions, seed }), keys))
     }
 
-    /// `f(a .. c, n)` and `f(a, b, n)` are `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`.
+    /// Binds `vocab` or `hash_bucket` of several columns: `f(a .. c, n)` and `f(a, b, n)` are short for
+    /// `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`. Returns `None` for a call with one plain input.
     fn for_each_column(
         &mut self,
         name: &str,
         written: &Function,
         arguments: &Arguments,
     ) -> Result<Option<Expr>> {
+        // The last argument of `hash_bucket` is the number of buckets.
         let inputs = arguments.unnamed.len().saturating_sub(usize::from(name == "hash_bucket"));
-        let (mut columns, mut several) = (Vec::new(), inputs > 1);
+        let mut columns = Vec::new();
+        let mut several = inputs > 1;
         for (at, arg) in arguments.unnamed[..inputs].iter().enumerate() {
             match (self.column_set((arguments.location, at), arg)?, arg) {
                 (Some(members), _) => {
@@ -139,15 +158,7 @@ impl Expressions<'_, '_> {
         if !several {
             return Ok(None);
         }
-        let on_column = |column: Expr| {
-            let mut call = written.clone();
-            if let FunctionArguments::List(list) = &mut call.args {
-                let mut unnamed = 0..inputs;
-                list.args.retain(|arg| !matches!(arg, FunctionArg::Unnamed(_)) || unnamed.next().is_none());
-                list.args.insert(0, FunctionArg::Unnamed(FunctionArgExpr::Expr(column)));
-            }
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Function(call)))
-        };
+        let on_column = |column| syntax::unnamed(Expr::Function(with_one_input(written, inputs, column)));
         let args = columns.into_iter().map(on_column).chain([syntax::named_text("dtype", "int64")]).collect();
         self.tensor(Arguments::new("tensor", args)?).map(Some)
     }
@@ -194,6 +205,7 @@ impl Expressions<'_, '_> {
         let outer = std::mem::replace(&mut self.in_window, true);
         let input = self.only_argument("history", arguments);
         self.in_window = outer;
+        // DataFusion plans the window for `first_value`, and `Call::History` then swaps in our function.
         let mut stand_in = syntax::function("first_value", vec![input?]);
         self.bind(&mut over)?;
         if let Expr::Function(function) = &mut stand_in {
@@ -202,9 +214,13 @@ impl Expressions<'_, '_> {
         Ok(self.call(Call::History(rows), vec![stand_in]))
     }
 
-    fn fitted(&mut self, recipe: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
-        // As written, it keeps apart the columns of one name in two tables, and those of one range.
-        let (name, as_written) = (syntax::function_name(written), written.to_string());
+    /// Binds a fitted call. Until it has learned its values, it takes the `split` as a second argument, so
+    /// that fitting can pick out the training rows.
+    fn fitted(&mut self, method: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
+        let name = syntax::function_name(written);
+        let as_written = written.to_string();
+        // The calls that `for_each_column` makes all have one location, so their text has to tell them apart.
+        // The text as written does so even for columns of the same name in two tables.
         let site = (arguments.location, xxh3_64(as_written.as_bytes()) as usize);
         let Some(fit_scope) = self.env.fit_scope.clone() else {
             return Err(Error::sql(format!(
@@ -213,46 +229,49 @@ impl Expressions<'_, '_> {
         };
         let unknown_before = self.binder.bound.unknown_names.len();
         let input = self.only_argument(&name, arguments)?;
-        let text = self.spelled_out(recipe, written)?;
-        let key = (as_written.to_lowercase(), text.clone());
+        let text = self.spelled_out(method, written)?;
+        let key = CallKey { as_written: as_written.to_lowercase(), spelled_out: text.clone() };
         let known = fit_scope.calls.borrow().get(&key).copied();
-        let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok);
-        // No fit can match a call whose column is missing, and the column is what to tell of.
-        let call = call.map_err(|mismatch| {
-            self.binder
-                .bound
-                .unknown_names
-                .get(unknown_before)
-                .map_or(mismatch, |(_, missing)| missing.clone())
-        })?;
+        let call = match known {
+            Some(call) => call,
+            None => self.binder.fitting.call(site, &text).map_err(|mismatch| {
+                // No saved fit can match a call whose column is missing. That column is the error to report.
+                match self.binder.bound.unknown_names.get(unknown_before) {
+                    Some((_, missing_column)) => missing_column.clone(),
+                    None => mismatch,
+                }
+            })?,
+        };
         fit_scope.calls.borrow_mut().insert(key, call);
 
         let learned = self.binder.fitting.learned(call);
         let mut args = vec![input];
         match (&learned, &fit_scope.split) {
             (Some(_), _) => {}
-            (None, None) => self.binder.blind_calls.push(shorten(&as_written, 80)),
+            (None, None) => self.binder.calls_without_split.push(shorten(&as_written, 80)),
             (None, Some(split)) if self.in_window && syntax::has_window(split) => {
                 return Err(Error::sql(format!(
                     "{name}() inside a window function cannot see a split that uses one too. Make split in a subquery, below this SELECT"
                 )));
             }
             (None, Some(split)) => {
-                let (mut split, env) = (split.clone(), self.env.without_fitting());
-                self.binder.expressions(&env).row_by_row(self.row_by_row).bind(&mut split)?;
+                let mut split = split.clone();
+                let env = self.env.without_fitting();
+                self.binder.expr_binder(&env).row_by_row(self.row_by_row).bind(&mut split)?;
                 args.push(split);
             }
         }
-        Ok(self.call(Call::Fitted { name, recipe, call, learned }, args))
+        Ok(self.call(Call::Fitted { name, method, call, learned }, args))
     }
 
-    /// A call as a saved fit knows it: with its sets spread out, and its names as the table has them.
-    fn spelled_out(&mut self, recipe: FitMethod, written: &Function) -> Result<String> {
+    /// The text by which a saved fit knows a call: column sets are expanded, and each column is named as
+    /// its table spells it, with no qualifier. Saved fits hold this text, so its form must not change.
+    fn spelled_out(&mut self, method: FitMethod, written: &Function) -> Result<String> {
         let mut inputs = Arguments::of(&mut written.clone())?.unnamed;
-        if let ControlFlow::Break(error) = inputs.visit(&mut SpellOut(self)) {
+        if let ControlFlow::Break(error) = inputs.visit(&mut SpellOut { expr_binder: self }) {
             return Err(error);
         }
-        let options = match recipe {
+        let options = match method {
             FitMethod::StandardizeByRange => ", scale => 'range'".to_owned(),
             FitMethod::Vocabulary { min_count: 1, max_size: None } => String::new(),
             FitMethod::Vocabulary { min_count, max_size } => {
@@ -267,32 +286,37 @@ impl Expressions<'_, '_> {
     }
 }
 
-struct SpellOut<'s, 'e, 'a>(&'s mut Expressions<'e, 'a>);
+/// The visitor of [`ExprBinder::spelled_out`].
+struct SpellOut<'s, 'e, 'a> {
+    expr_binder: &'s mut ExprBinder<'e, 'a>,
+}
 
 impl SpellOut<'_, '_, '_> {
+    /// Rewrites `expr` itself, and leaves its children to the visitor.
     fn spell(&mut self, expr: &mut Expr) -> Result<()> {
-        let own_name = |scope: &Scope, at: usize| syntax::column(None, &scope.entries[at].column.name);
-        if let Some(at) = syntax::name_parts(expr).and_then(|parts| self.0.scope().find(parts).ok()) {
-            *expr = own_name(self.0.scope(), at);
+        let scope = self.expr_binder.scope();
+        let own_name = |at: usize| syntax::column(None, &scope.entries[at].column.name);
+        if let Some(at) = syntax::name_parts(expr).and_then(|parts| scope.find(parts).ok()) {
+            *expr = own_name(at);
         } else if let Expr::Function(function) = expr {
             let location = syntax::location_of(function);
             function.name = ObjectName::from(vec![Ident::new(syntax::function_name(function))]);
-            if let FunctionArguments::List(list) = &mut function.args {
-                let takes_sets = matches!(&*function.name.to_string(), "tensor" | "vocab" | "hash_bucket");
-                let mut unnamed = 0..;
+            let takes_sets = matches!(&*function.name.to_string(), "tensor" | "vocab" | "hash_bucket");
+            if takes_sets && let FunctionArguments::List(list) = &mut function.args {
+                // A set's site counts unnamed arguments only, as it does when the call is bound.
+                let mut unnamed_before = 0;
                 for arg in std::mem::take(&mut list.args) {
-                    let members = match &arg {
-                        FunctionArg::Unnamed(set) if takes_sets => {
-                            self.0.column_set((location, unnamed.next().unwrap_or(0)), set)?
+                    let mut members = None;
+                    if let FunctionArg::Unnamed(set) = &arg {
+                        members = self.expr_binder.column_set((location, unnamed_before), set)?;
+                        unnamed_before += 1;
+                    }
+                    match members {
+                        Some(members) => {
+                            list.args.extend(members.into_iter().map(own_name).map(syntax::unnamed))
                         }
-                        _ => None,
-                    };
-                    let spread =
-                        |at| FunctionArg::Unnamed(FunctionArgExpr::Expr(own_name(self.0.scope(), at)));
-                    list.args.extend(
-                        members
-                            .map_or_else(|| vec![arg], |members| members.into_iter().map(spread).collect()),
-                    );
+                        None => list.args.push(arg),
+                    }
                 }
             }
         }
@@ -304,8 +328,26 @@ impl VisitorMut for SpellOut<'_, '_, '_> {
     type Break = Error;
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        super::expr::flow(self.spell(expr))
+        break_on_error(self.spell(expr))
     }
+}
+
+/// A copy of `call` in which `input` takes the place of the first `inputs` unnamed arguments.
+fn with_one_input(call: &Function, inputs: usize, input: Expr) -> Function {
+    let mut call = call.clone();
+    if let FunctionArguments::List(list) = &mut call.args {
+        let mut args = vec![syntax::unnamed(input)];
+        let mut dropped = 0;
+        for arg in std::mem::take(&mut list.args) {
+            if dropped < inputs && matches!(arg, FunctionArg::Unnamed(_)) {
+                dropped += 1;
+            } else {
+                args.push(arg);
+            }
+        }
+        list.args = args;
+    }
+    call
 }
 
 /// The input and the buckets, if `expr` is a well-formed `hash_bucket` of one expression.
@@ -316,7 +358,8 @@ pub(super) fn as_hash_bucket(expr: &Expr) -> Option<(Expr, Buckets)> {
         }
         _ => return None,
     };
-    let buckets = arguments.finish().and_then(|()| buckets_argument(&mut arguments)).ok()?;
+    arguments.finish().ok()?;
+    let buckets = buckets_argument(&mut arguments).ok()?;
     match <[FunctionArgExpr; 1]>::try_from(arguments.unnamed) {
         Ok([FunctionArgExpr::Expr(input)]) => Some((input, buckets)),
         _ => None,
@@ -327,13 +370,13 @@ fn buckets_argument(arguments: &mut Arguments) -> Result<Buckets> {
     size_argument("hash_bucket", arguments, i64::MAX as usize).map(|count| Buckets::new(count as u64))
 }
 
-/// Takes the last unnamed argument, which has to be a count.
-fn size_argument(name: &str, arguments: &mut Arguments, most: usize) -> Result<usize> {
+/// Takes the last unnamed argument, which has to be a whole number from 1 to `max`.
+fn size_argument(name: &str, arguments: &mut Arguments, max: usize) -> Result<usize> {
     let size = match arguments.unnamed.pop() {
         Some(FunctionArgExpr::Expr(size)) => number_in(&size).and_then(|size| size.parse().ok()),
         _ => None,
     };
-    size.filter(|size| (1..=most).contains(size)).ok_or_else(|| {
-        Error::sql(format!("the last argument of {name}() must be a whole number from 1 to {most}"))
+    size.filter(|size| (1..=max).contains(size)).ok_or_else(|| {
+        Error::sql(format!("the last argument of {name}() must be a whole number from 1 to {max}"))
     })
 }

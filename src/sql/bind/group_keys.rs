@@ -1,4 +1,7 @@
-//! Finds the keys of `GROUP BY` that a tensor must leave as they are: see `sql::division`.
+//! Finds the keys of `GROUP BY` that a tensor must leave as they are.
+//!
+//! Inside a tensor, `age / 10` divides as floats, and would then not match the key in `GROUP BY age / 10`.
+//! `sql::division` puts the keys that are found here back as they were written.
 
 use datafusion::sql::sqlparser::ast::{Expr, GroupByExpr, Select, SelectItem};
 
@@ -16,6 +19,7 @@ pub(super) fn divided_group_keys(select: &Select) -> Vec<Expr> {
     keys.into_iter().filter(|key| syntax::has_division(key)).cloned().collect()
 }
 
+/// The expressions in `ROLLUP`, `CUBE`, `GROUPING SETS` or a tuple, or else `key` itself.
 fn members(key: &Expr) -> Vec<&Expr> {
     match key {
         Expr::Rollup(sets) | Expr::Cube(sets) | Expr::GroupingSets(sets) => sets.iter().flatten().collect(),
@@ -24,6 +28,7 @@ fn members(key: &Expr) -> Vec<&Expr> {
     }
 }
 
+/// The item of the select list that `key` refers to, if `key` is a position or an alias.
 fn item_named_by<'s>(key: &Expr, select: &'s Select) -> Option<&'s Expr> {
     if let Some(position) = syntax::number_in(key).and_then(|number| number.parse::<usize>().ok()) {
         return expression_of(select.projection.get(position.checked_sub(1)?)?);

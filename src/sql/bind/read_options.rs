@@ -8,6 +8,7 @@ use super::syntax::{Arguments, boolean_in, list_in, number_in, text_in};
 use crate::error::{Error, Result};
 use crate::source::TableReader;
 
+/// Takes the options out of `arguments`, and refuses any that `function` does not have.
 pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<TableReader> {
     let encoding =
         arguments.option("encoding", "the name of an encoding, such as 'windows-1252'", |value| {
@@ -19,7 +20,8 @@ pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<Ta
         "read_text" => TableReader::Text(encoding),
         _ => TableReader::Csv(CsvOptions { encoding, ..csv_options(arguments)? }),
     };
-    arguments.finish().map(|()| reader)
+    arguments.finish()?;
+    Ok(reader)
 }
 
 fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
@@ -65,6 +67,7 @@ fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
     Ok(options)
 }
 
+/// The byte of a one-character ASCII text, unless it is a double quote or a line break.
 fn character_in(value: &Expr) -> Option<u8> {
     match text_in(value)?.as_bytes() {
         [byte] if !b"\"\r\n".contains(byte) => Some(*byte),
