@@ -1,4 +1,5 @@
-//! From texts to ids, and from ids to tensors: `vocab`, `hash_bucket`, `one_hot` and `split`.
+//! Functions of categories: `vocab` and `hash_bucket` turn texts into ids, `one_hot` turns ids into a
+//! tensor, and `split` assigns rows to splits by a key.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -29,6 +30,8 @@ pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
     functions.into_iter().find_map(|(name, is_called)| is_called.then_some(name))
 }
 
+/// The kernel of `vocab()`. Text that is null or not in the vocabulary gets the id after the last, unless
+/// the ids are a label: see [`IdSpace::refuses_unseen`].
 pub(super) struct Vocab {
     ids: Arc<IdSpace>,
     by_text: HashMap<String, i64>,
@@ -62,6 +65,7 @@ impl FunctionKernel for Vocab {
     }
 }
 
+/// Marks each element as holding ids from `ids`.
 fn with_ids(texts: Vec<ElementOrigin>, ids: &Arc<IdSpace>) -> Vec<ElementOrigin> {
     texts
         .into_iter()
@@ -69,6 +73,7 @@ fn with_ids(texts: Vec<ElementOrigin>, ids: &Arc<IdSpace>) -> Vec<ElementOrigin>
         .collect()
 }
 
+/// The kernel of `hash_bucket()`. Null is hashed as the empty text.
 struct HashBucket(Buckets);
 
 pub(crate) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) -> Result<Expr> {
@@ -89,6 +94,7 @@ impl FunctionKernel for HashBucket {
     }
 }
 
+/// Marks each element as holding the id of one of `buckets`.
 pub(super) fn hashed_into(texts: Vec<ElementOrigin>, buckets: Buckets) -> Vec<ElementOrigin> {
     let buckets = Some(buckets.count() as usize);
     with_ids(
@@ -97,6 +103,7 @@ pub(super) fn hashed_into(texts: Vec<ElementOrigin>, buckets: Buckets) -> Vec<El
     )
 }
 
+/// The kernel of `one_hot()`, with the type of its result. A list of ids sets a 1 for each of them.
 pub(crate) struct OneHot(TensorType);
 
 pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
@@ -113,7 +120,8 @@ pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Res
 
 impl FunctionKernel for OneHot {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
-        let (input, classes) = (args[0].to_array(rows)?, self.0.width());
+        let input = args[0].to_array(rows)?;
+        let classes = self.0.width();
         let lists = as_lists(&input)?;
         let ids = cast(lists.as_ref().map_or(&input, ListArray::values).as_ref(), &DataType::Float64)?;
         let ids = ids.as_primitive::<Float64Type>();
@@ -145,16 +153,19 @@ impl FunctionKernel for OneHot {
     }
 }
 
-/// Each split's name and fraction, in the order in which they share out the hashes.
+/// The kernel of `split()`. It hashes a row's keys to a number in `[0, 1)`, and gives the name of the split
+/// whose share of that range has the number. A null key gives null.
 #[derive(Clone)]
 pub(crate) struct SplitFunction {
+    /// Each split's name and fraction, in the order in which they share out the range.
     pub fractions: Vec<(String, f64)>,
     pub seed: u64,
 }
 
 impl SplitFunction {
     pub fn plan(self, keys: Vec<Expr>) -> Expr {
-        // Two calls are equal if their names are, so JSON's quoting keeps different splits apart.
+        // Functions are compared by name, so the splits' names are quoted as JSON to keep different calls
+        // apart.
         let describe = |(name, fraction): &(String, f64)| format!("({}, {})", json!(name), json!(fraction));
         let fractions: Vec<String> = self.fractions.iter().map(describe).collect();
         call(format!("split<[{}], seed {}>", fractions.join(", "), self.seed), DataType::Utf8, self, keys)
@@ -169,13 +180,18 @@ impl FunctionKernel for SplitFunction {
             let mut parts = keys.iter().flat_map(|key| key.in_row(row));
             let hash =
                 parts.try_fold(self.seed, |seed, text| Some(xxh3_64_with_seed(text?.as_bytes(), seed)))?;
+            // The top 53 bits of the hash, which is all that a double holds, as a number in [0, 1).
             let mut rest = (hash >> 11) as f64 / (1u64 << 53) as f64;
-            let mut used = self.fractions.iter().filter(|(_, fraction)| *fraction > 0.0);
-            let chosen = used.clone().find(|(_, fraction)| {
+            // If rounding leaves some of the range over, that goes to the last split.
+            let mut chosen = None;
+            for (name, fraction) in self.fractions.iter().filter(|(_, fraction)| *fraction > 0.0) {
+                chosen = Some(name);
                 rest -= fraction;
-                rest < 0.0
-            });
-            chosen.or(used.next_back()).map(|(name, _)| name)
+                if rest < 0.0 {
+                    break;
+                }
+            }
+            chosen
         };
         Ok(Arc::new((0..rows).map(name).collect::<StringArray>()))
     }

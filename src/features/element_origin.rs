@@ -1,4 +1,5 @@
-//! What a function says about each element that it gives: its name, its source column and its ids.
+//! Describes each element of a function's result: its name, its source column, and the ids that it can
+//! hold.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,9 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 /// The ids that one call of `vocab` or `hash_bucket` gives.
 #[derive(Debug)]
 pub(crate) struct IdSpace {
+    /// The vocabulary, with each text at the position of its id. It is empty for `hash_bucket`.
     pub values: Arc<[String]>,
+    /// The number of buckets. `None` for `vocab`.
     pub buckets: Option<usize>,
-    /// Set once the plan shows that the ids are a label.
+    /// Whether text outside the vocabulary is an error. Otherwise it gets the id after the last.
+    /// `analysis/elements.rs` sets this once the plan shows that the ids are a label.
     pub refuses_unseen: AtomicBool,
 }
 
@@ -19,14 +23,16 @@ impl IdSpace {
     }
 }
 
+/// Where one element of a row comes from.
 #[derive(Clone, Debug)]
 pub(crate) struct ElementOrigin {
-    /// For a person: `close[-2]`, `sex=Male`.
+    /// A name to show the user, such as `close[-2]` or `sex=Male`.
     pub name: String,
-    /// The table's column, if one alone is behind it.
+    /// The table column that the element comes from, if there is exactly one.
     pub column: Option<String>,
+    /// The ids that the element holds, or that it is a one-hot encoding of.
     pub ids: Option<Arc<IdSpace>>,
-    /// Whether it gets all that the call behind `ids` gives, and not one part of an n-gram.
+    /// Whether the element gets every id that the call behind `ids` gives. An item of an n-gram does not.
     pub whole: bool,
 }
 
@@ -35,12 +41,13 @@ impl ElementOrigin {
         Self { name: name.into(), column: column.map(str::to_owned), ids: None, whole: true }
     }
 
-    /// After arithmetic, it is no id any more.
+    /// The element after arithmetic, which means that it is not an id.
     pub fn computed(self) -> Self {
         Self { ids: None, ..self }
     }
 
-    /// Exactly `width` elements. One that stands for a whole list is numbered.
+    /// Returns exactly `width` elements. If `elements` has another length, its first entry stands for a
+    /// whole list, and is repeated as `name[1]`, `name[2]` and so on.
     pub fn spread(elements: Vec<Self>, width: usize) -> Vec<Self> {
         if elements.len() == width {
             return elements;

@@ -12,6 +12,7 @@ use super::{ElementOrigin, FunctionKernel, ListWidths, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
+/// An operator or a function that works on tensors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operation {
     Add,
@@ -30,6 +31,7 @@ pub(crate) enum Operation {
 use Operation::*;
 
 impl Operation {
+    /// The operation that a SQL function stands for. Operators are not found by name.
     pub fn named(function: &str) -> Option<Self> {
         [Least, Greatest, Abs, Ln, Exp, Sqrt].into_iter().find(|operation| operation.name() == function)
     }
@@ -50,7 +52,7 @@ impl Operation {
         }
     }
 
-    /// DataFusion's own form, for a call with no tensor in it.
+    /// DataFusion's own form of the operation, for a call with no tensor among its arguments.
     pub fn on_scalars(self, mut args: Vec<Expr>) -> Expr {
         match self {
             Negate => -args.remove(0),
@@ -65,7 +67,8 @@ impl Operation {
     }
 }
 
-/// At least one of `args` is a tensor.
+/// Plans `operation` on `args`, at least one of which must be a tensor. All the tensors must have one
+/// shape, and a plain number applies to every element of its row.
 pub(crate) fn elementwise(
     operation: Operation,
     args: Vec<Expr>,
@@ -109,14 +112,15 @@ pub(crate) fn elementwise(
     Ok(call(format!("{name}<{tensor}>"), tensor.data_type(), Elementwise { operation, tensor }, args))
 }
 
+/// The kernel of every [`Operation`], with the type of its result.
 pub(super) struct Elementwise {
     operation: Operation,
     tensor: TensorType,
 }
 
-/// An argument in the type that the work is done in.
+/// An argument, cast to the type that the arithmetic is done in.
 struct Operand<T: Element> {
-    /// One for each element, or one for each row.
+    /// One value for each element of a tensor, or one for each row of a plain number.
     values: ScalarBuffer<T>,
 }
 
@@ -135,34 +139,32 @@ impl FunctionKernel for Elementwise {
         if *computed.data_type() == dtype.data_type() {
             return Ok(self.tensor.array(computed, nulls));
         }
+        // The arithmetic was done in a wider type, so narrow the result, and check that it fits.
         let packed =
             pack(&[(computed, self.tensor.width())], rows, &Packing { dtype, fill: None }, &run.pool)?;
-        let present = |(row, _): &(usize, _)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row));
-        match packed
-            .notes
-            .iter()
-            .enumerate()
-            .filter(present)
-            .find_map(|(_, note)| RowNote::from_bytes(note?).fault)
-        {
-            Some((_, message)) => Err(Error::data(format!("in arithmetic on a tensor, {message}"))),
-            None => Ok(self.tensor.array(packed.elements, nulls)),
+        for (row, note) in packed.notes.iter().enumerate() {
+            // What lies under a null row is no value, so it need not fit.
+            if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row))
+                && let Some(note) = note
+                && let Some((_, message)) = RowNote::from_bytes(note).fault
+            {
+                return Err(Error::data(format!("in arithmetic on a tensor, {message}")));
+            }
         }
+        Ok(self.tensor.array(packed.elements, nulls))
     }
 
+    /// The result is named after the widest argument. A tie goes to one that comes from a table column, and
+    /// then to the first.
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        let telling = |arg: &Vec<ElementOrigin>| (arg.len(), arg[0].column.is_some());
-        args.into_iter()
-            .rev()
-            .max_by_key(telling)
-            .into_iter()
-            .flatten()
-            .map(ElementOrigin::computed)
-            .collect()
+        let rank = |arg: &Vec<ElementOrigin>| (arg.len(), arg[0].column.is_some());
+        let chosen = args.into_iter().rev().max_by_key(rank).unwrap_or_default();
+        chosen.into_iter().map(ElementOrigin::computed).collect()
     }
 }
 
 impl Elementwise {
+    /// Folds the arguments into one buffer of elements, from left to right.
     fn compute<T: Arithmetic>(&self, args: &[ArrayRef], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let width = self.tensor.width();
         let mut out = run.pool.block::<T>(rows * width)?;
@@ -216,7 +218,7 @@ impl<T: Element> Operand<T> {
         Ok(Self { values })
     }
 
-    /// Replaces each element of `out`. Returns false if any step overflowed.
+    /// Replaces each element of `out` with `step(element, operand)`. Returns false if any step overflowed.
     #[inline]
     fn apply(&self, out: &mut [T], step: impl Fn(T, T) -> Option<T>) -> bool {
         let mut fits = true;
@@ -236,7 +238,7 @@ impl<T: Element> Operand<T> {
     }
 }
 
-/// Each gives `None` on overflow.
+/// A type that the arithmetic is done in. Each method returns `None` on overflow.
 trait Arithmetic: Element {
     fn add(self, other: Self) -> Option<Self>;
     fn subtract(self, other: Self) -> Option<Self>;
@@ -244,7 +246,7 @@ trait Arithmetic: Element {
     fn negate(self) -> Option<Self>;
     fn magnitude(self) -> Option<Self>;
 
-    /// Planning asks this, and `function`, only of floats.
+    /// Only floats implement this and `function`, because planning gives those operations a float result.
     fn divide(self, _: Self) -> Option<Self> {
         None
     }

@@ -1,5 +1,8 @@
-//! Lists as parts of a tensor. A list's type does not give its length, so that is learned from
-//! the first rows, and the query is planned again.
+//! Finds the lengths of lists that go into a tensor.
+//!
+//! A tensor needs its width at planning, but a variable-size list's type does not give one. So the first
+//! plan guesses a width of 1. When the first list arrives, the tensor raises [`UnknownListWidth`], the true
+//! width is stored in [`ListWidths`], and the query is planned again (`query/replan.rs`).
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,12 +12,13 @@ use colfeed_tensor::list_item;
 use datafusion::sql::sqlparser::tokenizer::Location;
 use parking_lot::Mutex;
 
-/// Tells one list from another, and stays the same when the script is planned again.
+/// Identifies one list in a script. It stays the same when the script is planned again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ListSite {
-    /// An argument of `tensor()`: where its `SELECT` stands, and its whole text with any table's name.
+    /// An argument of `tensor()`: the location of its `SELECT`, and its whole text, including any table
+    /// name.
     Argument(Location, String),
-    /// A column of the result, by position, which a loader makes a tensor of.
+    /// The position of a result column that a loader turns into a tensor.
     Output(usize),
 }
 
@@ -26,23 +30,26 @@ pub(crate) struct UnknownListWidth {
     pub width: usize,
 }
 
-/// The lengths of one script's lists.
+/// The widths of one script's lists: how many elements each gives a tensor per row.
 #[derive(Default)]
 pub(crate) struct ListWidths {
     learned: Mutex<HashMap<ListSite, usize>>,
+    /// Whether a width has been guessed since `start_plan`.
     guessed: AtomicBool,
     met_only_nulls: AtomicBool,
 }
 
 impl ListWidths {
-    /// For a script that goes on from this one. It has the same `SELECT`s, and another result.
+    /// The widths for a script that continues this one. That script has the same `SELECT`s but another
+    /// result, so the widths of result columns are left out.
     pub fn for_continuation(&self) -> Self {
         let mut learned = self.learned.lock().clone();
         learned.retain(|site, _| matches!(site, ListSite::Argument(..)));
         Self { learned: Mutex::new(learned), ..Self::default() }
     }
 
-    /// How many elements each value of this type gives, if that is known.
+    /// How many elements each value of the list at `site` gives. If that is not known, returns `None` and
+    /// records that the plan has a guess.
     pub(super) fn width(&self, site: &ListSite, data_type: &DataType) -> Option<usize> {
         let width = fixed_width(data_type).or_else(|| self.learned.lock().get(site).copied());
         self.guessed.fetch_or(width.is_none(), Ordering::Relaxed);
@@ -57,12 +64,13 @@ impl ListWidths {
         self.met_only_nulls.store(true, Ordering::Relaxed);
     }
 
-    /// Whether, since the last call, a batch has had only nulls where a length was to be learned.
+    /// Whether, since the last call, a batch has had only nulls in a list of unknown width. More rows must
+    /// then be read to learn the width.
     pub fn take_met_only_nulls(&self) -> bool {
         self.met_only_nulls.swap(false, Ordering::Relaxed)
     }
 
-    /// Whether the plan in the making has a guessed width, so that shapes cannot be checked yet.
+    /// Whether the plan being made has a guessed width, in which case shapes cannot be checked yet.
     pub fn has_guessed(&self) -> bool {
         self.guessed.load(Ordering::Relaxed)
     }
@@ -72,6 +80,7 @@ impl ListWidths {
     }
 }
 
+/// The number of elements in a value, if the type alone gives it.
 fn fixed_width(data_type: &DataType) -> Option<usize> {
     match data_type {
         DataType::FixedSizeList(item, length) => Some(fixed_width(item.data_type())? * *length as usize),

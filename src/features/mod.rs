@@ -1,4 +1,20 @@
-//! The functions that make and change tensors.
+//! The feature functions: the SQL functions that make and change tensors, such as `tensor()`, `vocab()` and
+//! `standardize()`.
+//!
+//! They are not registered with DataFusion by name. The binder (`sql/bind`) recognizes a call and reads its
+//! options, and `sql/calls.rs` plans it once the types of its arguments are known. Each call then becomes a
+//! scalar UDF of its own, which [`call`] makes of three things:
+//!
+//! - a **kernel** ([`FunctionKernel`]), which holds the call's options and computes its result;
+//! - a **return type**, which is fixed at planning, so a tensor's dtype and shape are known before it runs;
+//! - a **name** such as `one_hot<10>`, which includes the options, because functions are compared by name.
+//!
+//! Most files here have a planning function that checks the argument types and ends in [`call`], followed
+//! by the kernel. `one_hot` in `categories.rs` is a short example. `history()` is the exception: it is a
+//! window function, and has no kernel.
+//!
+//! An **element** is one of the values in a row of a tensor. Functions that must first learn from the data,
+//! such as `standardize()`, are explained in [`fit`].
 
 mod categories;
 mod element_origin;
@@ -34,19 +50,37 @@ pub(crate) use texts::Texts;
 use crate::error::Result;
 use crate::exec::RunContext;
 
-/// The widest row that a size in the query can ask for.
+/// The most elements per row that a size written in a query can ask for, as in `one_hot(x, n)`.
 pub(crate) const MAX_ELEMENTS: usize = 1 << 24;
 
-/// The work of one call, with everything but its arguments settled at planning.
+/// The computation of one call of a feature function. Everything but the values of the arguments is settled
+/// at planning, and stored in the kernel.
+///
+/// A kernel is declared to DataFusion as immutable, so the optimizer may evaluate it on constants, or share
+/// one result between equal calls. Each row of the result must therefore depend only on the same row of the
+/// arguments, and not on earlier batches or on where a batch ends. A kernel may be called from several
+/// threads at once.
+///
+/// The kernel's type also tells which function an expression calls: see [`kernel_of`].
 pub(crate) trait FunctionKernel: Any + Send + Sync {
+    /// Computes one batch. The result must have `rows` rows, and the return type that was given to
+    /// [`call`].
+    ///
+    /// Any of `args` may be a scalar, which stands for `rows` equal values. `run` has the pool to allocate
+    /// tensors from, and the report to send warnings to.
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef>;
 
-    /// The result's elements, from those of each argument.
+    /// Says where each element of the result comes from, given the same for each argument.
+    ///
+    /// Every list in `args` has at least one entry, and so must the result. A single entry may stand for
+    /// all the elements of a list. The default suits a function that keeps the elements of its first
+    /// argument.
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0)
     }
 }
 
+/// The function and its arguments, if `expr` is a call that [`call`] made.
 fn function_of(expr: &Expr) -> Option<(&Function, &[Expr])> {
     match expr {
         Expr::ScalarFunction(call) => Some((call.func.inner().downcast_ref()?, &call.args)),
@@ -54,6 +88,7 @@ fn function_of(expr: &Expr) -> Option<(&Function, &[Expr])> {
     }
 }
 
+/// Whether `expr` is a call that [`call`] made, and not one of DataFusion's functions.
 pub(crate) fn is_own_call(expr: &Expr) -> bool {
     function_of(expr).is_some()
 }
@@ -68,11 +103,13 @@ pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some() || kernel_of::<scale::Scale>(expr).is_some()
 }
 
+/// The kernel of `expr`, if `expr` is a call whose kernel has the type `K`.
 pub(crate) fn kernel_of<K: FunctionKernel>(expr: &Expr) -> Option<&K> {
     (&*function_of(expr)?.0.kernel as &dyn Any).downcast_ref()
 }
 
-/// `None` unless `expr` is a call of ours.
+/// Applies [`FunctionKernel::describe`] to `expr`. Returns `None` unless `expr` is a call that [`call`]
+/// made.
 pub(crate) fn describe_call(
     expr: &Expr,
     describe_args: impl FnOnce(&[Expr]) -> Vec<Vec<ElementOrigin>>,
@@ -80,14 +117,22 @@ pub(crate) fn describe_call(
     function_of(expr).map(|(function, args)| function.kernel.describe(describe_args(args)))
 }
 
+/// Presents a kernel to DataFusion as a scalar UDF.
 struct Function {
-    /// Says all that the kernel does, so two calls with one name and the same arguments are equal.
+    /// The function's identity: equality and hashing use nothing else. See [`call`].
     name: String,
     returns: DataType,
     signature: Signature,
     kernel: Arc<dyn FunctionKernel>,
 }
 
+/// Makes an expression that applies `kernel` to `args`. The caller has checked the types of `args`, and
+/// DataFusion does not coerce them.
+///
+/// `name` must include every option that affects the result. Two calls with the same name and arguments are
+/// equal, and the optimizer may compute only one of them: if `hash_bucket(x, 10)` and `hash_bucket(x, 20)`
+/// had the same name, both could give the same ids. Write it as `function<options>`, because messages that
+/// quote a call show only the part before the `<`.
 pub(crate) fn call(name: String, returns: DataType, kernel: impl FunctionKernel, args: Vec<Expr>) -> Expr {
     let signature = Signature::variadic_any(Volatility::Immutable);
     let kernel = Arc::new(kernel);
@@ -129,7 +174,8 @@ impl ScalarUDFImpl for Function {
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {
         let mut run = RunContext::of(&args.config_options)?.clone();
-        // A constant is kept for the whole run, so it must not pass for a batch's own buffer.
+        // The result for constant arguments is kept for the whole run. It must not come from the run's
+        // pool, or it would be taken for a buffer that belongs to a single batch.
         if args.args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
             run.pool = OutputPool::default();
         }

@@ -1,4 +1,9 @@
-//! `tensor(...)` at run time: joins its parts, and reports what was odd about the rows that got here.
+//! `tensor(...)`: joins its parts side by side into one tensor, and reports bad cells.
+//!
+//! A *part* is an expression, or a run of table columns that the scan has already packed. A scan does not
+//! report a cell that is missing, rounded or not a number, because a filter may yet drop its row. It
+//! attaches a *note* ([`RowNote`]) to the row, and this file turns the notes of the rows that arrive into
+//! warnings and errors.
 
 use std::sync::Arc;
 
@@ -19,14 +24,17 @@ use crate::error::{Error, Result, type_name};
 use crate::exec::{RunContext, WarningKind};
 use crate::source::{RowAddress, Table};
 
+/// What one part of a tensor is made from.
 #[derive(Clone)]
 pub(crate) enum PartInput {
-    /// These columns of the part's table, which its scan has packed, or hashed into buckets.
+    /// The positions of columns in the part's table. The scan has packed them or, if there are buckets,
+    /// hashed them. The argument is a struct of the elements and the rows' notes.
     Cells(Arc<[usize]>, Option<Buckets>),
-    /// A value or a list, with its name or text.
+    /// An expression that gives a value or a list, with its name or text for messages.
     Value(String, ListSite),
 }
 
+/// One part of a tensor, and the table to name in messages about it.
 #[derive(Clone)]
 pub(crate) struct TensorPart {
     pub source: PartInput,
@@ -34,16 +42,19 @@ pub(crate) struct TensorPart {
     pub table: Option<usize>,
 }
 
-/// A call takes one argument for each part, and then the place column of each table.
+/// A call of `tensor()` as the binder describes it. The call takes one argument for each part, and then one
+/// for each table: the column of [`RowAddress`]es, with which a message names a file and a line.
 #[derive(Clone)]
 pub(crate) struct PackSpec {
     pub parts: Vec<TensorPart>,
     pub tables: Vec<Arc<dyn Table>>,
+    /// The shape of one row. `None` means a flat vector of all the elements.
     pub shape: Option<Vec<usize>>,
     pub packing: Packing,
 }
 
 impl PackSpec {
+    /// Checks the types of `args` and the shape, and makes the call.
     pub fn plan(self, args: Vec<Expr>, schema: &DFSchema, list_widths: &Arc<ListWidths>) -> Result<Expr> {
         let width_of = |(part, arg): (&TensorPart, &Expr)| match &part.source {
             PartInput::Cells(cells, _) => Ok(Some(cells.len())),
@@ -63,6 +74,8 @@ impl PackSpec {
         if !(1..=i32::MAX as usize).contains(&width) {
             return Err(Error::sql(format!("a tensor cannot have {width} values a row")));
         }
+        // While a width is only a guess, the requested shape cannot be checked, so this plan has a flat
+        // tensor. The shape of a scalar is kept.
         let shape =
             self.shape.clone().filter(|_| !list_widths.has_guessed() || self.shape == Some(Vec::new()));
         let tensor = TensorType { dtype: self.packing.dtype, shape: shape.unwrap_or_else(|| vec![width]) };
@@ -74,22 +87,24 @@ impl PackSpec {
                 counted(holds as u64, "value")
             )));
         }
-        let fill = self.packing.fill.iter().map(|fill| format!(", fill {}", fill.0)).collect::<String>();
-        let (name, returns) = (format!("tensor<{tensor}{fill}>"), tensor.data_type());
+        let fill = self.packing.fill.as_ref().map_or_else(String::new, |fill| format!(", fill {}", fill.0));
+        let name = format!("tensor<{tensor}{fill}>");
+        let returns = tensor.data_type();
         let pack = Pack { spec: self, widths, tensor, list_widths: list_widths.clone() };
         Ok(call(name, returns, pack, args))
     }
 }
 
+/// The kernel of `tensor()`.
 pub(super) struct Pack {
     spec: PackSpec,
-    /// `None` for a list whose length is not known yet.
+    /// How many elements each part has per row. `None` for a list whose length is not known yet.
     widths: Vec<Option<usize>>,
     tensor: TensorType,
     list_widths: Arc<ListWidths>,
 }
 
-/// One batch of arguments.
+/// The arguments of one call of [`Pack::evaluate`].
 struct PackBatch<'a> {
     pack: &'a Pack,
     args: Vec<ArrayRef>,
@@ -104,9 +119,17 @@ impl FunctionKernel for Pack {
             (0..self.spec.parts.len()).map(|part| batch.elements(part)).collect::<Result<_>>()?;
         let Packing { dtype, fill } = &self.spec.packing;
         let from_scan = |part: usize| matches!(self.spec.parts[part].source, PartInput::Cells(..));
-        // A NaN in a tensor that is only passed on has been counted where that tensor was made.
-        let ready = matches!(&inputs[..], [(only, _)] if *only.data_type() == dtype.data_type() && only.null_count() == 0)
-            && (from_scan(0) || fill.is_none());
+        // A single part with the right dtype and no nulls is passed on without a copy. If a scan packed it,
+        // the loop below counts its missing cells from the notes. If it is another tensor, any NaN in it
+        // has been counted where that tensor was made.
+        let is_packed_already = match &inputs[..] {
+            [(only, _)] => {
+                *only.data_type() == dtype.data_type()
+                    && only.null_count() == 0
+                    && (from_scan(0) || fill.is_none())
+            }
+            _ => false,
+        };
 
         let mut offset = 0;
         for (part, (_, width)) in inputs.iter().enumerate() {
@@ -115,12 +138,12 @@ impl FunctionKernel for Pack {
                 batch.report(
                     also_null(packed.column(1), packed.nulls().cloned())?.as_binary(),
                     offset,
-                    ready,
+                    is_packed_already,
                 )?;
             }
             offset += width;
         }
-        if ready {
+        if is_packed_already {
             return Ok(self.tensor.array(inputs[0].0.clone(), None));
         }
         let packed = pack(&inputs, rows, &self.spec.packing, &run.pool)?;
@@ -158,6 +181,7 @@ impl PackBatch<'_> {
                 return Ok((elements, cells.len()));
             }
         };
+        // The arms that do not return find a row whose list has the wrong length.
         let (row, length, expected) = match (flatten(arg, planned.unwrap_or(1))?, planned) {
             (Flattened::Even(values, width), None) if arg.null_count() == arg.len() => {
                 self.pack.list_widths.note_only_nulls();
@@ -184,17 +208,21 @@ impl PackBatch<'_> {
         Err(self.error(row, part, label, &message))
     }
 
-    /// Notes count elements from `offset`. Missing cells are left to a later pass unless `missing`.
-    fn report(&self, notes: &BinaryArray, offset: usize, missing: bool) -> Result<()> {
+    /// Turns the notes of a batch into warnings, or into an error for the first fault. Element 0 in a note
+    /// is element `offset` of the tensor. Missing cells are reported only if `report_missing`: otherwise
+    /// the packing that follows will find them again.
+    fn report(&self, notes: &BinaryArray, offset: usize, report_missing: bool) -> Result<()> {
         if notes.null_count() == notes.len() {
             return Ok(());
         }
         let topic = || format!("{} {}", self.pack.tensor, self.column(0).1);
-        let at = |row: usize, element: u32| {
+        let position = |row: usize, element: u32| {
             let (part, column) = self.column(offset + element as usize);
             self.error(row, part, &column, "").to_string().trim_end_matches(": ").to_owned()
         };
-        let (mut first_missing, mut missing_cells, mut first_rounded) = (None, 0, None);
+        let mut missing_cells = 0;
+        let mut first_missing = None;
+        let mut first_rounded = None;
         for (row, note) in
             notes.iter().enumerate().filter_map(|(row, note)| Some((row, RowNote::from_bytes(note?))))
         {
@@ -205,23 +233,29 @@ impl PackBatch<'_> {
             }
             missing_cells += u64::from(note.missing);
             first_missing =
-                first_missing.or((missing && note.missing > 0).then_some((row, note.first_missing)));
+                first_missing.or((report_missing && note.missing > 0).then_some((row, note.first_missing)));
             first_rounded = first_rounded.or(note.first_rounded.map(|element| (row, element)));
         }
         if let Some((row, element)) = first_missing {
-            self.run.report.count(WarningKind::MissingCells(topic()), missing_cells, || at(row, element));
+            self.run
+                .report
+                .count(WarningKind::MissingCells(topic()), missing_cells, || position(row, element));
         }
         if let Some((row, element)) = first_rounded {
             let dtype = self.pack.tensor.dtype;
             let example = || {
-                format!("{}: {dtype} cannot hold this integer exactly, so it was rounded", at(row, element))
+                format!(
+                    "{}: {dtype} cannot hold this integer exactly, so it was rounded",
+                    position(row, element)
+                )
             };
             self.run.report.count(WarningKind::RoundedIntegers(topic()), 1, example);
         }
         Ok(())
     }
 
-    /// A column of words has no cell to correct, so the usual advice for a dirty cell does not apply.
+    /// A better message for a "not a number" fault in a column of words. Such a column has no single cell
+    /// to correct, so the usual advice does not apply. `None` for any other fault.
     fn advice_for_words(&self, element: usize, message: &str) -> Option<String> {
         let PackSpec { parts, tables, .. } = &self.pack.spec;
         let (part, position) = self.part_of(element);
@@ -266,12 +300,16 @@ impl PackBatch<'_> {
         (at, name)
     }
 
+    /// An error about one cell. It names the file and the line if the row has an address.
     fn error(&self, row: usize, part: usize, column: &str, message: &str) -> Error {
         let PackSpec { parts, tables, .. } = &self.pack.spec;
         let location = parts[part].table.and_then(|table| {
-            let places = &self.args[parts.len() + table];
-            let place = places.is_valid(row).then(|| places.as_primitive::<UInt64Type>().value(row))?;
-            Some(RowAddress(place).locate(&*tables[table], column))
+            let addresses = &self.args[parts.len() + table];
+            if addresses.is_null(row) {
+                return None;
+            }
+            let address = RowAddress(addresses.as_primitive::<UInt64Type>().value(row));
+            Some(address.locate(&*tables[table], column))
         });
         match location {
             Some(location) => Error::data(message).at(location),

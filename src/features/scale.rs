@@ -1,4 +1,4 @@
-//! Applies `standardize`, `minmax` and `impute`.
+//! Applies what `standardize`, `minmax` and `impute` have learned.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use super::{ElementOrigin, FunctionKernel, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
-/// A tensor stays float64 or becomes float32. A plain number becomes a double.
+/// The result type for an input of the type `input`. A float64 tensor stays float64, any other tensor
+/// becomes float32, and a plain number becomes a double.
 pub(crate) fn scaled_type(function: &str, input: &DataType) -> Result<TensorType> {
     match TensorType::of(input) {
         Some(tensor) => Ok(TensorType { dtype: tensor.dtype.max(Dtype::Float32), ..tensor }),
@@ -42,11 +43,13 @@ pub(crate) fn floats_of(column: &ArrayRef) -> Result<(ArrayRef, usize)> {
     Ok((Arc::new(PrimitiveArray::<Float64Type>::from_iter_values(filled)), width))
 }
 
-/// `name` has to tell this fit from any other.
+/// Makes a call that applies `learned` to `input`. Functions are compared by name, so `name` must differ
+/// from that of any call with other learned values.
 pub(crate) fn scale(name: String, input: Expr, tensor: TensorType, learned: &Learned) -> Result<Expr> {
     let step = match learned {
         Learned::Scaling { center, scale } if center.len() == scale.len() => {
-            ScaleStep::Scale(center.clone(), scale.iter().map(|scale| scale.recip()).collect())
+            let factor = scale.iter().map(|scale| scale.recip()).collect();
+            ScaleStep::Scale { center: center.clone(), factor }
         }
         Learned::Fill(values) => ScaleStep::Fill(values.clone()),
         _ => return Err(Error::sql("the fit is damaged: a function has values of the wrong kind")),
@@ -54,12 +57,15 @@ pub(crate) fn scale(name: String, input: Expr, tensor: TensorType, learned: &Lea
     Ok(call(name, tensor.data_type(), Scale { step, tensor }, vec![input]))
 }
 
+/// What to do to a value. Each list has one entry for each element of a row.
 enum ScaleStep {
-    /// Each element's center, and the factor for its distance from that.
-    Scale(Vec<f64>, Vec<f64>),
+    /// `(x - center) * factor`.
+    Scale { center: Vec<f64>, factor: Vec<f64> },
+    /// Replaces NaN.
     Fill(Vec<f64>),
 }
 
+/// The kernel of all three functions, with the type of its result.
 pub(super) struct Scale {
     step: ScaleStep,
     tensor: TensorType,
@@ -69,7 +75,7 @@ impl FunctionKernel for Scale {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
         let (values, width) = floats_of(&input)?;
-        let (ScaleStep::Scale(fitted, _) | ScaleStep::Fill(fitted)) = &self.step;
+        let (ScaleStep::Scale { center: fitted, .. } | ScaleStep::Fill(fitted)) = &self.step;
         if fitted.len() != width {
             return Err(Error::data(format!(
                 "the fit has {} values a row, and its input now has {width}",
@@ -92,6 +98,8 @@ impl FunctionKernel for Scale {
 }
 
 impl Scale {
+    /// `values` are the elements of `input`, of the type `S`. The arithmetic is done in `f64`, and `round`
+    /// converts each result to `T`.
     fn apply<S: Element, T: Element>(
         &self,
         input: &ArrayRef,
@@ -109,7 +117,7 @@ impl Scale {
                 for (out, row) in rows {
                     let elements = out.iter_mut().zip(row.iter().map(|value| value.to_f64()));
                     match &self.step {
-                        ScaleStep::Scale(center, factor) => {
+                        ScaleStep::Scale { center, factor } => {
                             for ((out, value), (center, factor)) in elements.zip(center.iter().zip(factor)) {
                                 *out = round((value - center) * factor);
                             }
@@ -126,7 +134,7 @@ impl Scale {
         let out = out.freeze(values.len());
         let nulls = input.logical_nulls();
         Ok(match (self.tensor.shape.is_empty(), &self.step) {
-            (true, ScaleStep::Scale(..)) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
+            (true, ScaleStep::Scale { .. }) => Arc::new(PrimitiveArray::<T::Arrow>::new(out, nulls)),
             _ => self.tensor.array(colfeed_tensor::primitive(out), nulls),
         })
     }

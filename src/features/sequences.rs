@@ -1,4 +1,4 @@
-//! Runs of items and of rows: `ngrams` and `history`.
+//! Sliding windows: `ngrams` over the items of a list, and `history` over rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,7 +21,10 @@ use super::{ElementOrigin, FunctionKernel, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
-pub(crate) struct Ngrams(usize);
+/// The kernel of `ngrams()`, which gives every run of `length` consecutive items in a list.
+pub(crate) struct Ngrams {
+    length: usize,
+}
 
 pub(crate) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Result<Expr> {
     let item = list_item(input_type).ok_or_else(|| {
@@ -31,20 +34,22 @@ pub(crate) fn ngrams(input: Expr, input_type: &DataType, length: usize) -> Resul
         ))
     })?;
     let run = DataType::new_fixed_size_list(item.clone(), length as i32, true);
-    Ok(call(format!("ngrams<{length}>"), DataType::new_list(run, true), Ngrams(length), vec![input]))
+    Ok(call(format!("ngrams<{length}>"), DataType::new_list(run, true), Ngrams { length }, vec![input]))
 }
 
 impl FunctionKernel for Ngrams {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let lists = as_lists(&args[0].to_array(rows)?)?.expect("checked at planning");
+        // The positions at which a row's n-grams start. A list that is shorter than `length` has none.
         let starts = |row: usize| {
             let items = items_of(&lists, row);
-            items.start..(items.end + 1).saturating_sub(self.0).max(items.start)
+            items.start..(items.end + 1).saturating_sub(self.length).max(items.start)
         };
-        let positions = (0..rows).flat_map(starts).flat_map(|start| start as u64..(start + self.0) as u64);
+        let positions =
+            (0..rows).flat_map(starts).flat_map(|start| start as u64..(start + self.length) as u64);
         let items = take(lists.values(), &UInt64Array::from_iter_values(positions), None)?;
         let field = |item: &DataType| Arc::new(Field::new_list_field(item.clone(), true));
-        let runs = FixedSizeListArray::try_new(field(items.data_type()), self.0 as i32, items, None)?;
+        let runs = FixedSizeListArray::try_new(field(items.data_type()), self.length as i32, items, None)?;
         let offsets = OffsetBuffer::from_lengths((0..rows).map(|row| starts(row).len()));
         Ok(Arc::new(ListArray::try_new(
             field(runs.data_type()),
@@ -59,6 +64,8 @@ impl FunctionKernel for Ngrams {
     }
 }
 
+/// The window function `history()`, which stacks the last `rows` rows into one tensor, oldest first and
+/// ending with the current row. It gives null until there are that many.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct HistoryWindow {
     pub rows: usize,
@@ -68,7 +75,8 @@ pub(crate) struct HistoryWindow {
 }
 
 impl HistoryWindow {
-    /// `window` is a stand-in function over the same argument and window.
+    /// Plans `history()`. `window` is a call of a stand-in window function with the same argument and
+    /// `OVER` clause, which DataFusion has planned. This replaces its function.
     pub fn plan(rows: usize, window: Expr, schema: &DFSchema) -> Result<Expr> {
         let Expr::WindowFunction(mut window) = window.unalias() else {
             return Err(Error::sql("history() needs OVER (ORDER BY ...)"));
@@ -111,6 +119,7 @@ impl HistoryWindow {
         Ok(Expr::WindowFunction(window))
     }
 
+    /// The function of `window`, if it is `history()`.
     pub fn of(window: &WindowFunction) -> Option<&Self> {
         match &window.fun {
             WindowFunctionDefinition::WindowUDF(function) => function.inner().downcast_ref(),
@@ -140,7 +149,8 @@ impl WindowUDFImpl for HistoryWindow {
     }
 }
 
-/// With a range and no frame, DataFusion streams the rows, and keeps only the last few.
+/// The evaluator gives its own range of rows and uses no window frame, so DataFusion streams the rows, and
+/// keeps only the last few in memory.
 impl PartitionEvaluator for HistoryWindow {
     fn get_range(&self, row: usize, _: usize) -> datafusion::error::Result<Range<usize>> {
         Ok((row + 1).saturating_sub(self.rows)..row + 1)

@@ -1,4 +1,5 @@
-//! Values as text, for vocabularies and hashes. Saved fits and splits depend on this spelling.
+//! Reads the values of a column as text, which is what `vocab`, `hash_bucket` and `split` take as keys.
+//! Saved fits and splits depend on how values are spelled here, so the spelling must not change.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,13 +13,17 @@ use crate::error::{Error, Result, type_name};
 
 /// A column of texts, or of lists of them.
 pub(crate) struct Texts {
+    /// One text for each row or, for a column of lists, the items of all the lists.
     texts: StringArray,
+    /// The column itself, if it holds lists. Only its offsets and nulls are used.
     lists: Option<ListArray>,
+    /// The length of each list, if the column is a fixed-size list.
     fixed_length: Option<i32>,
 }
 
 impl Texts {
-    /// The type that `ids` gives for a column of this type.
+    /// The type that [`Self::ids`] gives for a column of the type `input`. `function` is named in the
+    /// error.
     pub fn id_type(function: &str, input: &DataType) -> Result<DataType> {
         let item = Field::new_list_field(DataType::Int64, true).into();
         match input {
@@ -48,7 +53,8 @@ impl Texts {
         positions.map(|at| self.texts.is_valid(at).then(|| self.texts.value(at)))
     }
 
-    /// An id for each text, in the column's own shape.
+    /// Maps each text to an id. The result has the shape of the column: one id for each row, or a list of
+    /// ids.
     pub fn ids(&self, id: impl Fn(Option<&str>) -> Result<i64>) -> Result<ArrayRef> {
         let Some(lists) = &self.lists else {
             let mut ids = vec![0; self.texts.len()];
@@ -77,7 +83,7 @@ impl Texts {
     }
 }
 
-/// Where a row's items are among the values. A null row has none.
+/// The positions of a row's items in `lists.values()`. A null row has none.
 pub(super) fn items_of(lists: &ListArray, row: usize) -> Range<usize> {
     let offsets = lists.value_offsets();
     if lists.is_valid(row) { offsets[row] as usize..offsets[row + 1] as usize } else { 0..0 }

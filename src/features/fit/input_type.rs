@@ -11,12 +11,13 @@ use serde::{Deserialize, Serialize};
 use super::ColumnUse;
 use crate::source::Ambiguous;
 
-/// It leaves out what cannot change a feature, such as an integer's width or a text's encoding.
+/// A column's type as a fit records it. It leaves out what cannot change a feature, such as an integer's
+/// width or a text's encoding.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub(super) enum InputType {
     Integer,
-    /// Apart from the other integers, because DataFusion computes with it as a decimal.
+    /// Kept apart from the other integers, because DataFusion computes with it as a decimal.
     UInt64,
     Float16,
     Float32,
@@ -25,7 +26,8 @@ pub(super) enum InputType {
         precision: u8,
         scale: i8,
     },
-    /// A dictionary of floats. Its keys are spelled `7.0`, and trained models depend on those ids.
+    /// A dictionary of floats. As keys, its values are spelled `7.0` where a plain float is spelled `7`,
+    /// and trained models depend on the ids that follow from that.
     Categorical {
         values: Box<InputType>,
     },
@@ -33,11 +35,12 @@ pub(super) enum InputType {
     Text,
     Date,
     Timestamp {
-        /// Of a second: 0, 3, 6 or 9.
+        /// The number of digits after the second: 0, 3, 6 or 9.
         digits: u8,
         zone: Option<Arc<str>>,
-        /// With no zone: whether the times were written with offsets and moved to UTC, or were written
-        /// with none. It is `None` where the two come to the same, as for times that end in `Z`.
+        /// For a column with no zone: `true` if the times were written with offsets and moved to UTC, and
+        /// `false` if they were written with none. `None` if that makes no difference, as for times that
+        /// end in `Z`.
         moved_to_utc: Option<bool>,
     },
     List {
@@ -48,11 +51,12 @@ pub(super) enum InputType {
     },
 }
 
+/// The unit at position `n` has `3 * n` digits after the second.
 const UNITS: [TimeUnit; 4] =
     [TimeUnit::Second, TimeUnit::Millisecond, TimeUnit::Microsecond, TimeUnit::Nanosecond];
 
 impl InputType {
-    /// `None` for the null type, and for the few that a fit does not record.
+    /// Returns `None` for the null type, and for the few types that a fit does not record.
     pub fn of(data_type: &DataType, moved_to_utc: Option<bool>) -> Option<Self> {
         use DataType::*;
         Some(match data_type {
@@ -86,7 +90,8 @@ impl InputType {
         })
     }
 
-    /// The Arrow type to read a column as, if its own is `own`. It keeps all of `own` that agrees.
+    /// The Arrow type to convert a column to, if it has the type `own` and had `self` in training. Whatever
+    /// in `own` agrees with training is kept, such as an integer's width or the kind of list.
     pub fn data_type_for(&self, own: &DataType) -> DataType {
         let retype = |field: &FieldRef, trained: &Self| {
             Arc::new((**field).clone().with_data_type(trained.data_type_for(field.data_type())))
@@ -129,8 +134,10 @@ impl InputType {
         }
     }
 
-    /// The least use for which a column of the type `own` is converted. A conversion that can fail is
-    /// left out where no feature depends on it, so that 2.5 is fine in a column that had only integers.
+    /// The lowest use at which a column of the type `own` is converted to `self`, its type in training.
+    ///
+    /// A conversion that can fail is left out where no feature depends on it. So 2.5 is accepted in a
+    /// column that had only integers, unless the query does something like integer division with it.
     pub fn converted_for(&self, own: &Self) -> ColumnUse {
         use InputType::*;
         match (self, own) {
@@ -154,8 +161,8 @@ impl InputType {
         }
     }
 
-    /// The values of a column of the type `own` whose hour could be either of two, because only one of
-    /// the two columns says what zone its times are in.
+    /// Which values of a column of the type `own` have to be refused because they could mean either of two
+    /// hours. That happens when only one of this column and training's says what zone its times are in.
     pub fn ambiguous_times(&self, own: &Self) -> Option<Ambiguous> {
         let is_shifted = |column: &Self| match column {
             Self::Timestamp { zone: Some(zone), .. } => {
@@ -176,7 +183,7 @@ impl InputType {
     }
 }
 
-/// As in "the column was ... in training".
+/// Names the type for messages such as "the column was ... in training".
 impl fmt::Display for InputType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,7 +1,13 @@
-//! The tables that a script reads: records their columns' types for a fit, and applies a given fit's.
+//! The tables that a script reads. In training, this records the types of their columns for the fit. With a
+//! given fit, it converts the columns to those types.
 //!
-//! A CSV column's type is guessed from its cells. Without the types of training, `n / 2` would be a
-//! whole number in a file where every `n` is whole, so a row's features would depend on the other rows.
+//! A CSV column's type is guessed from its cells. Without the types of training, `n / 2` would be a whole
+//! number in a file where every `n` is whole, so a row's features would depend on the other rows.
+//!
+//! A conversion can fail, as 2.5 does for a column of integers, so it is made only where it matters. A
+//! statement is first planned with every conversion. That plan shows how each column is used
+//! ([`ColumnUse`]), and if some conversions turn out to be needless, the statement is planned again without
+//! them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -21,15 +27,19 @@ use crate::source::{
 /// One table, as a fit stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedInput {
-    /// `None` for a path in the query, which will be another path for new data.
+    /// The name that the table is bound to. `None` for a path in the query, because new data will have
+    /// another path.
     pub table: Option<String>,
     pub columns: BTreeMap<String, SavedColumn>,
 }
 
+/// One column that the training query read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedColumn {
     #[serde(flatten)]
     pub input_type: InputType,
+    /// For a float column, the form that missing values in new data are converted to. `None` leaves them as
+    /// they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     missing: Option<Missing>,
 }
@@ -43,28 +53,41 @@ pub(crate) struct InputName {
     pub reader: TableReader,
 }
 
+/// One table that the script reads, and how it relates to the given fit.
 #[derive(Clone)]
 struct InputTable {
     name: InputName,
-    /// With the types of the last plan.
+    /// The table as the latest plan reads it, with its conversions applied.
     table: Arc<dyn Table>,
     observations: Arc<Observations>,
+    /// The table in the given fit that this one corresponds to.
     trained: Option<Arc<SavedInput>>,
-    /// The columns that are read. Each has the least use that has to be assumed for it.
+    /// The columns that are read, by position, each with the lowest use that has to be assumed for it.
     read: BTreeMap<usize, ColumnUse>,
-    /// The columns that are being converted, each with the least use that calls for that.
+    /// The columns that are being converted, each with the lowest use that needs the conversion.
     converted: HashMap<usize, ColumnUse>,
-    /// The columns that are left with their own types, because no feature depends on those, each with its use.
+    /// The columns whose conversion was dropped because no feature depends on it, each with the query's use
+    /// of it.
     unconverted: HashMap<usize, ColumnUse>,
 }
 
+/// One scan in a statement. Several scans can read the same table.
+#[derive(Clone)]
+struct InputScan {
+    name: String,
+    /// The position of its table in `Inputs::tables`.
+    input: usize,
+}
+
+/// All the tables that one script reads.
 #[derive(Clone, Default)]
 pub(crate) struct Inputs {
+    /// The tables of the given fit, if there is one.
     given: Vec<Arc<SavedInput>>,
     /// In the order in which the script first names them.
     tables: Vec<InputTable>,
-    /// For each scan of the statement that was bound last, its name and its position in `tables`.
-    scans: Vec<(String, usize)>,
+    /// The scans of the statement that was recorded last.
+    scans: Vec<InputScan>,
 }
 
 impl Inputs {
@@ -72,7 +95,8 @@ impl Inputs {
         Self { given: given.iter().cloned().map(Arc::new).collect(), ..Self::default() }
     }
 
-    /// Opens a table with the types that it had in training. `also_text` are more columns that were text.
+    /// Opens a table with the types that it had in training. `also_text` names more columns that were text,
+    /// as a fit of version 1 records them.
     pub(super) fn open<'a>(
         &mut self,
         registry: &TableRegistry,
@@ -84,7 +108,8 @@ impl Inputs {
         let at = known.unwrap_or_else(|| self.add(name, table.clone()));
         let input = &mut self.tables[at];
 
-        // A file with only `01` in a column would have the number 1 there, which is another key.
+        // Text columns are read as text from the start, and not converted afterwards. A file with only `01`
+        // in a column would have the number 1 there, which is another key.
         let also_text: HashSet<&str> = also_text.collect();
         let needs_text = |column: &usize| {
             let parses_own_text = input.trained_column(&*table, *column).is_some_and(|trained| {
@@ -106,18 +131,22 @@ impl Inputs {
         let warnings =
             (0..table.names().len()).filter_map(|column| input.respelling_warning(&*table, column));
         registry.tables.lock().warnings.extend(warnings);
-        let conversions = (0..table.names().len()).filter_map(|column| {
-            let conversion = input.conversion(&*table, column)?;
-            Some((column, conversion))
-        });
-        let conversions = conversions.collect();
+        let mut conversions = HashMap::new();
+        for column in 0..table.names().len() {
+            if let Some(conversion) = input.conversion(&*table, column) {
+                conversions.insert(column, conversion);
+            }
+        }
         input.table = Retyped::with(table, conversions);
         Ok((input.table.clone(), input.observations.clone()))
     }
 
-    /// A table is the fit's table of the same name. If there is none, it is the one at the same position.
+    /// Registers a table, and returns its position. It corresponds to the given fit's table of the same
+    /// name or, if there is none, to the one at the same position.
     fn add(&mut self, name: InputName, table: Arc<dyn Table>) -> usize {
         let has_name = |saved: &&Arc<SavedInput>| saved.table.as_ref() == Some(&name.name);
+        // One name can be read with several sets of options. These are matched in order, and the fit's last
+        // serves any that are left over.
         let earlier = self.tables.iter().filter(|input| input.name.name == name.name).count();
         let by_name = self.given.iter().filter(has_name).take(earlier + 1).last();
         self.tables.push(InputTable {
@@ -132,62 +161,66 @@ impl Inputs {
         self.tables.len() - 1
     }
 
-    /// Takes note of what a statement reads. Where the rows of one that is not the query go, nothing shows.
+    /// Records the columns that a statement reads. Unless the statement is the final query, nothing shows
+    /// how its rows are used later, so its columns are assumed to have the highest use.
     pub fn record(&mut self, scans: &[ScanTable], is_query: bool) {
-        let least_use = if is_query { ColumnUse::PassedOn } else { ColumnUse::TypeDependent };
+        let min_use = if is_query { ColumnUse::PassedOn } else { ColumnUse::TypeDependent };
         self.scans.clear();
         for scan in scans {
             let is_own = |input: &InputTable| Arc::ptr_eq(&input.observations, &scan.observations);
             let at = self.tables.iter().position(is_own).expect("`open` gave the scan its table");
             let input = &mut self.tables[at];
-            // The columns after these stand in for a label that new rows do not have.
+            // Columns past `width` are padding, which stands in for a label that new rows do not have.
             let width = input.table.names().len();
             for column in scan.columns().into_iter().filter(|column| *column < width) {
                 let known = input.read.entry(column).or_default();
-                *known = least_use.max(*known);
+                *known = min_use.max(*known);
             }
-            self.scans.push((scan.name.clone(), at));
+            self.scans.push(InputScan { name: scan.name.clone(), input: at });
         }
     }
 
+    /// The usage of one column, over all the scans of the table at position `input`.
     fn usage(&self, input: usize, column: usize, usages: &Usages) -> Usage {
-        let own_scans = self.scans.iter().filter(|(_, own)| *own == input);
         let assumed = self.tables[input].read.get(&column).copied().unwrap_or_default();
-        own_scans.filter_map(|(scan, _)| usages.get(&(scan.clone(), column))).fold(
-            Usage { level: assumed, tests_for_nan: false },
-            |all, one| Usage {
-                level: all.level.max(one.level),
-                tests_for_nan: all.tests_for_nan || one.tests_for_nan,
-            },
-        )
+        let mut total = Usage { level: assumed, tests_for_nan: false };
+        for scan in self.scans.iter().filter(|scan| scan.input == input) {
+            if let Some(usage) = usages.get(&(scan.name.clone(), column)) {
+                total.level = total.level.max(usage.level);
+                total.tests_for_nan |= usage.tests_for_nan;
+            }
+        }
+        total
     }
 
-    /// Whether the last statement has a conversion that its use of the column may not call for.
+    /// Whether the last statement converts a column in a way that only some uses need. If it does not,
+    /// there is no need to work out the usages.
     pub fn has_optional_conversions(&self, scans: &[ScanTable]) -> bool {
-        self.scans.iter().zip(scans).any(|((_, input), scan)| {
-            let converted = &self.tables[*input].converted;
+        self.scans.iter().zip(scans).any(|(recorded, scan)| {
+            let converted = &self.tables[recorded.input].converted;
             scan.plain_columns().iter().any(|column| converted.get(column) > Some(&ColumnUse::PassedOn))
         })
     }
 
-    /// Returns whether it dropped any, so that the statement has to be planned again.
+    /// Drops the conversions that `usages` do not need. Returns whether it dropped any, in which case the
+    /// statement has to be planned again.
     pub fn drop_needless_conversions(&mut self, usages: &Usages) -> bool {
-        let mut any = false;
+        let mut dropped_any = false;
         for at in 0..self.tables.len() {
             let converted = std::mem::take(&mut self.tables[at].converted);
-            for (column, least_use) in converted {
+            for (column, min_use) in converted {
                 let is_read = self.tables[at].read.contains_key(&column);
                 let level = self.usage(at, column, usages).level;
-                if is_read && level < least_use {
-                    any |= self.tables[at].unconverted.insert(column, level).is_none();
+                if is_read && level < min_use {
+                    dropped_any |= self.tables[at].unconverted.insert(column, level).is_none();
                 }
             }
         }
-        any
+        dropped_any
     }
 
-    /// Whether the query computes from a column of which only reading all the rows can tell the type,
-    /// or how it spells a missing value.
+    /// Whether the query computes from a column that has yet to be read to its end, and whose type or form
+    /// of missing values could still change what the fit records.
     pub fn has_unsettled_columns(&self, usages: &Usages) -> bool {
         self.tables.iter().enumerate().any(|(at, input)| {
             input.read.keys().any(|&column| {
@@ -199,17 +232,18 @@ impl Inputs {
         })
     }
 
+    /// The tables as a fit stores them. A column that the given fit has keeps that fit's entry.
     pub(super) fn saved(&self, usages: &Usages) -> Vec<SavedInput> {
         let save = |(at, input): (usize, &InputTable)| {
             let table = &*input.table;
             let save_column = |&column: &usize| {
-                let own = || {
+                let as_observed = || {
                     let usage = self.usage(at, column, usages);
                     let missing = missing_in_training(input.observations.of(column), usage);
                     let missing = missing.filter(|_| table.data_type(column).is_floating());
                     Some(SavedColumn { input_type: input_type(table, column)?, missing })
                 };
-                let saved = input.trained_column(table, column).cloned().or_else(own)?;
+                let saved = input.trained_column(table, column).cloned().or_else(as_observed)?;
                 Some((table.names()[column].clone(), saved))
             };
             let columns = input.read.keys().filter_map(save_column).collect();
@@ -220,6 +254,7 @@ impl Inputs {
 }
 
 impl InputTable {
+    /// The given fit's entry for a column of `table`.
     fn trained_column(&self, table: &dyn Table, column: usize) -> Option<&SavedColumn> {
         let (columns, name) = (&self.trained.as_ref()?.columns, &table.names()[column]);
         // An unquoted name in the query finds its column in any letter case.
@@ -230,13 +265,15 @@ impl InputTable {
         columns.get(name).or_else(in_other_case)
     }
 
-    /// `None` if the column is as it was in training.
+    /// How to bring a column to its type in training. Returns `None` if the column needs no conversion, or
+    /// if the query declares its type. A change of type is also recorded in `converted`.
     fn conversion(&mut self, table: &dyn Table, column: usize) -> Option<Conversion> {
         if basis_of(table, column) == Some(TypeBasis::Declared) {
             return None;
         }
         let SavedColumn { input_type: trained, missing } = self.trained_column(table, column)?.clone();
-        let (own_type, own) = (table.data_type(column), input_type(table, column));
+        let own_type = table.data_type(column);
+        let own = input_type(table, column);
         let name = &table.names()[column];
         let was_integer = matches!(trained, InputType::Integer | InputType::UInt64);
         let rounded_integers = (was_integer && own_type.is_floating()).then(|| {
@@ -247,7 +284,8 @@ impl InputTable {
             (Ambiguous::LargeFloats, reason)
         });
         if let Some(level) = self.unconverted.get(&column) {
-            // Training had no floats here, so it had no NaN, and null was its only missing value.
+            // The column keeps its type. But if training had no floats here, it had no NaN either, so a NaN
+            // has to become null.
             let is_exact = was_integer || matches!(trained, InputType::Decimal { .. });
             return (is_exact && own_type.is_floating()).then(|| Conversion {
                 target: own_type,
@@ -277,7 +315,8 @@ impl InputTable {
         Some(Conversion { missing: missing.filter(|_| target.is_floating()), target, explanation, refused })
     }
 
-    /// For a column that was text in training and is not now. Its old spelling cannot be known.
+    /// A warning for a column that was text in training and has another type here. Converting it to text
+    /// may not give the spelling that training had.
     fn respelling_warning(&self, table: &dyn Table, column: usize) -> Option<String> {
         let was_text = self.trained_column(table, column)?.input_type == InputType::Text;
         let own = input_type(table, column).filter(|own| was_text && *own != InputType::Text)?;
@@ -289,6 +328,7 @@ impl InputTable {
     }
 }
 
+/// What the column's type is based on. `None` for a table whose types are not guessed.
 fn basis_of(table: &dyn Table, column: usize) -> Option<TypeBasis> {
     Some(table.guessed_types()?[column].basis)
 }
@@ -299,13 +339,15 @@ fn is_guessed(table: &dyn Table, column: usize) -> bool {
     column_type.is_some_and(|own| own.basis != TypeBasis::Declared && own.kind != ColumnKind::Text)
 }
 
-/// `None` also for a column with no value to show its type.
+/// The column's type as a fit records it. `None` if a fit does not record such a type, or if the column has
+/// had no value to show its type.
 fn input_type(table: &dyn Table, column: usize) -> Option<InputType> {
     InputType::of(&table.data_type(column), table.moves_times_to_utc(column))
         .filter(|_| basis_of(table, column) != Some(TypeBasis::Unknown))
 }
 
-/// `None` if new data can be left as it is.
+/// The form that missing values in new data must take for the query to treat them as it did in training.
+/// `None` if they can be left as they are.
 fn missing_in_training(observed: Observed, usage: Usage) -> Option<Missing> {
     match (observed.has_null, observed.has_nan) {
         _ if usage.level == ColumnUse::PassedOn => None,

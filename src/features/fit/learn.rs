@@ -1,7 +1,7 @@
 //! Learns statistics and vocabularies from rows.
 //!
-//! Rows are taken strictly one after another, so no bit of the result depends on the threads, on
-//! where batches end, or on the rows that are passed over.
+//! Rows are accumulated strictly in order, so the result is the same to the last bit whatever the number of
+//! threads, wherever batches end, and whatever rows of other splits lie between.
 
 use std::collections::HashMap;
 
@@ -13,75 +13,85 @@ use super::Learned;
 use crate::error::{Error, Result};
 use crate::features::{Texts, floats_of};
 
+/// What a fitted call has to learn.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum FitMethod {
+    /// The center is the mean, and the scale is the standard deviation.
     Standardize,
-    /// The mean is the center, and the range the scale.
+    /// The center is the mean, and the scale is the range.
     StandardizeByRange,
+    /// The center is the minimum, and the scale is the range.
     MinMax,
+    /// The mean, to replace missing values with.
     Impute,
-    Vocabulary {
-        min_count: u64,
-        max_size: Option<usize>,
-    },
+    /// The texts that occur at least `min_count` times, or the `max_size` most frequent of them.
+    Vocabulary { min_count: u64, max_size: Option<usize> },
 }
 
+/// Accumulates the input of one call during a fit pass.
 pub(crate) struct Learner {
-    recipe: FitMethod,
+    method: FitMethod,
+    /// How many rows it has been given.
     pub rows: u64,
     moments: Moments,
+    /// How often each text has occurred. A vocabulary uses this, and the other methods use `moments`.
     counts: HashMap<String, u64>,
 }
 
 impl Learner {
-    pub fn new(recipe: FitMethod) -> Self {
-        Self { recipe, rows: 0, moments: Moments::default(), counts: HashMap::new() }
+    pub fn new(method: FitMethod) -> Self {
+        Self { method, rows: 0, moments: Moments::default(), counts: HashMap::new() }
     }
 
-    /// `rows` are the positions in `column` to learn from.
+    /// Learns from one batch. `rows` are the positions in `column` to learn from.
     pub fn add(&mut self, column: &ArrayRef, rows: &[usize]) -> Result<()> {
         self.rows += rows.len() as u64;
-        if let FitMethod::Vocabulary { .. } = self.recipe {
+        if let FitMethod::Vocabulary { .. } = self.method {
             let texts = Texts::of(column)?;
             for text in rows.iter().flat_map(|row| texts.in_row(*row)).flatten() {
                 match self.counts.get_mut(text) {
                     Some(count) => *count += 1,
-                    None => drop(self.counts.insert(text.to_owned(), 1)),
+                    None => {
+                        self.counts.insert(text.to_owned(), 1);
+                    }
                 }
             }
             return Ok(());
         }
         let (values, width) = floats_of(column)?;
         let rows = rows.iter().copied().filter(|row| column.is_valid(*row));
-        let extremes = matches!(self.recipe, FitMethod::StandardizeByRange | FitMethod::MinMax);
+        let track_extremes = matches!(self.method, FitMethod::StandardizeByRange | FitMethod::MinMax);
         match values.data_type() {
             DataType::Float32 => {
-                self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, extremes)
+                self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, track_extremes)
             }
-            _ => self.moments.add(values.as_primitive::<Float64Type>().values(), width, rows, extremes),
+            _ => self.moments.add(values.as_primitive::<Float64Type>().values(), width, rows, track_extremes),
         }
         Ok(())
     }
 
+    /// Fails if a statistic is not finite. An element that never had a value gets the center 0 and the
+    /// scale 1.
     pub fn finish(mut self) -> Result<Learned> {
-        if let FitMethod::Vocabulary { min_count, max_size } = self.recipe {
+        if let FitMethod::Vocabulary { min_count, max_size } = self.method {
             let mut kept: Vec<(String, u64)> =
                 self.counts.into_iter().filter(|(_, count)| *count >= min_count).collect();
+            // Keep the most frequent texts, with ties broken by text. Then give out the ids in text order.
             kept.sort_unstable_by(|one, other| other.1.cmp(&one.1).then_with(|| one.0.cmp(&other.0)));
             kept.truncate(max_size.unwrap_or(usize::MAX));
             kept.sort_unstable();
             return Ok(Learned::Vocabulary(kept.into_iter().map(|(text, _)| text).collect()));
         }
         self.moments.close_block();
-        let Moments { count, mean, squares, least, most, .. } = self.moments;
+        let Moments { count, mean, squares, min, max, .. } = self.moments;
         let deviation = |at: usize| (squares[at] / count[at]).sqrt();
         let spread = |at: usize| {
-            if self.recipe == FitMethod::Standardize { deviation(at) } else { most[at] - least[at] }
+            if self.method == FitMethod::Standardize { deviation(at) } else { max[at] - min[at] }
         };
-        let center = |at: usize| if self.recipe == FitMethod::MinMax { least[at] } else { mean[at] };
+        let center = |at: usize| if self.method == FitMethod::MinMax { min[at] } else { mean[at] };
         let seen = |at: usize| count[at] > 0.0;
         let finite =
-            |at: usize| mean[at].is_finite() && (self.recipe == FitMethod::Impute || spread(at).is_finite());
+            |at: usize| mean[at].is_finite() && (self.method == FitMethod::Impute || spread(at).is_finite());
         if let Some(at) = (0..count.len()).find(|at| seen(*at) && !finite(*at)) {
             return Err(Error::data(format!(
                 "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
@@ -93,7 +103,7 @@ impl Learner {
         let scale = (0..count.len())
             .map(|at| if seen(at) && spread(at).is_normal() { spread(at) } else { 1.0 })
             .collect();
-        Ok(if self.recipe == FitMethod::Impute {
+        Ok(if self.method == FitMethod::Impute {
             Learned::Fill(center)
         } else {
             Learned::Scaling { center, scale }
@@ -101,19 +111,22 @@ impl Learner {
     }
 }
 
-/// For each element: its count, mean, sum of squared deviations, and extremes.
+/// Running statistics for each element of a row. NaN is a missing value, and is not counted.
 ///
-/// Within a block of rows, deviations from the mean so far are summed, which vectorises. Blocks
-/// are then merged by Chan's formula, so large offsets cancel nothing.
+/// Within a block of rows, deviations from the mean of the earlier blocks are summed, which vectorises.
+/// Blocks are then merged by Chan's formula. Summing deviations, and not the values themselves, keeps the
+/// variance precise when the mean is large.
 #[derive(Default)]
 struct Moments {
     count: Vec<f64>,
     mean: Vec<f64>,
+    /// The sum of squared deviations from `mean`.
     squares: Vec<f64>,
-    least: Vec<f64>,
-    most: Vec<f64>,
-    /// Elements with no value yet. Their first one becomes their mean.
+    min: Vec<f64>,
+    max: Vec<f64>,
+    /// The elements that have had no value yet. The first value of each becomes its initial mean.
     unseen: Vec<usize>,
+    /// How many rows the open block has. The fields below are its totals, which `close_block` merges.
     block_rows: usize,
     block_missing: Vec<f64>,
     block_sum: Vec<f64>,
@@ -128,7 +141,7 @@ impl Moments {
         values: &[T],
         width: usize,
         rows: impl Iterator<Item = usize>,
-        extremes: bool,
+        track_extremes: bool,
     ) {
         if self.count.is_empty() {
             for zeros in [
@@ -141,7 +154,8 @@ impl Moments {
             ] {
                 *zeros = vec![0.0; width];
             }
-            (self.least, self.most) = (vec![f64::INFINITY; width], vec![f64::NEG_INFINITY; width]);
+            self.min = vec![f64::INFINITY; width];
+            self.max = vec![f64::NEG_INFINITY; width];
             self.unseen = (0..width).collect();
         }
         for row in rows.map(|row| &values[row * width..][..width]) {
@@ -165,12 +179,12 @@ impl Moments {
                     .zip(row)
                     .for_each(|(count, value)| *count += f64::from(value.to_f64().is_nan()));
             }
-            if extremes {
-                for (value, (least, most)) in
-                    row.iter().map(|value| value.to_f64()).zip(self.least.iter_mut().zip(&mut self.most))
+            if track_extremes {
+                for (value, (min, max)) in
+                    row.iter().map(|value| value.to_f64()).zip(self.min.iter_mut().zip(&mut self.max))
                 {
-                    *least = if value < *least { value } else { *least };
-                    *most = if value > *most { value } else { *most };
+                    *min = if value < *min { value } else { *min };
+                    *max = if value > *max { value } else { *max };
                 }
             }
             self.block_rows += 1;
@@ -180,6 +194,7 @@ impl Moments {
         }
     }
 
+    /// Merges the open block into `count`, `mean` and `squares`, and starts an empty one.
     fn close_block(&mut self) {
         use std::mem::take;
         let rows = take(&mut self.block_rows) as f64;

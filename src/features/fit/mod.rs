@@ -1,4 +1,33 @@
-//! Fitted functions: what they have learned, and which call each result belongs to.
+//! Fitted functions: those that learn from the data before they can be applied, such as `standardize()`,
+//! `minmax()`, `impute()` and `vocab()`.
+//!
+//! # The life of a fitted call
+//!
+//! Take `SELECT standardize(x) FROM t`. The script's [`FitState`] outlives each plan, and so carries what
+//! is known about the call from one plan to the next.
+//!
+//! 1. The binder (`sql/bind/feature_calls.rs`) registers the call with [`FitState::call`]. It gets a call
+//!    number, which is the same each time the statement is bound.
+//! 2. [`FitState::learned`] has nothing for that number yet, so `sql/calls.rs` plans the call as an
+//!    [`Unfitted`] placeholder. That has the right return type, and cannot be evaluated.
+//! 3. The fit pass (`query/fit_pass.rs`) finds the placeholders in the plan, runs the part of the plan that
+//!    computes their inputs, and gives the rows to one [`Learner`] for each. If the call sees a `split`
+//!    column, only the `train` rows count. The result is a [`Learned`], here a mean and a standard
+//!    deviation, which [`FitState::learn`] stores.
+//! 4. The statement is bound and planned again, and this time the call gets its real kernel, from
+//!    `scale.rs` or `categories.rs`. A call whose input is another fitted call has to wait for that one, so
+//!    steps 3 and 4 repeat until no placeholder is left.
+//! 5. [`FitState::fit`] collects the results in a [`Fit`], which can be saved as JSON (`saved.rs`).
+//!
+//! A script that is *given* a fit learns nothing. In step 1, each call takes the saved values of the call
+//! with the same function, options and input, so it gets its real kernel at once. Identical calls are
+//! matched in the order written. A call with no match is an error.
+//!
+//! # What else a fit records
+//!
+//! New rows get the features of training only if the rest of the query also keeps its meaning. So a fit
+//! records the columns that each *column set* (such as `*` or a range of columns) stood for, the type of
+//! each input column (`inputs.rs`), and the columns that only training needs.
 
 mod input_type;
 mod inputs;
@@ -26,37 +55,61 @@ pub(crate) use usage::{ColumnUse, Usage, Usages};
 use crate::error::{Error, Result};
 use crate::source::{Observations, Table, TableRegistry};
 
-/// Where a call stands in the script's text, and a number that tells apart the things at that place.
-/// A view's calls keep their place wherever the view is used.
+/// Where a call or a column set stands in the script's text, and a number that tells apart several at one
+/// location: a hash of the call as written, or the set's position among the arguments. The calls in a view
+/// have the same site wherever the view is used.
 pub(crate) type CallSite = (Location, usize);
 
-/// A column of one of a statement's scans, by the scan's name and its own.
+/// A column of one of a statement's scans: the scan's name, and then the column's name.
 pub(crate) type ScannedColumn = (String, String);
 
-/// One script's fitted calls and column sets.
+/// One script's fitted calls, column sets and input tables. It is kept when the script is planned again.
 #[derive(Clone, Default)]
 pub(crate) struct FitState {
-    /// With this, nothing is learned from the data.
+    /// The fit to apply. If there is one, nothing is learned from the data.
     given: Option<Fit>,
-    calls: Vec<(CallSite, String, Option<Arc<Learned>>)>,
-    sets: Vec<(CallSite, SavedSet)>,
+    /// Indexed by call number.
+    calls: Vec<FittedCall>,
+    /// In the order in which the binder first met them.
+    sets: Vec<RecordedSet>,
+    /// The distinct column counts of the CSV tables that the script reads.
     csv_widths: Vec<usize>,
+    /// The columns that only labels, splits and weights use.
     pub(crate) training_only: BTreeSet<ScannedColumn>,
     pub(crate) inputs: Inputs,
-    /// Whether the script is to give new rows to score.
+    /// Whether the query is to be turned into one that scores new rows: see `analysis/prediction.rs`.
     pub for_prediction: bool,
 }
 
-/// The entry that corresponds to the `earlier + 1`th use of some text. A lone one serves them all.
+/// One call of a fitted function in the script.
+#[derive(Clone)]
+struct FittedCall {
+    site: CallSite,
+    /// The call with its options and every column spelled out. A saved fit knows the call by this text.
+    text: String,
+    /// `None` until the call has been fitted.
+    learned: Option<Arc<Learned>>,
+}
+
+/// One column set in the script, and the columns that it stands for.
+#[derive(Clone)]
+struct RecordedSet {
+    site: CallSite,
+    set: SavedSet,
+}
+
+/// Picks the saved entry for a call or a set, after `earlier` others with the same text. `saved` has the
+/// fit's entries with that text. If there is only one, it serves every use.
 fn nth_or_only<T>(mut saved: impl Iterator<Item = T> + Clone, earlier: usize) -> Option<T> {
     if saved.clone().count() == 1 { saved.next() } else { saved.nth(earlier) }
 }
 
+/// The names of those `columns` that belong to the scan called `scan`.
 fn columns_of<'a>(
-    cells: impl Iterator<Item = &'a ScannedColumn>,
+    columns: impl Iterator<Item = &'a ScannedColumn>,
     scan: &str,
 ) -> impl Iterator<Item = &'a str> {
-    cells.filter(move |(own, _)| own == scan).map(|(_, column)| column.as_str())
+    columns.filter(move |(its_scan, _)| its_scan == scan).map(|(_, column)| column.as_str())
 }
 
 impl FitState {
@@ -70,44 +123,43 @@ impl FitState {
         self.given.as_ref().is_some_and(|fit| !fit.0.for_copies)
     }
 
-    /// The columns that a scan's table need not have.
+    /// The columns that the table behind `scan` need not have: in prediction, those that only training used.
     pub(crate) fn may_be_absent(&self, scan: &str) -> impl Iterator<Item = &str> {
-        columns_of(
-            self.given.iter().filter(|_| self.for_prediction).flat_map(|fit| &fit.0.training_only),
-            scan,
-        )
+        let fit_for_prediction = self.given.iter().filter(|_| self.for_prediction);
+        columns_of(fit_for_prediction.flat_map(|fit| &fit.0.training_only), scan)
     }
 
-    /// The number of the call at `site`, whose text with every column spelled out is `call`.
-    pub(crate) fn call(&mut self, site: CallSite, call: &str) -> Result<usize> {
-        if let Some(known) = self.calls.iter().position(|(known, text, _)| *known == site && text == call) {
+    /// Returns the number of the call at `site`, and registers the call if it is new. `text` is the call with
+    /// every column spelled out. Fails if a fit is given and has no such call.
+    pub(crate) fn call(&mut self, site: CallSite, text: &str) -> Result<usize> {
+        if let Some(known) = self.calls.iter().position(|call| call.site == site && call.text == text) {
             return Ok(known);
         }
-        let earlier = self.calls.iter().filter(|(_, text, _)| text == call).count();
-        let saved = |fit: &Fit| {
-            let same = fit.0.functions.iter().filter(|saved| saved.call == call);
-            nth_or_only(same, earlier).map(|saved| saved.learned.clone()).ok_or_else(|| mismatch(fit, call))
-        };
-        let learned = self.given.as_ref().map(saved).transpose()?;
-        self.calls.push((site, call.to_owned(), learned));
+        let mut learned = None;
+        if let Some(fit) = &self.given {
+            let earlier = self.calls.iter().filter(|call| call.text == text).count();
+            let same_text = fit.0.functions.iter().filter(|saved| saved.call == text);
+            let saved = nth_or_only(same_text, earlier).ok_or_else(|| mismatch(fit, text))?;
+            learned = Some(saved.learned.clone());
+        }
+        self.calls.push(FittedCall { site, text: text.to_owned(), learned });
         Ok(self.calls.len() - 1)
     }
 
-    /// Calls of one text are matched in order, which holds only if the fit has as many.
+    /// Fails unless the given fit has each call as many times as the script does. Identical calls are matched
+    /// in order, which is right only if the counts agree.
     pub(crate) fn check_repeated_calls(&self) -> Result<()> {
-        for (_, call, _) in &self.calls {
-            let saved = self
-                .given
-                .iter()
-                .flat_map(|fit| &fit.0.functions)
-                .filter(|saved| saved.call == *call)
-                .count();
-            let own = self.calls.iter().filter(|(_, text, _)| text == call).count();
-            if self.given.is_some() && saved != own {
+        let Some(fit) = &self.given else {
+            return Ok(());
+        };
+        for FittedCall { text, .. } in &self.calls {
+            let in_fit = fit.0.functions.iter().filter(|saved| saved.call == *text).count();
+            let in_query = self.calls.iter().filter(|call| call.text == *text).count();
+            if in_fit != in_query {
                 return Err(Error::sql(format!(
-                    "the fit does not match the query: it has {} of {}, and the query has {own}",
-                    counted(saved as u64, "call"),
-                    shorten(call, 100)
+                    "the fit does not match the query: it has {} of {}, and the query has {in_query}",
+                    counted(in_fit as u64, "call"),
+                    shorten(text, 100)
                 )));
             }
         }
@@ -125,37 +177,41 @@ impl FitState {
         self.inputs.open(registry, name, columns_of(text_columns, scan))
     }
 
+    /// What the call with this number has learned, or `None` if it has yet to be fitted.
     pub(crate) fn learned(&self, call: usize) -> Option<Arc<Learned>> {
-        self.calls[call].2.clone()
+        self.calls[call].learned.clone()
     }
 
     pub(crate) fn learn(&mut self, call: usize, learned: Learned) {
-        self.calls[call].2 = Some(Arc::new(learned));
+        self.calls[call].learned = Some(Arc::new(learned));
     }
 
+    /// The call's text, shortened for a message.
     pub(crate) fn name_of(&self, call: usize) -> String {
-        shorten(&self.calls[call].1, 80)
+        shorten(&self.calls[call].text, 80)
     }
 
     /// The columns that the set at `site` stood for when the given fit was made.
     pub(crate) fn saved_columns(&self, site: CallSite, written: &str) -> Option<Vec<String>> {
-        let same = self.given.as_ref()?.0.column_sets.iter().filter(|saved| saved.written == written);
-        let before = self.sets.iter().take_while(|(known, _)| *known != site);
-        nth_or_only(same, before.filter(|(_, set)| set.written == written).count())
-            .map(|set| set.columns.clone())
+        let same_text = self.given.as_ref()?.0.column_sets.iter().filter(|saved| saved.written == written);
+        let before = self.sets.iter().take_while(|recorded| recorded.site != site);
+        let earlier = before.filter(|recorded| recorded.set.written == written).count();
+        nth_or_only(same_text, earlier).map(|set| set.columns.clone())
     }
 
+    /// Records the columns that the set at `site` stands for, the first time that the binder meets it.
     pub(crate) fn record_set(&mut self, site: CallSite, written: &str, columns: &[Arc<str>]) {
-        if self.sets.iter().all(|(known, _)| *known != site) {
+        if self.sets.iter().all(|recorded| recorded.site != site) {
             let columns = columns.iter().map(|name| name.to_string()).collect();
-            self.sets.push((site, SavedSet { written: written.to_owned(), columns }));
+            self.sets.push(RecordedSet { site, set: SavedSet { written: written.to_owned(), columns } });
         }
     }
 
-    /// In a file with no header, names are positions, so they hold only at the same width.
+    /// Records how many columns a CSV file has. In a file with no header, columns are named by position, so
+    /// such a file is refused unless a given fit was made from a file of the same width.
     pub(crate) fn record_csv(&mut self, file: &str, width: usize, has_header: bool) -> Result<()> {
-        let saved = self.given.as_ref().map(|fit| &fit.0.csv_widths).filter(|saved| !saved.is_empty());
-        if let Some(saved) = saved.filter(|saved| !has_header && !saved.contains(&width)) {
+        let saved = self.given.as_ref().map_or(&[][..], |fit| &fit.0.csv_widths);
+        if !has_header && !saved.is_empty() && !saved.contains(&width) {
             return Err(Error::sql(format!(
                 "the fit was made from {} columns, and {file} has {width} and no header, so they cannot be matched. Give it a header",
                 saved[0]
@@ -167,12 +223,16 @@ impl FitState {
         Ok(())
     }
 
+    /// The fit to save: what has been learned, and the types of the input columns.
     pub(crate) fn fit(&self, usages: &Usages) -> Fit {
         Fit(Arc::new(SavedFit { inputs: self.inputs.saved(usages), ..self.learned_so_far() }))
     }
 
-    /// A fit with which another process plans this very query as this one has, and fits nothing.
-    /// It fixes no type that a late cell could widen, so the copy widens just as the original does.
+    /// A fit for *copies*: other processes that run this same query on the same data. With it, a copy plans
+    /// the query as this process has, and needs no fit pass.
+    ///
+    /// It records only the types of text columns. A later cell could still widen any other type, and the
+    /// copy must then widen it just as the original does.
     pub fn fit_for_copies(&self) -> Fit {
         if let Some(given) = &self.given {
             return given.clone();
@@ -184,8 +244,9 @@ impl FitState {
         Fit(Arc::new(SavedFit { inputs, for_copies: true, ..self.learned_so_far() }))
     }
 
-    /// Text that changes with all that fitting adds to the meaning of the SQL: what was learned, and
-    /// the types that were imposed. A copy has the same as its original.
+    /// Text that identifies all that fitting adds to the meaning of the SQL: what was learned, what the
+    /// column sets stand for, and the types that a given fit imposed. A copy has the same text as its
+    /// original.
     pub fn identity(&self) -> String {
         let given = self.given.as_ref().filter(|_| self.is_applied_to_new_rows());
         let imposed = given.map(|fit| (&fit.0.inputs, &fit.0.text_columns));
@@ -193,20 +254,21 @@ impl FitState {
         serde_json::to_string(&(learned.functions, learned.column_sets, imposed)).expect("plain data")
     }
 
-    /// The same for the learned values alone. `None` if there is no fitted function.
+    /// Like [`Self::identity`], for the learned values alone. `None` if there is no fitted function.
     pub fn learned_values(&self) -> Option<String> {
         let functions = self.learned_so_far().functions;
         (!functions.is_empty()).then(|| serde_json::to_string(&functions).expect("plain data"))
     }
 
+    /// A fit with the calls that have been fitted so far, and without the types of the inputs.
     fn learned_so_far(&self) -> SavedFit {
-        let function = |(_, call, learned): &(CallSite, String, Option<Arc<Learned>>)| {
-            Some(SavedFunction { call: call.clone(), learned: learned.clone()? })
+        let function = |call: &FittedCall| {
+            Some(SavedFunction { call: call.text.clone(), learned: call.learned.clone()? })
         };
         SavedFit {
             version: FORMAT_VERSION,
             functions: self.calls.iter().filter_map(function).collect(),
-            column_sets: self.sets.iter().map(|(_, set)| set.clone()).collect(),
+            column_sets: self.sets.iter().map(|recorded| recorded.set.clone()).collect(),
             csv_widths: self.csv_widths.clone(),
             training_only: self.training_only.clone(),
             inputs: Vec::new(),
@@ -216,18 +278,20 @@ impl FitState {
     }
 }
 
-/// Shows the call beside the most similar one that the fit has, from where they part.
+/// The error for a call that the fit does not have. It shows the call beside the fit's most similar one,
+/// starting shortly before their first difference.
 fn mismatch(fit: &Fit, call: &str) -> Error {
-    let shared =
+    let common_prefix =
         |saved: &str| saved.chars().zip(call.chars()).take_while(|(one, other)| one == other).count();
-    let Some(nearest) = fit.0.functions.iter().map(|saved| &saved.call).max_by_key(|saved| shared(saved))
+    let Some(nearest) =
+        fit.0.functions.iter().map(|saved| &saved.call).max_by_key(|saved| common_prefix(saved))
     else {
         return Error::sql(format!(
             "the fit has no fitted function, and the query has {}",
             shorten(call, 100)
         ));
     };
-    let skipped = shared(nearest).saturating_sub(50);
+    let skipped = common_prefix(nearest).saturating_sub(50);
     let show = |text: &str| shorten(&text.chars().skip(skipped).collect::<String>(), 100);
     let dots = if skipped > 0 { "..." } else { "" };
     Error::sql(format!(

@@ -1,4 +1,4 @@
-//! A fit as JSON.
+//! The saved form of a fit. The structs here define its JSON, so their field names are part of the format.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -36,52 +36,57 @@ pub(super) const FORMAT_VERSION: u64 = 2;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fit(pub(super) Arc<SavedFit>);
 
+/// The contents of a [`Fit`].
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedFit {
     pub version: u64,
     pub functions: Vec<SavedFunction>,
     pub column_sets: Vec<SavedSet>,
+    /// The distinct column counts of the CSV tables in training.
     pub csv_widths: Vec<usize>,
     /// The columns that only labels, splits and weights use.
     #[serde(default)]
     pub training_only: BTreeSet<ScannedColumn>,
-    /// Since version 2.
+    /// The tables of training, with the types of their columns. A fit of version 1 has none.
     #[serde(default)]
     pub inputs: Vec<SavedInput>,
-    /// All that version 1 knew of the inputs' types.
+    /// The columns that were text in training. Only a fit of version 1 has these, in place of `inputs`.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub text_columns: BTreeSet<ScannedColumn>,
-    /// Whether it only lets another process repeat the training query itself, on the same data.
+    /// Whether the fit only lets another process repeat the training query itself, on the same data.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub for_copies: bool,
 }
 
+/// One fitted call.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedFunction {
+    /// The call's text, with its options and every column spelled out.
     pub call: String,
     pub learned: Arc<Learned>,
 }
 
+/// A column set as the query writes it, such as `*`, and the columns that it stood for in training.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedSet {
     pub written: String,
     pub columns: Vec<String>,
 }
 
-/// The numbers have one entry for each element of a row.
+/// What one call has learned. Each list of numbers has one entry for each element of a row.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Learned {
-    /// `(x - center) / scale`.
+    /// For `standardize` and `minmax`, which give `(x - center) / scale`.
     Scaling { center: Vec<f64>, scale: Vec<f64> },
-    /// What stands in for NaN.
+    /// For `impute`: the values that replace NaN.
     Fill(Vec<f64>),
-    /// Each text, at the position of its id.
+    /// For `vocab`: each text, at the position of its id.
     Vocabulary(Arc<[String]>),
 }
 
 impl Fit {
-    /// Every number is written with the digits that it takes to read it back exactly.
+    /// The fit as JSON. Every number is written with enough digits to be read back exactly.
     pub fn to_json(&self) -> String {
         serde_json::to_string(&*self.0).expect("plain data")
     }
@@ -107,11 +112,13 @@ impl Fit {
             .map_err(|cause| Error::setting(format!("{}: {cause}", path.display())).caused_by(cause))
     }
 
-    /// Writes the JSON to a file. It replaces an earlier fit in one step, and no other kind of file.
+    /// Writes the JSON to a file. An earlier fit at `path` is replaced atomically, and any other file with
+    /// content is left alone.
     ///
     /// # Errors
     ///
-    /// [`Setting`](crate::ErrorKind::Setting) if another kind of file is at `path`, and [`Io`](crate::ErrorKind::Io) if it cannot be written.
+    /// [`Setting`](crate::ErrorKind::Setting) if another kind of file is at `path`, and
+    /// [`Io`](crate::ErrorKind::Io) if it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let has_content = path.metadata().is_ok_and(|file| file.len() > 0);

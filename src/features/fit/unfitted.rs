@@ -1,4 +1,4 @@
-//! A call of a fitted function that has not learned anything yet.
+//! The placeholder for a call of a fitted function that has not learned anything yet.
 
 use arrow::array::ArrayRef;
 use datafusion::logical_expr::ColumnarValue;
@@ -8,9 +8,11 @@ use crate::error::{Error, Result};
 use crate::exec::RunContext;
 use crate::features::FunctionKernel;
 
-/// Stands in for a call until it is fitted. Its arguments are the input and, if there is one, the split.
+/// Stands in a plan for a call until the fit pass has fitted it. The call's arguments are the input and, if
+/// there is one, the split. The statement is planned again before it runs, so evaluating this is an error.
 #[derive(Clone, Copy)]
 pub(crate) struct Unfitted {
+    /// The call's number in the script's [`FitState`](super::FitState).
     pub call: usize,
     pub recipe: FitMethod,
 }
