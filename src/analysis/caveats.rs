@@ -1,7 +1,8 @@
 //! Catches a text column that is used as if it held numbers or dates.
 //!
-//! One dirty cell makes a numeric column text, and then `max`, `<` and `ORDER BY` would still
-//! run, in alphabetical order.
+//! One dirty cell makes a numeric column text, and then `max`, `<` and `ORDER BY` would still run, in
+//! alphabetical order. The CSV reader gives such a column a [`Caveat`], which says that it is mostly
+//! numbers or mostly dates. This file decides from the column's use whether that is an error or a warning.
 
 use colfeed_common::as_sql;
 use colfeed_csv::{Caveat, date_conversion};
@@ -12,9 +13,10 @@ use super::lineage::{Dependency, dependencies, dependencies_of};
 use crate::error::{Error, Location, Result};
 use crate::roles::Role;
 
-/// Returns the warnings. Numbers that would be compared as text are an error.
+/// Returns warnings for numbers that reach the result as text, and for dates that are compared as text.
+/// Fails if such numbers are compared, or are a label.
 pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
-    let mut uses: Vec<(String, Caveat)> = Vec::new();
+    let mut ordered_columns: Vec<(String, Caveat)> = Vec::new();
     let mut warnings = Vec::new();
     for (at, field) in
         plan.schema().fields().iter().enumerate().filter(|(_, field)| field.data_type().is_string())
@@ -32,13 +34,17 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
         }
     }
     plan.apply_with_subqueries(|node| {
-        let mut ordered = |expr: &Expr| uses.extend(caveats(dependencies_of(expr, node)));
+        let mut record_ordered = |expr: &Expr| ordered_columns.extend(caveats(dependencies_of(expr, node)));
         if let LogicalPlan::Sort(sort) = node {
-            sort.expr.iter().for_each(|key| ordered(&key.expr));
+            for key in &sort.expr {
+                record_ordered(&key.expr);
+            }
         }
         node.apply_expressions(|expr| {
             expr.apply(|expr| {
-                ordered_operands(expr, node).into_iter().for_each(&mut ordered);
+                for operand in ordered_operands(expr, node) {
+                    record_ordered(operand);
+                }
                 Ok(TreeNodeRecursion::Continue)
             })
         })
@@ -55,11 +61,12 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
             ))
         }
     };
-    uses.into_iter().map(warning).chain(warnings.into_iter().map(Ok)).collect()
+    ordered_columns.into_iter().map(warning).chain(warnings.into_iter().map(Ok)).collect()
 }
 
+/// The name and the caveat of each column that has one, and whose cells reach the value unchanged.
 fn caveats(dependencies: Vec<Dependency>) -> Vec<(String, Caveat)> {
-    let direct = dependencies.iter().filter(|dependency| dependency.direct);
+    let direct = dependencies.iter().filter(|dependency| dependency.is_direct);
     direct
         .filter_map(|dependency| {
             Some((dependency.name().to_owned(), dependency.scan.table.caveat(dependency.column)?))
@@ -70,8 +77,8 @@ fn caveats(dependencies: Vec<Dependency>) -> Vec<(String, Caveat)> {
 /// The operands of `expr` whose order matters, or that are compared with something other than text.
 fn ordered_operands<'e>(expr: &'e Expr, node: &LogicalPlan) -> Vec<&'e Expr> {
     let is_text = |expr: &Expr| {
-        let types = node.inputs().into_iter().filter_map(|input| expr.get_type(input.schema()).ok());
-        types.take(1).all(|data_type| data_type.is_string() || data_type.is_null())
+        let data_type = node.inputs().into_iter().find_map(|input| expr.get_type(input.schema()).ok());
+        data_type.is_none_or(|data_type| data_type.is_string() || data_type.is_null())
     };
     let picks_extreme = |name: &str| matches!(name, "min" | "max" | "least" | "greatest");
     match expr {
@@ -105,7 +112,8 @@ fn not_a_number(location: &Location, complaint: &str) -> Error {
     Error::data(message).at(location.clone())
 }
 
-/// If `error` is about text where a number was needed, names the cell that made the column text.
+/// If `error` is about text where a number was needed, returns an error that names the cell that made the
+/// column text. Any other error is returned unchanged.
 pub(crate) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
     // DataFusion reports an argument of the wrong type with text alone, so there is no type to match on.
     let message = error.to_string();
@@ -122,6 +130,8 @@ pub(crate) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
     let quotes_the_cell = |(_, complaint): &(_, &String)| {
         complaint.split(" is ").next().is_some_and(|cell| message.contains(cell))
     };
+    // Prefer the cell that the message quotes. Otherwise blame the first, and keep the original error's
+    // first line.
     match (dirty.clone().find(quotes_the_cell), dirty.next()) {
         (Some((location, complaint)), _) => not_a_number(location, complaint),
         (None, Some((location, complaint))) => {

@@ -11,7 +11,8 @@ use crate::roles::{Role, Roles};
 use crate::sql::Plan;
 
 impl Plan {
-    /// Where each element of the output column `at` comes from. The plan must have no bundles.
+    /// Where each element of the output column `at` comes from. The plan must have no bundles (runs of
+    /// outputs that the binder has put into one struct), because those shift the positions.
     pub fn elements(&self, at: usize) -> Vec<ElementOrigin> {
         let field = self.logical.schema().field(at);
         let found = describe(definitions(&self.logical, at).first(), field.name());
@@ -19,7 +20,7 @@ impl Plan {
     }
 }
 
-/// Of an expression that `node` evaluates on its inputs.
+/// Where each element of `expr` comes from. `node` is the node that evaluates it.
 pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<ElementOrigin> {
     of_expression(expr, node, "")
 }
@@ -28,35 +29,36 @@ pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Ele
 pub(super) fn mark_labels(plan: &LogicalPlan) {
     let labels = Roles::of(plan.schema().fields()).all(Role::Label);
     for definition in labels.flat_map(|at| definitions(plan, at)) {
-        for ids in describe(Some(&definition), "")
-            .into_iter()
-            .filter(|element| element.whole)
-            .filter_map(|element| element.ids)
-        {
-            ids.refuses_unseen.store(true, Ordering::Relaxed);
+        for element in describe(Some(&definition), "") {
+            if element.whole
+                && let Some(ids) = element.ids
+            {
+                ids.refuses_unseen.store(true, Ordering::Relaxed);
+            }
         }
     }
 }
 
-/// At least one element.
-fn describe(definition: Option<&Definition>, otherwise: &str) -> Vec<ElementOrigin> {
+/// The elements of the column that `definition` makes, of which there is at least one. `fallback_name`
+/// names an element that does not come from exactly one table column.
+fn describe(definition: Option<&Definition>, fallback_name: &str) -> Vec<ElementOrigin> {
     match definition {
-        Some(Definition::Cells(scan, wanted)) => wanted
+        Some(Definition::Cells(scan, projection)) => projection
             .columns()
             .iter()
             .map(|at| &scan.table.names()[*at])
             .map(|name| ElementOrigin::named(name, Some(name)))
             .collect(),
-        Some(Definition::Computed(expr, node)) => of_expression(expr, node, otherwise),
-        None => vec![ElementOrigin::named(otherwise, Some(otherwise))],
+        Some(Definition::Computed(expr, node)) => of_expression(expr, node, fallback_name),
+        None => vec![ElementOrigin::named(fallback_name, Some(fallback_name))],
     }
 }
 
-fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<ElementOrigin> {
-    let inner = |expr: &Expr| of_expression(expr, node, otherwise);
-    let ours = describe_call(expr, |args| args.iter().map(inner).collect());
+fn of_expression(expr: &Expr, node: &LogicalPlan, fallback_name: &str) -> Vec<ElementOrigin> {
+    let inner = |expr: &Expr| of_expression(expr, node, fallback_name);
+    let from_kernel = describe_call(expr, |args| args.iter().map(inner).collect());
     match expr {
-        _ if let Some(elements) = ours => elements,
+        _ if let Some(elements) = from_kernel => elements,
         Expr::Alias(alias) => of_expression(&alias.expr, node, &alias.name),
         Expr::Cast(cast) => inner(&cast.expr),
         Expr::Column(column) => describe(definition_of(column, node).first(), &column.name),
@@ -82,7 +84,7 @@ fn of_expression(expr: &Expr, node: &LogicalPlan, otherwise: &str) -> Vec<Elemen
                 .first()
                 .map(|dependency| dependency.name())
                 .filter(|first| dependencies.iter().all(|dependency| dependency.name() == *first));
-            vec![ElementOrigin::named(column.unwrap_or(otherwise), column)]
+            vec![ElementOrigin::named(column.unwrap_or(fallback_name), column)]
         }
     }
 }

@@ -1,4 +1,8 @@
-//! What a plan alone shows about leaks.
+//! Finds the leaks that a plan shows without being run.
+//!
+//! A *leak* is a table column that gives a model its answer: it goes into both a label and one of the
+//! model's inputs, or an input takes it from a later row. A *forecast* is a label that takes a column from
+//! a later row, as `lead(close)` does. Its inputs may use the same column up to the present row.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -9,7 +13,9 @@ use colfeed_tensor::list_item;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFrame};
 
-use super::lineage::{Dependency, all_feeds, dependencies, visit_computation};
+use super::lineage::{
+    Dependency, OrderedWindow, all_dependencies, dependencies, runs_backwards, visit_computation,
+};
 use crate::error::Result;
 use crate::roles::{Role, is_checked_as_label};
 use crate::sql::{Plan, carry_up};
@@ -17,9 +23,10 @@ use crate::sql::{Plan, carry_up};
 /// A column that reaches a model's input when it should not.
 pub(crate) struct Leak {
     pub column: String,
-    /// The output that has it.
+    /// The name of the output that the column leaks into.
     pub input: String,
-    /// The label that it also feeds. `None` if it is taken from a later row.
+    /// The label that also depends on the column. `None` if the leak is that the column is taken from a
+    /// later row.
     pub label: Option<String>,
 }
 
@@ -33,17 +40,19 @@ impl Leak {
     }
 }
 
-/// The query with each row's place in the window that its label looks ahead in.
+/// How far a forecast looks ahead, with a plan that shows which rows of the result it reaches.
 pub(crate) struct Horizon {
-    /// After the query's own columns, it has the row's number and then its partition.
+    /// The query with more columns after its own: each row's number in the forecast's window, and then the
+    /// window's partition keys.
     pub plan: Plan,
+    /// The table column that is forecast.
     pub column: String,
-    /// The rows that the label is taken from, counted from its own.
+    /// The rows that the label is taken from, as offsets from the number of the label's own row.
     pub rows: RangeInclusive<i64>,
 }
 
 impl Plan {
-    /// The positions of the outputs that are targets.
+    /// The positions of the outputs that the leak checks take for labels.
     pub fn labels(&self) -> Vec<usize> {
         let fields = self.logical.schema().fields();
         (0..fields.len()).filter(|at| is_checked_as_label(fields[*at].name())).collect()
@@ -81,6 +90,7 @@ impl Plan {
         self.plain_numbers().filter(|at| self.is_passed_on(*at) && !is_id(*at)).collect()
     }
 
+    /// The positions of the numeric and boolean outputs that have no role and are not internal.
     fn plain_numbers(&self) -> impl Iterator<Item = usize> {
         let fields = self.logical.schema().fields();
         (0..fields.len()).filter(|at| {
@@ -90,6 +100,7 @@ impl Plan {
         })
     }
 
+    /// Whether the output `at` is only renamed or cast on its way to the result.
     fn is_passed_on(&self, at: usize) -> bool {
         let mut is_computed = false;
         visit_computation(&self.logical, [at], &mut |expr, _| {
@@ -98,7 +109,8 @@ impl Plan {
         !is_computed
     }
 
-    /// What the label `at` takes from later rows. That makes it a forecast.
+    /// The dependencies that the label `at` takes from later rows, cut down to those rows. There are none
+    /// unless the label is a forecast.
     fn forecast_dependencies(&self, at: usize) -> Vec<Dependency<'_>> {
         let ahead = dependencies(&self.logical, at).into_iter().filter(Dependency::looks_ahead);
         ahead
@@ -114,20 +126,24 @@ impl Plan {
         self.forecast_dependencies(at).iter().map(|dependency| dependency.name().to_owned()).collect()
     }
 
-    /// Each column once for each of the outputs `inputs`, and those that feed a label first.
+    /// The leaks into the outputs `inputs`, one for each pair of a column and an output. Those that share a
+    /// column with a label come first.
     pub fn leaks(&self, inputs: &[usize]) -> Vec<Leak> {
         let name = |at: usize| self.logical.schema().field(at).name().clone();
         let mut targets: HashMap<_, Vec<(usize, Dependency)>> = HashMap::new();
         for label in self.labels() {
-            // What a forecast takes from the past is known anyway.
-            let forecast = Some(self.forecast_dependencies(label)).filter(|ahead| !ahead.is_empty());
-            for dependency in forecast.unwrap_or_else(|| dependencies(&self.logical, label)) {
+            // Only the later rows of a forecast count, because what it takes from the past is known anyway.
+            let mut hidden = self.forecast_dependencies(label);
+            if hidden.is_empty() {
+                hidden = dependencies(&self.logical, label);
+            }
+            for dependency in hidden {
                 targets.entry(dependency.table_column()).or_default().push((label, dependency));
             }
         }
         let mut leaks = Vec::new();
         for &input in inputs {
-            for dependency in all_feeds(&self.logical, input) {
+            for dependency in all_dependencies(&self.logical, input) {
                 let label = targets
                     .get(&dependency.table_column())
                     .and_then(|targets| targets.iter().find(|(_, target)| target.meets(&dependency)));
@@ -146,7 +162,7 @@ impl Plan {
         leaks
     }
 
-    /// How to keep `column` out of `input`.
+    /// Advice for the user on how to keep `column` out of the output `input`.
     pub fn how_to_leave_out(&self, column: &str, input: &str) -> String {
         let field = self.logical.schema().fields().iter().find(|field| field.name() == input);
         if field.is_some_and(|field| list_item(field.data_type()).is_none()) {
@@ -158,28 +174,24 @@ impl Plan {
         }
     }
 
-    /// One for each label and input that share a column.
+    /// One warning for each pair of a label and an input that share a column.
     pub(super) fn leak_warnings(&self) -> Vec<String> {
         if self.labels().is_empty() {
             return Vec::new();
         }
         let mut seen = HashSet::new();
-        let shared = self
-            .leaks(&self.inputs())
-            .into_iter()
-            .filter(|leak| leak.label.is_some() && seen.insert((leak.label.clone(), leak.input.clone())));
-        shared
-            .map(|leak| {
-                format!(
-                    "the label leaks: {}. {}",
-                    leak.problem(),
-                    self.how_to_leave_out(&leak.column, &leak.input)
-                )
-            })
-            .collect()
+        let mut warnings = Vec::new();
+        for leak in self.leaks(&self.inputs()) {
+            if leak.label.is_some() && seen.insert((leak.label.clone(), leak.input.clone())) {
+                let advice = self.how_to_leave_out(&leak.column, &leak.input);
+                warnings.push(format!("the label leaks: {}. {advice}", leak.problem()));
+            }
+        }
+        warnings
     }
 
-    /// `None` unless a label is a forecast, in a window whose rows can be followed to the result.
+    /// The horizon of the forecast that looks furthest ahead. `None` if no label is a forecast, or if its
+    /// window's row numbers cannot be carried up to the result, as through a join or an aggregate.
     pub fn horizon(&self) -> Result<Option<Horizon>> {
         use LogicalPlan::*;
         let furthest = self
@@ -187,7 +199,14 @@ impl Plan {
             .into_iter()
             .flat_map(|at| self.forecast_dependencies(at))
             .max_by_key(|dependency| *dependency.rows.end());
-        let Some(Dependency { window: Some((window, node)), rows, scan, column, .. }) = furthest else {
+        let Some(Dependency {
+            window: Some(OrderedWindow { function: window, node }),
+            rows,
+            scan,
+            column,
+            ..
+        }) = furthest
+        else {
             return Ok(None);
         };
         let passes = |node: &LogicalPlan| {
@@ -199,8 +218,8 @@ impl Plan {
             }
             let mut number =
                 WindowFunction::new(datafusion::functions_window::row_number::row_number_udwf(), Vec::new());
-            (number.params.partition_by, number.params.order_by) =
-                (window.params.partition_by.clone(), window.params.order_by.clone());
+            number.params.partition_by = window.params.partition_by.clone();
+            number.params.order_by = window.params.order_by.clone();
             number.params.window_frame = WindowFrame::new(None);
             let keys = window.params.partition_by.iter().cloned();
             [Expr::from(number)]
@@ -216,7 +235,7 @@ impl Plan {
         let logical =
             datafusion::logical_expr::LogicalPlanBuilder::from(logical).project(columns)?.build()?;
         // In a descending window, later rows have lower numbers.
-        let rows = if super::lineage::runs_backwards(window) { -*rows.end()..=-*rows.start() } else { rows };
+        let rows = if runs_backwards(window) { -*rows.end()..=-*rows.start() } else { rows };
         Ok((!names.is_empty()).then(|| Horizon {
             plan: self.with_logical(logical),
             column: scan.table.names()[column].clone(),

@@ -1,4 +1,18 @@
-//! Traces a plan's columns back to the table columns that feed them.
+//! Traces a plan's columns back to the table columns that they are computed from.
+//!
+//! A **dependency** ([`Dependency`]) of a value is a table column that goes into it, together with the rows
+//! that it is taken from, counted from the value's own row. In
+//!
+//! ```sql
+//! SELECT lead(close) OVER (ORDER BY day) - open AS label FROM prices WHERE volume > 0
+//! ```
+//!
+//! `label` has two dependencies: `close` at rows `1..=1`, and `open` at rows `0..=0`. `day` and `volume`
+//! are not dependencies, because they only order and choose rows.
+//!
+//! Tracing alternates between two steps. [`definitions`] follows a column down through the nodes that only
+//! pass it on, to the scan or the expression that makes it. [`all_dependencies_of`] then takes such an
+//! expression apart into the columns that it reads.
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
@@ -15,23 +29,34 @@ use crate::features::{HistoryWindow, Ngrams, kernel_of};
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
 
-/// Stands for "any number of rows", and is small enough to add to.
+/// A row offset that stands for "any number of rows". It is small enough that sums of it do not overflow.
 const FAR: i64 = 1 << 40;
 
+/// A table column that goes into a value, and how it gets there.
 #[derive(Clone)]
 pub(super) struct Dependency<'p> {
     pub scan: &'p ScanTable,
+    /// The column's position in the scan's table.
     pub column: usize,
     /// Whether the value is the cell itself, and not something computed from it.
-    pub direct: bool,
+    pub is_direct: bool,
     /// Whether the scan puts the cell straight into a tensor.
     pub is_fused: bool,
-    /// Whether it reaches the value through a scalar subquery, and so from other rows than the value's own.
+    /// Whether the column reaches the value through a scalar subquery, and so from other rows than the
+    /// value's own.
     pub is_in_subquery: bool,
-    /// Which rows it is taken from: 0 is the row's own, and 1 the next in a window's order.
+    /// The rows that the column is taken from: 0 is the value's own row, 1 the next in time, and -1 the one
+    /// before. A window's order counts as time, unless it [`runs_backwards`].
     pub rows: RangeInclusive<i64>,
-    /// The last ordered window that it went through, and the node that evaluates it.
-    pub window: Option<(&'p WindowFunction, &'p LogicalPlan)>,
+    /// The last ordered window that the column went through on its way to the value.
+    pub window: Option<OrderedWindow<'p>>,
+}
+
+/// A call of a window function whose rows have an order, and the node that evaluates it.
+#[derive(Clone, Copy)]
+pub(super) struct OrderedWindow<'p> {
+    pub function: &'p WindowFunction,
+    pub node: &'p LogicalPlan,
 }
 
 impl<'p> Dependency<'p> {
@@ -39,18 +64,20 @@ impl<'p> Dependency<'p> {
         &self.scan.table.names()[self.column]
     }
 
-    /// The same for two scans of one table.
+    /// The name of the table or its first file, and the name of the column. Two scans of one table give the
+    /// same pair.
     pub fn table_column(&self) -> (&'p str, &'p str) {
         (self.scan.table.origin().name(0), &self.scan.table.names()[self.column])
     }
 
-    /// Whether the two can be the same cell.
+    /// Whether the two dependencies can be the same cell: they have one column, and their rows overlap.
     pub fn meets(&self, other: &Dependency) -> bool {
         self.table_column() == other.table_column()
             && self.rows.start() <= other.rows.end()
             && other.rows.start() <= self.rows.end()
     }
 
+    /// Whether the column can be taken from a later row.
     pub fn looks_ahead(&self) -> bool {
         self.window.is_some() && *self.rows.end() > 0
     }
@@ -58,12 +85,13 @@ impl<'p> Dependency<'p> {
 
 /// Where a column's values are made.
 pub(super) enum Definition<'p> {
+    /// By a scan, which reads them from its table.
     Cells(&'p ScanTable, &'p ScanProjection),
     /// By an expression that the node evaluates on its inputs.
     Computed(&'p Expr, &'p LogicalPlan),
 }
 
-/// Our own table, if `node` scans one.
+/// The table that `node` scans, if it is one of colfeed's and not one of DataFusion's.
 pub(super) fn scan_at(node: &LogicalPlan) -> Option<&ScanTable> {
     match node {
         LogicalPlan::TableScan(scan) => {
@@ -73,18 +101,20 @@ pub(super) fn scan_at(node: &LogicalPlan) -> Option<&ScanTable> {
     }
 }
 
-/// Of the plan's output column `at`. A union has several, and `VALUES` and the like have none.
+/// The definitions of the plan's output column `at`. A column of a union has several. One of `VALUES` has
+/// none, and nor do virtual columns such as `_line`.
 pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> {
     let computed = |expr| vec![Definition::Computed(expr, plan)];
     match plan {
         LogicalPlan::TableScan(scan) => {
-            let cells = scan_at(plan).and_then(|table| {
-                match &table.outputs[scan.projection.as_ref().map_or(at, |kept| kept[at])] {
-                    ScanOutput::Cells(wanted) => Some(Definition::Cells(table, wanted)),
-                    _ => None,
-                }
-            });
-            cells.into_iter().collect()
+            let Some(table) = scan_at(plan) else {
+                return Vec::new();
+            };
+            let output = scan.projection.as_ref().map_or(at, |kept| kept[at]);
+            match &table.outputs[output] {
+                ScanOutput::Cells(projection) => vec![Definition::Cells(table, projection)],
+                _ => Vec::new(),
+            }
         }
         LogicalPlan::Projection(projection) => computed(&projection.expr[at]),
         LogicalPlan::Distinct(Distinct::On(on)) => computed(&on.select_expr[at]),
@@ -93,13 +123,18 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
             None => definitions(&window.input, at),
         },
         LogicalPlan::Aggregate(aggregate) => {
-            let exprs = aggregate.group_expr.iter().chain(&aggregate.aggr_expr);
-            let plain = exprs.clone().count() == plan.schema().fields().len();
-            exprs.skip(at).take(usize::from(plain)).flat_map(computed).collect()
+            let mut exprs = aggregate.group_expr.iter().chain(&aggregate.aggr_expr);
+            // With grouping sets, the outputs do not line up with the expressions.
+            if exprs.clone().count() != plan.schema().fields().len() {
+                return Vec::new();
+            }
+            exprs.nth(at).map_or_else(Vec::new, computed)
         }
         LogicalPlan::Join(_) => definition_of(&plan.schema().qualified_field(at).into(), plan),
         LogicalPlan::Unnest(unnest) => definitions(&unnest.input, unnest.dependency_indices[at]),
         LogicalPlan::Subquery(subquery) => definitions(&subquery.subquery, at),
+        // Any other node, such as a filter or a union, is taken to pass on the columns of each input that
+        // has as many as it does.
         _ => (plan.inputs().into_iter())
             .filter(|input| input.schema().fields().len() == plan.schema().fields().len())
             .flat_map(|input| definitions(input, at))
@@ -107,7 +142,7 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
     }
 }
 
-/// Of a column of `node`'s inputs.
+/// The definitions of `column`, which is a column of one of `node`'s inputs.
 pub(super) fn definition_of<'p>(column: &Column, node: &'p LogicalPlan) -> Vec<Definition<'p>> {
     let found = node
         .inputs()
@@ -117,7 +152,8 @@ pub(super) fn definition_of<'p>(column: &Column, node: &'p LogicalPlan) -> Vec<D
 }
 
 /// Calls `visit` once for each expression, and each part of one, that goes into the plan's `outputs`.
-/// It also gets the node that evaluates the expression.
+/// `visit` also gets the node that evaluates the expression. Column references and scalar subqueries are
+/// followed, and not visited themselves.
 pub(super) fn visit_computation<'p>(
     plan: &'p LogicalPlan,
     outputs: impl IntoIterator<Item = usize>,
@@ -143,67 +179,72 @@ pub(super) fn visit_computation<'p>(
     }
 }
 
-fn feeds_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
+fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
     match definition {
-        Definition::Cells(scan, wanted) => {
-            let is_fused = !matches!(wanted, ScanProjection::Column(_));
+        Definition::Cells(scan, projection) => {
+            let is_fused = !matches!(projection, ScanProjection::Column(_));
             let dependency = |&column| Dependency {
                 scan,
                 column,
-                direct: true,
+                is_direct: true,
                 is_fused,
                 is_in_subquery: false,
                 rows: 0..=0,
                 window: None,
             };
-            wanted.columns().iter().map(dependency).collect()
+            projection.columns().iter().map(dependency).collect()
         }
         Definition::Computed(expr, node) => {
-            let mut dependencies = all_feeds_of(expr, node);
+            let mut dependencies = all_dependencies_of(expr, node);
             let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-            // With no order, a frame is a group, and has no later rows.
+            // A window with no order is a group, and has no later rows. `lead` looks ahead even so.
             if let Expr::WindowFunction(window) = bare
                 && (!window.params.order_by.is_empty() || window.fun.name() == "lead")
             {
-                dependencies.iter_mut().for_each(|dependency| dependency.window = Some((window, node)));
+                for dependency in &mut dependencies {
+                    dependency.window = Some(OrderedWindow { function: window, node });
+                }
             }
             dependencies
         }
     }
 }
 
-/// The feeds of the plan's output column `at`.
-pub(super) fn all_feeds(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
-    definitions(plan, at).into_iter().flat_map(feeds_from).collect()
+/// The dependencies of the plan's output column `at`, including those in scalar subqueries.
+pub(super) fn all_dependencies(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
+    definitions(plan, at).into_iter().flat_map(dependencies_from).collect()
 }
 
-/// The feeds of an expression that `node` evaluates on its inputs.
-pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dependency<'p>> {
+/// The dependencies of an expression that `node` evaluates on its inputs, including those in scalar
+/// subqueries.
+pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dependency<'p>> {
     let mut found = Vec::new();
     match expr {
-        Expr::Alias(alias) => return all_feeds_of(&alias.expr, node),
+        Expr::Alias(alias) => return all_dependencies_of(&alias.expr, node),
         Expr::Column(column) => {
-            return definition_of(column, node).into_iter().flat_map(feeds_from).collect();
+            return definition_of(column, node).into_iter().flat_map(dependencies_from).collect();
         }
-        // These clean text up, and leave it the same kind of text.
+        // These functions only clean text up, so the result still counts as the cell itself.
         Expr::ScalarFunction(call) if matches!(call.name(), "nullif" | "coalesce" | "nvl" | "btrim") => {
-            return call.args.iter().flat_map(|arg| all_feeds_of(arg, node)).collect();
+            return call.args.iter().flat_map(|arg| all_dependencies_of(arg, node)).collect();
         }
-        // Features and label are different items of an n-gram, though both come from one cell.
+        // Tracing stops at `ngrams()`. Features and label are different items of an n-gram, so it is no
+        // leak that both come from one cell.
         _ if kernel_of::<Ngrams>(expr).is_some() => {}
-        // A rank is made of its order.
+        // A ranking function has no input, and its value comes from the `ORDER BY` keys.
         Expr::WindowFunction(window) if window.params.args.is_empty() || window.fun.name() == "ntile" => {
-            found.extend(window.params.order_by.iter().flat_map(|key| all_feeds_of(&key.expr, node)));
+            found.extend(window.params.order_by.iter().flat_map(|key| all_dependencies_of(&key.expr, node)));
         }
-        // Otherwise the partition and order only choose rows.
+        // In any other window function, the partition and the order only choose rows.
         Expr::WindowFunction(window) => {
             let (first, last) = rows_seen(window).into_inner();
             let shift = |dependency: Dependency<'p>| Dependency {
                 rows: dependency.rows.start() + first..=dependency.rows.end() + last,
                 ..dependency
             };
-            found
-                .extend(window.params.args.iter().take(1).flat_map(|arg| all_feeds_of(arg, node)).map(shift));
+            found.extend(
+                window.params.args.iter().take(1).flat_map(|arg| all_dependencies_of(arg, node)).map(shift),
+            );
         }
         _ => {
             // Each column is traced once, or a chain of views that each say `a + a` would double the work.
@@ -211,9 +252,11 @@ pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dep
             let _ = expr.apply(|part| {
                 match part {
                     Expr::Column(column) if !traced.insert(column) => {}
-                    Expr::Column(_) | Expr::WindowFunction(_) => found.extend(all_feeds_of(part, node)),
+                    Expr::Column(_) | Expr::WindowFunction(_) => {
+                        found.extend(all_dependencies_of(part, node))
+                    }
                     Expr::ScalarSubquery(subquery) => {
-                        let inside = all_feeds(&subquery.subquery, 0).into_iter();
+                        let inside = all_dependencies(&subquery.subquery, 0).into_iter();
                         found.extend(
                             inside.map(|dependency| Dependency { is_in_subquery: true, ..dependency }),
                         );
@@ -225,19 +268,21 @@ pub(super) fn all_feeds_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dep
             });
         }
     }
-    found.iter_mut().for_each(|dependency| dependency.direct = false);
+    for dependency in &mut found {
+        dependency.is_direct = false;
+    }
     found
 }
 
-/// [`all_feeds`] without those in subqueries. These are the columns of the value's own rows, which name
-/// it, and which new rows must have.
+/// [`all_dependencies`] without those in scalar subqueries. What is left are the columns of the value's own
+/// rows: the value is named after them, and new rows must have them.
 pub(super) fn dependencies(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
-    all_feeds(plan, at).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
+    all_dependencies(plan, at).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
 }
 
-/// The same for [`all_feeds_of`].
+/// [`all_dependencies_of`] without those in scalar subqueries.
 pub(super) fn dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> Vec<Dependency<'p>> {
-    all_feeds_of(expr, node).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
+    all_dependencies_of(expr, node).into_iter().filter(|dependency| !dependency.is_in_subquery).collect()
 }
 
 /// Whether the window is a statistic of a whole group's training rows. Like a fitted function, that is
@@ -256,8 +301,8 @@ fn is_training_statistic(window: &WindowFunction) -> bool {
     window.params.order_by.is_empty() && conditions.any(selects_train)
 }
 
-/// Whether the window goes from the future to the past. A file that starts with its newest row is
-/// put right by `_line DESC`, so that does not count.
+/// Whether the window goes from the future to the past, which is assumed if its first key descends. `_line
+/// DESC` does not count, because it is how a file that starts with its newest row is put in order.
 pub(super) fn runs_backwards(window: &WindowFunction) -> bool {
     window.params.order_by.first().is_some_and(|key| {
         key.asc == matches!(key.expr, Expr::Negative(_))
@@ -265,6 +310,7 @@ pub(super) fn runs_backwards(window: &WindowFunction) -> bool {
     })
 }
 
+/// The rows that a window function reads, as offsets like those of [`Dependency::rows`].
 fn rows_seen(window: &WindowFunction) -> RangeInclusive<i64> {
     let count = |value: &ScalarValue| match value.cast_to(&arrow::datatypes::DataType::Int64) {
         Ok(ScalarValue::Int64(Some(rows))) => Some(rows.clamp(-FAR, FAR)),
@@ -281,6 +327,7 @@ fn rows_seen(window: &WindowFunction) -> RangeInclusive<i64> {
         _ if value.is_null() => FAR,
         _ => otherwise,
     };
+    // `back` and `ahead` are the distances to assume if the bound does not give one in rows.
     let bound = |bound: &WindowFrameBound, back: i64, ahead: i64| match bound {
         WindowFrameBound::Preceding(value) => -distance(value, back),
         WindowFrameBound::CurrentRow => 0,

@@ -1,7 +1,8 @@
-//! Reads a plan in order to say things about it: where each output comes from, whether a label leaks
-//! into the features, and what else deserves a warning.
+//! Reads a plan in order to say things about it: where each output comes from, whether a label leaks into
+//! the features, and what else deserves a warning.
 //!
-//! `lineage` traces an output back to the columns of the tables, and most other files build on it.
+//! `lineage` traces an output back to the columns of the tables, and most other files build on it. An
+//! *output* is a column of a plan's result, and `at` is its position. Only `check` runs the plan.
 
 mod caveats;
 mod check;
@@ -27,7 +28,8 @@ pub(crate) use traps::recomputed_statistic_warnings;
 use crate::error::Result;
 use crate::sql::{Plan, key_warnings};
 
-/// Adds the warnings that `plan` gives cause for, or fails on what would give a wrong result.
+/// Adds the warnings that `plan` gives cause for, or fails on what would give a wrong result. It also marks
+/// the vocabularies whose ids are a label, so that they refuse unseen text.
 pub(crate) fn checked(mut plan: Plan) -> Result<Plan> {
     let query = match &plan.logical {
         LogicalPlan::Explain(explain) => plan.with_logical((*explain.plan).clone()),

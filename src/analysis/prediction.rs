@@ -18,39 +18,46 @@ use crate::roles::{Role, is_for_training};
 use crate::source::{RowAddress, Table};
 use crate::sql::Plan;
 
-fn cell(dependency: &Dependency) -> ScannedColumn {
+fn scanned_column(dependency: &Dependency) -> ScannedColumn {
     (dependency.scan.name.clone(), dependency.name().to_owned())
 }
 
 impl Plan {
-    fn cells_behind(&self, outputs: impl IntoIterator<Item = usize>) -> HashSet<ScannedColumn> {
+    /// The table columns that any of `outputs` depends on.
+    fn columns_behind(&self, outputs: impl IntoIterator<Item = usize>) -> HashSet<ScannedColumn> {
         outputs
             .into_iter()
             .flat_map(|at| dependencies(&self.logical, at))
-            .map(|dependency| cell(&dependency))
+            .map(|dependency| scanned_column(&dependency))
             .collect()
     }
 
-    /// The columns that new rows need not have: those behind a label, split or weight, and no feature.
+    /// The columns that new rows need not have: those that go into a label, split or weight, and into no
+    /// other output.
     pub fn training_only_columns(&self) -> BTreeSet<ScannedColumn> {
         let fields = self.logical.schema().fields();
         let for_training =
-            self.cells_behind((0..fields.len()).filter(|at| is_for_training(fields[*at].name())));
+            self.columns_behind((0..fields.len()).filter(|at| is_for_training(fields[*at].name())));
         if for_training.is_empty() {
             return BTreeSet::new();
         }
-        let needed = self.cells_behind((0..fields.len()).filter(|at| !is_for_training(fields[*at].name())));
+        let needed = self.columns_behind((0..fields.len()).filter(|at| !is_for_training(fields[*at].name())));
         for_training.difference(&needed).cloned().collect()
     }
 
     /// The plan without what only training needs, and with each row's `_file` and `_line` in front.
+    ///
+    /// The label, split and weight outputs are dropped. So is each condition of a filter that tests only
+    /// those, such as `label IS NOT NULL`, which would drop the very rows that are to be scored. A
+    /// condition on a column that the new rows lack is dropped with a warning.
     pub fn for_prediction(&self) -> Result<Self> {
         let behind = |outputs: Vec<usize>| {
             outputs.into_iter().flat_map(|at| dependencies(&self.logical, at)).collect::<Vec<_>>()
         };
         let mut labels = self.labels();
         labels.retain(|at| Role::Label.is_role_of(self.logical.schema().field(*at).name()));
-        let (in_labels, in_features) = (behind(labels), behind(self.tensors()));
+        let in_labels = behind(labels);
+        let in_features = behind(self.tensors());
         let mut warnings = self.warnings.clone();
         let mut is_skipped = |condition: &Expr, node: &LogicalPlan| {
             let dependencies = dependencies_of(condition, node);
@@ -60,42 +67,48 @@ impl Plan {
             let on_label_alone = dependencies.iter().all(|dependency| is_among(dependency, &in_labels))
                 && dependencies.iter().any(|dependency| !is_among(dependency, &in_features));
             let columns = condition.column_refs();
-            if on_label_alone
-                || !columns.is_empty() && columns.iter().all(|column| is_for_training(&column.name))
-            {
+            let on_training_outputs =
+                !columns.is_empty() && columns.iter().all(|column| is_for_training(&column.name));
+            if on_label_alone || on_training_outputs {
                 return true;
             }
+            // A column that the new rows lack is padded in with the null type.
             let absent = dependencies
                 .iter()
                 .find(|dependency| dependency.scan.table.data_type(dependency.column).is_null());
-            warnings.extend(absent.map(|dependency| {
-                format!("a filter on {} was skipped, because the input has no such column", dependency.name())
-            }));
+            if let Some(dependency) = absent {
+                let name = dependency.name();
+                warnings
+                    .push(format!("a filter on {name} was skipped, because the input has no such column"));
+            }
             absent.is_some()
         };
         let unfiltered = self.logical.clone().transform_down(|node| {
             let LogicalPlan::Filter(filter) = &node else {
                 return Ok(Transformed::no(node));
             };
-            let kept = split_conjunction(&filter.predicate)
-                .into_iter()
-                .filter(|condition| !is_skipped(condition, &node));
-            let predicate = conjunction(kept.cloned()).unwrap_or_else(|| datafusion::logical_expr::lit(true));
+            let mut kept = Vec::new();
+            for condition in split_conjunction(&filter.predicate) {
+                if !is_skipped(condition, &node) {
+                    kept.push(condition.clone());
+                }
+            }
+            let predicate = conjunction(kept).unwrap_or_else(|| datafusion::logical_expr::lit(true));
             Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, filter.input.clone())?)))
         });
 
         let schema = self.logical.schema();
         let has = |name: &str| schema.fields().iter().any(|field| field.name() == name);
-        let place = self
+        let addresses = self
             .tensors()
             .into_iter()
             .find_map(|at| self.provenance.get(at)?.as_ref())
             .map(|origin| &origin.place);
         let locate = |(name, returns): (&str, DataType)| {
-            let place = place.filter(|_| !has(name))?;
-            let kernel = Locate { table: place.table.clone(), file: name == "_file" };
+            let addresses = addresses.filter(|_| !has(name))?;
+            let kernel = Locate { table: addresses.table.clone(), gives_file: name == "_file" };
             Some(
-                call(format!("{name}<{}>", place.name), returns, kernel, vec![ident(&place.name)])
+                call(format!("{name}<{}>", addresses.name), returns, kernel, vec![ident(&addresses.name)])
                     .alias(name),
             )
         };
@@ -111,19 +124,21 @@ impl Plan {
     }
 }
 
-/// The file or the line of a place.
+/// The kernel that turns a [`RowAddress`] into the name of its file, or into its line.
 struct Locate {
     table: Arc<dyn Table>,
-    file: bool,
+    gives_file: bool,
 }
 
 impl FunctionKernel for Locate {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
-        let places = args[0].to_array(rows)?;
-        let places = places.as_primitive::<UInt64Type>().iter().map(|place| place.map(RowAddress));
-        Ok(match self.file {
-            true => Arc::new(places.map(|place| Some(place?.file(&*self.table))).collect::<StringArray>()),
-            false => Arc::new(places.map(|place| Some(place?.line() as i64)).collect::<Int64Array>()),
+        let addresses = args[0].to_array(rows)?;
+        let addresses = addresses.as_primitive::<UInt64Type>().iter().map(|address| address.map(RowAddress));
+        Ok(match self.gives_file {
+            true => {
+                Arc::new(addresses.map(|address| Some(address?.file(&*self.table))).collect::<StringArray>())
+            }
+            false => Arc::new(addresses.map(|address| Some(address?.line() as i64)).collect::<Int64Array>()),
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::features::{OneHot, kernel_of};
 use crate::roles::{Role, Roles, is_for_training};
 use crate::sql::{as_written, is_volatile_call};
 
-/// For a column `split` that is drawn at random.
+/// Warns of a `split` column that is drawn at random, and so differs from run to run.
 pub(super) fn random_split_warning(plan: &LogicalPlan) -> Option<String> {
     let split = Roles::of(plan.schema().fields()).all(Role::Split).next()?;
     let mut random = None;
@@ -31,7 +31,8 @@ pub(super) fn random_split_warning(plan: &LogicalPlan) -> Option<String> {
     ))
 }
 
-/// For `one_hot` of several columns' ids, each of which counts from 0.
+/// Warns of each `one_hot` over the ids of several vocabularies. The ids of each start at 0, so they set
+/// the same positions.
 pub(super) fn shared_position_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     plan.apply_with_subqueries(|node| {
@@ -64,7 +65,8 @@ fn shared_position_warning(ids: &Expr, node: &LogicalPlan) -> Option<String> {
     ))
 }
 
-/// For a query that is given a fit: statistics that look fitted, and are not.
+/// For a query that is given a fit, warns of statistics such as `avg(x) OVER ()`. They look fitted, but are
+/// computed again from the new rows.
 pub(crate) fn recomputed_statistic_warnings(plan: &LogicalPlan) -> Vec<String> {
     let fields = plan.schema().fields();
     let outputs = (0..fields.len()).filter(|at| !is_for_training(fields[*at].name()));
@@ -88,7 +90,8 @@ pub(crate) fn recomputed_statistic_warnings(plan: &LogicalPlan) -> Vec<String> {
     statistics.into_iter().map(warning).collect()
 }
 
-/// A moving window is meant to follow the new rows. One that sees its whole partition is a statistic of it.
+/// Whether the window function is a statistic of its whole partition. A moving window is not: it is meant
+/// to follow the new rows.
 fn describes_its_partition(window: &WindowFunction) -> bool {
     let frame = &window.params.window_frame;
     match &window.fun {
@@ -101,8 +104,8 @@ fn describes_its_partition(window: &WindowFunction) -> bool {
     }
 }
 
-/// Whether a table that `aggregate` reads is also read elsewhere in `plan`. If none is, its groups are
-/// simply the query's rows, or facts from another table.
+/// Whether a table that `aggregate` reads is also read by `plan` outside any aggregate. If none is, the
+/// groups are simply the query's rows, or facts from another table.
 fn is_joined_back(aggregate: &LogicalPlan, plan: &LogicalPlan) -> bool {
     let scans_under = |root: &LogicalPlan| {
         let mut scans = HashSet::new();

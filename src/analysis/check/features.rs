@@ -1,4 +1,8 @@
-//! Each feature by itself, and against the label and the row's number.
+//! Checks each element of the features: whether it is constant, mostly missing, a row number, or a linear
+//! function of a label.
+//!
+//! A *target* is one element of a label. Each feature element is compared with each target, and with the
+//! number of the row.
 
 use std::collections::HashSet;
 
@@ -11,21 +15,25 @@ use crate::sql::Plan;
 
 /// Of a wider label, such as an image, only the first elements are compared.
 const LABEL_ELEMENTS_COMPARED: usize = 16;
-/// The share of variance that a line may leave unexplained: rounding does, and real noise does not.
+/// The share of the variance that a line may leave unexplained for two series to count as linear. Rounding
+/// stays below this, and real noise does not.
 const UNEXPLAINED: f64 = 1e-6;
 
-/// Two series over the rows that have both, summed as distances from their first values.
+/// Running sums for the correlation of two series, over the rows that have both. Index 0 is the feature
+/// element, and index 1 is what it is compared with. Values are summed as distances from the series' first
+/// values, which keeps the sums precise.
 #[derive(Clone, Copy, Default)]
-struct Pair {
+struct PairSums {
     rows: f64,
     first: [f64; 2],
     sums: [f64; 2],
     squares: [f64; 2],
     products: f64,
+    /// Whether the two values have differed in any row, at float32 precision.
     differs: bool,
 }
 
-impl Pair {
+impl PairSums {
     fn add(&mut self, x: f64, y: f64) {
         if x.is_nan() || y.is_nan() {
             return;
@@ -41,7 +49,8 @@ impl Pair {
         self.products += x * y;
     }
 
-    /// Any two points lie on a line, so it takes three.
+    /// Whether one series is a linear function of the other. Any two points lie on a line, so it takes
+    /// three.
     fn is_linear(&self) -> bool {
         let variance = |at: usize| self.squares[at] - self.sums[at] * self.sums[at] / self.rows;
         let covariance = self.products - self.sums[0] * self.sums[1] / self.rows;
@@ -51,34 +60,47 @@ impl Pair {
     }
 }
 
-/// One input column. Each of its elements has a pair with the row's number, then with each target.
+/// The comparisons of one feature element.
+#[derive(Clone)]
+struct ElementSums {
+    /// The row's number is never missing, so this also has the count and the spread of the element itself.
+    with_row_number: PairSums,
+    with_targets: Vec<PairSums>,
+}
+
+/// One output column that a model may get as input.
 struct FeatureColumn {
     at: usize,
-    /// Such a column may not be meant for the model, so nothing but a leak is reported of it.
+    /// Whether the column comes unchanged from a table. Such a column may not be meant for the model, so
+    /// only leaks are reported for it.
     is_passed_on: bool,
-    pairs: Vec<Vec<Pair>>,
+    elements: Vec<ElementSums>,
 }
 
 impl FeatureColumn {
-    /// An id that is only passed along is no feature, whatever it has in common with the label.
+    /// Whether the column is only passed on and numbers the rows. That makes it an id and no feature, even if
+    /// it is linear in a label, as long as it is not a copy of one.
     fn is_passed_on_row_number(&self) -> bool {
-        let is_row_number =
-            |pairs: &Vec<Pair>| pairs[0].is_linear() && pairs[1..].iter().all(|label| label.differs);
-        self.is_passed_on && self.pairs.first().is_some_and(is_row_number)
+        let is_row_number = |sums: &ElementSums| {
+            sums.with_row_number.is_linear() && sums.with_targets.iter().all(|target| target.differs)
+        };
+        self.is_passed_on && self.elements.first().is_some_and(is_row_number)
     }
 }
 
+/// The comparisons of all the features, over the batches so far.
 pub(super) struct FeatureStatistics {
     inputs: Vec<FeatureColumn>,
+    /// The positions of the label columns.
     labels: Vec<usize>,
-    /// The label column behind each target.
+    /// For each target, the position of its label column.
     targets: Vec<usize>,
     rows: u64,
 }
 
 impl FeatureStatistics {
     pub fn new(plan: &Plan) -> Self {
-        let input = |is_passed_on| move |at| FeatureColumn { at, is_passed_on, pairs: Vec::new() };
+        let input = |is_passed_on| move |at| FeatureColumn { at, is_passed_on, elements: Vec::new() };
         let passed_on = plan.passed_on().into_iter().map(input(true));
         let inputs = plan.inputs().into_iter().map(input(false)).chain(passed_on).collect();
         Self { inputs, labels: plan.labels(), targets: Vec::new(), rows: 0 }
@@ -88,7 +110,7 @@ impl FeatureStatistics {
         self.inputs.iter().filter(|input| input.is_passed_on_row_number()).map(|input| input.at).collect()
     }
 
-    /// Returns the batch's inputs, without those that are only passed on.
+    /// Adds a batch. Returns the values of its inputs, without those that are only passed on.
     pub fn add(&mut self, batch: &RecordBatch) -> Result<Vec<FloatRows>> {
         let mut labels = Vec::new();
         for at in &self.labels {
@@ -105,19 +127,29 @@ impl FeatureStatistics {
             let Some(numbers) = FloatRows::of(batch.column(input.at))? else {
                 continue;
             };
-            if input.pairs.len() < numbers.width {
-                input.pairs.resize(numbers.width, vec![Pair::default(); 1 + self.targets.len()]);
+            if input.elements.len() < numbers.width {
+                let empty = ElementSums {
+                    with_row_number: PairSums::default(),
+                    with_targets: vec![PairSums::default(); self.targets.len()],
+                };
+                input.elements.resize(numbers.width, empty);
             }
             for row in 0..batch.num_rows() {
-                let targets = labels
+                let row_number = (self.rows + row as u64) as f64;
+                let targets: Vec<f64> = labels
                     .iter()
-                    .flat_map(|(_, label)| label.row(row).iter().take(LABEL_ELEMENTS_COMPARED).copied());
-                let others: Vec<f64> = [(self.rows + row as u64) as f64].into_iter().chain(targets).collect();
-                for (value, pairs) in numbers.row(row).iter().zip(&mut input.pairs) {
-                    pairs.iter_mut().zip(&others).for_each(|(pair, other)| pair.add(*value, *other));
+                    .flat_map(|(_, label)| label.row(row).iter().take(LABEL_ELEMENTS_COMPARED).copied())
+                    .collect();
+                for (value, sums) in numbers.row(row).iter().zip(&mut input.elements) {
+                    sums.with_row_number.add(*value, row_number);
+                    for (pair, target) in sums.with_targets.iter_mut().zip(&targets) {
+                        pair.add(*value, *target);
+                    }
                 }
             }
-            inputs.extend((!input.is_passed_on).then_some(numbers));
+            if !input.is_passed_on {
+                inputs.push(numbers);
+            }
         }
         self.rows += batch.num_rows() as u64;
         Ok(inputs)
@@ -131,15 +163,18 @@ impl FeatureStatistics {
         for input in self.inputs.iter().filter(|input| !input.is_passed_on_row_number()) {
             let (mut constant, mut mostly_missing) = (Vec::new(), Vec::new());
             let mut reported = HashSet::new();
-            for (element, pairs) in
-                ElementOrigin::spread(plan.elements(input.at), input.pairs.len()).iter().zip(&input.pairs)
+            let origins = ElementOrigin::spread(plan.elements(input.at), input.elements.len());
+            for (element, ElementSums { with_row_number, with_targets }) in
+                origins.iter().zip(&input.elements)
             {
                 let column = element.column.clone().unwrap_or_else(|| element.name.clone());
-                // A trend makes the past a line to the future, and that is no leak.
-                let gives_away =
-                    |target: &usize| pairs[target + 1].is_linear() && !forecast[*target].contains(&column);
+                // In a series with a trend, past values are linear in the forecast ones, and that is no
+                // leak.
+                let gives_away = |target: &usize| {
+                    with_targets[*target].is_linear() && !forecast[*target].contains(&column)
+                };
                 let found = if let Some(target) = (0..self.targets.len()).find(gives_away) {
-                    let (kind, verb) = if pairs[target + 1].differs {
+                    let (kind, verb) = if with_targets[target].differs {
                         ("linear_in_label", "is a linear function of")
                     } else {
                         ("copies_label", "copies")
@@ -147,7 +182,7 @@ impl FeatureStatistics {
                     Some((Severity::Leak, kind, format!("{verb} {}", name(self.targets[target]))))
                 } else if input.is_passed_on {
                     continue;
-                } else if pairs[0].is_linear() || column == "_line" {
+                } else if with_row_number.is_linear() || column == "_line" {
                     Some((
                         Severity::Warning,
                         "row_number",
@@ -156,7 +191,9 @@ impl FeatureStatistics {
                 } else {
                     None
                 };
-                if let Some((severity, kind, what)) = found.filter(|_| reported.insert(column.clone())) {
+                if let Some((severity, kind, what)) = found
+                    && reported.insert(column.clone())
+                {
                     let problem = format!("{} in {} {what}", element.name, name(input.at));
                     findings.push(Finding {
                         severity,
@@ -165,9 +202,9 @@ impl FeatureStatistics {
                         fix: plan.how_to_leave_out(&column, name(input.at)),
                         columns: vec![column],
                     });
-                } else if 2.0 * pairs[0].rows < self.rows as f64 {
+                } else if 2.0 * with_row_number.rows < self.rows as f64 {
                     mostly_missing.push(element.name.clone());
-                } else if pairs[0].squares[0] == 0.0 && self.rows > 1 {
+                } else if with_row_number.squares[0] == 0.0 && self.rows > 1 {
                     constant.push(element.name.clone());
                 }
             }
@@ -176,10 +213,8 @@ impl FeatureStatistics {
                 ("constant", "the same on every row", constant),
             ] {
                 if let Some(first) = columns.first() {
-                    let (problem, fix) = (
-                        format!("{what}, in {}: {}", name(input.at), listed(&columns)),
-                        plan.how_to_leave_out(first, name(input.at)),
-                    );
+                    let problem = format!("{what}, in {}: {}", name(input.at), listed(&columns));
+                    let fix = plan.how_to_leave_out(first, name(input.at));
                     findings.push(Finding { severity: Severity::Warning, kind, columns, problem, fix });
                 }
             }

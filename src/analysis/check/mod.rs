@@ -1,4 +1,7 @@
-//! Looks for leaks and bad features: first in the plan, then in one pass over the rows.
+//! `Query::check`: looks for leaks and bad features, both in the plan and in one pass over the rows.
+//!
+//! The plan's leaks come from `leaks.rs`. Each file here accumulates something over the batches of the
+//! pass, and turns it into [`Finding`]s at the end.
 
 mod balance;
 mod features;
@@ -62,16 +65,20 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Runs `plan`, which must have no bundles, and returns what is wrong with its result, worst first.
+/// Runs `plan` and returns what is wrong with its result, worst first. The plan must have no bundles: see
+/// [`Plan::elements`].
 pub(crate) async fn findings(plan: &Plan, run: &RunContext) -> Result<Vec<Finding>> {
-    let (mut from_rows, row_numbers) = from_rows(plan, run).await?;
+    let RowFindings { findings: mut from_rows, row_numbers } = from_rows(plan, run).await?;
     let mut inputs = plan.inputs();
     inputs.extend(plan.passed_on().into_iter().filter(|at| !row_numbers.contains(at)));
     let mut findings = from_plan(plan, &inputs);
+    // A leak that both the plan and the rows show is reported once.
     let is_known = |finding: &Finding| findings.iter().any(|known| known.columns == finding.columns);
     from_rows.retain(|finding| finding.severity != Severity::Leak || !is_known(finding));
     findings.extend(from_rows);
-    findings.extend(plan.labels().is_empty().then(no_label));
+    if plan.labels().is_empty() {
+        findings.push(no_label());
+    }
     findings.sort_by_key(|finding| finding.severity);
     Ok(findings)
 }
@@ -99,29 +106,39 @@ fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
     plan.leaks(inputs).into_iter().map(finding).collect()
 }
 
-/// Also returns the columns that are only passed on and have turned out to number the rows.
-async fn from_rows(plan: &Plan, run: &RunContext) -> Result<(Vec<Finding>, Vec<usize>)> {
+/// What the pass over the rows has found.
+struct RowFindings {
+    findings: Vec<Finding>,
+    /// The positions of the outputs that are only passed on, and have turned out to number the rows.
+    row_numbers: Vec<usize>,
+}
+
+async fn from_rows(plan: &Plan, run: &RunContext) -> Result<RowFindings> {
     let split = Roles::of(plan.schema.fields()).find(Role::Split);
     let horizon = if split.is_some() { plan.horizon()? } else { None };
     let mut features = FeatureStatistics::new(plan);
     let mut balances: Vec<Balance> = plan.labels().into_iter().map(|at| Balance::new(plan, at)).collect();
-    let (mut repeats, mut forecasts) = (Repeats::default(), Forecasts::default());
+    let mut repeats = Repeats::default();
+    let mut forecasts = Forecasts::default();
 
     let mut batches = horizon.as_ref().map_or(plan, |horizon| &horizon.plan).execute(run).await?;
     while let Some(batch) = batches.try_next().await? {
         let inputs = features.add(&batch)?;
-        balances.iter_mut().try_for_each(|balance| balance.add(&batch))?;
+        for balance in &mut balances {
+            balance.add(&batch)?;
+        }
         if let Some(split) = split {
             let splits = arrow::compute::cast(batch.column(split), &arrow::datatypes::DataType::Utf8)?;
             repeats.add(&inputs, splits.as_string());
-            forecasts.add(&batch.columns()[plan.schema.fields().len()..], splits.as_string())?;
+            let horizon_columns = &batch.columns()[plan.schema.fields().len()..];
+            forecasts.add(horizon_columns, splits.as_string())?;
         }
     }
     let mut findings = features.findings(plan);
     findings.extend(repeats.finding(plan));
     findings.extend(horizon.and_then(|horizon| forecasts.finding(&horizon)));
     findings.extend(balances.into_iter().filter_map(Balance::finding));
-    Ok((findings, features.passed_on_row_numbers()))
+    Ok(RowFindings { findings, row_numbers: features.passed_on_row_numbers() })
 }
 
 /// A column's elements, row after row, with NaN for null.
@@ -131,7 +148,8 @@ struct FloatRows {
 }
 
 impl FloatRows {
-    /// `None` for text, and for lists of unequal lengths.
+    /// Returns `None` for a column that does not hold numbers or booleans, and for lists of unequal
+    /// lengths.
     fn of(column: &ArrayRef) -> Result<Option<Self>> {
         let Flattened::Even(elements, width) = flatten(column, 1)? else {
             return Ok(None);
@@ -148,11 +166,12 @@ impl FloatRows {
     }
 }
 
-/// "a, b, c and 12 more".
+/// Joins names for a message, and cuts a long list short, as in "a, b, c and 12 more".
 fn listed(names: &[String]) -> String {
     const SHOWN: usize = 8;
-    match names.len().checked_sub(SHOWN + 1) {
-        Some(more) => format!("{} and {} more", names[..SHOWN].join(", "), more + 1),
-        None => names.join(", "),
+    if names.len() > SHOWN {
+        format!("{} and {} more", names[..SHOWN].join(", "), names.len() - SHOWN)
+    } else {
+        names.join(", ")
     }
 }

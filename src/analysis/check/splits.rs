@@ -1,4 +1,5 @@
-//! What crosses from one split into another.
+//! Checks for data that crosses from one split into another: repeated rows, and forecasts that reach
+//! across.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -14,26 +15,35 @@ use crate::error::Result;
 use crate::roles::TRAIN_SPLIT;
 use crate::sql::Plan;
 
-/// Feature rows that are in more than one split.
+/// Counts the rows whose features also occur in another split.
 #[derive(Default)]
 pub(super) struct Repeats {
-    /// By a hash of the row: the position in `names` of the first split that has it.
+    /// For the hash of each row's features, the position in `names` of the first split that had it.
     first_split: HashMap<u64, usize>,
+    /// The splits, in the order in which they were met.
     names: Vec<String>,
+    /// How many rows repeat one that was first met in another split.
     rows: u64,
+    /// The positions in `names` of the splits that share rows.
     between: BTreeSet<usize>,
 }
 
 impl Repeats {
     pub fn add(&mut self, inputs: &[FloatRows], splits: &StringArray) {
-        for (row, name) in splits.iter().enumerate().filter(|_| !inputs.is_empty()) {
+        if inputs.is_empty() {
+            return;
+        }
+        for (row, name) in splits.iter().enumerate() {
             let Some(name) = name else {
                 continue;
             };
-            let split = self.names.iter().position(|known| known == name).unwrap_or_else(|| {
-                self.names.push(name.to_owned());
-                self.names.len() - 1
-            });
+            let split = match self.names.iter().position(|known| known == name) {
+                Some(known) => known,
+                None => {
+                    self.names.push(name.to_owned());
+                    self.names.len() - 1
+                }
+            };
             let hash =
                 inputs.iter().fold(0, |hash, input| xxh3_64_with_seed(input.row(row).to_byte_slice(), hash));
             let first = *self.first_split.entry(hash).or_insert(split);
@@ -71,18 +81,25 @@ impl Repeats {
     }
 }
 
-/// Training rows whose label comes from a row of another split.
+/// Where a row stands in the window of a forecast. Positions sort by partition, and then by number.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct WindowPosition {
+    /// A hash of the partition keys.
+    partition: u64,
+    number: i64,
+}
+
+/// Finds the training rows whose label comes from a row of another split.
 #[derive(Default)]
 pub(super) struct Forecasts {
-    /// Each row's partition, as a hash, and its number there.
-    train: Vec<(u64, i64)>,
-    others: BTreeSet<(u64, i64)>,
+    train: Vec<WindowPosition>,
+    others: BTreeSet<WindowPosition>,
 }
 
 impl Forecasts {
-    /// `places` are the columns that a [`Horizon`] adds, if there is one.
-    pub fn add(&mut self, places: &[ArrayRef], splits: &StringArray) -> Result<()> {
-        let [numbers, keys @ ..] = places else {
+    /// `horizon_columns` are the columns that a [`Horizon`] adds. There are none if no label is a forecast.
+    pub fn add(&mut self, horizon_columns: &[ArrayRef], splits: &StringArray) -> Result<()> {
+        let [numbers, keys @ ..] = horizon_columns else {
             return Ok(());
         };
         let converter =
@@ -91,11 +108,13 @@ impl Forecasts {
         for (row, (number, split)) in
             numbers.as_primitive::<UInt64Type>().values().iter().zip(splits).enumerate()
         {
-            let place =
-                (if keys.is_empty() { 0 } else { xxh3_64(partitions.row(row).data()) }, *number as i64);
+            let partition = if keys.is_empty() { 0 } else { xxh3_64(partitions.row(row).data()) };
+            let position = WindowPosition { partition, number: *number as i64 };
             match split {
-                Some(TRAIN_SPLIT) => self.train.push(place),
-                Some(_) => drop(self.others.insert(place)),
+                Some(TRAIN_SPLIT) => self.train.push(position),
+                Some(_) => {
+                    self.others.insert(position);
+                }
                 None => {}
             }
         }
@@ -103,13 +122,10 @@ impl Forecasts {
     }
 
     pub fn finding(self, horizon: &Horizon) -> Option<Finding> {
-        let crosses = |(partition, number): &&(u64, i64)| {
-            self.others
-                .range(
-                    (*partition, number + horizon.rows.start())..=(*partition, number + horizon.rows.end()),
-                )
-                .next()
-                .is_some()
+        let crosses = |row: &&WindowPosition| {
+            let first = WindowPosition { number: row.number + horizon.rows.start(), ..**row };
+            let last = WindowPosition { number: row.number + horizon.rows.end(), ..**row };
+            self.others.range(first..=last).next().is_some()
         };
         let rows = self.train.iter().filter(crosses).count() as u64;
         (rows > 0).then(|| Finding {
