@@ -1,11 +1,12 @@
-//! Stored JSON, which names its format version.
+//! Reads stored JSON whose `version` field names its format version.
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// Reads any version from 1 to `newest`. `what` names the format in messages.
+/// Parses `json` if its version is from 1 to `newest`. The version is checked first, so that a newer file
+/// gives advice to upgrade and not a parse error. `what` names the format in messages.
 pub(crate) fn from_json<T: DeserializeOwned>(json: &str, what: &str, newest: u64) -> Result<T> {
     let unreadable =
         |cause: serde_json::Error| Error::setting(format!("this is not a {what}: {cause}")).caused_by(cause);

@@ -1,4 +1,5 @@
-//! Values that could be converted to the type of training, but only with a guess.
+//! Finds values that could be converted to the type that their column had in training, but only with a
+//! guess.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
@@ -7,9 +8,10 @@ use colfeed_tensor::is_usual_null;
 
 use crate::error::Result;
 
-/// The values of a column that are refused for that reason.
+/// Which values of a column need a guess to be converted, and are therefore refused.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ambiguous {
+    /// Every value that is not null.
     EveryValue,
     /// Floats from 2^53 on, each of which stands for several integers.
     LargeFloats,
@@ -20,7 +22,7 @@ pub(crate) enum Ambiguous {
 }
 
 impl Ambiguous {
-    /// The row of the first such value.
+    /// The row of the first value that is ambiguous in this way.
     pub(super) fn first_in(self, values: &ArrayRef) -> Result<Option<usize>> {
         const FIRST_INEXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
         Ok(match self {
@@ -36,9 +38,14 @@ impl Ambiguous {
         })
     }
 
-    /// `None` for a missing time, and for one that says that it is in UTC.
+    /// Classifies a time by the zone that it is written with. `None` for a missing time, and for one that
+    /// says that it is in UTC.
     fn of_time(text: &str) -> Option<Self> {
-        let text = Some(text.trim()).filter(|text| !is_usual_null(text.as_bytes()))?;
+        let text = text.trim();
+        if is_usual_null(text.as_bytes()) {
+            return None;
+        }
+        // The date is skipped, so that its dashes are not taken for the sign of an offset.
         let time_of_day = text.get("2024-01-31".len()..).unwrap_or_default();
         match time_of_day.rsplit_once(['+', '-']) {
             Some((_, offset)) => offset.contains(|c| !matches!(c, '0' | ':')).then_some(Self::TextWithOffset),

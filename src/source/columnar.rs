@@ -1,4 +1,4 @@
-//! Tables that are columns already: Parquet, Arrow IPC and batches in memory.
+//! Tables whose data is typed and in columns already: Parquet, Arrow IPC and batches in memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,17 +15,37 @@ use super::files::{FileFormat, InputFile};
 use super::ipc::IpcFile;
 use super::parquet::ParquetFile;
 use super::{
-    FILES_AHEAD, Inspection, ScannedRows, SplitPoints, Table, TableOrigin, each_segment, match_columns,
+    FILES_AHEAD, FileColumns, Inspection, ScannedRows, SplitPoints, Table, TableOrigin, each_segment,
+    match_columns,
 };
 use crate::error::{Error, Location, Result, catch_expected_panic};
 use crate::exec::{Job, Jobs, RunContext, Segment};
 
-/// The size of the batches handed on. Wide flat files need enough rows to pay for each column's
-/// bookkeeping.
+/// The size that a scan aims at for each batch. A file with many columns needs enough rows in a batch to
+/// pay for each column's bookkeeping.
 const BATCH_BYTES: usize = 4 << 20;
 
-/// For each batch, its number of rows and the work that decodes it.
-pub(super) type BatchJobs = Box<dyn Iterator<Item = Result<(usize, Job<RecordBatch>)>> + Send>;
+/// A batch whose size is known, but which may not have been decoded yet. The size lets the serial part of a
+/// scan number the rows, while the decoding runs in parallel.
+pub(super) struct PendingBatch {
+    pub rows: usize,
+    pub decode: Job<RecordBatch>,
+}
+
+impl PendingBatch {
+    pub fn decoded(batch: RecordBatch) -> Self {
+        Self { rows: batch.num_rows(), decode: Box::new(|| Ok(batch)) }
+    }
+}
+
+pub(super) type PendingBatches = Box<dyn Iterator<Item = Result<PendingBatch>> + Send>;
+
+/// The batches of one segment.
+struct OpenSegment {
+    batches: PendingBatches,
+    /// For each column that was asked for, its position in those batches.
+    positions: Vec<usize>,
+}
 
 /// Runs a decoder on `file`, whose bytes may be damaged, and names the file if it fails or panics.
 pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
@@ -38,7 +58,7 @@ pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
     };
     match catch_expected_panic(decode) {
         Ok(Ok(decoded)) => Ok(decoded),
-        // A failure to get the bytes keeps its own words and kind.
+        // If the cause is an error of our own, such as a failed request, it keeps its message and its kind.
         Ok(Err(cause)) => {
             Err(Error::behind(&cause).unwrap_or_else(|| unreadable(&cause.to_string()).caused_by(cause)))
         }
@@ -46,14 +66,16 @@ pub(super) fn decoding<T, E: std::error::Error + Send + Sync + 'static>(
     }
 }
 
+/// The owned form of [`TableOrigin`].
 #[derive(Clone)]
 enum ColumnarData {
     Files(Arc<[InputFile]>),
     Memory(String, Vec<RecordBatch>),
 }
 
-/// What is known of a column whose files have numbers of different types. It is a double, unless that
-/// would round one of its integers and so make two ids one. Then it is an int64.
+/// The type chosen for a column that is an integer or a decimal in one file, and another kind of number in
+/// another. It is read as a double, unless that would round one of its integers, which could merge two ids.
+/// In that case it is read as an int64.
 #[derive(Clone, Copy, PartialEq)]
 enum MixedNumbers {
     NotLookedAt,
@@ -61,11 +83,14 @@ enum MixedNumbers {
     Integers,
 }
 
+/// Parquet files, Arrow IPC files or batches in memory as a table. Files may differ in the order of their
+/// columns, and in their types as far as [`common_type`] allows.
 #[derive(Clone)]
 pub(super) struct ColumnarTable {
-    store: ColumnarData,
+    data: ColumnarData,
     names: Vec<String>,
     types: Vec<DataType>,
+    /// The columns with mixed numbers, by index. The widened copies of the table share this.
     mixed: Arc<Mutex<BTreeMap<usize, MixedNumbers>>>,
 }
 
@@ -93,22 +118,27 @@ impl ColumnarTable {
         if let Some(at) = batches.iter().position(differs) {
             return Err(Error::data(format!("batch {at} of table {name} does not have the table's schema")));
         }
-        let store = ColumnarData::Memory(name.to_owned(), batches.to_vec());
-        Ok(Self { store, names, types, mixed: Arc::default() })
+        let data = ColumnarData::Memory(name.to_owned(), batches.to_vec());
+        Ok(Self { data, names, types, mixed: Arc::default() })
     }
 
+    /// Reads the schema of every file, to find a type for each column that suits them all.
     pub fn open(files: Arc<[InputFile]>) -> Result<Self> {
         let first = &files[0];
         let schema = schema_of(&files, 0)?;
         let (names, mut types) = (names_of(&schema), types_of(&schema));
         let mut mixed = BTreeMap::new();
         for (at, file) in files.iter().enumerate().skip(1) {
-            files[at..].iter().take(FILES_AHEAD).for_each(InputFile::expect);
+            files[at..].iter().take(FILES_AHEAD).for_each(InputFile::prefetch);
             let schema = schema_of(&files, at)?;
-            let positions = match_columns((&first.name, &names), (&file.name, &names_of(&schema)))?;
+            let positions = match_columns(
+                FileColumns { file: &first.name, names: &names },
+                FileColumns { file: &file.name, names: &names_of(&schema) },
+            )?;
             for (column, position) in positions.into_iter().enumerate() {
-                let (known, name, found) =
-                    (&mut types[column], &names[column], schema.field(position).data_type());
+                let name = &names[column];
+                let known = &mut types[column];
+                let found = schema.field(position).data_type();
                 let is_exact = |own: &DataType| own.is_integer() || own.is_decimal();
                 if (is_exact(known) || is_exact(found))
                     && common_type(known, found) == Some(DataType::Float64)
@@ -123,15 +153,15 @@ impl ColumnarTable {
                 })?;
             }
         }
-        Ok(Self { store: ColumnarData::Files(files), names, types, mixed: Arc::new(Mutex::new(mixed)) })
+        Ok(Self { data: ColumnarData::Files(files), names, types, mixed: Arc::new(Mutex::new(mixed)) })
     }
 
     /// Whether some file has a whole number in `column` that a double cannot hold.
-    fn has_long_integer(&self, column: usize, run: &RunContext) -> Result<bool> {
+    fn has_integer_beyond_double(&self, column: usize, run: &RunContext) -> Result<bool> {
         for segment in self.origin().everything() {
-            for batch in self.rows(&segment, &[column], 32 << 10, run)?.0 {
+            for batch in self.open_segment(&segment, &[column], 32 << 10, run)?.batches {
                 crate::exec::cancel::check()?;
-                let values = batch?.1()?.column(0).clone();
+                let values = (batch?.decode)()?.column(0).clone();
                 if values.data_type().is_floating() {
                     break;
                 }
@@ -145,57 +175,68 @@ impl ColumnarTable {
         Ok(false)
     }
 
-    /// The rows of one segment, and where they have each of `columns`.
-    fn rows(
+    /// Starts to read `columns` of one segment, in batches of about `batch_rows` rows. No column may be
+    /// named twice.
+    fn open_segment(
         &self,
         segment: &Segment,
         columns: &[usize],
-        rows: usize,
+        batch_rows: usize,
         run: &RunContext,
-    ) -> Result<(BatchJobs, Vec<usize>)> {
-        let files = match &self.store {
+    ) -> Result<OpenSegment> {
+        let files = match &self.data {
             ColumnarData::Memory(_, batches) => {
-                return Ok((sliced(batches.clone().into_iter().map(Ok), rows), columns.to_vec()));
+                let batches = sliced(batches.clone().into_iter().map(Ok), batch_rows);
+                return Ok(OpenSegment { batches, positions: columns.to_vec() });
             }
             ColumnarData::Files(files) => files,
         };
         let file = &files[segment.file];
+        // A decoder gives the columns in the file's order, which may not be the table's. This returns the
+        // file's columns to decode, sorted, and the position of each of `columns` among them.
         let project = |schema: &Schema| -> Result<(Vec<usize>, Vec<usize>)> {
-            let positions = match_columns((&files[0].name, &self.names), (&file.name, &names_of(schema)))?;
-            let mut projection: Vec<usize> = columns.iter().map(|column| positions[*column]).collect();
-            projection.sort_unstable();
-            let rank = |column: &usize| projection.partition_point(|other| *other < positions[*column]);
-            Ok((columns.iter().map(rank).collect(), projection))
+            let in_file = match_columns(
+                FileColumns { file: &files[0].name, names: &self.names },
+                FileColumns { file: &file.name, names: &names_of(schema) },
+            )?;
+            let mut to_decode: Vec<usize> = columns.iter().map(|column| in_file[*column]).collect();
+            to_decode.sort_unstable();
+            let position = |column: &usize| to_decode.partition_point(|other| *other < in_file[*column]);
+            let positions = columns.iter().map(position).collect();
+            Ok((to_decode, positions))
         };
         if file.format() == FileFormat::Parquet {
             let parquet = ParquetFile::open(files, segment.file)?;
-            let (found, projection) = project(parquet.schema())?;
-            return Ok((parquet.read(projection, segment.range.clone(), rows, run.pool.clone()), found));
+            let (to_decode, positions) = project(parquet.schema())?;
+            let batches = parquet.read(to_decode, segment.range.clone(), batch_rows, run.pool.clone());
+            return Ok(OpenSegment { batches, positions });
         }
         let ipc = IpcFile::open(file)?;
-        let (found, projection) = project(&ipc.schema)?;
-        Ok((sliced(ipc.batches(projection), rows), found))
+        let (to_decode, positions) = project(&ipc.schema)?;
+        Ok(OpenSegment { batches: sliced(ipc.batches(to_decode), batch_rows), positions })
     }
 
-    /// `found` has an entry for each of the table's columns that is read. The batch starts at `start`.
+    /// Makes one array for each of `projections` from a decoded batch. `position_of[column]` is where the
+    /// batch has a column of the table. `file` and `first_line` say where the batch starts, for errors.
     fn assemble(
         &self,
         batch: &RecordBatch,
-        start: (usize, u64),
-        found: &[usize],
-        wanted: &[ScanProjection],
+        file: usize,
+        first_line: u64,
+        position_of: &[usize],
+        projections: &[ScanProjection],
         run: &RunContext,
     ) -> Result<Vec<ArrayRef>> {
-        let column = |column: usize| batch.column(found[column]);
-        let assemble = |wanted: &ScanProjection| match wanted {
+        let column = |column: usize| batch.column(position_of[column]);
+        let assemble = |projection: &ScanProjection| match projection {
             ScanProjection::Column(at) if self.types[*at] == DataType::Int64 => {
                 match convert(column(*at), &DataType::Int64)? {
                     Converted::Whole(integers) => Ok(integers),
                     Converted::Unfit(row, value) => {
-                        let (file, first_line) = (self.origin().name(start.0), start.1);
+                        let file = self.origin().name(file);
                         let message = format!(
-                            "{value} does not fit BIGINT, which the column needs for the integers of another file. Read \
-                         the files apart, cast the column, and use UNION ALL"
+                            "{value} does not fit BIGINT, which the column needs for the integers of \
+                             another file. Read the files apart, cast the column, and use UNION ALL"
                         );
                         Err(Error::data(message).at(Location::new(
                             file,
@@ -216,10 +257,11 @@ impl ColumnarTable {
             }
             ScanProjection::Hashed(..) => unreachable!("`can_hash` is false"),
         };
-        wanted.iter().map(assemble).collect()
+        projections.iter().map(assemble).collect()
     }
 }
 
+/// The type in which to read a column that has these two types in two files. `None` if there is none.
 fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
     let both = |test: fn(&DataType) -> bool| test(one) && test(other);
     match (one, other) {
@@ -239,16 +281,19 @@ fn schema_of(files: &Arc<[InputFile]>, at: usize) -> Result<SchemaRef> {
     }
 }
 
-/// Batches that are decoded already, in slices of at most `rows`.
-fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, rows: usize) -> BatchJobs {
-    let slices = move |batch: Result<RecordBatch>| -> BatchJobs {
+/// Cuts batches that are decoded already into slices of at most `rows` rows.
+fn sliced(
+    batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static,
+    rows: usize,
+) -> PendingBatches {
+    let slices = move |batch: Result<RecordBatch>| -> PendingBatches {
         let batch = match batch {
             Ok(batch) => batch,
             Err(error) => return Box::new([Err(error)].into_iter()),
         };
         Box::new((0..batch.num_rows()).step_by(rows).map(move |start| {
             let slice = batch.slice(start, rows.min(batch.num_rows() - start));
-            Ok((slice.num_rows(), Box::new(|| Ok(slice)) as Job<_>))
+            Ok(PendingBatch::decoded(slice))
         }))
     };
     Box::new(batches.flat_map(slices))
@@ -256,7 +301,7 @@ fn sliced(batches: impl Iterator<Item = Result<RecordBatch>> + Send + 'static, r
 
 impl Table for ColumnarTable {
     fn format(&self) -> String {
-        match &self.store {
+        match &self.data {
             ColumnarData::Files(files) if files[0].format() == FileFormat::Parquet => "parquet",
             ColumnarData::Files(_) => "arrow",
             ColumnarData::Memory(..) => "memory",
@@ -265,7 +310,7 @@ impl Table for ColumnarTable {
     }
 
     fn origin(&self) -> TableOrigin<'_> {
-        match &self.store {
+        match &self.data {
             ColumnarData::Files(files) => TableOrigin::Files(files),
             ColumnarData::Memory(name, batches) => TableOrigin::Memory(name, batches),
         }
@@ -287,7 +332,7 @@ impl Table for ColumnarTable {
         let mut has_changed = false;
         for &column in columns {
             if self.mixed.lock().get(&column) == Some(&MixedNumbers::NotLookedAt) {
-                let needs_integers = self.has_long_integer(column, run)?;
+                let needs_integers = self.has_integer_beyond_double(column, run)?;
                 let chosen = if needs_integers { MixedNumbers::Integers } else { MixedNumbers::Doubles };
                 self.mixed.lock().insert(column, chosen);
                 has_changed |= needs_integers;
@@ -305,9 +350,9 @@ impl Table for ColumnarTable {
     }
 
     fn split_points(&self, file: usize) -> Result<SplitPoints> {
-        Ok(match &self.store {
+        Ok(match &self.data {
             ColumnarData::Files(files) if files[file].format() == FileFormat::Parquet => {
-                SplitPoints::RowGroups(ParquetFile::open(files, file)?.groups().collect())
+                SplitPoints::RowGroups(ParquetFile::open(files, file)?.row_group_sizes().collect())
             }
             _ => SplitPoints::None,
         })
@@ -315,34 +360,44 @@ impl Table for ColumnarTable {
 
     fn read(
         self: Arc<Self>,
-        wanted: Vec<ScanProjection>,
+        projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows> {
-        let mut columns: Vec<usize> = wanted.iter().flat_map(ScanProjection::columns).copied().collect();
+        let mut columns: Vec<usize> = projections.iter().flat_map(ScanProjection::columns).copied().collect();
         columns.sort_unstable();
         columns.dedup();
-        let bytes: usize = columns.iter().map(|column| row_bytes(&self.types[*column])).sum();
-        let rows = (BATCH_BYTES / bytes.max(1)).clamp(16, 32 << 10).min(run.max_batch_rows);
-        let rows = if rows > run.row_multiple { rows - rows % run.row_multiple } else { rows };
-        let (wanted, run): (Arc<[ScanProjection]>, _) = (wanted.into(), run.clone());
-        let files = match &self.store {
+        let bytes_per_row: usize = columns.iter().map(|column| row_bytes(&self.types[*column])).sum();
+        let mut batch_rows = (BATCH_BYTES / bytes_per_row.max(1)).clamp(16, 32 << 10).min(run.max_batch_rows);
+        if batch_rows > run.row_multiple {
+            batch_rows -= batch_rows % run.row_multiple;
+        }
+        let projections: Arc<[ScanProjection]> = projections.into();
+        let run = run.clone();
+        let files = match &self.data {
             ColumnarData::Files(files) => files.clone(),
             ColumnarData::Memory(..) => Arc::default(),
         };
         each_segment(files, segments, move |segment| {
-            let (batches, positions) = self.rows(segment, &columns, rows, &run)?;
-            let mut found = vec![0; self.names.len()];
-            columns.iter().zip(positions).for_each(|(column, position)| found[*column] = position);
-            let (table, found, wanted, run) = (self.clone(), Arc::new(found), wanted.clone(), run.clone());
-            let (file, mut line) = (segment.file, segment.first_line);
+            let OpenSegment { batches, positions } =
+                self.open_segment(segment, &columns, batch_rows, &run)?;
+            let mut position_of = vec![0; self.names.len()];
+            for (column, position) in columns.iter().zip(positions) {
+                position_of[*column] = position;
+            }
+            let position_of = Arc::new(position_of);
+            let (table, projections, run) = (self.clone(), projections.clone(), run.clone());
+            let file = segment.file;
+            let mut next_line = segment.first_line;
             Ok(Box::new(batches.map(move |batch| -> Result<Job<ScannedRows>> {
-                let (table, found, wanted, run) = (table.clone(), found.clone(), wanted.clone(), run.clone());
-                let (rows, decode) = batch?;
-                let lines = line..line + rows as u64;
-                line = lines.end;
+                let (table, projections, run) = (table.clone(), projections.clone(), run.clone());
+                let position_of = position_of.clone();
+                let PendingBatch { rows, decode } = batch?;
+                let lines = next_line..next_line + rows as u64;
+                next_line = lines.end;
                 Ok(Box::new(move || {
-                    let arrays = table.assemble(&decode()?, (file, lines.start), &found, &wanted, &run)?;
+                    let arrays =
+                        table.assemble(&decode()?, file, lines.start, &position_of, &projections, &run)?;
                     Ok(ScannedRows { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
                 }))
             })))

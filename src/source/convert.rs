@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 
+/// The outcome of [`convert`].
 pub(super) enum Converted {
+    /// Every value could be converted.
     Whole(ArrayRef),
     /// The row of a value that would be lost or changed, and that value as a message shows it.
     Unfit(usize, String),
@@ -27,7 +29,9 @@ impl Converted {
     }
 }
 
-/// No value changes on the way, except that a float type rounds, and that any other takes NaN for null.
+/// Casts `column` to `target`, or finds a value that the cast would lose or change. Three changes are
+/// allowed: a float target rounds, any other target takes NaN for null, and text such as `NA` becomes null
+/// in a target that is not text.
 pub(super) fn convert(column: &ArrayRef, target: &DataType) -> Result<Converted> {
     use DataType::{Date32, Dictionary, Timestamp, Utf8};
     let column = match column.data_type() {
@@ -74,7 +78,7 @@ pub(super) fn convert(column: &ArrayRef, target: &DataType) -> Result<Converted>
     })
 }
 
-/// The first row of a list or a struct that holds a value which its own part of `target` cannot.
+/// For a column of lists or structs, the first row with an item that does not fit its part of `target`.
 fn first_with_unfit_item(column: &ArrayRef, target: &DataType) -> Result<Option<usize>> {
     let first_unfit = |values: &ArrayRef, target: &DataType| -> Result<Option<usize>> {
         Ok(match convert(values, target)? {
@@ -88,14 +92,15 @@ fn first_with_unfit_item(column: &ArrayRef, target: &DataType) -> Result<Option<
     }
     let mut rows = Vec::new();
     if let (Some(structs), DataType::Struct(fields)) = (column.as_struct_opt(), target) {
-        for (values, field) in structs.flatten().1.iter().zip(fields) {
+        let (_, children) = structs.flatten();
+        for (values, field) in children.iter().zip(fields) {
             rows.extend(first_unfit(values, field.data_type())?);
         }
     }
     Ok(rows.into_iter().min())
 }
 
-/// The first row whose value is another after a cast to `target` and back.
+/// The first row whose value is different after a cast to `target` and back.
 pub(super) fn first_changed_by(column: &ArrayRef, target: &DataType) -> Result<Option<usize>> {
     let back = cast(&cast(column, target)?, column.data_type())?;
     let compare = make_comparator(column, &back, SortOptions::default())?;
@@ -104,12 +109,15 @@ pub(super) fn first_changed_by(column: &ArrayRef, target: &DataType) -> Result<O
     Ok((0..column.len()).find(|row| compare(*row, *row).is_ne() && !is_zero(*row)))
 }
 
-/// The texts as a CSV reader would hand them to a parser.
+/// Prepares text to be cast to `target`, as the CSV reader would: trimmed, and with null for the usual
+/// spellings of a missing value.
 fn cleaned(texts: &StringArray, target: &DataType) -> ArrayRef {
     let clean = |text: &str| match text.trim() {
         missing if is_usual_null(missing.as_bytes()) => None,
         // Arrow insists on seconds, which spreadsheets leave out.
-        minutes if minutes.len() == 16 && target.is_temporal() => Some(format!("{minutes}:00")),
+        minutes if minutes.len() == "2024-01-31 23:59".len() && target.is_temporal() => {
+            Some(format!("{minutes}:00"))
+        }
         text => Some(text.to_owned()),
     };
     Arc::new(texts.iter().map(|text| clean(text?)).collect::<StringArray>())
@@ -125,7 +133,7 @@ pub(crate) enum Missing {
 
 pub(super) fn has_nan(column: &ArrayRef) -> bool {
     let has_any = |doubles: &Float64Array| {
-        // The first test is quick, and also sees what lies under a null.
+        // The first test is quick, but also sees the values under nulls, so the second has to confirm it.
         doubles.values().iter().fold(false, |any, value| any | value.is_nan())
             && doubles.iter().flatten().any(f64::is_nan)
     };
@@ -133,7 +141,7 @@ pub(super) fn has_nan(column: &ArrayRef) -> bool {
         && cast(column, &DataType::Float64).is_ok_and(|doubles| has_any(doubles.as_primitive()))
 }
 
-/// `column` must be of a float type.
+/// Gives every missing value of a float column, null or NaN, the form `missing`.
 pub(super) fn with_missing_as(column: &ArrayRef, missing: Missing) -> Result<ArrayRef> {
     let is_so_already = match missing {
         Missing::Null => !has_nan(column),

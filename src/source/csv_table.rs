@@ -1,4 +1,12 @@
 //! One or more CSV files as a table, with column types that can widen.
+//!
+//! Types are guessed from a sample: the first rows of the first few files. If a scan then meets a cell that
+//! its column's type cannot hold, it fails with [`TypeTooNarrow`]. The query adds that cell to the
+//! evidence, and plans again with the wider type. A [`CsvTable`] has the types of one plan, and all the
+//! tables over the same files share the evidence through [`CsvFiles`].
+//!
+//! A *chunk* is a run of whole rows of text, about 512 KiB, which one job decodes. A *profile* is a tally
+//! of the kinds of cell that have been seen in one column.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -16,15 +24,17 @@ use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
-use super::{ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment, match_columns};
+use super::{
+    FileColumns, ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment, match_columns,
+};
 use crate::error::{Error, Result};
 use crate::exec::{Job, Jobs, RunContext, Segment, in_order};
 
-/// Files whose first rows decide the types. The rest are looked at when the scan reaches them.
+/// How many files are sampled for the types. The others are first opened when the scan reaches them.
 const FILES_SAMPLED: usize = 8;
 /// Each widening costs a restart, so after this many the whole input is surveyed in one pass.
 const WIDENINGS_BEFORE_A_SURVEY: usize = 2;
-/// About a quarter of a gigabyte, which keeps `inspect` to a few seconds.
+/// How much `inspect` reads: about a quarter of a gigabyte, which takes a few seconds.
 const CHUNKS_INSPECTED: usize = 512;
 /// How far planning looks for the first value of a column, about 128 MB. A column can be empty to its
 /// end, and the first batch must not wait for all of a huge input.
@@ -34,29 +44,43 @@ const CHUNKS_LOOKED_AHEAD: usize = 256;
 #[derive(Clone)]
 struct MatchedFile {
     layout: Arc<FileLayout>,
+    /// For each column of the table, its position in this file's rows.
     positions: Arc<[usize]>,
 }
 
+/// What every version of a CSV table shares: the files, their layouts and the evidence about types.
 struct CsvFiles {
     files: Arc<[InputFile]>,
     options: CsvOptions,
+    /// The layout of the first file that is not empty. It gives the table's column names and their order.
     first: Arc<FileLayout>,
-    /// For the files that were sampled. An empty file has none.
+    /// One entry for each file that was sampled, from the first file on. It is `None` for an empty file.
     sampled: Vec<Option<MatchedFile>>,
+    /// For each column, the type that the query gave it, if any.
     declared: Vec<Option<ColumnKind>>,
     /// Types that another process has decided on, and that only it can widen.
     fixed: Option<Vec<ColumnType>>,
-    known: Mutex<TypeEvidence>,
+    evidence: Mutex<TypeEvidence>,
 }
 
+/// What the sample, the scans and the planner have found out about the columns' types.
 struct TypeEvidence {
     profiles: Vec<ColumnProfile>,
+    /// How many times a scan has failed with a type that was too narrow.
     widenings: usize,
     /// The columns whose first value planning has looked for.
     looked_for: HashSet<usize>,
 }
 
-/// The table with the types that were known at one time.
+/// The result of [`CsvFiles::survey`].
+struct Survey {
+    profiles: Vec<ColumnProfile>,
+    rows: u64,
+    /// Whether the survey reached the end of the input.
+    is_complete: bool,
+}
+
+/// CSV files as a table, with the types that were known when this value was made.
 pub(super) struct CsvTable {
     shared: Arc<CsvFiles>,
     types: Vec<ColumnType>,
@@ -79,12 +103,12 @@ impl TypeTooNarrow {
         if shared.fixed.is_some() {
             return Ok(false);
         }
-        let mut known = shared.known.lock();
-        known.widenings += 1;
-        if known.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
-            known.profiles = shared.survey(usize::MAX, false, run)?.0;
+        let mut evidence = shared.evidence.lock();
+        evidence.widenings += 1;
+        if evidence.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
+            evidence.profiles = shared.survey(usize::MAX, false, run)?.profiles;
         }
-        let profile = &mut known.profiles[self.column];
+        let profile = &mut evidence.profiles[self.column];
         profile.merge(self.cell.clone());
         let ColumnType { kind, basis } = self.table.types[self.column];
         Ok(basis == TypeBasis::Unknown || profile.kind(shared.options.skip_bad_rows) != kind)
@@ -98,13 +122,14 @@ impl fmt::Debug for TypeTooNarrow {
 }
 
 impl CsvTable {
+    /// Samples the first files. `fixed` gives column types to use in place of the guesses.
     pub fn open(
         files: Arc<[InputFile]>,
         options: CsvOptions,
         fixed: Option<Vec<ColumnType>>,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        files.iter().take(FILES_SAMPLED).for_each(InputFile::expect);
+        files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
         let buffers = BufferPool::default();
         let mut sampled: Vec<Option<MatchedFile>> = Vec::new();
         let mut found: Option<(Arc<FileLayout>, Vec<ColumnProfile>)> = None;
@@ -113,7 +138,7 @@ impl CsvTable {
                 break;
             }
             let first = found.as_ref().map(|(first, _)| &**first);
-            let Some((matched, sample)) = look_at(file, &options, first, &buffers)? else {
+            let Some((matched, sample)) = sniff_file(file, &options, first, &buffers)? else {
                 sampled.push(None);
                 continue;
             };
@@ -128,18 +153,18 @@ impl CsvTable {
             found.ok_or_else(|| Error::data(format!("{}: the file is empty", files[0].name)))?;
         let shared = CsvFiles {
             declared: declared_kinds(&options, &first)?,
-            known: Mutex::new(TypeEvidence { profiles, widenings: 0, looked_for: HashSet::new() }),
+            evidence: Mutex::new(TypeEvidence { profiles, widenings: 0, looked_for: HashSet::new() }),
             files,
             options,
             first,
             sampled,
             fixed,
         };
-        Ok(Self::as_now_known(&Arc::new(shared)))
+        Ok(Self::with_current_types(&Arc::new(shared)))
     }
 
-    fn as_now_known(shared: &Arc<CsvFiles>) -> Self {
-        let known = shared.known.lock();
+    fn with_current_types(shared: &Arc<CsvFiles>) -> Self {
+        let evidence = shared.evidence.lock();
         let column_type = |(profile, declared): (&ColumnProfile, &Option<ColumnKind>)| match *declared {
             Some(kind) => ColumnType { kind, basis: TypeBasis::Declared },
             None => ColumnType {
@@ -147,20 +172,22 @@ impl CsvTable {
                 basis: if profile.is_blank() { TypeBasis::Unknown } else { TypeBasis::Sampled },
             },
         };
-        let mut guessed: Vec<_> = known.profiles.iter().zip(&shared.declared).map(column_type).collect();
+        let mut guessed: Vec<_> = evidence.profiles.iter().zip(&shared.declared).map(column_type).collect();
         for column in &shared.options.text_columns {
             guessed[*column] = ColumnType { kind: ColumnKind::Text, basis: TypeBasis::Sampled };
         }
         Self { types: shared.fixed.clone().unwrap_or(guessed), shared: shared.clone() }
     }
 
-    fn decoder(&self, matched: &MatchedFile, wanted: &[ScanProjection]) -> Decoder {
+    /// A decoder for one file. The file may have its columns in another order than the table, so the types
+    /// and the projections are translated to the file's positions.
+    fn decoder(&self, matched: &MatchedFile, projections: &[ScanProjection]) -> Decoder {
         let at = |column: &usize| matched.positions[*column];
         let mut types = self.types.clone();
         for (position, column_type) in matched.positions.iter().zip(&self.types) {
             types[*position] = *column_type;
         }
-        let wanted = wanted.iter().map(|wanted| match wanted {
+        let in_file = projections.iter().map(|projection| match projection {
             ScanProjection::Column(column) => ScanProjection::Column(at(column)),
             ScanProjection::Tensor(columns, packing) => {
                 ScanProjection::Tensor(columns.iter().map(at).collect(), packing.clone())
@@ -169,16 +196,16 @@ impl CsvTable {
                 ScanProjection::Hashed(columns.iter().map(at).collect(), *buckets)
             }
         });
-        Decoder::new(matched.layout.clone(), types, wanted.collect())
+        Decoder::new(matched.layout.clone(), types, in_file.collect())
     }
 }
 
 impl CsvFiles {
-    /// `None` for an empty file.
+    /// The layout of a file, which is sniffed here unless it was sampled. `None` for an empty file.
     fn matched(&self, file: usize, buffers: &BufferPool) -> Result<Option<MatchedFile>> {
         match self.sampled.get(file) {
             Some(matched) => Ok(matched.clone()),
-            None => Ok(look_at(&self.files[file], &self.options, Some(&self.first), buffers)?
+            None => Ok(sniff_file(&self.files[file], &self.options, Some(&self.first), buffers)?
                 .map(|(matched, _)| matched)),
         }
     }
@@ -191,7 +218,8 @@ impl CsvFiles {
         }
     }
 
-    /// A job for each chunk. `prepare` is called once a file, and gives the work for its chunks.
+    /// Makes one job for each chunk of `segments`. `prepare` is called once for each segment, with the
+    /// file's index and layout, and returns the function that the jobs apply to that segment's chunks.
     fn jobs<T, W>(
         self: &Arc<Self>,
         segments: Vec<Segment>,
@@ -202,7 +230,10 @@ impl CsvFiles {
         T: 'static,
         W: Fn(TextChunk) -> Result<T> + Send + Sync + 'static,
     {
-        let (shared, run, buffers) = (self.clone(), run.clone(), BufferPool::default());
+        let (shared, run) = (self.clone(), run.clone());
+        let buffers = BufferPool::default();
+        // The count runs on from one segment to the next, so that chunks end at multiples of
+        // `run.row_multiple` rows of the whole scan.
         let rows_before = Arc::new(Mutex::new(0));
         each_segment(self.files.clone(), segments, move |segment| {
             let at = segment.file;
@@ -217,7 +248,8 @@ impl CsvFiles {
                 &buffers,
             )?;
             splitter.rows_before = *rows_before.lock();
-            let (work, rows_before) = (Arc::new(prepare(at, matched)), rows_before.clone());
+            let work = Arc::new(prepare(at, matched));
+            let rows_before = rows_before.clone();
             Ok(Box::new(std::iter::from_fn(move || {
                 let chunk = splitter.next_chunk().map_err(Error::from).transpose()?;
                 *rows_before.lock() = splitter.rows_before;
@@ -227,42 +259,42 @@ impl CsvFiles {
         })
     }
 
-    /// Tallies every cell of up to `max_chunks`. Also returns the rows, and whether that was all.
-    fn survey(
-        self: &Arc<Self>,
-        max_chunks: usize,
-        strict: bool,
-        run: &RunContext,
-    ) -> Result<(Vec<ColumnProfile>, u64, bool)> {
+    /// Profiles every cell of the first `max_chunks` chunks. A row of the wrong shape is an error if
+    /// `strict`, and is skipped otherwise.
+    fn survey(self: &Arc<Self>, max_chunks: usize, strict: bool, run: &RunContext) -> Result<Survey> {
         let jobs = self.jobs(TableOrigin::Files(&self.files).everything(), run, move |_, matched| {
             move |chunk| Ok((profile_chunk(&chunk, &matched.layout, strict)?, matched.clone()))
         });
         let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
-        let (mut profiles, mut rows) = (vec![ColumnProfile::default(); self.first.names.len()], 0);
+        let mut profiles = vec![ColumnProfile::default(); self.first.names.len()];
+        let mut rows = 0;
         for chunk in chunks.by_ref().take(max_chunks) {
             crate::exec::cancel::check()?;
             let ((tallies, more_rows), matched) = chunk?;
             merge(&mut profiles, tallies, &matched);
             rows += more_rows;
         }
-        Ok((profiles, rows, chunks.next().is_none()))
+        Ok(Survey { profiles, rows, is_complete: chunks.next().is_none() })
     }
 }
 
+/// Adds the profiles of one file, which are in that file's column order, to those of the table.
 fn merge(profiles: &mut [ColumnProfile], mut of_file: Vec<ColumnProfile>, matched: &MatchedFile) {
     for (profile, position) in profiles.iter_mut().zip(&*matched.positions) {
         profile.merge(std::mem::take(&mut of_file[*position]));
     }
 }
 
-/// Sniffs a file, and matches its columns with those of the `first` one.
-fn look_at(
+/// Detects the layout of a file, matches its columns with those of the `first` file, and profiles its first
+/// rows. `None` for an empty file.
+fn sniff_file(
     file: &InputFile,
     options: &CsvOptions,
     first: Option<&FileLayout>,
     buffers: &BufferPool,
 ) -> Result<Option<(MatchedFile, Vec<ColumnProfile>)>> {
     let mut options = options.clone();
+    // If the first file has a header, the others are taken to have one too.
     options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
     let open = || file.open_text(options.encoding, Segment::EVERYTHING).map_err(std::io::Error::other);
     let Some((layout, profiles)) = sniff(&SniffInput { name: &file.name, open: &open, buffers }, &options)?
@@ -270,10 +302,15 @@ fn look_at(
         return Ok(None);
     };
     let first = first.unwrap_or(&layout);
-    let positions = match_columns((&first.file, &first.names), (&layout.file, &layout.names))?.into();
+    let positions = match_columns(
+        FileColumns { file: &first.file, names: &first.names },
+        FileColumns { file: &layout.file, names: &layout.names },
+    )?
+    .into();
     Ok(Some((MatchedFile { layout: Arc::new(layout), positions }, profiles)))
 }
 
+/// For each column, the type that the options `types` and `all_text` give it, if any.
 fn declared_kinds(options: &CsvOptions, layout: &FileLayout) -> Result<Vec<Option<ColumnKind>>> {
     let mut kinds = vec![options.all_text.then_some(ColumnKind::Text); layout.names.len()];
     for (name, kind) in &options.types {
@@ -303,6 +340,8 @@ impl Table for CsvTable {
         Some(self.shared.first.has_header)
     }
 
+    /// Divides the files' size by the length of the first file's sampled rows. `None` if a file is
+    /// compressed.
     fn estimated_rows(&self) -> Option<u64> {
         let bytes = self
             .shared
@@ -349,13 +388,14 @@ impl Table for CsvTable {
 
     fn read(
         self: Arc<Self>,
-        wanted: Vec<ScanProjection>,
+        projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows> {
         let own_run = run.clone();
         self.shared.clone().jobs(segments, run, move |file, matched| {
-            let (decoder, table, run) = (self.decoder(&matched, &wanted), self.clone(), own_run.clone());
+            let decoder = self.decoder(&matched, &projections);
+            let (table, run) = (self.clone(), own_run.clone());
             move |chunk| match decoder.decode(&chunk, &run.pool) {
                 Ok(decoded) => Ok(ScannedRows {
                     file,
@@ -374,11 +414,17 @@ impl Table for CsvTable {
         })
     }
 
-    /// A column with no value in the sample takes its type from the chunk that has its first.
+    /// A column with no value in the sample takes its type from the chunk that holds its first value.
     fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
-        let is_blank = |column: &usize| self.types[*column].basis == TypeBasis::Unknown;
-        let is_new = |column: &usize| self.shared.known.lock().looked_for.insert(*column);
-        let blank: Arc<[usize]> = columns.iter().copied().filter(is_blank).filter(is_new).collect();
+        // Each column is looked for only once, whether or not a value is found.
+        let mut blank = Vec::new();
+        for &column in columns {
+            if self.types[column].basis == TypeBasis::Unknown
+                && self.shared.evidence.lock().looked_for.insert(column)
+            {
+                blank.push(column);
+            }
+        }
         if blank.is_empty() || self.shared.fixed.is_some() {
             return Ok(false);
         }
@@ -393,7 +439,7 @@ impl Table for CsvTable {
             block_on_stream(Box::pin(in_order(jobs, run))).take(CHUNKS_LOOKED_AHEAD).map_while(Result::ok)
         {
             crate::exec::cancel::check()?;
-            let profiles = &mut self.shared.known.lock().profiles;
+            let profiles = &mut self.shared.evidence.lock().profiles;
             for (column, tally) in blank.iter().zip(tallies).filter(|(_, tally)| !tally.is_blank()) {
                 found += usize::from(profiles[*column].is_blank());
                 profiles[*column].merge(tally);
@@ -406,29 +452,29 @@ impl Table for CsvTable {
     }
 
     fn moves_times_to_utc(&self, column: usize) -> Option<bool> {
-        self.shared.known.lock().profiles[column].moves_times_to_utc()
+        self.shared.evidence.lock().profiles[column].moves_times_to_utc()
     }
 
     fn widened(&self) -> Option<Arc<dyn Table>> {
-        Some(Arc::new(Self::as_now_known(&self.shared)))
+        Some(Arc::new(Self::with_current_types(&self.shared)))
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
         let guessed_text =
             self.types[column] == ColumnType { kind: ColumnKind::Text, basis: TypeBasis::Sampled };
-        guessed_text.then(|| self.shared.known.lock().profiles[column].caveat())?
+        if guessed_text { self.shared.evidence.lock().profiles[column].caveat() } else { None }
     }
 
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {
-        let (profiles, rows, complete) = self.shared.survey(CHUNKS_INSPECTED, true, run)?;
+        let Survey { profiles, rows, is_complete } = self.shared.survey(CHUNKS_INSPECTED, true, run)?;
         let missing: Vec<u64> = profiles.iter().map(ColumnProfile::missing).collect();
-        self.shared.known.lock().profiles = profiles;
-        let table = Self::as_now_known(&self.shared);
+        self.shared.evidence.lock().profiles = profiles;
+        let table = Self::with_current_types(&self.shared);
         let facts = |(column, missing): (usize, u64)| ColumnFacts {
             type_name: table.types[column].kind.sql_name().to_owned(),
             ..ColumnFacts::of(&table, column, missing)
         };
         let columns = missing.into_iter().enumerate().map(facts).collect();
-        Ok(Inspection::new(&table, Some(&self.shared.first), rows, complete, columns))
+        Ok(Inspection::new(&table, Some(&self.shared.first), rows, is_complete, columns))
     }
 }

@@ -1,8 +1,26 @@
-//! Divides a table into segments of whole rows, without reading it in one place.
+//! Divides a table into segments of whole rows for the tasks of a cluster, without any one machine reading
+//! all of it.
 //!
-//! A line of text starts either a row or the rest of a quoted cell, and only the text before it can
-//! tell which. So each stretch of a file is crossed on its own, under one assumption and if need be
-//! the other, and the true chain is then followed from the file's start.
+//! A Parquet file is cut between row groups, which its footer lists. Text is harder: a line starts either a
+//! row or the rest of a quoted cell, and only the text before it can tell which. So a text file is divided
+//! in three steps:
+//!
+//! 1. The file is cut into [`ByteRange`]s of equal size. Each is scanned on its own ([`cross`]), on the
+//!    assumption that it starts outside quotes. The scan counts the lines, and finds whether the range ends
+//!    inside quotes.
+//! 2. If some range does end inside quotes, every range of that file is scanned again, on the assumption
+//!    that it starts inside quotes.
+//! 3. [`cut_at_row_starts`] walks the results in order. The file starts outside quotes, and how each range
+//!    ends says which assumption is true of the next.
+//!
+//! ```text
+//! range 0    1,plain       starts outside quotes, so a segment starts here
+//!            2,"two        ends inside quotes
+//! range 1    lines"        so the second scan is the true one, and this line belongs to row 2
+//!            3,plain       the next segment starts here
+//! ```
+//!
+//! A file that cannot be cut is left whole, as one segment.
 
 use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
@@ -11,24 +29,34 @@ use colfeed_csv::{BufferPool, ChunkSize, RangeSummary, Splitter};
 use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
-use super::{SplitPoints, Table, TableOrigin, TextForm};
+use super::{RowGroupSize, SplitPoints, Table, TableOrigin, TextForm};
 use crate::error::{Error, Result};
 use crate::exec::Segment;
 
-/// A file with a longer line than this at a cut is left whole.
+/// How far [`next_line_start`] searches. A file with a longer line than this at a cut is left whole.
 const MAX_SEARCH_BYTES: u64 = 16 << 20;
 
-/// From the first line that starts in `bytes` to the first that starts after them.
+/// A part of a text file for [`cross`] to scan. It covers the lines that start within `bytes`, so adjacent
+/// ranges neither overlap nor leave a gap. A range that lies within one long line is empty.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ByteRange {
     file: usize,
     bytes: Range<u64>,
+    /// Whether to assume that the first line continues a quoted cell.
     starts_in_quotes: bool,
 }
 
-/// Where a stretch really starts, and what is in it. `None` if the file cannot be cut there.
+/// What [`cross`] found in a [`ByteRange`]: the offset of its first line, and a summary of its text.
+/// `None` if the file cannot be cut there.
 pub(crate) type ScannedRange = Option<(u64, RangeSummary)>;
 
+/// A range, and what is in it if it starts outside quotes.
+struct FirstScan {
+    range: ByteRange,
+    found: ScannedRange,
+}
+
+/// A table in memory has no files.
 fn files(table: &dyn Table) -> &[InputFile] {
     match table.origin() {
         TableOrigin::Files(files) => files,
@@ -36,65 +64,93 @@ fn files(table: &dyn Table) -> &[InputFile] {
     }
 }
 
-/// The segments in order, each with its size, which is about `target` bytes where it can be.
-/// `cross_all` calls [`cross`] for each stretch, wherever it likes.
+/// Returns segments that cover the table's files in order, each with its size in bytes. That size is
+/// about `target_bytes` where a file can be cut.
+///
+/// `cross_all` must call [`cross`] for each range, on any machine, and return the results in the same
+/// order. It is called twice, and may be given no ranges.
 pub(crate) fn divide(
     table: &dyn Table,
-    target: u64,
+    target_bytes: u64,
     mut cross_all: impl FnMut(&[ByteRange]) -> Result<Vec<ScannedRange>>,
 ) -> Result<Vec<(Segment, u64)>> {
     let files = files(table);
-    let mut divided: Vec<_> =
+    // Each file is one segment until a way to cut it is found.
+    let mut segments_by_file: Vec<_> =
         files.iter().enumerate().map(|(at, file)| vec![(Segment::whole(at), file.bytes())]).collect();
-    let mut stretches = Vec::new();
-    for (at, file) in files.iter().enumerate().filter(|(_, file)| file.bytes() > target) {
+    let mut ranges = Vec::new();
+    for (at, file) in files.iter().enumerate().filter(|(_, file)| file.bytes() > target_bytes) {
         match table.split_points(at)? {
             SplitPoints::RowGroups(groups) if !groups.is_empty() => {
-                divided[at] = by_row_groups(at, &groups, target)
+                segments_by_file[at] = cut_between_row_groups(at, &groups, target_bytes)
             }
             SplitPoints::Text(form) if is_plain_utf8(file, &form)? => {
-                let stretch = |start: u64| ByteRange {
-                    file: at,
-                    bytes: start..start + target,
-                    starts_in_quotes: false,
-                };
-                stretches.extend((0..file.bytes()).step_by(target as usize).map(stretch));
+                for start in (0..file.bytes()).step_by(target_bytes as usize) {
+                    ranges.push(ByteRange {
+                        file: at,
+                        bytes: start..start + target_bytes,
+                        starts_in_quotes: false,
+                    });
+                }
             }
             _ => {}
         }
     }
-    let outside: Vec<_> = stretches.iter().cloned().zip(cross_all(&stretches)?).collect();
-    let by_file = || outside.chunk_by(|one, other| one.0.file == other.0.file);
-    let is_cut_in_quotes = |file: &[(ByteRange, ScannedRange)]| {
-        file.iter().any(|(_, crossed)| crossed.is_some_and(|(_, found)| found.ends_in_quotes))
-    };
-    let again = by_file().filter(|file| is_cut_in_quotes(file)).flatten();
-    let again: Vec<_> =
-        again.map(|(stretch, _)| ByteRange { starts_in_quotes: true, ..stretch.clone() }).collect();
-    let mut inside = cross_all(&again)?.into_iter();
-    for file in by_file() {
-        let inside: Vec<_> =
-            inside.by_ref().take(if is_cut_in_quotes(file) { file.len() } else { 0 }).collect();
-        let at = file[0].0.file;
-        if let Some(segments) = follow(file, &inside, files[at].bytes()) {
-            divided[at] = segments;
+
+    // Step 1: scan every range as if it started outside quotes.
+    let results = cross_all(&ranges)?;
+    let first_scans: Vec<_> =
+        ranges.into_iter().zip(results).map(|(range, found)| FirstScan { range, found }).collect();
+    let by_file = || first_scans.chunk_by(|one, other| one.range.file == other.range.file);
+
+    // Step 2: where a cut may lie in a quoted cell, scan the file's ranges as if they started inside quotes.
+    let quoted_ranges: Vec<_> = by_file()
+        .filter(|scans| needs_second_scan(scans))
+        .flatten()
+        .map(|scan| ByteRange { starts_in_quotes: true, ..scan.range.clone() })
+        .collect();
+    let mut second_scans = cross_all(&quoted_ranges)?.into_iter();
+
+    // Step 3: pick the true result for each range.
+    for scans in by_file() {
+        let rescanned = if needs_second_scan(scans) { scans.len() } else { 0 };
+        let rescans: Vec<_> = second_scans.by_ref().take(rescanned).collect();
+        let at = scans[0].range.file;
+        if let Some(segments) = cut_at_row_starts(scans, &rescans, files[at].bytes()) {
+            segments_by_file[at] = segments;
         }
     }
-    Ok(divided.concat())
+    Ok(segments_by_file.concat())
 }
 
-fn by_row_groups(file: usize, groups: &[(u64, u64)], target: u64) -> Vec<(Segment, u64)> {
-    let (mut segments, mut first_line) = (Vec::<(Segment, u64)>::new(), 1);
-    for ((rows, bytes), group) in groups.iter().zip(0..) {
-        match segments.last_mut().filter(|(_, size)| size + bytes <= target) {
-            Some((last, size)) => (last.range.end, *size) = (group + 1, *size + bytes),
-            None => segments.push((Segment { file, range: group..group + 1, first_line }, *bytes)),
+/// Whether some range of a file ends inside quotes. If none does, none starts inside them either, and the
+/// first scans are all true.
+fn needs_second_scan(scans: &[FirstScan]) -> bool {
+    scans.iter().any(|scan| scan.found.is_some_and(|(_, summary)| summary.ends_in_quotes))
+}
+
+/// Joins consecutive row groups into segments of at most `target_bytes`, and returns each with its size.
+/// A larger group is a segment of its own.
+fn cut_between_row_groups(file: usize, groups: &[RowGroupSize], target_bytes: u64) -> Vec<(Segment, u64)> {
+    let mut segments: Vec<(Segment, u64)> = Vec::new();
+    let mut first_line = 1;
+    for (group, index) in groups.iter().zip(0..) {
+        match segments.last_mut() {
+            Some((last, bytes)) if *bytes + group.compressed_bytes <= target_bytes => {
+                last.range.end = index + 1;
+                *bytes += group.compressed_bytes;
+            }
+            _ => {
+                segments.push((Segment { file, range: index..index + 1, first_line }, group.compressed_bytes))
+            }
         }
-        first_line += rows;
+        first_line += group.rows;
     }
     segments
 }
 
+/// Whether the file is uncompressed UTF-8, the only text that can be read from the middle. A byte-order
+/// mark overrides the encoding that the query names.
 fn is_plain_utf8(file: &InputFile, form: &TextForm) -> Result<bool> {
     let mut start = Vec::new();
     file.open_range(0..3)?.read_to_end(&mut start).map_err(|cause| Error::io(&file.name, cause))?;
@@ -102,70 +158,92 @@ fn is_plain_utf8(file: &InputFile, form: &TextForm) -> Result<bool> {
     Ok(!file.is_compressed() && encoding.is_none_or(|encoding| encoding == encoding_rs::UTF_8))
 }
 
-/// Cuts one file at the first true row start of each stretch.
-fn follow(
-    outside: &[(ByteRange, ScannedRange)],
-    inside: &[ScannedRange],
-    bytes: u64,
+/// Cuts one file at the first true start of a row in each of its ranges, and returns each segment with
+/// its size. `None` if some range cannot be cut, so that the file has to stay whole.
+///
+/// `second_scans` has one entry for each of `first_scans`, or is empty if no range ends inside quotes.
+fn cut_at_row_starts(
+    first_scans: &[FirstScan],
+    second_scans: &[ScannedRange],
+    file_bytes: u64,
 ) -> Option<Vec<(Segment, u64)>> {
-    let file = outside[0].0.file;
-    let (mut segments, mut line, mut in_quotes) = (Vec::<Segment>::new(), 1, false);
-    for (at, (_, outside)) in outside.iter().enumerate() {
-        let (start, crossing) = if in_quotes { inside[at] } else { *outside }?;
-        // The first row was read with a quote in front of it.
-        let skipped = if in_quotes {
-            crossing.first_row.map(|(bytes, lines)| (bytes - 1, lines))
+    let file = first_scans[0].range.file;
+    let mut segments: Vec<Segment> = Vec::new();
+    // The true state at the start of the current range.
+    let mut line = 1;
+    let mut in_quotes = false;
+    for (at, first_scan) in first_scans.iter().enumerate() {
+        let true_scan = if in_quotes { second_scans[at] } else { first_scan.found };
+        let (range_start, summary) = true_scan?;
+        // The offset and the line of the first row that starts in this range.
+        let row_start = if in_quotes {
+            // The range opens with the rest of an earlier row, which is skipped. If that row fills the
+            // range, there is no cut here. Its length includes the quote that `cross` put in front.
+            summary.first_row.map(|(bytes, lines)| (range_start + (bytes - 1), line + lines))
         } else {
-            Some((0, 0))
+            Some((range_start, line))
         };
-        let cut = skipped.map(|(bytes, lines)| (start + bytes, line + lines));
-        let is_new = |(start, _): &(u64, u64)| {
-            *start < bytes && segments.last().is_none_or(|last| last.range.start < *start)
-        };
-        if let Some((start, first_line)) = cut.filter(is_new) {
-            segments.last_mut().into_iter().for_each(|last| last.range.end = start);
-            segments.push(Segment { file, range: start..bytes, first_line });
+        // Long rows can lead several ranges to the same row start, or to the end of the file.
+        if let Some((start, first_line)) = row_start
+            && start < file_bytes
+            && segments.last().is_none_or(|last| last.range.start < start)
+        {
+            if let Some(last) = segments.last_mut() {
+                last.range.end = start;
+            }
+            segments.push(Segment { file, range: start..file_bytes, first_line });
         }
-        (line, in_quotes) = (line + crossing.lines, crossing.ends_in_quotes);
+        line += summary.lines;
+        in_quotes = summary.ends_in_quotes;
     }
-    Some(
-        segments
-            .into_iter()
-            .map(|segment| (segment.clone(), segment.range.end - segment.range.start))
-            .collect(),
-    )
+    let with_size = |segment: Segment| {
+        let bytes = segment.range.end - segment.range.start;
+        (segment, bytes)
+    };
+    Some(segments.into_iter().map(with_size).collect())
 }
 
-pub(crate) fn cross(table: &dyn Table, stretch: &ByteRange) -> Result<ScannedRange> {
-    let (file, SplitPoints::Text(form)) = (&files(table)[stretch.file], table.split_points(stretch.file)?)
-    else {
+/// Scans one range for its lines and quotes, without parsing any cell. It needs nothing from other ranges,
+/// so it can run on any executor.
+pub(crate) fn cross(table: &dyn Table, range: &ByteRange) -> Result<ScannedRange> {
+    let file = &files(table)[range.file];
+    let SplitPoints::Text(form) = table.split_points(range.file)? else {
         return Ok(None);
     };
-    let Some((start, end)) = line_start(file, stretch.bytes.start)?.zip(line_start(file, stretch.bytes.end)?)
-    else {
+    let start = next_line_start(file, range.bytes.start)?;
+    let end = next_line_start(file, range.bytes.end)?;
+    let (Some(start), Some(end)) = (start, end) else {
         return Ok(None);
     };
     let buffers = BufferPool::default();
     if start == 0 {
-        let segment = Segment { range: 0..end, ..Segment::whole(stretch.file) };
-        let crossing = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.cross()?;
-        return Ok((crossing.lines > form.lines_before_data).then_some((start, crossing)));
+        // The first range never starts inside quotes. It must reach past the title and header lines,
+        // because only the segment at offset 0 skips them.
+        let segment = Segment { range: 0..end, ..Segment::whole(range.file) };
+        let summary = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.cross()?;
+        return Ok((summary.lines > form.lines_before_data).then_some((start, summary)));
     }
-    let opening: &[u8] = if stretch.starts_in_quotes { b"\"" } else { b"" };
-    let text = Box::new(opening.chain(file.open_range(start..end)?));
-    let mut crossing =
+    // A splitter starts outside quotes, so a quote in front of the text puts it inside a quoted cell.
+    let opening_quote: &[u8] = if range.starts_in_quotes { b"\"" } else { b"" };
+    let text = Box::new(opening_quote.chain(file.open_range(start..end)?));
+    let mut summary =
         Splitter::new(text, &file.name, &form.dialect, ChunkSize::at_multiples_of(1), &buffers).cross()?;
-    // In an empty stretch, the opening quote alone would count as a line.
-    crossing.lines *= u64::from(start < end);
-    Ok(Some((start, crossing)))
+    if start >= end {
+        // In an empty range, the opening quote alone would count as a line.
+        summary.lines = 0;
+    }
+    Ok(Some((start, summary)))
 }
 
-/// The first offset from `at` on that follows an LF, or the end of the file.
-fn line_start(file: &InputFile, at: u64) -> Result<Option<u64>> {
-    if at == 0 || at >= file.bytes() {
-        return Ok(Some(at.min(file.bytes())));
+/// The first offset from `offset` on that is the start of the file, follows an LF, or is the end of the
+/// file. `None` if there is none within [`MAX_SEARCH_BYTES`].
+fn next_line_start(file: &InputFile, offset: u64) -> Result<Option<u64>> {
+    if offset == 0 || offset >= file.bytes() {
+        return Ok(Some(offset.min(file.bytes())));
     }
-    let mut window = BufReader::new(file.open_range(at - 1..at - 1 + MAX_SEARCH_BYTES)?);
-    let length = window.skip_until(b'\n').map_err(|cause| Error::io(&file.name, cause))? as u64;
-    Ok((length < MAX_SEARCH_BYTES).then_some(at - 1 + length))
+    // The search starts one byte early, since `offset` itself starts a line if that byte is an LF.
+    let search_start = offset - 1;
+    let mut window = BufReader::new(file.open_range(search_start..search_start + MAX_SEARCH_BYTES)?);
+    let skipped = window.skip_until(b'\n').map_err(|cause| Error::io(&file.name, cause))? as u64;
+    Ok((skipped < MAX_SEARCH_BYTES).then_some(search_start + skipped))
 }

@@ -1,4 +1,5 @@
-//! One input file, local or not, which is read while making sure that it has not changed.
+//! One input file, local or remote. A query reads its files many times, so each read makes sure that the
+//! file has not changed since it was listed.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -14,10 +15,11 @@ use tempfile::{NamedTempFile, TempPath};
 use crate::error::{CHANGED, Error, Result};
 use crate::store::{Object, RangeReader};
 
-const STANDARD_INPUT: [&str; 2] = ["-", "/dev/stdin"];
+const STANDARD_INPUT_PATHS: [&str; 2] = ["-", "/dev/stdin"];
 pub(super) const STANDARD_INPUT_NAME: &str = "standard input";
-const COMPRESSED: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "xz", "bzip2"];
+const COMPRESSED_EXTENSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "xz", "bzip2"];
 
+/// The format that a file's extension stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FileFormat {
     Csv,
@@ -25,6 +27,7 @@ pub(super) enum FileFormat {
     Ipc,
 }
 
+/// The size and modification time of a local file, by which a change to it is noticed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct FileStamp {
     bytes: u64,
@@ -41,52 +44,61 @@ impl FileStamp {
     }
 }
 
+/// A file on this machine, with the stamp that it had when it was listed.
 pub(super) struct LocalFile {
     pub path: PathBuf,
     pub stamp: FileStamp,
-    /// A pipe can be read only once, so its content is kept here.
+    /// Set if `path` is a *spool*: our temporary copy of an input that cannot be read twice or in ranges,
+    /// such as a pipe. Dropping this deletes the copy.
     pub spool: Option<TempPath>,
 }
 
 impl LocalFile {
+    /// Fails if the file has changed. `name` is for the error.
     pub fn open(&self, name: &str) -> Result<File> {
         let unchanged = File::open(&self.path).and_then(|file| self.stamp.check(&file).map(|()| file));
         unchanged.map_err(|cause| Error::io(name, cause))
     }
 }
 
+/// Where a file's bytes are.
 pub(super) enum FileContent {
     Local(LocalFile),
     Remote(Object),
 }
 
+/// One file of a table.
 pub(crate) struct InputFile {
-    /// As the user would write it.
+    /// The path or URL as the user would write it. Messages show it, and its extension decides the format
+    /// and the compression.
     pub name: String,
     pub(super) content: FileContent,
 }
 
+/// Joins `Read` and `Seek` for a trait object. It is implemented for every such type.
 pub(super) trait SeekableInput: Read + Seek + Send {}
 
 impl<T: Read + Seek + Send> SeekableInput for T {}
 
 impl InputFile {
+    /// The local file at `path`. Standard input, a pipe or a device is read to its end here, into a spool.
     pub(super) fn at(path: &Path) -> Result<Self> {
         let name = path.to_string_lossy();
         let failed = |cause| Error::io(&name, cause);
         let copy = |name: &str, input: &mut dyn Read| {
             Self::spool(name, |mut copy| {
-                io::copy(input, &mut copy).map(drop).map_err(|cause| no_copy(name, cause))
+                io::copy(input, &mut copy).map(drop).map_err(|cause| copy_error(name, cause))
             })
         };
-        if STANDARD_INPUT.contains(&&*name) {
+        if STANDARD_INPUT_PATHS.contains(&&*name) {
             return copy(STANDARD_INPUT_NAME, &mut io::stdin().lock());
         }
         let metadata = fs::metadata(path).map_err(failed)?;
         if !metadata.is_file() {
             return copy(&name, &mut File::open(path).map_err(failed)?);
         }
-        let (path, stamp) = (std::path::absolute(path).map_err(failed)?, FileStamp::of(&metadata));
+        let path = std::path::absolute(path).map_err(failed)?;
+        let stamp = FileStamp::of(&metadata);
         Ok(Self {
             name: name.into_owned(),
             content: FileContent::Local(LocalFile { path, stamp, spool: None }),
@@ -97,8 +109,9 @@ impl InputFile {
         Self { name: object.name(), content: FileContent::Remote(object) }
     }
 
+    /// An input whose content `fill` writes to a temporary file.
     pub(super) fn spool(name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<Self> {
-        let failed = |cause| no_copy(name, cause);
+        let failed = |cause| copy_error(name, cause);
         let (copy, spool) = NamedTempFile::new().map_err(failed)?.into_parts();
         fill(copy)?;
         let stamp = FileStamp::of(&fs::metadata(&spool).map_err(failed)?);
@@ -107,9 +120,10 @@ impl InputFile {
     }
 
     pub fn is_compressed(&self) -> bool {
-        COMPRESSED.contains(&extension(Path::new(&self.name)).as_str())
+        COMPRESSED_EXTENSIONS.contains(&extension(Path::new(&self.name)).as_str())
     }
 
+    /// The size as stored, before any decompression.
     pub fn bytes(&self) -> u64 {
         match &self.content {
             FileContent::Local(local) => local.stamp.bytes,
@@ -117,12 +131,14 @@ impl InputFile {
         }
     }
 
+    /// A file with no known extension is taken for CSV.
     pub(super) fn format(&self) -> FileFormat {
         known_format(Path::new(&self.name)).unwrap_or(FileFormat::Csv)
     }
 
-    /// Starts to fetch what will be read first, so that small objects do not wait for each other.
-    pub(super) fn expect(&self) {
+    /// Starts to fetch the first bytes of a remote file, so that many small objects do not each wait for a
+    /// round trip. A large Parquet file is left out, because it is read from its footer.
+    pub(super) fn prefetch(&self) {
         if let FileContent::Remote(object) = &self.content
             && (self.format() != FileFormat::Parquet || object.is_small())
         {
@@ -130,7 +146,7 @@ impl InputFile {
         }
     }
 
-    /// Fails if a local file has changed. An object is checked with each request.
+    /// Fails if a local file has changed. A remote object needs no such call, as each request checks it.
     pub(super) fn check(&self) -> Result<()> {
         match &self.content {
             FileContent::Local(local) => local.open(&self.name).map(drop),
@@ -140,11 +156,14 @@ impl InputFile {
 
     pub(super) fn open(&self) -> Result<Box<dyn SeekableInput>> {
         Ok(match &self.content {
-            FileContent::Local(local) => Box::new(Unchanged(local.open(&self.name)?, local.stamp)),
+            FileContent::Local(local) => {
+                Box::new(CheckedFile { file: local.open(&self.name)?, stamp: local.stamp })
+            }
             FileContent::Remote(object) => Box::new(RangeReader::new(object.clone(), 0..self.bytes())),
         })
     }
 
+    /// The stored bytes in `range`, which may reach past the end of the file.
     pub(super) fn open_range(&self, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
         if let FileContent::Remote(object) = &self.content {
             return Ok(Box::new(RangeReader::new(object.clone(), range.start..range.end.min(self.bytes()))));
@@ -161,9 +180,12 @@ impl InputFile {
         encoding: Option<&'static Encoding>,
         range: Range<u64>,
     ) -> Result<Box<dyn Read + Send>> {
-        let (from_start, file) = (range.start == 0, self.open_range(range)?);
+        let from_start = range.start == 0;
+        let file = self.open_range(range)?;
+        if !from_start {
+            return Ok(file);
+        }
         let bytes: Box<dyn Read + Send> = match extension(Path::new(&self.name)).as_str() {
-            _ if !from_start => return Ok(file),
             "gz" | "gzip" => Box::new(flate2::read::MultiGzDecoder::new(file)),
             "zst" | "zstd" => {
                 Box::new(zstd::Decoder::new(file).map_err(|cause| Error::io(&self.name, cause))?)
@@ -179,23 +201,27 @@ impl InputFile {
     }
 }
 
-fn no_copy(name: &str, cause: io::Error) -> Error {
+fn copy_error(name: &str, cause: io::Error) -> Error {
     Error::io(format!("cannot copy {name} to a temporary file"), cause)
 }
 
-/// Fails a read that may have seen the file in the middle of a change.
-struct Unchanged(File, FileStamp);
+/// A local file whose stamp is checked after each read, which fails if it may have seen the file in the
+/// middle of a change.
+struct CheckedFile {
+    file: File,
+    stamp: FileStamp,
+}
 
-impl Read for Unchanged {
+impl Read for CheckedFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.0.read(buffer)?;
-        self.1.check(&self.0).map(|()| read)
+        let read = self.file.read(buffer)?;
+        self.stamp.check(&self.file).map(|()| read)
     }
 }
 
-impl Seek for Unchanged {
+impl Seek for CheckedFile {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.0.seek(to)
+        self.file.seek(to)
     }
 }
 
@@ -203,18 +229,21 @@ fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
+/// The format that the extension of `path` names. Only CSV can have a compression extension after its own,
+/// as in `.csv.gz`.
 pub(super) fn known_format(path: &Path) -> Option<FileFormat> {
     match extension(path).as_str() {
         "csv" | "tsv" | "psv" | "tab" => Some(FileFormat::Csv),
         "parquet" | "parq" | "pq" => Some(FileFormat::Parquet),
         "arrow" | "arrows" | "feather" | "ipc" => Some(FileFormat::Ipc),
-        other if COMPRESSED.contains(&other) => {
+        other if COMPRESSED_EXTENSIONS.contains(&other) => {
             known_format(&path.with_extension("")).filter(|format| *format == FileFormat::Csv)
         }
         _ => None,
     }
 }
 
+/// Whether the extension names a format other than Parquet, which would be misleading on an export.
 pub(crate) fn is_named_like_another_format(path: &Path) -> bool {
     known_format(path).is_some_and(|format| format != FileFormat::Parquet)
 }

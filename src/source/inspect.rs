@@ -12,14 +12,18 @@ use super::Table;
 use crate::error::Result;
 use crate::exec::{RunContext, in_order};
 
-/// With the lines around them, this many fit a screen.
+/// A *run* is a group of adjacent columns that the summary shows on one line. This many runs fit a screen,
+/// with the lines around them.
 const MAX_RUNS_SHOWN: usize = 24;
 /// Names that people give to the column to be learned.
 const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "y", "labels"];
 
+/// What the summary says of one column.
 pub(super) struct ColumnFacts {
     pub name: String,
     pub type_name: String,
+    /// Whether the column holds numbers or booleans, or lists of them, and so goes into the suggested
+    /// query.
     pub numeric: bool,
     pub missing: u64,
     pub caveat: Option<Caveat>,
@@ -45,6 +49,7 @@ pub struct Inspection {
     files: usize,
     format: String,
     rows: u64,
+    /// Whether the counts are for the whole table, and not only for its first rows.
     complete: bool,
     columns: Vec<ColumnFacts>,
 }
@@ -68,25 +73,27 @@ impl Inspection {
         }
     }
 
+    /// Inspects any table by reading every column of its first rows.
     pub(super) fn by_reading(table: Arc<dyn Table>, run: &RunContext) -> Result<Self> {
-        const PIECES_INSPECTED: usize = 128;
+        const JOBS_INSPECTED: usize = 128;
         let width = table.names().len();
         let jobs = table.clone().read(
             (0..width).map(ScanProjection::Column).collect(),
             table.origin().everything(),
             run,
         );
-        let mut pieces = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
-        let (mut rows, mut missing) = (0, vec![0; width]);
-        for piece in pieces.by_ref().take(PIECES_INSPECTED) {
-            let piece = piece?;
-            rows += piece.lines.len() as u64;
-            for (missing, array) in missing.iter_mut().zip(&piece.arrays) {
+        let mut results = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
+        let mut rows = 0;
+        let mut missing = vec![0; width];
+        for scanned in results.by_ref().take(JOBS_INSPECTED) {
+            let scanned = scanned?;
+            rows += scanned.lines.len() as u64;
+            for (missing, array) in missing.iter_mut().zip(&scanned.arrays) {
                 *missing += array.logical_null_count() as u64;
             }
         }
         let columns = (0..width).map(|column| ColumnFacts::of(&*table, column, missing[column])).collect();
-        Ok(Self::new(&*table, None, rows, pieces.next().is_none(), columns))
+        Ok(Self::new(&*table, None, rows, results.next().is_none(), columns))
     }
 
     /// A query that packs the numeric columns, and takes a likely one as the label.
@@ -107,7 +114,9 @@ impl Inspection {
         format!("SELECT tensor({}) AS features, {label} AS label {from}", ranges.join(", "))
     }
 
-    /// Runs of like columns. If those are too many, integers and floats count as alike.
+    /// Groups the columns into runs. Each column is its own run if they all fit. Otherwise neighbours of
+    /// one type are joined, and if that is not enough, numeric neighbours of any type. A column with a
+    /// caveat always stands alone.
     fn runs(&self) -> Vec<&[ColumnFacts]> {
         let plain = |one: &ColumnFacts, other: &ColumnFacts| one.caveat.is_none() && other.caveat.is_none();
         let mut runs: Vec<_> = self.columns.chunks(1).collect();
@@ -127,6 +136,7 @@ impl Inspection {
     }
 }
 
+/// A run as SQL: one name, or `first .. last`.
 fn span(run: &[ColumnFacts]) -> String {
     match run {
         [first, .., last] => format!("{} .. {}", as_sql(&first.name), as_sql(&last.name)),

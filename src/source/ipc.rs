@@ -20,24 +20,29 @@ use super::files::{InputFile, SeekableInput};
 use crate::error::Result;
 
 const FILE_MAGIC: &[u8; 6] = b"ARROW1";
-/// The footer's length and the magic.
+/// A file ends with its footer's length, in 4 bytes, and then [`FILE_MAGIC`].
 const TRAILER_BYTES: u64 = 10;
-/// Stands before the length of each message, except in files from before Arrow 0.15.
+/// The marker before the length of each message. Files from before Arrow 0.15 do not have it.
 const CONTINUATION: [u8; 4] = [0xff; 4];
-/// No codec of the format packs more than this into one byte. zstd writes a run of 128 KiB in four.
+/// No codec of the format packs more bytes than this into one. At best, zstd writes 128 KiB in four bytes.
 const MAX_COMPRESSION_RATIO: u64 = 32 << 10;
 
+/// An Arrow IPC file or stream whose schema has been read.
 pub(super) struct IpcFile {
     name: String,
     messages: Messages,
     pub schema: SchemaRef,
+    /// The dictionaries that have been read so far, by id.
     dictionaries: HashMap<i64, ArrayRef>,
 }
 
+/// Reads the messages of a file or a stream, and never allocates more than the input has left.
 struct Messages {
     input: BufReader<Box<dyn SeekableInput>>,
+    /// The size of the whole input in bytes.
     length: u64,
-    /// For a file, where its footer says that the unread messages start. A stream is read straight on.
+    /// Where the unread messages start, from the footer of a file. `None` for a stream, which has no footer
+    /// and is read from start to end.
     offsets: Option<std::vec::IntoIter<u64>>,
 }
 
@@ -53,7 +58,7 @@ impl IpcFile {
         Ok(Self { name: file.name.clone(), messages, schema, dictionaries: HashMap::new() })
     }
 
-    /// `projection` is sorted.
+    /// Decodes the columns at `projection`, which must be sorted.
     pub fn batches(mut self, projection: Vec<usize>) -> impl Iterator<Item = Result<RecordBatch>> {
         let name = self.name.clone();
         std::iter::from_fn(move || decoding(&name, || self.next_batch(&projection)).transpose())
@@ -62,12 +67,20 @@ impl IpcFile {
     fn next_batch(&mut self, projection: &[usize]) -> Result<Option<RecordBatch>, ArrowError> {
         while let Some(metadata) = self.messages.next_metadata()? {
             let message = root_as_message(&metadata).map_err(damaged)?;
-            let (body, version) = (self.messages.read(message.bodyLength())?, message.version());
+            let body = self.messages.read(message.bodyLength())?;
+            let version = message.version();
             if let Some(batch) = message.header_as_record_batch() {
                 check_lengths(batch, &body)?;
-                let (schema, projection) = (self.schema.clone(), Some(projection));
-                return read_record_batch(&body, batch, schema, &self.dictionaries, projection, &version)
-                    .map(Some);
+                let schema = self.schema.clone();
+                return read_record_batch(
+                    &body,
+                    batch,
+                    schema,
+                    &self.dictionaries,
+                    Some(projection),
+                    &version,
+                )
+                .map(Some);
             }
             let dictionary = message.header_as_dictionary_batch();
             let dictionary =
@@ -106,15 +119,19 @@ impl Messages {
         schema_from(footer.schema())
     }
 
-    /// Reads up to the body of the next message.
+    /// Reads the next message's metadata, and leaves the input at the start of its body. `None` at the end.
     fn next_metadata(&mut self) -> Result<Option<Buffer>, ArrowError> {
         let position = self.input.stream_position()?;
-        match self.offsets.as_mut().map(Iterator::next) {
-            Some(Some(offset)) if offset >= self.length => return Err(damaged("a batch lies past the end")),
-            Some(Some(offset)) => self.input.seek_relative(offset as i64 - position as i64)?,
-            Some(None) => return Ok(None),
-            None if position == self.length => return Ok(None),
-            None => {}
+        if let Some(offsets) = &mut self.offsets {
+            let Some(offset) = offsets.next() else {
+                return Ok(None);
+            };
+            if offset >= self.length {
+                return Err(damaged("a batch lies past the end"));
+            }
+            self.input.seek_relative(offset as i64 - position as i64)?;
+        } else if position == self.length {
+            return Ok(None);
         }
         let mut word = [0; 4];
         self.input.read_exact(&mut word)?;
@@ -122,6 +139,7 @@ impl Messages {
             self.input.read_exact(&mut word)?;
         }
         match i32::from_le_bytes(word) {
+            // A length of zero marks the end of a stream.
             0 if self.offsets.is_none() => Ok(None),
             length => self.read(length.into()).map(Some),
         }
@@ -145,20 +163,24 @@ fn schema_from(schema: Option<ipc::Schema>) -> Result<SchemaRef, ArrowError> {
     }
 }
 
-/// Checks what arrow would trust. Each compressed buffer starts with its length when unpacked.
+/// Checks the lengths that arrow would take on trust. Each compressed buffer starts with its uncompressed
+/// length, which arrow would allocate.
 fn check_lengths(batch: ipc::RecordBatch, body: &Buffer) -> Result<(), ArrowError> {
     // A query that reads no column would otherwise take the number of rows on trust.
     let first_column = batch.nodes().and_then(|nodes| nodes.iter().next());
     if first_column.is_some_and(|column| column.length() != batch.length()) || batch.length() < 0 {
         return Err(damaged("a batch and its first column have different lengths"));
     }
-    for buffer in batch.buffers().into_iter().flatten().filter(|_| batch.compression().is_some()) {
+    if batch.compression().is_none() {
+        return Ok(());
+    }
+    for buffer in batch.buffers().into_iter().flatten() {
         let bytes =
             body.get(buffer.offset() as usize..).and_then(|rest| rest.get(..buffer.length() as usize));
         let bytes = bytes.ok_or_else(|| damaged("a buffer lies outside its message"))?;
         let unpacked = bytes.first_chunk().map_or(0, |length| i64::from_le_bytes(*length)).max(0) as u64;
-        let can_be_had = || Vec::<u8>::new().try_reserve_exact(unpacked as usize).is_ok();
-        if unpacked > bytes.len() as u64 * MAX_COMPRESSION_RATIO || !can_be_had() {
+        let can_allocate = || Vec::<u8>::new().try_reserve_exact(unpacked as usize).is_ok();
+        if unpacked > bytes.len() as u64 * MAX_COMPRESSION_RATIO || !can_allocate() {
             return Err(damaged(format!("{} bytes are said to unpack to {unpacked}", bytes.len())));
         }
     }

@@ -17,7 +17,8 @@ const MATCHING: glob::MatchOptions = glob::MatchOptions {
     require_literal_leading_dot: true,
 };
 
-/// The files that a path, folder or pattern stands for, in order of name.
+/// The files that a path, folder, pattern or URL stands for, in order of name. The list is never empty. A
+/// file that exists is taken by its name, even if that looks like a pattern or a URL.
 pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
     let written = path.to_string_lossy();
     if let Some(local) = written.strip_prefix("file://") {
@@ -27,12 +28,13 @@ pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputF
         return list_remote(&written, warnings);
     }
     let mut paths = if path.is_dir() {
-        let paths = matching(&format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))))?;
+        let paths =
+            matching_files(&format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))))?;
         let depth = path.components().filter(|part| part.as_os_str() != ".").count();
-        let inside = |path: &PathBuf| path.iter().filter(|part| *part != ".").skip(depth).collect();
-        data_files(&written, paths, inside, warnings)?
+        let relative_path = |path: &PathBuf| path.iter().filter(|part| *part != ".").skip(depth).collect();
+        data_files(&written, paths, relative_path, warnings)?
     } else if !path.exists() && written.contains(WILDCARDS) {
-        some(&written, matching(&written)?)?
+        require_match(&written, matching_files(&written)?)?
     } else {
         vec![path.to_owned()]
     };
@@ -40,49 +42,58 @@ pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputF
     paths.iter().map(|path| InputFile::at(path)).collect()
 }
 
-fn matching(pattern: &str) -> Result<Vec<PathBuf>> {
+fn matching_files(pattern: &str) -> Result<Vec<PathBuf>> {
     let paths = glob::glob_with(pattern, MATCHING).map_err(|cause| Error::io(pattern, cause))?;
     let paths = paths.filter(|path| !path.as_ref().is_ok_and(|path| path.is_dir()));
     paths.collect::<Result<_, _>>().map_err(|cause| Error::io(pattern, cause))
 }
 
-fn some<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
+fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
     if matches.is_empty() { Err(Error::io_message(pattern, "no file matches")) } else { Ok(matches) }
 }
 
-/// Those of a folder's `files` that hold its rows. `inside` gives a file's path from the folder.
+/// Picks the files that hold a folder's rows: those with a known extension or, if there are none, all that
+/// are not hidden. `relative_path` gives a file's path from the folder.
 fn data_files<T>(
     folder: &str,
     mut files: Vec<T>,
-    inside: impl Fn(&T) -> PathBuf,
+    relative_path: impl Fn(&T) -> PathBuf,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<T>> {
-    // Spark and others keep their markers and unfinished work under such names.
-    files
-        .retain(|file| !inside(file).iter().any(|part| matches!(part.as_encoded_bytes(), [b'_' | b'.', ..])));
+    // Spark and others keep their markers and unfinished work under names that start with `_` or `.`.
+    files.retain(|file| {
+        !relative_path(file).iter().any(|part| matches!(part.as_encoded_bytes(), [b'_' | b'.', ..]))
+    });
     let (known, others): (Vec<_>, Vec<_>) =
-        files.into_iter().partition(|file| known_format(&inside(file)).is_some());
+        files.into_iter().partition(|file| known_format(&relative_path(file)).is_some());
     match (known.is_empty(), others.first()) {
         (true, None) => return Err(Error::io_message(folder, "the folder has no files")),
         (true, Some(_)) => return Ok(others),
         (false, None) => {}
         (false, Some(first)) => warnings.push(format!(
-            "{folder}: left out {} with no CSV, Parquet or Arrow extension, such as {}. To choose the files, use a pattern",
+            "{folder}: left out {} with no CSV, Parquet or Arrow extension, such as {}. To choose the \
+             files, use a pattern",
             counted(others.len() as u64, "file"),
-            Path::new(folder).join(inside(first)).display()
+            Path::new(folder).join(relative_path(first)).display()
         )),
     }
     Ok(known)
 }
 
+/// Like [`list`], for a URL. Its key is tried as one object, and then as a folder or a pattern.
 fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
     let (bucket, key) = Bucket::connect(url)?;
     if bucket.is_web() {
-        let whole = || InputFile::spool(&bucket.name(""), |copy| bucket.download("", copy));
-        return Ok(vec![bucket.find_on_web()?.map_or_else(whole, |object| Ok(InputFile::remote(object)))?]);
+        let file = match bucket.find_on_web()? {
+            Some(object) => InputFile::remote(object),
+            // The server does not answer requests for ranges, so the whole file is downloaded once.
+            None => InputFile::spool(&bucket.name(""), |copy| bucket.download("", copy))?,
+        };
+        return Ok(vec![file]);
     }
     let exact = if url.ends_with('/') { None } else { bucket.find(&key)? };
     let wildcard = match key.find(WILDCARDS) {
+        // A folder's own name may have such a character in it.
         Some(_) if bucket.is_folder(&key)? => None,
         found => found,
     };
@@ -94,11 +105,11 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
         (_, Some(wildcard)) => {
             let pattern = glob::Pattern::new(&key).map_err(|cause| Error::io(url, cause))?;
             let folder = key[..wildcard].rsplit_once('/').map_or("", |(folder, _)| folder);
-            let mut objects = under(&bucket, folder, |key| pattern.matches_with(key, MATCHING))?;
+            let mut objects = list_finished(&bucket, folder, |key| pattern.matches_with(key, MATCHING))?;
             objects.retain(|object| pattern.matches_with(&object.key, MATCHING));
-            some(url, objects)?
+            require_match(url, objects)?
         }
-        (_, None) => match under(&bucket, &key, |_| true)? {
+        (_, None) => match list_finished(&bucket, &key, |_| true)? {
             none if none.is_empty() => {
                 return Err(Error::io_message(url, "there is no such object or folder"));
             }
@@ -109,15 +120,23 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
     Ok(objects.into_iter().map(InputFile::remote).collect())
 }
 
-/// The objects in a folder. An export that was cut short matters only if some key of it is `wanted`.
-fn under(bucket: &Arc<Bucket>, folder: &str, wanted: impl Fn(&str) -> bool) -> Result<Vec<Object>> {
+/// The objects under `folder`, without those of an export that has not finished (see [`UnfinishedMarker`]).
+/// It is an error if no complete export is left.
+///
+/// A marker counts only if `is_selected` accepts some key in the marker's own folder, so that a pattern is
+/// not held up by an export that it does not touch.
+fn list_finished(
+    bucket: &Arc<Bucket>,
+    folder: &str,
+    is_selected: impl Fn(&str) -> bool,
+) -> Result<Vec<Object>> {
     let objects = bucket.list(folder)?;
-    let wanted_in = |marker: &Object| {
+    let affects_selection = |marker: &Object| {
         let beside = |object: &&Object| Path::new(&object.key).parent() == Path::new(&marker.key).parent();
-        objects.iter().filter(beside).any(|object| wanted(&object.key))
+        objects.iter().filter(beside).any(|object| is_selected(&object.key))
     };
     let Some(marker) =
-        objects.iter().find(|object| UnfinishedMarker::is_at(&object.key) && wanted_in(object))
+        objects.iter().find(|object| UnfinishedMarker::is_at(&object.key) && affects_selection(object))
     else {
         return Ok(objects);
     };

@@ -1,4 +1,15 @@
 //! Files and in-memory data as tables that DataFusion can scan.
+//!
+//! A name in a query becomes rows in four steps:
+//!
+//! 1. [`TableRegistry`] finds the path or the batches that the name is bound to.
+//! 2. `listing` expands the path into [`InputFile`]s, local or remote.
+//! 3. [`OpenTables`] opens those as a [`Table`]: `csv_table`, `text_table` or `columnar` (Parquet, Arrow
+//!    IPC and memory). [`Retyped`] and [`Padded`] may wrap it, to make new data look like the training
+//!    data.
+//! 4. [`ScanTable`] presents one use of the table to DataFusion, and runs the table's jobs.
+//!
+//! To add an input format, start at [`Table`].
 
 mod ambiguous;
 mod columnar;
@@ -53,93 +64,183 @@ use text_form::TextForm;
 use crate::error::{Error, Location, Result};
 use crate::exec::{Jobs, RunContext, Segment};
 
-/// Consecutive rows of one file.
+/// The result of one job of [`Table::read`]: consecutive rows of one file.
 pub(crate) struct ScannedRows {
+    /// The file's index in the table's [`TableOrigin`].
     pub file: usize,
-    /// One for each thing wanted.
+    /// One array for each [`ScanProjection`] that was asked for, in the same order.
     pub arrays: Vec<ArrayRef>,
+    /// The line on which each row starts, counted from 1. A format with no lines gives the row's number in
+    /// its file. The length is the number of rows, also when `arrays` is empty.
     pub lines: Vec<u64>,
+    /// Lines that were skipped or that look suspicious. The scan turns them into warnings.
     pub odd_lines: Vec<OddLine>,
 }
 
+/// A fixed set of files, or of batches in memory, that can be read as rows with one schema.
+///
+/// A `column` is an index into [`Self::names`], and a `file` is an index into [`Self::origin`]. Callers
+/// pass only indices that are in range.
+///
+/// # Contract
+///
+/// An implementation must:
+///
+/// - Give the same names, types and files for as long as the value lives, because plans are built on them.
+///   When it learns of a better type, it offers a new table through [`Self::widened`].
+/// - Allow any number of reads, also at the same time. A query is run for each epoch, and may scan one
+///   table twice.
+/// - Give the same rows, in the same order and the same batches, for the same arguments to [`Self::read`].
+///   Neither timing nor the number of threads may change them.
+/// - Read files through [`InputFile`], which hides where they are stored, and fails if one has changed
+///   since it was listed.
+/// - Report bad input as an error that names the file, with a [`Location`] if one row is the cause.
+///
+/// An implementation may:
+///
+/// - Block on I/O. A loop that can run for long calls `exec::cancel::check` in each round.
+/// - Decline every optimisation. With `can_pack` false and the provided methods left alone, it is asked
+///   only for plain columns of whole files, and the plan does the rest.
+/// - Keep what it learns about types in state that it shares with the tables from [`Self::widened`].
+///
+/// An implementation must not:
+///
+/// - Reorder or filter rows. `WHERE` and `LIMIT` are never pushed down to it. A row that it cannot read is
+///   an error, or is listed in [`ScannedRows::odd_lines`].
+/// - Fail on a cell that cannot be a tensor element, since `WHERE` may yet drop the row. The trouble goes
+///   into the row's [`colfeed_tensor::RowNote`].
+/// - Count on its jobs being run to the end. A scan can be dropped at any point.
+///
+/// A table that wraps another must forward each provided method that its callers need, because the defaults
+/// hide the inner table's answers.
+///
+/// # Adding a format
+///
+/// Add the format to `FileFormat` and `known_format` in `files.rs`, and open it in [`OpenTables::open`].
+/// `text_table.rs` is the smallest example. A format that decodes to Arrow batches needs no table of its
+/// own: add it to `ColumnarTable`, as `ipc.rs` is.
 pub(crate) trait Table: Send + Sync {
-    /// For `EXPLAIN`.
+    /// The format's name, as `EXPLAIN` and `colfeed inspect` show it.
     fn format(&self) -> String;
+    /// The files or batches that hold the rows. A list of files is never empty.
     fn origin(&self) -> TableOrigin<'_>;
+    /// The columns' names, in order. No two are equal.
     fn names(&self) -> &[String];
+    /// The exact type of the arrays that [`Self::read`] gives for this column. Every column is nullable.
     fn data_type(&self, column: usize) -> DataType;
-    /// Whether the scan can put this column straight into a tensor.
+    /// Whether [`Self::read`] accepts this column in a [`ScanProjection::Tensor`], and so writes its cells
+    /// straight into a tensor. If not, the plan reads the plain column and packs it later.
     fn can_pack(&self, column: usize) -> bool;
+    /// Returns the jobs that read `segments`, in the order of their rows.
+    ///
+    /// Workers advance the iterator one at a time, and run the jobs in parallel and in any order. So the
+    /// iterator should do only the serial work, such as reading the next bytes, and leave decoding to the
+    /// job. This call itself should read nothing. The first error, of the iterator or of a job, ends the
+    /// scan.
+    ///
+    /// - `projections` may be empty, as for `count(*)`, and may name a column more than once. A tensor or
+    ///   hashed projection gives a [`colfeed_tensor::Packed`] column, with its elements in `run.pool`.
+    /// - Each of `segments` is a whole file, or a part that was cut at [`Self::split_points`]. Its lines
+    ///   are numbered from its `first_line`.
+    /// - A job should give at most `run.max_batch_rows` rows. Where it can, it should end at a multiple of
+    ///   `run.row_multiple` rows, which lets the loader slice its batches with no copy.
     fn read(
         self: Arc<Self>,
-        wanted: Vec<ScanProjection>,
+        projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows>;
 
-    /// Whether the scan can apply `hash_bucket` to this column itself.
+    /// Whether [`Self::read`] accepts this column in a [`ScanProjection::Hashed`], and so applies
+    /// `hash_bucket` itself. The ids must equal those that the function gives for the plain column.
     fn can_hash(&self, _column: usize) -> bool {
         false
     }
 
-    /// Where one of its files can be cut.
+    /// Where a file can be cut, so that several tasks of a cluster can share it. [`Self::read`] must accept
+    /// any segment that is cut there.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     fn split_points(&self, _file: usize) -> Result<SplitPoints> {
         Ok(SplitPoints::None)
     }
 
-    /// The types that the first rows led to, for a format that has none of its own.
+    /// The type of each column and what it rests on, or `None` for a format that has types of its own.
+    ///
+    /// A table that returns `Some` must also implement [`Self::widened`]. Only CSV does so: a fit that
+    /// needs a guessed column as text opens the path again with CSV options.
     fn guessed_types(&self) -> Option<&[ColumnType]> {
         None
     }
 
-    /// Reads as much as it takes to choose a type for those of `columns` whose type is still open.
-    /// Returns whether any has changed, in which case [`Self::widened`] has the new types.
+    /// Reads ahead to choose a type for those of `columns` whose type is still open. The planner calls this
+    /// before it settles on a plan.
+    ///
+    /// Returns whether a type has changed. If so, the planner starts again with [`Self::widened`], so this
+    /// must not return `true` twice for the same finding.
     fn look_ahead(&self, _columns: &[usize], _run: &RunContext) -> Result<bool> {
         Ok(false)
     }
 
-    /// For a column of times with no zone: whether they were written with offsets, and moved to UTC.
-    /// `None` if they were in UTC already.
+    /// How the values of a timestamp column with no zone were written, which a fit compares with training:
+    ///
+    /// - `Some(true)`: some had an offset from UTC, and are moved to UTC when they are read.
+    /// - `Some(false)`: they named no zone, and are read as they stand.
+    /// - `None`: all that have been seen said that they were in UTC.
     fn moves_times_to_utc(&self, _column: usize) -> Option<bool> {
         Some(false)
     }
 
-    /// The table with any types that have been widened since it was opened.
+    /// A table over the same files and columns, with the best types that are known by now. `self` keeps its
+    /// own types. `None` if the types can never change.
     fn widened(&self) -> Option<Arc<dyn Table>> {
         None
     }
 
+    /// Why a column that was guessed to be text may not be meant as text. It is used only in messages and
+    /// checks.
     fn caveat(&self, _column: usize) -> Option<Caveat> {
         None
     }
 
-    /// `None` for a format that always names its columns.
+    /// Whether the first file has a header row. `None` for a format in which a header is not optional.
     fn has_header(&self) -> Option<bool> {
         None
     }
 
-    /// From the sizes of the files and of their first rows.
+    /// A cheap estimate of the number of rows, for progress bars and for making room in the cache. `None`
+    /// if there is none. It must not read the table.
     fn estimated_rows(&self) -> Option<u64> {
         None
     }
 
+    /// Summarises the table for `colfeed inspect`, from a bounded part of it. [`Inspection::by_reading`]
+    /// does this for any table.
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection>;
 }
 
+/// Where one file can be cut into [`Segment`]s.
 #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
 pub(crate) enum SplitPoints {
+    /// The file can only be read whole.
     None,
-    /// At the end of any row.
+    /// At the end of any row, if the file is uncompressed UTF-8. A segment's range is in bytes.
     Text(TextForm),
-    /// Between row groups, which have these rows and bytes.
-    RowGroups(Vec<(u64, u64)>),
+    /// Between row groups. A segment's range is in row groups.
+    RowGroups(Vec<RowGroupSize>),
+}
+
+/// The size of one row group of a Parquet file.
+#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+pub(crate) struct RowGroupSize {
+    rows: u64,
+    compressed_bytes: u64,
 }
 
 /// Where a table's rows are.
 #[derive(Clone, Copy)]
 pub(crate) enum TableOrigin<'a> {
     Files(&'a [InputFile]),
+    /// The table's name, and its batches.
     Memory(&'a str, &'a [RecordBatch]),
 }
 
@@ -152,10 +253,12 @@ impl<'a> TableOrigin<'a> {
         }
     }
 
+    /// One segment for each whole file.
     pub fn everything(self) -> Vec<Segment> {
         (0..self.count()).map(Segment::whole).collect()
     }
 
+    /// A file's name as messages show it. For a table in memory, the table's name.
     pub fn name(self, file: usize) -> &'a str {
         match self {
             Self::Files(files) => &files[file].name,
@@ -163,7 +266,8 @@ impl<'a> TableOrigin<'a> {
         }
     }
 
-    /// Text that changes whenever the rows may have, or `None` if there is no such thing.
+    /// Text for a cache key, which changes whenever the rows may have. `None` if changes cannot be
+    /// detected, as for a pipe or a table in memory.
     pub fn stamps(self) -> Result<Option<String>> {
         match self {
             Self::Files(files) => identity::stamps(files),
@@ -171,6 +275,8 @@ impl<'a> TableOrigin<'a> {
         }
     }
 
+    /// Adds a fingerprint of the content to `hash`. Unlike [`Self::stamps`], it is the same for a copy of
+    /// the files.
     pub fn hash_content(self, hash: &mut Xxh3Default) -> Result<()> {
         match self {
             Self::Files(files) => identity::hash_content(files, hash),
@@ -179,11 +285,12 @@ impl<'a> TableOrigin<'a> {
     }
 }
 
-/// A file and a line in one number, so that a row can carry its origin through a plan.
+/// A file's index and a line in one number, so that a row can carry its origin through a plan.
 #[derive(Clone, Copy)]
 pub(crate) struct RowAddress(pub u64);
 
 impl RowAddress {
+    /// The line is in this many low bits, and the file's index is in the bits above them.
     const LINE_BITS: u32 = 42;
 
     fn new(file: usize, line: u64) -> Self {
@@ -203,10 +310,18 @@ impl RowAddress {
     }
 }
 
-/// For each of the first file's columns, its position in another file.
-fn match_columns(first: (&str, &[String]), (file, names): (&str, &[String])) -> Result<Vec<usize>> {
-    if first.1 == names {
-        return Ok((0..names.len()).collect());
+/// The column names of one file.
+#[derive(Clone, Copy)]
+struct FileColumns<'a> {
+    file: &'a str,
+    names: &'a [String],
+}
+
+/// For each column of a table's `first` file, its position in `other`. The two files must have the same
+/// names, in any order.
+fn match_columns(first: FileColumns, other: FileColumns) -> Result<Vec<usize>> {
+    if first.names == other.names {
+        return Ok((0..other.names.len()).collect());
     }
     let differ = |has: &str, lacks: &str, name: &str| {
         Error::data(format!(
@@ -214,27 +329,35 @@ fn match_columns(first: (&str, &[String]), (file, names): (&str, &[String])) -> 
              the same columns: narrow the pattern, or read them apart and use UNION ALL"
         ))
     };
-    let mut positions: HashMap<&str, usize> = names.iter().map(String::as_str).zip(0..).collect();
-    let position = |name: &String| positions.remove(name.as_str()).ok_or_else(|| differ(first.0, file, name));
-    let matched = first.1.iter().map(position).collect::<Result<_>>()?;
-    match positions.into_values().min() {
-        Some(extra) => Err(differ(file, first.0, &names[extra])),
+    let mut unmatched: HashMap<&str, usize> = other.names.iter().map(String::as_str).zip(0..).collect();
+    let mut matched = Vec::new();
+    for name in first.names {
+        matched.push(unmatched.remove(name.as_str()).ok_or_else(|| differ(first.file, other.file, name))?);
+    }
+    match unmatched.into_values().min() {
+        Some(extra) => Err(differ(other.file, first.file, &other.names[extra])),
         None => Ok(matched),
     }
 }
 
-/// Files that are fetched while an earlier one is read.
+/// How many remote files have their first bytes requested ahead of time, the one being read included.
 const FILES_AHEAD: usize = 16;
 
-/// The jobs of each segment in turn. One is opened when the one before it has been read.
+/// Chains the jobs of all `segments`. `open` is called for a segment only when the jobs of the one before
+/// it have all been taken. `files` is used only for prefetching, and is empty for a table in memory.
 fn each_segment<T: 'static>(
     files: Arc<[InputFile]>,
     segments: Vec<Segment>,
     mut open: impl FnMut(&Segment) -> Result<Jobs<T>> + Send + 'static,
 ) -> Jobs<T> {
     Box::new((0..segments.len()).flat_map(move |at| {
-        let coming = segments[at..].iter().take(FILES_AHEAD).filter(|segment| segment.range.start == 0);
-        coming.filter_map(|segment| files.get(segment.file)).for_each(InputFile::expect);
+        for upcoming in segments[at..].iter().take(FILES_AHEAD) {
+            if upcoming.range.start == 0
+                && let Some(file) = files.get(upcoming.file)
+            {
+                file.prefetch();
+            }
+        }
         open(&segments[at]).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
     }))
 }

@@ -1,4 +1,5 @@
-//! A table with some more columns that are all NULL. New rows to be scored need not have a label.
+//! A table with extra columns that are all NULL. This lets a training query score new rows that lack the
+//! columns which only training needs, such as the label.
 
 use std::sync::Arc;
 
@@ -11,13 +12,15 @@ use super::{Inspection, ScannedRows, Table, TableOrigin};
 use crate::error::Result;
 use crate::exec::{Job, Jobs, RunContext, Segment};
 
+/// Wraps a table, and adds columns of nulls after the table's own.
 pub(crate) struct Padded {
     inner: Arc<dyn Table>,
     names: Vec<String>,
 }
 
 impl Padded {
-    /// Adds those of `names` that `table` does not have.
+    /// Adds those of `names` that `table` does not have in any letter case. If it has them all, this
+    /// returns `table` itself.
     pub fn with<'a>(table: Arc<dyn Table>, names: impl Iterator<Item = &'a str>) -> Arc<dyn Table> {
         let absent = names.filter(|name| !table.names().iter().any(|own| own.eq_ignore_ascii_case(name)));
         let names: Vec<String> = table.names().iter().cloned().chain(absent.map(str::to_owned)).collect();
@@ -55,7 +58,7 @@ impl Table for Padded {
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
-        self.is_real(column).then(|| self.inner.caveat(column))?
+        if self.is_real(column) { self.inner.caveat(column) } else { None }
     }
 
     fn look_ahead(&self, columns: &[usize], run: &RunContext) -> Result<bool> {
@@ -65,23 +68,27 @@ impl Table for Padded {
 
     fn read(
         self: Arc<Self>,
-        mut wanted: Vec<ScanProjection>,
+        mut projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows> {
-        let is_real = |wanted: &ScanProjection| self.is_real(wanted.columns()[0]);
-        let absent: Arc<[usize]> = (0..wanted.len()).filter(|at| !is_real(&wanted[*at])).collect();
-        wanted.retain(is_real);
+        // An added column is never packed or hashed, so a projection is either all real or one added
+        // column.
+        let is_real = |projection: &ScanProjection| self.is_real(projection.columns()[0]);
+        let absent: Arc<[usize]> = (0..projections.len()).filter(|at| !is_real(&projections[*at])).collect();
+        projections.retain(is_real);
         let pad = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
             let absent = absent.clone();
             Box::new(move || {
-                let mut piece = job()?;
-                let nulls: ArrayRef = Arc::new(NullArray::new(piece.lines.len()));
-                absent.iter().for_each(|at| piece.arrays.insert(*at, nulls.clone()));
-                Ok(piece)
+                let mut scanned = job()?;
+                let nulls: ArrayRef = Arc::new(NullArray::new(scanned.lines.len()));
+                for &at in absent.iter() {
+                    scanned.arrays.insert(at, nulls.clone());
+                }
+                Ok(scanned)
             })
         };
-        Box::new(self.inner.clone().read(wanted, segments, run).map(move |job| job.map(&pad)))
+        Box::new(self.inner.clone().read(projections, segments, run).map(move |job| job.map(&pad)))
     }
 
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {

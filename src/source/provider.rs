@@ -1,5 +1,7 @@
-//! A table as DataFusion sees it: only the columns that the query names, with each packed range as
-//! one more. Planning then costs the same for 10 columns as for 100,000.
+//! Presents a [`Table`] to DataFusion.
+//!
+//! DataFusion sees only the columns that the query names. A range of columns that the scan packs into a
+//! tensor is a single column to it. Planning then costs the same for 10 columns as for 100,000.
 
 use std::fmt;
 use std::sync::Arc;
@@ -31,29 +33,35 @@ use futures::StreamExt;
 use super::{Observations, RowAddress, ScannedRows, Table};
 use crate::exec::{RunContext, WarningKind, in_order};
 
+/// One column of a scan, as DataFusion sees it.
 #[derive(Clone)]
 pub(crate) enum ScanOutput {
+    /// A plain column, or several columns that the table packs into a tensor.
     Cells(ScanProjection),
-    /// Many columns as one struct.
+    /// A *bundle*: many plain columns as one struct, which keeps the plan of a wide `SELECT *` small.
     Bundle(Vec<usize>),
+    /// The name of each row's file.
     File,
+    /// Each row's line in its file.
     Line,
+    /// Each row's [`RowAddress`], for errors that are raised later in the plan.
     Place,
 }
 
 /// One use of a table in a query.
 #[derive(Clone)]
 pub(crate) struct ScanTable {
-    /// Different for each use.
+    /// Identifies the scan within its query. Two uses of one table have different names.
     pub name: String,
     pub table: Arc<dyn Table>,
     pub outputs: Vec<ScanOutput>,
-    /// Shared by every scan of the table.
+    /// What has been seen in the columns. Every scan of the table shares it.
     pub observations: Arc<Observations>,
     schema: SchemaRef,
 }
 
 impl ScanTable {
+    /// `outputs` has the name and the content of each column of the scan.
     pub fn new(
         name: String,
         table: Arc<dyn Table>,
@@ -62,9 +70,9 @@ impl ScanTable {
     ) -> Self {
         let field = |(name, output): &(String, ScanOutput)| {
             let data_type = match output {
-                ScanOutput::Cells(wanted) => match wanted.packed_type() {
+                ScanOutput::Cells(projection) => match projection.packed_type() {
                     Some(tensor) => DataType::Struct(Packed::fields(&tensor)),
-                    None => table.data_type(wanted.columns()[0]),
+                    None => table.data_type(projection.columns()[0]),
                 },
                 ScanOutput::Bundle(columns) => {
                     let field = |at: &usize| Field::new(&table.names()[*at], table.data_type(*at), true);
@@ -81,21 +89,23 @@ impl ScanTable {
         Self { name, table, outputs, observations, schema }
     }
 
-    /// The table's columns that it reads in any way.
+    /// The table's columns that the scan reads in any way.
     pub fn columns(&self) -> Vec<usize> {
-        self.wanted().iter().flat_map(ScanProjection::columns).copied().collect()
+        self.projections().iter().flat_map(ScanProjection::columns).copied().collect()
     }
 
-    /// The table's columns that it hands on in their own types, and not as part of a tensor.
+    /// The table's columns that the scan hands on in their own types, and not as part of a tensor.
     pub fn plain_columns(&self) -> Vec<usize> {
-        let plain = |wanted| if let ScanProjection::Column(column) = wanted { Some(column) } else { None };
-        self.wanted().into_iter().filter_map(plain).collect()
+        let plain =
+            |projection| if let ScanProjection::Column(column) = projection { Some(column) } else { None };
+        self.projections().into_iter().filter_map(plain).collect()
     }
 
-    fn batch(&self, piece: ScannedRows, file: &str) -> Result<RecordBatch> {
-        let rows = piece.lines.len();
-        let lines = || piece.lines.iter().copied();
-        let mut arrays = piece.arrays.into_iter();
+    /// Arranges the result of one job as a batch with the scan's schema.
+    fn batch(&self, scanned: ScannedRows, file: &str) -> Result<RecordBatch> {
+        let rows = scanned.lines.len();
+        let lines = || scanned.lines.iter().copied();
+        let mut arrays = scanned.arrays.into_iter();
         let column = |(output, field): (&ScanOutput, &FieldRef)| -> ArrayRef {
             match output {
                 ScanOutput::Bundle(columns) => {
@@ -112,7 +122,7 @@ impl ScanTable {
                 ScanOutput::File => Arc::new(StringArray::from(vec![file; rows])),
                 ScanOutput::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
                 ScanOutput::Place => Arc::new(UInt64Array::from_iter_values(
-                    lines().map(|line| RowAddress::new(piece.file, line).0),
+                    lines().map(|line| RowAddress::new(scanned.file, line).0),
                 )),
             }
         };
@@ -121,9 +131,10 @@ impl ScanTable {
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
 
-    fn report_odd_lines(&self, piece: &ScannedRows, file: &str, run: &RunContext) {
-        for odd in &piece.odd_lines {
-            let (scan, at) = (self.name.clone(), || format!("{file}, line {}", odd.line));
+    fn report_odd_lines(&self, scanned: &ScannedRows, file: &str, run: &RunContext) {
+        for odd in &scanned.odd_lines {
+            let scan = self.name.clone();
+            let at = || format!("{file}, line {}", odd.line);
             match &odd.reason {
                 OddLineReason::RepeatedHeader => run.report.count(WarningKind::RepeatedHeaders(scan), 1, at),
                 OddLineReason::OnlySeparators => run.report.count(WarningKind::SeparatorRows(scan), 1, at),
@@ -136,13 +147,15 @@ impl ScanTable {
         }
     }
 
-    fn wanted(&self) -> Vec<ScanProjection> {
-        let wanted = |output: &ScanOutput| match output {
-            ScanOutput::Cells(wanted) => vec![wanted.clone()],
+    /// What the table is asked to read, in the order of the outputs. A bundle needs one projection for each
+    /// of its columns, and the file, the line and the address need none.
+    fn projections(&self) -> Vec<ScanProjection> {
+        let of_output = |output: &ScanOutput| match output {
+            ScanOutput::Cells(projection) => vec![projection.clone()],
             ScanOutput::Bundle(columns) => columns.iter().copied().map(ScanProjection::Column).collect(),
             ScanOutput::File | ScanOutput::Line | ScanOutput::Place => Vec::new(),
         };
-        self.outputs.iter().flat_map(wanted).collect()
+        self.outputs.iter().flat_map(of_output).collect()
     }
 }
 
@@ -178,28 +191,33 @@ impl TableProvider for ScanTable {
     }
 }
 
-/// One partition, because DataFusion merges several in no fixed order. The parallelism is inside.
+/// A scan has one partition, because DataFusion merges several in no fixed order. The parallelism comes
+/// from running the jobs of [`Table::read`] on the workers.
 impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = RunContext::of(context.session_config().options())?.clone();
-        let share = run.share.iter().find(|(scan, _)| *scan == self.name);
-        let segments = share.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
-        let (scan, wanted, reads_everything) = (self.clone(), self.wanted(), share.is_none());
-        let jobs = self.table.clone().read(wanted.clone(), segments, &run);
-        let (mut pieces, mut has_failed) = (Box::pin(in_order(jobs, &run).fuse()), false);
+        // A task of a cluster reads only the segments that are assigned to it.
+        let assigned = run.share.iter().find(|(scan, _)| *scan == self.name);
+        let reads_everything = assigned.is_none();
+        let segments = assigned.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
+        let scan = self.clone();
+        let projections = self.projections();
+        let jobs = self.table.clone().read(projections.clone(), segments, &run);
+        let mut results = Box::pin(in_order(jobs, &run).fuse());
+        let mut has_failed = false;
         let batches = futures::stream::poll_fn(move |context| {
-            let Some(piece) = ready!(pieces.poll_next_unpin(context)) else {
+            let Some(scanned) = ready!(results.poll_next_unpin(context)) else {
                 if reads_everything && !has_failed {
-                    scan.observations.complete(&wanted);
+                    scan.observations.complete(&projections);
                 }
                 return Poll::Ready(None);
             };
-            has_failed |= piece.is_err();
-            let piece = piece?;
-            let file = scan.table.origin().name(piece.file);
-            scan.report_odd_lines(&piece, file, &run);
-            scan.observations.add(&wanted, &piece.arrays);
-            Poll::Ready(Some(scan.batch(piece, file)))
+            has_failed |= scanned.is_err();
+            let scanned = scanned?;
+            let file = scan.table.origin().name(scanned.file);
+            scan.report_odd_lines(&scanned, file, &run);
+            scan.observations.add(&projections, &scanned.arrays);
+            Poll::Ready(Some(scan.batch(scanned, file)))
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches)))
     }
@@ -207,11 +225,11 @@ impl DataSource for ScanTable {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
         let (names, files) = (self.table.names(), self.table.origin());
         let (mut columns, mut fused) = (Vec::new(), Vec::new());
-        for wanted in &self.wanted() {
-            let cells = wanted.columns();
+        for projection in &self.projections() {
+            let cells = projection.columns();
             let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
-            let function = if let ScanProjection::Hashed(..) = wanted { "hash_bucket" } else { "tensor" };
-            match wanted.packed_type() {
+            let function = if let ScanProjection::Hashed(..) = projection { "hash_bucket" } else { "tensor" };
+            match projection.packed_type() {
                 Some(tensor) => fused.push(format!("{function}({first} .. {last}) {tensor}")),
                 None => columns.push(first.as_str()),
             }
@@ -222,7 +240,9 @@ impl DataSource for ScanTable {
             format!("format={}", self.table.format()),
             format!("columns=[{}]", shorten(&columns.join(", "), 200)),
         ];
-        facts.extend((!fused.is_empty()).then(|| format!("fused=[{}]", fused.join(", "))));
+        if !fused.is_empty() {
+            facts.push(format!("fused=[{}]", fused.join(", ")));
+        }
         f.write_str(&facts.join(if format == DisplayFormatType::TreeRender { "\n" } else { ", " }))
     }
 

@@ -21,7 +21,7 @@ impl TableRegistry {
         Self { bindings, tables: Mutex::new(tables), sources: Mutex::default() }
     }
 
-    /// `name` is a bound name or a path.
+    /// Opens the table that `name` is bound to. A name that is not bound is taken as a path.
     pub fn open(&self, name: &str, reader: TableReader) -> Result<Arc<dyn Table>> {
         let path = match self.bindings.iter().find(|(bound, _)| bound == name) {
             Some((_, TableData::Batches(schema, batches))) if reader == TableReader::ByExtension => {

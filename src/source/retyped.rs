@@ -18,19 +18,22 @@ use crate::exec::{Job, Jobs, RunContext, Segment};
 #[derive(Clone)]
 pub(crate) struct Conversion {
     pub target: DataType,
+    /// For a float column, the form that its missing values are given. `None` leaves them as they are.
     pub missing: Option<Missing>,
-    /// Follows a value that does not fit, in the error: what the column was in training, and what to do.
+    /// The end of the error for a value that does not fit: what the column was in training, and what to do.
     pub explanation: String,
     /// The values that cannot be converted without a guess, and what the error says of one.
     pub refused: Option<(Ambiguous, String)>,
 }
 
+/// Wraps a table, and converts some of its plain columns after they have been read.
 pub(crate) struct Retyped {
     inner: Arc<dyn Table>,
     conversions: HashMap<usize, Conversion>,
 }
 
 impl Retyped {
+    /// `conversions` is keyed by column index. With none, this returns `table` itself.
     pub fn with(table: Arc<dyn Table>, conversions: HashMap<usize, Conversion>) -> Arc<dyn Table> {
         if conversions.is_empty() { table } else { Arc::new(Self { inner: table, conversions }) }
     }
@@ -39,11 +42,11 @@ impl Retyped {
         self.data_type(column) == self.inner.data_type(column)
     }
 
-    fn converted(&self, values: &ArrayRef, column: usize, piece: &ScannedRows) -> Result<ArrayRef> {
+    fn converted(&self, values: &ArrayRef, column: usize, scanned: &ScannedRows) -> Result<ArrayRef> {
         let conversion = &self.conversions[&column];
         let error_at = |row: usize, message: String| {
-            let (file, name) = (self.origin().name(piece.file), &self.names()[column]);
-            Error::data(message).at(Location::new(file, piece.lines[row], Some(name)))
+            let (file, name) = (self.origin().name(scanned.file), &self.names()[column]);
+            Error::data(message).at(Location::new(file, scanned.lines[row], Some(name)))
         };
         if let Some((ambiguous, reason)) = &conversion.refused
             && let Some(row) = ambiguous.first_in(values)?
@@ -87,7 +90,7 @@ impl Table for Retyped {
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
-        self.is_unchanged(column).then(|| self.inner.caveat(column))?
+        if self.is_unchanged(column) { self.inner.caveat(column) } else { None }
     }
 
     #[cfg(feature = "cluster")]
@@ -117,24 +120,25 @@ impl Table for Retyped {
 
     fn read(
         self: Arc<Self>,
-        wanted: Vec<ScanProjection>,
+        projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows> {
-        let to_convert = wanted.iter().enumerate().filter_map(|(at, wanted)| match wanted {
+        // For each array to convert: its position among the projections, and its column in the table.
+        let to_convert = projections.iter().enumerate().filter_map(|(at, projection)| match projection {
             ScanProjection::Column(column) if self.conversions.contains_key(column) => Some((at, *column)),
             _ => None,
         });
         let to_convert: Arc<[(usize, usize)]> = to_convert.collect();
-        let jobs = self.inner.clone().read(wanted, segments, run);
+        let jobs = self.inner.clone().read(projections, segments, run);
         let then_convert = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
             let (table, to_convert) = (self.clone(), to_convert.clone());
             Box::new(move || {
-                let mut piece = job()?;
+                let mut scanned = job()?;
                 for &(at, column) in &*to_convert {
-                    piece.arrays[at] = table.converted(&piece.arrays[at], column, &piece)?;
+                    scanned.arrays[at] = table.converted(&scanned.arrays[at], column, &scanned)?;
                 }
-                Ok(piece)
+                Ok(scanned)
             })
         };
         Box::new(jobs.map(move |job| job.map(&then_convert)))

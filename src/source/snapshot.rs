@@ -12,13 +12,18 @@ use super::{OpenTables, TableReader};
 use crate::error::{Error, Result};
 use crate::store::{Bucket, Object, ObjectVersion};
 
-/// What stood behind each path when a query was planned.
+/// The files that stood behind each path when a query was planned. A process that plans from a snapshot
+/// reads those files and no others, and fails if one of them has changed.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FileSnapshot {
+    /// Each path as it was written, and its files.
     listed: Vec<(PathBuf, Vec<ListedFile>)>,
+    /// The guessed column types of each table, which the other process must use as they are. It is empty in
+    /// a snapshot for the same machine.
     types: Vec<((PathBuf, TableReader), Vec<ColumnType>)>,
 }
 
+/// An [`InputFile`] in a form that can be serialised.
 #[derive(Clone, Serialize, Deserialize)]
 enum ListedFile {
     Local { name: String, path: PathBuf, stamp: FileStamp },
@@ -26,7 +31,14 @@ enum ListedFile {
 }
 
 impl OpenTables {
-    /// A copy `nearby`, on this machine, can read our temporary files and widens its own types.
+    /// Describes the listed files for another process. `nearby` says where that process runs:
+    ///
+    /// - `true`: on this machine, as a worker of a Python data loader does. It can read our temporary
+    ///   copies of pipes and downloads, for as long as we keep them. It gets no column types, and guesses
+    ///   and widens its own.
+    /// - `false`: on an executor of a cluster. It cannot read a temporary copy, so such an input is an
+    ///   error. It gets our current column types and may not widen them, because all executors must produce
+    ///   one schema.
     pub fn snapshot(&self, nearby: bool) -> Result<FileSnapshot> {
         let describe = |file: &InputFile| match &file.content {
             FileContent::Local(LocalFile { path, stamp, spool }) if nearby || spool.is_none() => {
@@ -43,32 +55,39 @@ impl OpenTables {
             .listed
             .iter()
             .map(|(path, files)| Ok((path.clone(), files.iter().map(describe).collect::<Result<_>>()?)));
-        let types = self
-            .opened
-            .iter()
-            .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())));
-        Ok(FileSnapshot {
-            listed: listed.collect::<Result<_>>()?,
-            types: types.filter(|_| !nearby).collect(),
-        })
+        let listed = listed.collect::<Result<_>>()?;
+        let types = if nearby {
+            Vec::new()
+        } else {
+            self.opened
+                .iter()
+                .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())))
+                .collect()
+        };
+        Ok(FileSnapshot { listed, types })
     }
 }
 
 impl FileSnapshot {
+    /// Returns tables for which the paths count as listed already. No file is opened yet.
     pub(crate) fn restore(self) -> Result<OpenTables> {
         let mut tables = OpenTables { fixed: self.types.into_iter().collect(), ..OpenTables::default() };
         for (written, files) in self.listed {
             let is_remote = files.iter().any(|file| matches!(file, ListedFile::Remote { .. }));
-            let bucket = is_remote.then(|| Bucket::connect(&written.to_string_lossy())).transpose()?;
+            let bucket = if is_remote {
+                let (bucket, _key) = Bucket::connect(&written.to_string_lossy())?;
+                Some(bucket)
+            } else {
+                None
+            };
             let restore = |file| match file {
                 ListedFile::Local { name, path, stamp } => {
+                    // A temporary copy belongs to the process that made it, so this one must not delete it.
                     InputFile { name, content: FileContent::Local(LocalFile { path, stamp, spool: None }) }
                 }
-                ListedFile::Remote { key, version } => InputFile::remote(Object::new(
-                    bucket.as_ref().expect("connected above").0.clone(),
-                    key,
-                    version,
-                )),
+                ListedFile::Remote { key, version } => {
+                    InputFile::remote(Object::new(bucket.clone().expect("connected above"), key, version))
+                }
             };
             let files: Arc<[InputFile]> = files.into_iter().map(restore).collect();
             tables.listed.insert(written, files);

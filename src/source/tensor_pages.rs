@@ -13,15 +13,16 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::parquet::ByteSource;
 
-/// `None` if the chunk has a null, or is encoded in another way.
+/// Reads one column chunk of `rows` tensors into a buffer of `pool`. `None` if the chunk has a null, or a
+/// type or an encoding that is not handled here. The caller then falls back on arrow's reader.
 pub(super) fn read_tensor(
-    chunks: &ByteSource,
+    source: &ByteSource,
     chunk: &ColumnChunkMetaData,
     rows: usize,
     tensor: &TensorType,
     pool: &OutputPool,
 ) -> Result<Option<ArrayRef>> {
-    let size = match (tensor.dtype, chunk.column_type()) {
+    let element_bytes = match (tensor.dtype, chunk.column_type()) {
         (Dtype::Float16, Type::FIXED_LEN_BYTE_ARRAY) => 2,
         (Dtype::Float32, Type::FLOAT) | (Dtype::Int32, Type::INT32) => 4,
         (Dtype::Float64, Type::DOUBLE) | (Dtype::Int64, Type::INT64) => 8,
@@ -32,9 +33,9 @@ pub(super) fn read_tensor(
         return Ok(None);
     }
     let mut block =
-        pool.block::<u8>(elements * size).map_err(|error| ParquetError::External(error.into()))?;
-    let mut rest = &mut block[..];
-    for page in SerializedPageReader::new(Arc::new(chunks.clone()), chunk, rows, None)? {
+        pool.block::<u8>(elements * element_bytes).map_err(|error| ParquetError::External(error.into()))?;
+    let mut unfilled = &mut block[..];
+    for page in SerializedPageReader::new(Arc::new(source.clone()), chunk, rows, None)? {
         let Page::DataPage {
             buf,
             num_values,
@@ -49,34 +50,37 @@ pub(super) fn read_tensor(
         // A null has levels and no value, so a page of the full length has none.
         let values = after_levels(&buf)
             .and_then(after_levels)
-            .filter(|values| values.len() == num_values as usize * size);
-        let Some((values, out)) =
-            values.and_then(|values| Some((values, rest.split_off_mut(..values.len())?)))
-        else {
+            .filter(|values| values.len() == num_values as usize * element_bytes);
+        let Some(values) = values else {
             return Ok(None);
         };
-        match (encoding, size) {
+        let Some(out) = unfilled.split_off_mut(..values.len()) else {
+            return Ok(None);
+        };
+        match (encoding, element_bytes) {
             (Encoding::PLAIN, _) => out.copy_from_slice(values),
             (Encoding::BYTE_STREAM_SPLIT, 4) => join_streams::<4>(values, out),
             (Encoding::BYTE_STREAM_SPLIT, 8) => join_streams::<8>(values, out),
             _ => return Ok(None),
         }
     }
-    if !rest.is_empty() {
+    if !unfilled.is_empty() {
         return Ok(None);
     }
-    let bytes = block.freeze(elements * size).into_inner();
+    let bytes = block.freeze(elements * element_bytes).into_inner();
     let data = ArrayData::builder(tensor.dtype.data_type()).len(elements).add_buffer(bytes).build()?;
     Ok(Some(tensor.array(make_array(data), None)))
 }
 
-/// A page starts with its repetition levels and then its definition levels, each after its length.
+/// Skips one run of levels. A page starts with two, the repetition levels and the definition levels, and
+/// each has its length in front.
 fn after_levels(page: &[u8]) -> Option<&[u8]> {
     let (length, rest) = page.split_first_chunk()?;
     rest.get(u32::from_le_bytes(*length) as usize..)
 }
 
-/// The page has every value's first byte, then every value's second byte, and so on.
+/// Decodes `BYTE_STREAM_SPLIT` for values of `N` bytes. `streams` has every value's first byte, then every
+/// value's second byte, and so on.
 fn join_streams<const N: usize>(streams: &[u8], out: &mut [u8]) {
     let out = out.as_chunks_mut::<N>().0;
     let streams: [&[u8]; N] = std::array::from_fn(|byte| &streams[byte * out.len()..][..out.len()]);

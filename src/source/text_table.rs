@@ -1,4 +1,4 @@
-//! `read_text`: one row for each line, blank ones too.
+//! The table behind `read_text`, which has one row for each line of its files, blank lines included.
 
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use super::{Inspection, ScannedRows, SplitPoints, Table, TableOrigin, TextForm, 
 use crate::error::{Error, Location, Result};
 use crate::exec::{Job, Jobs, RunContext, Segment};
 
+/// Text files as a table with the single column `line`.
 pub(super) struct TextTable {
     files: Arc<[InputFile]>,
     encoding: Option<&'static Encoding>,
@@ -30,6 +31,7 @@ impl TextTable {
         TextForm { dialect: Dialect::new(Delimiter::None), encoding: self.encoding, lines_before_data: 0 }
     }
 
+    /// Every projection is the one column, so the result has the same array `copies` times.
     fn decode(&self, file: usize, chunk: &TextChunk, copies: usize) -> Result<ScannedRows> {
         let decode = |(text, line)| {
             std::str::from_utf8(text).map_err(|_| {
@@ -75,19 +77,24 @@ impl Table for TextTable {
 
     fn read(
         self: Arc<Self>,
-        wanted: Vec<ScanProjection>,
+        projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
     ) -> Jobs<ScannedRows> {
-        let cut = ChunkSize::at_multiples_of(1).at_most(run.max_batch_rows);
-        let (copies, buffers) = (wanted.len(), BufferPool::default());
+        let chunk_size = ChunkSize::at_multiples_of(1).at_most(run.max_batch_rows);
+        let copies = projections.len();
+        let buffers = BufferPool::default();
         each_segment(self.files.clone(), segments, move |segment| {
-            let (table, at) = (self.clone(), segment.file);
-            let mut splitter = self.form().splitter(&self.files[at], segment, cut, &buffers)?;
+            let table = self.clone();
+            let file = segment.file;
+            let mut splitter = self.form().splitter(&self.files[file], segment, chunk_size, &buffers)?;
             Ok(Box::new(std::iter::from_fn(move || {
-                let (chunk, table) = (splitter.next_chunk().map_err(Error::from).transpose()?, table.clone());
+                let chunk = splitter.next_chunk().map_err(Error::from).transpose()?;
+                let table = table.clone();
                 Some(
-                    chunk.map(|chunk| Box::new(move || table.decode(at, &chunk, copies)) as Job<ScannedRows>),
+                    chunk.map(|chunk| {
+                        Box::new(move || table.decode(file, &chunk, copies)) as Job<ScannedRows>
+                    }),
                 )
             })))
         })

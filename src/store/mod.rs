@@ -1,4 +1,7 @@
-//! Object stores and web servers, behind calls that block.
+//! Blocking access to object stores (S3, GCS and Azure) and to web servers.
+//!
+//! The `object_store` crate is async, and its callers here are plain threads. So each [`Bucket`] runs its
+//! requests on a small runtime of its own, and a caller starts a request and waits for it later.
 
 mod object;
 mod reader;
@@ -28,7 +31,7 @@ use crate::error::{Error, Result};
 use crate::exec::IoRuntime;
 use crate::exec::cancel::{CancellationToken, DropGuard, receive, until_cancelled};
 
-/// Enough to decrypt several gigabytes a second.
+/// The most threads in a bucket's runtime. They are enough to decrypt several gigabytes a second.
 const MAX_THREADS: usize = 4;
 
 /// Whether `path` names something other than a local file.
@@ -38,19 +41,22 @@ pub(crate) fn is_url(path: &str) -> bool {
     path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme) && scheme != "file")
 }
 
-/// The rest of `key`, which is under `folder`.
+/// The path of `key` relative to `folder`. The key must lie under that folder.
 pub(crate) fn inside<'a>(folder: &str, key: &'a str) -> &'a str {
     key[folder.len()..].trim_start_matches('/')
 }
 
-/// A bucket, or one file on a web server, whose key is empty.
+/// A connection to one bucket. A file on a web server counts as a bucket with a single object, whose key is
+/// empty.
 pub(crate) struct Bucket {
+    /// The bucket's URL, or the whole URL of a file on a web server.
     root: String,
     store: Arc<dyn ObjectStore>,
-    /// `None` for a web server.
+    /// The same store, for multipart uploads. `None` for a web server, which is only read.
     uploads: Option<Arc<dyn MultipartStore>>,
     runtime: IoRuntime,
-    /// The first bytes of the objects that were used last.
+    /// The requests for the first bytes of some objects, by key, with the newest first. See
+    /// [`Object::head`].
     heads: Mutex<VecDeque<(String, Arc<RangeRequest>)>>,
 }
 
@@ -67,9 +73,10 @@ impl<T> PendingRequest<T> {
 }
 
 impl Bucket {
-    /// The bucket of `url`, and the key in it. A key is taken as it is written, with no escapes.
+    /// Returns the bucket of `url`, and the key within it. The key is taken as it is written, with no
+    /// percent-decoding. Credentials come from the environment.
     pub fn connect(url: &str) -> Result<(Arc<Self>, String)> {
-        fn both<S: ObjectStore + MultipartStore>(
+        fn with_uploads<S: ObjectStore + MultipartStore>(
             store: S,
         ) -> (Arc<dyn ObjectStore>, Option<Arc<dyn MultipartStore>>) {
             let store = Arc::new(store);
@@ -77,26 +84,31 @@ impl Bucket {
         }
         let (scheme, rest) = url.split_once("://").expect("a URL");
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
-        let (mut root, mut key) = (format!("{scheme}://{bucket}"), key.trim_end_matches('/'));
+        let mut root = format!("{scheme}://{bucket}");
+        let mut key = key.trim_end_matches('/');
         // Plain HTTP is used only where the user has written such an address.
         let built = match scheme {
             "s3" | "s3a" => {
-                AmazonS3Builder::from_env().with_url(&root).with_allow_http(true).build().map(both)
+                AmazonS3Builder::from_env().with_url(&root).with_allow_http(true).build().map(with_uploads)
             }
-            "az" | "abfs" | "abfss" => {
-                MicrosoftAzureBuilder::from_env().with_url(&root).with_allow_http(true).build().map(both)
-            }
+            "az" | "abfs" | "abfss" => MicrosoftAzureBuilder::from_env()
+                .with_url(&root)
+                .with_allow_http(true)
+                .build()
+                .map(with_uploads),
             "gs" => {
                 let allow_http = object_store::gcp::GoogleConfigKey::Client(ClientConfigKey::AllowHttp);
                 GoogleCloudStorageBuilder::from_env()
                     .with_url(&root)
                     .with_config(allow_http, "true")
                     .build()
-                    .map(both)
+                    .map(with_uploads)
             }
             "http" | "https" => {
-                (root, key) = (url.to_owned(), "");
-                // A server with no ranges sends the whole file in one answer.
+                root = url.to_owned();
+                key = "";
+                // The timeout is long because a server with no range requests sends the whole file in one
+                // answer.
                 let options =
                     ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(3600));
                 let store = HttpBuilder::new().with_url(url).with_client_options(options).build();
@@ -111,7 +123,8 @@ impl Bucket {
         };
         let (store, uploads) = built.map_err(|cause| Error::io(url, cause))?;
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-        let runtime = IoRuntime::new(threads, 2 << 20)?;
+        let stack_bytes = 2 << 20;
+        let runtime = IoRuntime::new(threads, stack_bytes)?;
         Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
     }
 
@@ -123,7 +136,7 @@ impl Bucket {
         if key.is_empty() { self.root.clone() } else { format!("{}/{key}", self.root) }
     }
 
-    /// The URL without its query, which may be a secret.
+    /// An object's URL as messages show it: without its query, which may hold a secret.
     pub fn name(&self, key: &str) -> String {
         match self.is_web() {
             true => self.root.split(['?', '#']).next().unwrap_or_default().to_owned(),
@@ -131,6 +144,8 @@ impl Bucket {
         }
     }
 
+    /// Starts `request` for `key` on the bucket's runtime, and returns at once. An error will name the
+    /// object.
     fn start<T, F>(
         &self,
         key: &str,
@@ -140,8 +155,9 @@ impl Bucket {
         T: Send + 'static,
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
-        let ((sender, receiver), name, root) = (mpsc::channel(), self.name(key), self.root.clone());
-        let query = root.split_once('?').map(|(_, query)| format!("?{query}"));
+        let (sender, receiver) = mpsc::channel();
+        let name = self.name(key);
+        let query = self.root.split_once('?').map(|(_, query)| format!("?{query}"));
         let request = Key::parse(key).map(|key| request(self.store.clone(), key));
         let outcome = async move {
             async { request?.await }.await.map_err(|cause: object_store::Error| {
@@ -165,7 +181,7 @@ impl Bucket {
         Object::new(self.clone(), meta.location.to_string(), ObjectVersion::of(&meta))
     }
 
-    /// `None` if no object has this very key.
+    /// The object with exactly this key, if there is one.
     pub fn find(self: &Arc<Self>, key: &str) -> Result<Option<Object>> {
         if key.is_empty() {
             return Ok(None);
@@ -179,7 +195,8 @@ impl Bucket {
         Ok(found.wait()?.map(|meta| self.object(meta)))
     }
 
-    /// A web server's file, or `None` if it cannot be read in ranges. A signed URL allows only GET.
+    /// A web server's file, or `None` if it cannot be read in ranges. This asks for the first byte and does
+    /// not use HEAD, because a signed URL allows only GET.
     pub fn find_on_web(self: &Arc<Self>) -> Result<Option<Object>> {
         let found = self.start("", |store, key| async move {
             match store.get_opts(&key, GetOptions::new().with_range(Some(0..1))).await {
@@ -196,7 +213,8 @@ impl Bucket {
         Ok(listed.wait()?.into_iter().map(|meta| self.object(meta)).collect())
     }
 
-    /// A role that may write and not list is told no.
+    /// Whether any object lies under `key`. A failed listing counts as no, so that a role which may write
+    /// but not list can still export.
     pub fn is_folder(&self, key: &str) -> Result<bool> {
         let first = |store: Arc<dyn ObjectStore>, key| async move { Ok(store.list(Some(&key)).next().await) };
         Ok(self.start(key, first).wait()?.is_some_and(|first| first.is_ok()))

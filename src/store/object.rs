@@ -11,13 +11,18 @@ use serde::{Deserialize, Serialize};
 use super::{Bucket, PendingRequest};
 use crate::error::{CHANGED, Error, Result};
 
-/// Large enough to pay for a request, and small enough to end within its 30 seconds on a slow line.
+/// A range is fetched in *pieces* of this size, with one HTTP request each. A piece is large enough to pay
+/// for its request, and small enough to arrive within the client's 30 seconds on a slow line.
 pub(super) const PIECE_BYTES: u64 = 4 << 20;
 pub(super) const PIECES_AT_ONCE: usize = 8;
-/// A file's start is read more than once: for its dialect, its types and its rows.
+/// The size of an object's *head*, its first bytes. The head is cached, because a file's start is read more
+/// than once: for its dialect, its types and its rows.
 pub(super) const HEAD_BYTES: u64 = 1 << 20;
+/// How many heads each bucket caches.
 const HEADS_KEPT: usize = 32;
 
+/// What identifies an object's content. Every answer is compared with it, so that a query never mixes two
+/// versions of an object.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ObjectVersion {
     pub bytes: u64,
@@ -32,7 +37,8 @@ impl ObjectVersion {
         Self { bytes: meta.size, etag, modified_seconds: meta.last_modified.timestamp() }
     }
 
-    fn is(&self, other: &Self) -> bool {
+    /// The modification times are compared only if an etag is missing.
+    fn matches(&self, other: &Self) -> bool {
         self.bytes == other.bytes
             && match (&self.etag, &other.etag) {
                 (Some(own), Some(other)) => own == other,
@@ -41,6 +47,7 @@ impl ObjectVersion {
     }
 }
 
+/// An object in a bucket, at the version that it had when it was found.
 #[derive(Clone)]
 pub(crate) struct Object {
     bucket: Arc<Bucket>,
@@ -48,11 +55,13 @@ pub(crate) struct Object {
     pub version: ObjectVersion,
 }
 
-/// Bytes that are on their way.
+/// A request for a range of an object, which any number of readers can wait for. Dropping it cancels it.
 pub(crate) struct RangeRequest {
     pub range: Range<u64>,
+    /// The reply is `None` if the object has changed.
     pending: Mutex<PendingRequest<Option<Bytes>>>,
     outcome: OnceLock<Result<Bytes>>,
+    /// The object's name, for errors.
     name: String,
 }
 
@@ -83,15 +92,19 @@ impl Object {
         self.bucket.url(&self.key)
     }
 
+    /// Whether the whole object fits in its head.
     pub fn is_small(&self) -> bool {
         self.version.bytes <= HEAD_BYTES
     }
 
-    /// Starts to get at least `range`, which must lie inside the object.
+    /// Starts to fetch `range`, which must lie inside the object. The request may cover more than that, so
+    /// take offsets from its own `range`.
     pub fn fetch(&self, range: Range<u64>) -> Arc<RangeRequest> {
         if range.end <= HEAD_BYTES { self.head() } else { self.request(range) }
     }
 
+    /// The request for the object's head. It is started here, unless the bucket has one that has not
+    /// failed.
     pub fn head(&self) -> Arc<RangeRequest> {
         let mut heads = self.bucket.heads.lock();
         heads.retain(|(_, head)| !head.has_failed());
@@ -105,13 +118,14 @@ impl Object {
     }
 
     fn request(&self, range: Range<u64>) -> Arc<RangeRequest> {
-        let (version, end) = (self.version.clone(), range.end);
+        let version = self.version.clone();
+        let end = range.end;
         let starts = range.clone().step_by(PIECE_BYTES as usize);
         let pending = self.bucket.start(&self.key, |store, key| async move {
             let piece = async |start: u64| {
                 let options = GetOptions::new().with_range(Some(start..end.min(start + PIECE_BYTES)));
                 let answer = store.get_opts(&key, options).await?;
-                match ObjectVersion::of(&answer.meta).is(&version) {
+                match ObjectVersion::of(&answer.meta).matches(&version) {
                     true => answer.bytes().await.map(Some),
                     false => Ok(None),
                 }

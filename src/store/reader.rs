@@ -1,4 +1,4 @@
-//! Reads an object in order, with several ranges on their way.
+//! Reads an object in order, while the next few ranges are being fetched.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -7,18 +7,22 @@ use std::sync::Arc;
 
 use super::object::{HEAD_BYTES, Object, PIECE_BYTES, PIECES_AT_ONCE, RangeRequest};
 
+/// A range of an object as `Read` and `Seek`. Seek positions are offsets in the object, and `SeekFrom::End`
+/// counts from the end of the range.
 pub(crate) struct RangeReader {
     object: Object,
     /// What is left to read.
     range: Range<u64>,
+    /// The requests for the next pieces, in order.
     ahead: VecDeque<Arc<RangeRequest>>,
-    /// It grows with each piece that is read to its end, so a look at the first rows costs little.
-    depth: usize,
+    /// How many requests to keep under way. It starts at 1 and doubles with each piece that is used up, so
+    /// that a look at the first rows costs little.
+    max_ahead: usize,
 }
 
 impl RangeReader {
     pub fn new(object: Object, range: Range<u64>) -> Self {
-        Self { object, range, ahead: VecDeque::new(), depth: 1 }
+        Self { object, range, ahead: VecDeque::new(), max_ahead: 1 }
     }
 }
 
@@ -28,22 +32,29 @@ impl Read for RangeReader {
         if start >= end {
             return Ok(0);
         }
-        while self.ahead.pop_front_if(|fetch| fetch.range.end <= start).is_some() {
-            self.depth = (2 * self.depth).min(PIECES_AT_ONCE);
+        while self.ahead.pop_front_if(|request| request.range.end <= start).is_some() {
+            self.max_ahead = (2 * self.max_ahead).min(PIECES_AT_ONCE);
         }
-        while self.ahead.len() < self.depth {
+        while self.ahead.len() < self.max_ahead {
             let next = self.ahead.back().map_or(start, |last| last.range.end);
-            let piece_end = match (next < HEAD_BYTES, self.depth) {
-                _ if next >= end => break,
-                (true, _) => HEAD_BYTES,
-                (false, 1) => next + HEAD_BYTES,
-                (false, _) => next + PIECE_BYTES,
+            if next >= end {
+                break;
+            }
+            let piece_end = if next < HEAD_BYTES {
+                // A piece that ends with the head comes from the bucket's cache.
+                HEAD_BYTES
+            } else if self.max_ahead == 1 {
+                // The first piece is small, since the caller may need only a few bytes.
+                next + HEAD_BYTES
+            } else {
+                next + PIECE_BYTES
             };
             self.ahead.push_back(self.object.fetch(next..piece_end.min(end)));
         }
-        let fetch = &self.ahead[0];
-        let bytes = fetch.wait().map_err(io::Error::other)?;
-        let read = (&bytes[(start - fetch.range.start) as usize..]).take(end - start).read(buffer)?;
+        let request = &self.ahead[0];
+        let bytes = request.wait().map_err(io::Error::other)?;
+        let offset = (start - request.range.start) as usize;
+        let read = (&bytes[offset..]).take(end - start).read(buffer)?;
         self.range.start += read as u64;
         Ok(read)
     }
@@ -58,7 +69,8 @@ impl Seek for RangeReader {
         };
         let start = start.ok_or(io::ErrorKind::InvalidInput)?;
         if self.ahead.front().is_some_and(|first| start < first.range.start) {
-            (self.ahead, self.depth) = (VecDeque::new(), 1);
+            self.ahead = VecDeque::new();
+            self.max_ahead = 1;
         }
         self.range.start = start;
         Ok(start)

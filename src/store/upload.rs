@@ -1,4 +1,5 @@
-//! An object that is sent in parts, and that does not exist until some process completes it.
+//! Multipart uploads. An object is sent in parts, and does not exist until some process completes it. That
+//! need not be the process that sent the parts.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -11,19 +12,24 @@ use super::{Bucket, PendingRequest};
 use crate::error::Result;
 
 const PART_BYTES: usize = 8 << 20;
-/// S3 takes 10,000 parts, so their size doubles after each thousand.
+/// S3 takes at most 10,000 parts for an object, so the size of a part doubles after this many.
 const PARTS_OF_ONE_SIZE: usize = 1000;
 const PARTS_AT_ONCE: usize = 4;
+const COMPLETIONS_AT_ONCE: usize = 32;
 
-/// All the parts of an object, which the store holds unseen.
+/// The parts of an object that the store has received, and that no reader can see yet. Pass it to
+/// [`Bucket::complete`] or [`Bucket::discard`].
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Uploaded {
     key: String,
+    /// The store's id for the upload.
     id: String,
+    /// The store's id for each part, in order.
     parts: Vec<String>,
 }
 
-/// Dropping it before `finish` discards the parts.
+/// A writer that sends its bytes as the parts of an object. Dropping it before [`Self::finish`] discards
+/// the parts.
 pub(crate) struct Upload {
     bucket: Arc<Bucket>,
     uploaded: Uploaded,
@@ -50,20 +56,24 @@ impl Bucket {
         })
     }
 
-    /// Makes the objects appear.
+    /// Makes the objects visible. Each appears whole, but they do not all appear at the same moment.
     pub fn complete(&self, objects: &[Uploaded]) -> Result<()> {
         let start = |Uploaded { key, id, parts }: Uploaded| {
             let parts = parts.into_iter().map(|content_id| PartId { content_id }).collect();
             let uploads = self.uploads();
             self.start(&key, |_, key| async move { uploads.complete_multipart(&key, &id, parts).await })
         };
-        objects.chunks(32).try_for_each(|some| {
-            let started: Vec<_> = some.iter().cloned().map(start).collect();
-            started.iter().try_for_each(|pending| pending.wait().map(drop))
-        })
+        for group in objects.chunks(COMPLETIONS_AT_ONCE) {
+            let started: Vec<_> = group.iter().cloned().map(start).collect();
+            for pending in &started {
+                pending.wait()?;
+            }
+        }
+        Ok(())
     }
 
-    /// If this fails, the parts stay unseen, until the bucket's own rules remove them.
+    /// Deletes the parts. A failure is ignored: the parts then stay invisible until the bucket's lifecycle
+    /// rules remove them.
     pub fn discard(&self, object: &Uploaded) {
         let (uploads, id) = (self.uploads(), object.id.clone());
         let _ =
@@ -77,12 +87,15 @@ impl Upload {
     }
 
     fn send_buffer(&mut self) {
-        let (uploads, id, index) = (self.bucket.uploads(), self.uploaded.id.clone(), self.parts_begun());
+        let uploads = self.bucket.uploads();
+        let id = self.uploaded.id.clone();
+        let index = self.parts_begun();
         let part = std::mem::take(&mut self.buffer).into();
         let send = |_, key| async move { uploads.put_part(&key, &id, index, part).await };
         self.sending.push_back(self.bucket.start(&self.uploaded.key, send));
     }
 
+    /// Waits for the oldest parts, until at most `max_sending` are still being sent.
     fn wait_until(&mut self, max_sending: usize) -> Result<()> {
         while self.sending.len() > max_sending {
             self.uploaded.parts.push(self.sending[0].wait()?.content_id);
@@ -91,6 +104,7 @@ impl Upload {
         Ok(())
     }
 
+    /// Sends the last part and waits for all of them. The object is not visible yet.
     pub fn finish(mut self) -> Result<Uploaded> {
         if !self.buffer.is_empty() {
             self.send_buffer();
