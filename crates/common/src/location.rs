@@ -1,4 +1,4 @@
-//! Where in the input something is.
+//! The file, line and column that a message points to.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use std::fmt;
 pub struct Location {
     /// The file's path, or the name of an in-memory table.
     pub file: String,
-    /// From 1, as an editor counts. In a source with no lines, the row number.
+    /// The line number, counted from 1 as in an editor. In a source with no lines, it is the row number.
     pub line: u64,
     /// The column's name, when one column is the cause.
     pub column: Option<String>,

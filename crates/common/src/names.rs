@@ -2,7 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-/// The exact match or, for an unquoted name, the only match in another letter case.
+/// The position of `typed` among `names`. An exact match wins. Failing that, an unquoted name matches in
+/// any letter case, provided that only one name does.
 pub fn find_name<'a>(
     typed: &str,
     quoted: bool,
@@ -14,7 +15,9 @@ pub fn find_name<'a>(
     }
     let typed = typed.to_lowercase();
     let mut matches = names.enumerate().filter(|(_, name)| name.to_lowercase() == typed);
-    matches.next().filter(|_| matches.next().is_none()).map(|(position, _)| position)
+    let (position, _) = matches.next()?;
+    let is_only_match = matches.next().is_none();
+    is_only_match.then_some(position)
 }
 
 /// The end of a message about an unknown name: the closest one, or a few of those that exist.
@@ -59,7 +62,8 @@ pub fn is_named_like_id(name: &str) -> bool {
         || name.ends_with("ID")
 }
 
-/// Names an empty cell by its position, and gives a repeated name a suffix that no other has.
+/// Makes a file's column names distinct. An empty name becomes `Col` and its position, counted from 1. A
+/// repeated name gets the first suffix (`_1`, `_2`, ...) that gives a name which no other column has.
 pub fn distinct_names(written: &[&str]) -> Vec<String> {
     let reserved: HashSet<&str> = written.iter().copied().collect();
     if reserved.len() == written.len() && !reserved.contains("") {
@@ -67,18 +71,21 @@ pub fn distinct_names(written: &[&str]) -> Vec<String> {
     }
     let mut taken = HashSet::with_capacity(written.len());
     let mut suffixes = HashMap::new();
-    let name = |(position, written): (usize, &&str)| {
-        let base = match *written {
+    let mut names = Vec::with_capacity(written.len());
+    for (position, &original) in written.iter().enumerate() {
+        let base = match original {
             "" => format!("Col{}", position + 1),
-            written => written.to_owned(),
+            original => original.to_owned(),
         };
         let mut name = base.clone();
-        while name != *written && reserved.contains(name.as_str()) || !taken.insert(name.clone()) {
+        // A made-up name must also avoid the written names of the columns that are still to come.
+        while taken.contains(&name) || (name != original && reserved.contains(name.as_str())) {
             let suffix = suffixes.entry(base.clone()).or_insert(0);
             *suffix += 1;
             name = format!("{base}_{suffix}");
         }
-        name
-    };
-    written.iter().enumerate().map(name).collect()
+        taken.insert(name.clone());
+        names.push(name);
+    }
+    names
 }

@@ -1,8 +1,8 @@
 //! Small pieces of messages.
 
-/// The first `most` characters of `text`, with `...` after them if there were more.
-pub fn shorten(text: &str, most: usize) -> String {
-    match text.char_indices().nth(most) {
+/// The first `max_chars` characters of `text`, with `...` after them if there were more.
+pub fn shorten(text: &str, max_chars: usize) -> String {
+    match text.char_indices().nth(max_chars) {
         Some((end, _)) => format!("{}...", &text[..end]),
         None => text.to_owned(),
     }
@@ -19,7 +19,7 @@ pub fn excerpt(cell: &[u8]) -> String {
     format!("'{text}'")
 }
 
-/// "1 row", "2 rows".
+/// A count with its noun in the singular or the plural: "1 row", "2 rows".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

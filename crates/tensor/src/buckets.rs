@@ -1,4 +1,5 @@
-//! Keys as text, and the ids of `hash_bucket`. Trained models depend on both, so they never change.
+//! How a value is spelled as the key of a category, and how `hash_bucket` turns a key into an id. Trained
+//! models depend on both, so neither may ever change.
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::Float64Type;
@@ -9,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
 
-/// Each value as the text that stands for it. One file's 7 is another's 7.0, and both are the key `7`.
+/// Spells each value as its key. One file's 7 is another's 7.0, and both are the key `7`. NaN gives null.
 pub fn as_keys(values: &ArrayRef) -> Result<StringArray> {
     if !values.data_type().is_floating() {
         return Ok(cast(values, &DataType::Utf8)?.as_string().clone());
@@ -23,9 +24,11 @@ pub fn as_keys(values: &ArrayRef) -> Result<StringArray> {
         .collect())
 }
 
+/// Maps text to an id below `count`: its XXH3 hash, modulo `count`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Buckets {
     count: u64,
+    /// `u64::MAX / count`, with which a multiplication can stand in for the division.
     reciprocal: u64,
 }
 
@@ -39,17 +42,19 @@ impl Buckets {
         self.count
     }
 
-    /// Missing text has the id of the empty text.
+    /// The id of `text`. For a missing value, callers pass the empty text.
     #[inline(always)]
     pub fn id(self, text: &[u8]) -> i64 {
         self.remainder(xxh3_64(text)) as i64
     }
 
-    /// `%` with no division, which costs more than the hash. The estimated quotient is at most 1 short.
+    /// `value % count`, without a division, which would cost more than the hash.
     #[inline(always)]
     fn remainder(self, value: u64) -> u64 {
         let quotient = ((u128::from(value) * u128::from(self.reciprocal)) >> 64) as u64;
         let rest = value - quotient * self.count;
+        // The estimated quotient is at most 1 too small. If it was right, the subtraction wraps around, and
+        // `min` keeps `rest`.
         rest.min(rest.wrapping_sub(self.count))
     }
 }

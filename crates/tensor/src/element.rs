@@ -29,7 +29,7 @@ pub enum Dtype {
 // `colfeed` exports this type, and these items are no part of its API.
 #[doc(hidden)]
 impl Dtype {
-    /// Those that `tensor()` can make.
+    /// The dtypes that `tensor()` can make, which are all but `Bool`.
     pub const ALL: [Self; 6] =
         [Self::Float32, Self::Float64, Self::Float16, Self::Int64, Self::Int32, Self::UInt8];
 
@@ -80,14 +80,17 @@ macro_rules! with_element {
     };
 }
 
-/// What a cell turns out to be, for one element type.
+/// The outcome of converting one cell to the element type `T`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CellValue<T> {
     Value(T),
     /// An integer that the float type cannot hold exactly.
     Rounded(T),
+    /// A null, a NaN, or text that spells a missing value.
     Missing,
+    /// A number outside the type's range, or one with a fraction for an integer type.
     DoesNotFit,
+    /// Text that is no number. This is not the float NaN, which is `Missing`.
     NotANumber,
 }
 
@@ -96,6 +99,7 @@ pub enum CellValue<T> {
 pub struct Fill(pub String);
 
 impl Fill {
+    /// The fill as an element. `None` if `T` cannot hold it.
     pub fn value<T: Element>(&self) -> Option<T> {
         match super::parse_number(self.0.as_bytes()) {
             CellValue::Value(value) | CellValue::Rounded(value) => Some(value),
@@ -105,14 +109,22 @@ impl Fill {
     }
 }
 
+/// A Rust type that a tensor's elements can have.
+///
+/// A conversion must round at most once, to the nearest value with ties to even, and must never wrap,
+/// truncate or saturate. A finite number that the type cannot hold is [`CellValue::DoesNotFit`], and NaN is
+/// [`CellValue::Missing`]. Only float types round, and they report an integer that lost digits as
+/// [`CellValue::Rounded`].
 pub trait Element: ArrowNativeType {
     type Arrow: ArrowPrimitiveType<Native = Self>;
     const DTYPE: Dtype;
+    /// `None` for an integer type.
     const NAN: Option<Self>;
 
     fn from_integer(value: i128) -> CellValue<Self>;
     fn from_float(value: f64) -> CellValue<Self>;
-    /// Rounds `text` once. `nearest` is its nearest f64, and is finite.
+    /// Converts the valid decimal `text`, whose nearest f64 is the finite `nearest`. The text is there for
+    /// the cases in which rounding `nearest` again would give another result than rounding the text once.
     fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self>;
     fn to_f64(self) -> f64;
 }
@@ -157,9 +169,9 @@ integer_element!(u8, UInt8Type, UInt8);
 integer_element!(i32, Int32Type, Int32);
 integer_element!(i64, Int64Type, Int64);
 
-/// Judges `rounded`, the nearest float to `value`.
+/// The outcome for `value`, given that `rounded` is the nearest `T` to it.
 #[inline]
-fn float_entry<T: Element>(value: f64, rounded: T) -> CellValue<T> {
+fn classify_float<T: Element>(value: f64, rounded: T) -> CellValue<T> {
     if value.is_nan() {
         CellValue::Missing
     } else if rounded.to_f64().is_infinite() && value.is_finite() {
@@ -169,9 +181,10 @@ fn float_entry<T: Element>(value: f64, rounded: T) -> CellValue<T> {
     }
 }
 
-/// Rounds an integer with `small` where that is cheap, and with `large` otherwise.
+/// Converts an integer to a float type, and finds whether that was exact. `small` converts a value that
+/// fits an `i32`, which is cheap, and `large` converts any other.
 #[inline]
-fn integer_entry<T: Element>(value: i128, small: fn(i32) -> T, large: fn(i128) -> T) -> CellValue<T> {
+fn classify_integer<T: Element>(value: i128, small: fn(i32) -> T, large: fn(i128) -> T) -> CellValue<T> {
     let (rounded, exact) = match i32::try_from(value) {
         Ok(value) => (small(value), small(value).to_f64() == f64::from(value)),
         Err(_) => (large(value), large(value).to_f64() as i128 == value),
@@ -190,12 +203,12 @@ impl Element for f64 {
 
     #[inline]
     fn from_integer(value: i128) -> CellValue<Self> {
-        integer_entry(value, Self::from, |large| large as Self)
+        classify_integer(value, Self::from, |large| large as Self)
     }
 
     #[inline]
     fn from_float(value: f64) -> CellValue<Self> {
-        float_entry(value, value)
+        classify_float(value, value)
     }
 
     fn from_decimal(_: &[u8], nearest: f64) -> CellValue<Self> {
@@ -215,20 +228,23 @@ impl Element for f32 {
 
     #[inline]
     fn from_integer(value: i128) -> CellValue<Self> {
-        integer_entry(value, |small| small as Self, |large| large as Self)
+        classify_integer(value, |small| small as Self, |large| large as Self)
     }
 
     #[inline]
     fn from_float(value: f64) -> CellValue<Self> {
-        float_entry(value, value as Self)
+        classify_float(value, value as Self)
     }
 
     #[inline]
     fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self> {
-        // Rounding twice goes wrong only when the first lands halfway between two f32s.
+        // Rounding twice goes wrong only when the f64 lands halfway between two f32s. An f32 drops the low
+        // 29 bits, so that is when only the highest of those is set. A subnormal f32 drops more bits, and
+        // is always parsed again.
         let halfway = nearest.to_bits() & ((1 << 29) - 1) == 1 << 28;
         if halfway || nearest.abs() < f64::from(Self::MIN_POSITIVE) {
-            return fast_float2::parse(text).map_or(CellValue::NotANumber, |once| float_entry(nearest, once));
+            return fast_float2::parse(text)
+                .map_or(CellValue::NotANumber, |once| classify_float(nearest, once));
         }
         Self::from_float(nearest)
     }
@@ -246,19 +262,19 @@ impl Element for f16 {
 
     #[inline]
     fn from_integer(value: i128) -> CellValue<Self> {
-        integer_entry(value, |small| round_to_half(small.into()).0, |_| Self::INFINITY)
+        classify_integer(value, |small| round_to_half(small.into()).0, |_| Self::INFINITY)
     }
 
     #[inline]
     fn from_float(value: f64) -> CellValue<Self> {
-        float_entry(value, round_to_half(value).0)
+        classify_float(value, round_to_half(value).0)
     }
 
     #[inline]
     fn from_decimal(text: &[u8], nearest: f64) -> CellValue<Self> {
         match round_to_half(nearest) {
             (_, true) => Self::from_float(super::number::nudge_toward(text, nearest)),
-            (rounded, false) => float_entry(nearest, rounded),
+            (rounded, false) => classify_float(nearest, rounded),
         }
     }
 
@@ -268,10 +284,12 @@ impl Element for f16 {
     }
 }
 
-/// The nearest f16, and whether `value` lay halfway between two. `f16::from_f64` goes through f32
-/// on x86, which rounds twice.
+/// The nearest f16, and whether `value` lay halfway between two. `f16::from_f64` will not do, because on
+/// x86 it goes through f32 and so rounds twice.
 #[inline]
 pub fn round_to_half(value: f64) -> (f16, bool) {
+    // `spacing` is the distance between the f16s around `value`. An f16 has 10 bits of fraction, and its
+    // spacing stops shrinking at the exponent -14. An f64's exponent is biased by 1023.
     let exponent = ((value.to_bits() >> 52) & 0x7ff).clamp(1023 - 14, 1023 + 16);
     let spacing = f64::from_bits((exponent - 10) << 52);
     let steps = value / spacing;

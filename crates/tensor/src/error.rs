@@ -4,6 +4,7 @@ use arrow_schema::ArrowError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// A failure of Arrow or of an allocator. A bad cell is not one of these: see [`crate::RowNote`].
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

@@ -29,6 +29,8 @@ impl TensorType {
         Self { dtype, shape }
     }
 
+    /// The tensor type of a `FixedSizeList` of an element type, and `None` for any other type. A shape that
+    /// is absent, or that does not match the width, gives a flat tensor.
     pub fn of(data_type: &DataType) -> Option<Self> {
         let DataType::FixedSizeList(item, width) = data_type else {
             return None;
@@ -51,6 +53,7 @@ impl TensorType {
         Self::of(data_type).or_else(|| Dtype::of(data_type).map(|dtype| Self { dtype, shape }))
     }
 
+    /// The number of elements in one row.
     pub fn width(&self) -> usize {
         self.shape.iter().product()
     }
@@ -70,12 +73,14 @@ impl TensorType {
         Arc::new(Field::new(name, self.dtype.data_type(), true))
     }
 
-    /// The type that a column has in a plan.
+    /// The type that a column has in a plan, where a tensor's shape is in the item's name. Other types are
+    /// unchanged.
     pub fn inside_plan(data_type: &DataType) -> DataType {
         Self::of(data_type).map_or_else(|| data_type.clone(), |tensor| tensor.data_type())
     }
 
-    /// The type that a column has in a result.
+    /// The type that a column has in a result, where a tensor's shape is in the item's metadata. Other
+    /// types are unchanged.
     pub fn outside_plan(data_type: &DataType) -> DataType {
         let Some(tensor) = Self::of(data_type) else {
             return data_type.clone();
@@ -85,6 +90,7 @@ impl TensorType {
         DataType::FixedSizeList(Arc::new(item), tensor.width() as i32)
     }
 
+    /// The Arrow type of such a column inside a plan.
     pub fn data_type(&self) -> DataType {
         match self.shape.is_empty() {
             true => self.dtype.data_type(),
@@ -113,6 +119,7 @@ pub fn elements_of(column: &ArrayRef) -> &ArrayRef {
     (column.as_fixed_size_list_opt()).map_or(column, FixedSizeListArray::values)
 }
 
+/// An array over `values`, with no copy and no nulls.
 pub fn primitive<T: Element>(values: ScalarBuffer<T>) -> ArrayRef {
     Arc::new(PrimitiveArray::<T::Arrow>::new(values, None))
 }
@@ -128,6 +135,7 @@ pub fn row_bytes(data_type: &DataType) -> usize {
     }
 }
 
+/// The sum of [`row_bytes`] over `fields`.
 pub fn bytes_per_row(fields: &Fields) -> usize {
     fields.iter().map(|field| row_bytes(field.data_type())).sum()
 }

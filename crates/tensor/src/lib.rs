@@ -1,7 +1,11 @@
 //! Tensors as Arrow arrays: their types, the buffers that hold them, and how a value becomes an element.
 //!
-//! Nothing here knows of files, SQL or libtorch. This crate is a part of `colfeed`, and has no stable
-//! API of its own.
+//! A *cell* is one value of the input, and an *element* is one number of a tensor. To *pack* columns is to
+//! write their cells as the elements of one row-major buffer. What was odd about a row's cells is kept
+//! beside it, as a *note* ([`RowNote`]).
+//!
+//! Nothing here knows of files, SQL or libtorch. This crate is a part of `colfeed`, and has no stable API
+//! of its own.
 
 mod buckets;
 mod dictionaries;

@@ -1,4 +1,4 @@
-//! Lists as flat elements.
+//! Flattens list columns, nested to any depth, into the elements of a tensor.
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, ListArray, make_array, new_null_array};
@@ -9,11 +9,12 @@ use arrow_schema::{DataType, Field};
 use crate::error::Result;
 use crate::{list_item, rebased};
 
+/// The type of the items under every level of lists. For a type that is no list, the type itself.
 pub fn innermost(data_type: &DataType) -> &DataType {
     list_item(data_type).map_or(data_type, innermost)
 }
 
-/// Any kind of list as the ordinary kind, rebased. `None` if the column is not a list.
+/// Casts any kind of list to a [`ListArray`] that is [`rebased`]. `None` if the column is not a list.
 pub fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
     let Some(item) = list_item(column.data_type()) else {
         return Ok(None);
@@ -22,19 +23,19 @@ pub fn as_lists(column: &ArrayRef) -> Result<Option<ListArray>> {
     Ok(Some(lists.as_list().clone()))
 }
 
+/// The outcome of [`flatten`].
 pub enum Flattened {
     /// The elements, and how many there are for each row. A null row gives null elements.
     Even(ArrayRef, usize),
-    Ragged {
-        row: usize,
-        length: usize,
-        expected: usize,
-    },
+    /// A list in `row` has `length` items, where the first list at that depth has `expected`.
+    Ragged { row: usize, length: usize, expected: usize },
 }
 
-/// `width` is used for rows that are all null.
+/// The innermost items of `column` in row-major order, if the lists at each depth have one length. If every
+/// list at some depth is null, its length cannot be seen, and each row gets `width` null elements.
 pub fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
-    let (mut values, mut per_row) = (column.clone(), 1);
+    let mut values = column.clone();
+    let mut per_row = 1;
     while let Some(item) = list_item(values.data_type()).cloned() {
         if values.as_fixed_size_list_opt().is_none() {
             let lists = as_lists(&values)?.expect("it has an item type");
@@ -58,6 +59,7 @@ pub fn flatten(column: &ArrayRef, width: usize) -> Result<Flattened> {
     Ok(Flattened::Even(values, per_row))
 }
 
+/// `values`, with a null wherever it has one already or `more` has one.
 pub fn also_null(values: &ArrayRef, more: Option<NullBuffer>) -> Result<ArrayRef> {
     let Some(more) = more.filter(|more| more.null_count() > 0 && !values.data_type().is_null()) else {
         return Ok(values.clone());

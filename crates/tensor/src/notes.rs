@@ -1,24 +1,32 @@
-//! What was odd about each packed row.
+//! Notes on what was odd about each packed row.
 //!
-//! A scan packs rows before `WHERE` has seen them. So trouble is noted beside the row, and becomes
-//! a warning or an error only if the row reaches the place in the query where `tensor()` stands.
+//! A scan packs rows before `WHERE` has seen them, so it must not fail on a bad cell. It writes a *note*
+//! beside the row. The note becomes a warning or an error only if the row reaches the point in the query
+//! where `tensor()` stands.
 
 use arrow_array::BinaryArray;
 
 use crate::{CellValue, Element};
 
-/// Positions are elements of the row.
+/// What was odd about one packed row. Each position is the index of an element in the row.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RowNote {
+    /// How many cells were missing and became NaN. Those that took a fill are not counted.
     pub missing: u32,
+    /// The position of the first such cell. It has no meaning if `missing` is 0.
     pub first_missing: u32,
+    /// The position of the first integer that the float type could not hold exactly.
     pub first_rounded: Option<u32>,
+    /// The position of the first cell that cannot be an element at all, and the message for the error.
     pub fault: Option<(u32, String)>,
 }
 
 impl RowNote {
+    /// Stands for an absent position in the encoded form.
     const NONE: u32 = u32::MAX;
 
+    /// Encodes the note as four little-endian `u32`s, in the order of the fields, and then the fault's
+    /// message.
     fn to_bytes(&self) -> Vec<u8> {
         let (fault_at, fault) = match &self.fault {
             Some((element, message)) => (*element, message.as_str()),
@@ -29,6 +37,7 @@ impl RowNote {
         [words.as_flattened(), fault.as_bytes()].concat()
     }
 
+    /// Decodes an entry of [`crate::Packed::notes`]. It panics if there are fewer than 16 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Self {
         let word = |at: usize| u32::from_le_bytes(bytes.as_chunks().0[at]);
         let some = |at: usize| Some(word(at)).filter(|word| *word != Self::NONE);
@@ -44,7 +53,7 @@ impl RowNote {
 /// Applies the rules for missing and unfit cells, and collects the notes.
 pub struct Notes<T> {
     fill: Option<T>,
-    /// Empty until the first odd cell.
+    /// The notes by row, up to the last row that has one. With no odd cell, nothing is allocated.
     rows: Vec<RowNote>,
 }
 
@@ -54,15 +63,17 @@ impl<T: Element> Notes<T> {
         Self { fill, rows }
     }
 
-    /// The value to store for `entry`. `describe` gives the message for a cell that is unfit.
+    /// Returns the element to store for `cell`, and notes anything odd about it. A cell that cannot be an
+    /// element is stored as zero, and `describe` gives the text for its fault: the value if it does not
+    /// fit, or the whole message if it is no number.
     #[inline]
     pub fn settle(
         &mut self,
-        entry: CellValue<T>,
+        cell: CellValue<T>,
         (row, element): (usize, usize),
         describe: impl FnOnce() -> String,
     ) -> T {
-        match (entry, self.fill, T::NAN) {
+        match (cell, self.fill, T::NAN) {
             (CellValue::Value(value), ..) | (CellValue::Missing, Some(value), _) => value,
             (CellValue::Rounded(value), ..) => {
                 self.row(row).first_rounded.get_or_insert(element as u32);
@@ -77,7 +88,7 @@ impl<T: Element> Notes<T> {
                 nan
             }
             _ => {
-                let fault = || (element as u32, Self::explain(entry, describe));
+                let fault = || (element as u32, Self::explain(cell, describe));
                 self.row(row).fault.get_or_insert_with(fault);
                 T::default()
             }
@@ -85,9 +96,9 @@ impl<T: Element> Notes<T> {
     }
 
     #[cold]
-    fn explain(entry: CellValue<T>, describe: impl FnOnce() -> String) -> String {
+    fn explain(cell: CellValue<T>, describe: impl FnOnce() -> String) -> String {
         let dtype = T::DTYPE;
-        match entry {
+        match cell {
             CellValue::Missing => "the value is missing, and only a float can be NaN. Drop such rows \
                 with WHERE, or give them a value with coalesce() or tensor(..., fill => 0)"
                 .to_owned(),
@@ -107,7 +118,7 @@ impl<T: Element> Notes<T> {
         &mut self.rows[row]
     }
 
-    /// One entry a row, null where there is nothing to say.
+    /// The encoded note of each of `rows` rows, with null for a row that has none.
     pub fn finish(mut self, rows: usize) -> BinaryArray {
         if self.rows.is_empty() {
             return BinaryArray::new_null(rows);

@@ -1,4 +1,5 @@
-//! Text to numbers, one at a time. Whatever the vector kernels decline comes here.
+//! Parses text as numbers, one cell at a time. The vector kernels of the CSV parser fall back on this for
+//! any cell that they do not handle.
 
 use std::cmp::Ordering;
 
@@ -11,7 +12,8 @@ pub fn is_usual_null(cell: &[u8]) -> bool {
         || [&b"n/a"[..], b"null", b"#n/a", b"na"].iter().any(|spelling| cell.eq_ignore_ascii_case(spelling))
 }
 
-/// An optional sign and then digits alone. Longer ones than i128 holds give `None`.
+/// Parses an optional sign followed by digits. `None` for any other text, and for a number that is too
+/// large for an `i128`.
 #[inline]
 pub fn parse_integer(text: &[u8]) -> Option<i128> {
     let (negative, digits) = split_sign(text);
@@ -19,6 +21,7 @@ pub fn parse_integer(text: &[u8]) -> Option<i128> {
         return None;
     }
     let digit = |byte: u8| Some(byte.wrapping_sub(b'0')).filter(|digit| *digit < 10);
+    // Up to 19 digits cannot overflow a u64, so they need no checks.
     let magnitude = if digits.len() <= 19 {
         let step = |sum: u64, byte: &u8| Some(sum * 10 + u64::from(digit(*byte)?));
         digits.iter().try_fold(0, step)?.into()
@@ -29,7 +32,8 @@ pub fn parse_integer(text: &[u8]) -> Option<i128> {
     Some(if negative { -magnitude } else { magnitude })
 }
 
-/// Equal to `str::parse` for the type, bit for bit. An integer type also takes `3.0` and `1e3`.
+/// Parses `text` as an element. The value equals that of `str::parse` for the type, bit for bit. An integer
+/// type also takes `3.0` and `1e3`.
 #[inline]
 pub fn parse_number<T: Element>(text: &[u8]) -> CellValue<T> {
     // Zero takes the float route, which keeps the sign of `-0`.
@@ -53,7 +57,8 @@ fn split_sign(text: &[u8]) -> (bool, &[u8]) {
     }
 }
 
-/// A valid decimal's digits without the zeros around them, and the power of ten that scales them.
+/// Splits a valid decimal into its digits, without leading and trailing zeros, and the power of ten that
+/// scales them. `-0.0250` gives the digits `25` and the power -3.
 fn significand(text: &[u8]) -> (Vec<u8>, i128) {
     let mut halves = split_sign(text).1.splitn(2, |byte| matches!(byte, b'e' | b'E'));
     let mantissa = halves.next().unwrap_or_default();
@@ -79,7 +84,8 @@ pub(crate) fn exact_integer(text: &[u8]) -> Option<i128> {
     Some(if text[0] == b'-' { -magnitude } else { magnitude })
 }
 
-/// Moves `halfway`, a tie between two f16s, one step to the side where `text` lies.
+/// Breaks a false tie. `halfway` is the nearest f64 to `text`, and lies exactly between two f16s, though
+/// `text` itself may not. This moves it one f64 step toward `text`, so that it rounds to the right f16.
 pub(crate) fn nudge_toward(text: &[u8], halfway: f64) -> f64 {
     // Such a tie has at most 30 digits, so this is its exact value.
     let exact = significand(format!("{halfway:.40e}").as_bytes()).0;

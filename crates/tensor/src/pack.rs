@@ -1,4 +1,5 @@
-//! Packs Arrow columns into one row-major tensor: the path for everything but CSV text.
+//! Packs Arrow columns into one row-major tensor. Every input is packed here except CSV text, which the
+//! parser packs itself.
 
 use std::sync::Arc;
 
@@ -15,29 +16,35 @@ use crate::{
     with_element,
 };
 
-/// Columns converted before they are written out: one cache line of float32 for each row.
-const COLUMNS_A_BLOCK: usize = 16;
+/// How many columns are converted before they are written out together. For float32, that is one cache line
+/// of each row.
+const COLUMNS_PER_GROUP: usize = 16;
 
 /// How cells become elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     pub dtype: Dtype,
+    /// What a missing cell becomes. With no fill it is NaN, or a fault for an integer dtype.
     pub fill: Option<Fill>,
 }
 
 impl Packing {
+    /// An empty collector of notes that applies this fill.
     pub fn notes<T: Element>(&self) -> Notes<T> {
         Notes::new(self.fill.as_ref().and_then(Fill::value))
     }
 }
 
-/// Row-major elements with their notes. It crosses a plan as one struct column.
+/// Packed rows: their row-major elements, and their notes. They pass through a plan as one struct column,
+/// so that a filter or a join keeps each note with its row.
 pub struct Packed {
     pub elements: ArrayRef,
+    /// An encoded [`crate::RowNote`] for each row, or null where there is nothing to note.
     pub notes: BinaryArray,
 }
 
 impl Packed {
+    /// The fields of the struct column that [`Self::into_column`] makes.
     pub fn fields(tensor: &TensorType) -> Fields {
         let values = Field::new("values", tensor.data_type(), true);
         vec![values, Field::new("notes", DataType::Binary, true)].into()
@@ -70,7 +77,9 @@ pub fn is_packable(data_type: &DataType) -> bool {
     }
 }
 
-/// Each of `inputs` is flat, and holds the given number of elements for each of `rows` rows.
+/// Packs `inputs` side by side into `rows` rows. Each input is a flat array, with the number of elements
+/// that it has for each row. A cell that cannot be an element is not an error here, but goes into the
+/// notes.
 pub fn pack(
     inputs: &[(ArrayRef, usize)],
     rows: usize,
@@ -88,9 +97,9 @@ fn pack_as<T: Element>(
 ) -> Result<Packed> {
     let width: usize = inputs.iter().map(|(_, width)| width).sum();
     let mut block = pool.block::<T>(rows * width)?;
-    let mut converted = vec![Vec::new(); COLUMNS_A_BLOCK];
+    let mut converted = vec![Vec::new(); COLUMNS_PER_GROUP];
     let mut offset = 0;
-    for group in inputs.chunks(COLUMNS_A_BLOCK) {
+    for group in inputs.chunks(COLUMNS_PER_GROUP) {
         let start = offset;
         for ((input, input_width), values) in group.iter().zip(&mut converted) {
             values.clear();
@@ -98,8 +107,9 @@ fn pack_as<T: Element>(
             convert(input, &position, &mut notes, values)?;
             offset += input_width;
         }
-        if group.len() == COLUMNS_A_BLOCK && group.iter().all(|(_, width)| *width == 1) {
-            let columns: [&[T]; COLUMNS_A_BLOCK] = std::array::from_fn(|at| &converted[at][..rows]);
+        // The usual case is a full group of plain columns, whose fixed size lets the copy be unrolled.
+        if group.len() == COLUMNS_PER_GROUP && group.iter().all(|(_, width)| *width == 1) {
+            let columns: [&[T]; COLUMNS_PER_GROUP] = std::array::from_fn(|at| &converted[at][..rows]);
             for (out, row) in block.chunks_exact_mut(width).zip(0..rows) {
                 out[start..offset].copy_from_slice(&columns.map(|column| column[row]));
             }
@@ -119,56 +129,59 @@ fn pack_as<T: Element>(
     Ok(Packed { elements: primitive(block.freeze(rows * width)), notes: notes.finish(rows) })
 }
 
+/// Appends the values of `input` to `out` as elements. `position` maps an index in `input` to its row and
+/// to its element in that row, for the notes.
 fn convert<T: Element>(
     input: &ArrayRef,
     position: &dyn Fn(usize) -> (usize, usize),
     notes: &mut Notes<T>,
     out: &mut Vec<T>,
 ) -> Result<()> {
-    let mut through = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
+    let mut convert_via = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
     match input.data_type() {
-        DataType::Dictionary(_, values) => return through(values.as_ref().clone()),
-        _ if let Some(values) = as_they_are(input) => out.extend_from_slice(values),
+        DataType::Dictionary(_, values) => return convert_via(values.as_ref().clone()),
+        _ if let Some(values) = as_elements(input) => out.extend_from_slice(values),
         DataType::Float32 => {
-            let entry = |value: f32| T::from_float(value.into());
-            convert_numbers::<Float32Type, T>(input.as_primitive(), entry, position, notes, out);
+            let to_cell = |value: f32| T::from_float(value.into());
+            convert_numbers::<Float32Type, T>(input.as_primitive(), to_cell, position, notes, out);
         }
         DataType::Float64 => {
-            let entry = T::from_float;
-            convert_numbers::<Float64Type, T>(input.as_primitive(), entry, position, notes, out);
+            let to_cell = T::from_float;
+            convert_numbers::<Float64Type, T>(input.as_primitive(), to_cell, position, notes, out);
         }
         DataType::Int64 => {
-            let entry = |value: i64| T::from_integer(value.into());
-            convert_numbers::<Int64Type, T>(input.as_primitive(), entry, position, notes, out);
+            let to_cell = |value: i64| T::from_integer(value.into());
+            convert_numbers::<Int64Type, T>(input.as_primitive(), to_cell, position, notes, out);
         }
         DataType::UInt64 => {
-            let entry = |value: u64| T::from_integer(value.into());
-            convert_numbers::<UInt64Type, T>(input.as_primitive(), entry, position, notes, out);
+            let to_cell = |value: u64| T::from_integer(value.into());
+            convert_numbers::<UInt64Type, T>(input.as_primitive(), to_cell, position, notes, out);
         }
         DataType::Utf8 => {
             for (at, text) in input.as_string::<i32>().iter().enumerate() {
                 let text = text.unwrap_or_default().trim().as_bytes();
-                let entry = match is_usual_null(text) {
+                let cell = match is_usual_null(text) {
                     true => CellValue::Missing,
                     false => parse_number(text),
                 };
-                out.push(notes.settle(entry, position(at), || match entry {
+                out.push(notes.settle(cell, position(at), || match cell {
                     CellValue::NotANumber => format!("{} is not a number", excerpt(text)),
                     _ => excerpt(text),
                 }));
             }
         }
-        other if other.is_string() => return through(DataType::Utf8),
+        other if other.is_string() => return convert_via(DataType::Utf8),
         // Text keeps every digit of a large decimal, which an integer dtype needs.
-        other if other.is_decimal() && !T::DTYPE.is_float() => return through(DataType::Utf8),
-        other if other.is_decimal() || other.is_floating() => return through(DataType::Float64),
-        _ => return through(DataType::Int64),
+        other if other.is_decimal() && !T::DTYPE.is_float() => return convert_via(DataType::Utf8),
+        other if other.is_decimal() || other.is_floating() => return convert_via(DataType::Float64),
+        _ => return convert_via(DataType::Int64),
     }
     Ok(())
 }
 
-/// The values, if they are of the element type and there is nothing to say about any of them.
-fn as_they_are<T: Element>(input: &ArrayRef) -> Option<&[T]> {
+/// The values of `input`, if they can be copied as they are: of the element type, with no null, NaN or
+/// infinity.
+fn as_elements<T: Element>(input: &ArrayRef) -> Option<&[T]> {
     let values = input.as_primitive_opt::<T::Arrow>().filter(|array| array.null_count() == 0)?.values();
     let all_finite = || values.iter().fold(true, |all, value| all & value.to_f64().is_finite());
     (!T::DTYPE.is_float() || all_finite()).then_some(values)
@@ -176,13 +189,13 @@ fn as_they_are<T: Element>(input: &ArrayRef) -> Option<&[T]> {
 
 fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     input: &PrimitiveArray<S>,
-    entry: impl Fn(S::Native) -> CellValue<T>,
+    to_cell: impl Fn(S::Native) -> CellValue<T>,
     position: &dyn Fn(usize) -> (usize, usize),
     notes: &mut Notes<T>,
     out: &mut Vec<T>,
 ) {
     out.extend(input.values().iter().enumerate().map(|(at, value)| {
-        match input.is_valid(at).then(|| entry(*value)) {
+        match input.is_valid(at).then(|| to_cell(*value)) {
             Some(CellValue::Value(element)) => element,
             odd => notes.settle(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
         }

@@ -1,4 +1,11 @@
-//! Output buffers: reused, because fresh pages cost as much as parsing, and optionally pinned.
+//! A pool of buffers for the elements of tensors.
+//!
+//! Buffers are reused, because faulting in fresh pages costs as much as parsing. Their memory comes from
+//! the heap, or from an [`Allocator`], such as one of pinned memory for a GPU.
+//!
+//! [`OutputPool::block`] lends a [`Region`] of memory as an [`OutputBuffer`], which is written and then
+//! frozen into an Arrow buffer with no copy. The loan is a [`Lease`], which ends when the last slice of
+//! that buffer is dropped.
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
@@ -13,7 +20,8 @@ use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
 
-/// Enough for every chunk that a scan has in flight, and small beside a shuffle window.
+/// The most memory that a pool keeps for reuse. It is enough for every chunk that a scan has in flight, and
+/// small beside a shuffle window.
 const MAX_IDLE_BYTES: usize = 32 << 20;
 
 /// A stretch of memory, and the value whose drop frees it.
@@ -49,27 +57,36 @@ impl Region {
     }
 }
 
-/// Supplies at least this many bytes.
+/// Returns a region of at least the given number of bytes, or a message that says why it cannot.
 pub type Allocator = Arc<dyn Fn(usize) -> Result<Region, String> + Send + Sync>;
 
-/// Hands out buffers, and knows which ones are its own.
+/// Hands out buffers, and can tell which Arrow buffers are its own. Clones share one pool. The default pool
+/// allocates on the heap.
 #[derive(Clone, Default)]
 pub struct OutputPool {
     allocator: Option<Allocator>,
-    /// Set for an allocator that knows better when its memory can be used again.
+    /// Whether a region is dropped when its lease ends, and not kept for reuse.
     gives_back: bool,
     state: Arc<Mutex<PoolState>>,
 }
 
 #[derive(Default)]
 struct PoolState {
+    /// The regions that are ready for reuse, by size.
     idle: HashMap<usize, Vec<Region>>,
     idle_bytes: usize,
-    /// By start address, with each one's size.
-    lent: BTreeMap<usize, (usize, Weak<Lease>)>,
+    /// The regions on loan, by start address.
+    lent: BTreeMap<usize, LentRegion>,
 }
 
-/// A region on loan. Arrow buffers share it, and the last one returns it.
+/// What the pool remembers of a region on loan, in order to find its lease from an address.
+struct LentRegion {
+    bytes: usize,
+    lease: Weak<Lease>,
+}
+
+/// A region on loan. The Arrow buffers over the region share its lease, and dropping the last of them
+/// returns the region to the pool.
 pub struct Lease {
     region: Option<Region>,
     pool: OutputPool,
@@ -104,14 +121,18 @@ impl Drop for Lease {
 }
 
 impl OutputPool {
+    /// A pool that keeps nothing for reuse. It is for an allocator that knows better when its memory is
+    /// free again, such as libtorch's for pinned memory, which a GPU may still be copying from.
     pub fn giving_back_to(allocator: Allocator) -> Self {
         Self { gives_back: true, ..Self::reusing(allocator) }
     }
 
+    /// A pool that keeps the allocator's regions for reuse.
     pub fn reusing(allocator: Allocator) -> Self {
         Self { allocator: Some(allocator), ..Self::default() }
     }
 
+    /// A buffer of this pool that holds `values`.
     pub fn filled<T: ArrowNativeType>(&self, values: impl ExactSizeIterator<Item = T>) -> Result<Buffer> {
         let len = values.len();
         let mut block = self.block(len)?;
@@ -119,7 +140,7 @@ impl OutputPool {
         Ok(block.freeze(len).into_inner())
     }
 
-    /// Room for `len` values. It holds whatever its last user left there.
+    /// A buffer with room for `len` values. It is not cleared, and may hold what its last user left there.
     pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<OutputBuffer<T>> {
         const { assert!(align_of::<T>() <= 8) };
         let bytes = size_class(len * size_of::<T>());
@@ -131,7 +152,7 @@ impl OutputPool {
         assert!(region.bytes / size_of::<T>() >= len);
         let address = region.start.addr().get();
         let lease = Arc::new(Lease { region: Some(region), pool: self.clone() });
-        let entry = (bytes, Arc::downgrade(&lease));
+        let entry = LentRegion { bytes, lease: Arc::downgrade(&lease) };
         self.state.lock().lent.insert(address, entry);
         Ok(OutputBuffer { lease, len, values: PhantomData })
     }
@@ -147,12 +168,13 @@ impl OutputPool {
     pub fn lease_of(&self, buffer: &Buffer) -> Option<Arc<Lease>> {
         let address = buffer.as_ptr().addr();
         let state = self.state.lock();
-        let (start, (bytes, lease)) = state.lent.range(..=address).next_back()?;
-        (address < start + bytes).then(|| lease.upgrade())?
+        let (start, LentRegion { bytes, lease }) = state.lent.range(..=address).next_back()?;
+        if address < start + bytes { lease.upgrade() } else { None }
     }
 }
 
-/// Four sizes for each power of two, so that chunks of about one size share buffers.
+/// Rounds a size up to one of four sizes for each power of two, so that chunks of about one size share
+/// buffers.
 fn size_class(bytes: usize) -> usize {
     let bytes = bytes.max(64);
     bytes.next_multiple_of(bytes.next_power_of_two() / 8)

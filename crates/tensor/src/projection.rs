@@ -2,13 +2,14 @@
 
 use crate::{Buckets, Dtype, Packing, TensorType};
 
-/// One output, by column position.
+/// One array that a scan asks a table for. Columns are given by their index in the table.
 #[derive(Clone)]
 pub enum ScanProjection {
+    /// One column in its own type.
     Column(usize),
-    /// Comes out as a `Packed` column.
+    /// These columns as the elements of one tensor, in a [`crate::Packed`] column.
     Tensor(Vec<usize>, Packing),
-    /// The ids of text columns, as a `Packed` column of int64.
+    /// The `hash_bucket` ids of these text columns, in a [`crate::Packed`] column of int64.
     Hashed(Vec<usize>, Buckets),
 }
 
@@ -20,7 +21,7 @@ impl ScanProjection {
         }
     }
 
-    /// The type of one row of a `Packed` column.
+    /// The type of one packed row. `None` for a plain column.
     pub fn packed_type(&self) -> Option<TensorType> {
         match self {
             Self::Column(_) => None,
