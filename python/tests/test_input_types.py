@@ -169,6 +169,8 @@ def test_ids_stay_apart_where_parquet_files_have_integers_and_floats():
     assert read([0.5], [3]).equals(pa.chunked_array([[0.5, 3]]))
     with pytest.raises(colfeed.DataError, match="0.parquet, line 2, column v: '0.5' does not fit BIGINT"):
         read([1.0, 0.5], ids)
+    with pytest.raises(colfeed.DataError, match="1.parquet, line 1, column v: .* does not fit BIGINT"):
+        read([1.0], pa.array([2**63 + 1], pa.uint64()))
 
 
 @pytest.mark.parametrize(
@@ -245,7 +247,10 @@ def test_a_long_id_is_not_rounded_for_the_sake_of_another_row():
 
 
 def test_times_that_come_as_text_follow_the_same_rule_for_zones():
-    assert scored(HOUR, WITH_OFFSET, column(["2024-03-01T06:00:00+08:00", "2024-02-29T22:00:00Z"])) == [22, 22]
+    assert scored(HOUR, WITH_OFFSET, column(["2024-03-01T06:00:00+08:00", "2024-02-29T22:00:00Z"])) == [
+        22,
+        22,
+    ]
     assert scored(HOUR, NAIVE[0], column(["2024-03-01 06:00:00", "2024-03-01", None])) == [6, 0, None]
     for training, new in [(WITH_OFFSET, "2024-03-01 06:00:00"), (NAIVE[0], "2024-03-01T06:00:00-02:00")]:
         with pytest.raises(colfeed.DataError, match="either of two hours"):
@@ -255,3 +260,9 @@ def test_times_that_come_as_text_follow_the_same_rule_for_zones():
 def test_text_that_comes_typed_gets_a_warning():
     with pytest.warns(colfeed.ColfeedWarning, match="v was text in training, and is BOOLEAN here"):
         scored("SELECT vocab(v) AS r FROM t", column(["True", "unknown"]), column([True]))
+
+
+@pytest.mark.filterwarnings("ignore:the label leaks")
+def test_an_unseen_label_is_refused_beside_a_feature_with_the_same_vocabulary():
+    with pytest.raises(colfeed.DataError, match="the label 'z' is not in its vocabulary"):
+        scored("SELECT vocab(v) AS r, vocab(v) AS label FROM t", column(["x"]), column(["z"]))

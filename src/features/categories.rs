@@ -45,6 +45,10 @@ pub(crate) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -
 }
 
 impl FunctionKernel for Vocab {
+    fn is_strict(&self) -> bool {
+        self.ids.refuses_unseen.load(Ordering::Relaxed)
+    }
+
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let refuses_unseen = self.ids.refuses_unseen.load(Ordering::Relaxed);
         Texts::of(&args[0].to_array(rows)?)?.ids(|text| match text.and_then(|text| self.by_text.get(text)) {

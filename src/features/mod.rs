@@ -78,6 +78,12 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0)
     }
+
+    /// Whether the call refuses a value that another call of the same name accepts. A name cannot say this,
+    /// because it depends on where the result goes, which is known only once the whole query is planned.
+    fn is_strict(&self) -> bool {
+        false
+    }
 }
 
 /// The function and its arguments, if `expr` is a call that [`call`] made.
@@ -119,7 +125,7 @@ pub(crate) fn describe_call(
 
 /// Presents a kernel to DataFusion as a scalar UDF.
 struct Function {
-    /// The function's identity: equality and hashing use nothing else. See [`call`].
+    /// The function's identity, together with [`FunctionKernel::is_strict`]. See [`call`].
     name: String,
     returns: DataType,
     signature: Signature,
@@ -147,7 +153,7 @@ impl fmt::Debug for Function {
 
 impl PartialEq for Function {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+        self.name == other.name && self.kernel.is_strict() == other.kernel.is_strict()
     }
 }
 

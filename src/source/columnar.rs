@@ -165,9 +165,12 @@ impl ColumnarTable {
                 if values.data_type().is_floating() {
                     break;
                 }
-                if let Converted::Whole(integers) = convert(&values, &DataType::Int64)?
-                    && first_changed_by(&integers, &DataType::Float64)?.is_some()
-                {
+                let is_beyond = match convert(&values, &DataType::Int64)? {
+                    Converted::Whole(integers) => first_changed_by(&integers, &DataType::Float64)?.is_some(),
+                    // Only a uint64 from 2^63 on does not fit, and the scan will then say so.
+                    Converted::Unfit(..) => true,
+                };
+                if is_beyond {
                     return Ok(true);
                 }
             }

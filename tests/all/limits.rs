@@ -68,7 +68,7 @@ fn sql_that_would_plan_for_minutes_is_simplified_or_refused() {
         (nested(20, "coalesce({} + 1, a)"), "limit of 8"),
         (nested(20, "CASE WHEN {} > 1 THEN a END"), "limit of 8"),
         (select(format!("a{}", " / a".repeat(1999))), "limit of 500 operators"),
-        (select(format!("tensor(a){}", " + a".repeat(1999))), "limit of 100 operators on a tensor"),
+        (select(format!("tensor(a){}", " + a".repeat(1990))), "limit of 100 operators on a tensor"),
     ] {
         assert_has(folder.error(&sql), &[limit]);
     }

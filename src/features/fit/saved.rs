@@ -18,7 +18,7 @@ pub(super) const FORMAT_VERSION: u64 = 2;
 ///
 /// ```
 /// use colfeed::arrow::array::AsArray;
-/// use colfeed::arrow::datatypes::Float32Type;
+/// use colfeed::arrow::datatypes::Float64Type;
 /// use colfeed::{Fit, Session};
 ///
 /// # let folder = tempfile::tempdir()?;
@@ -30,7 +30,7 @@ pub(super) const FORMAT_VERSION: u64 = 2;
 ///
 /// // The new row is scaled by the range of the training rows.
 /// let scaled = Session::new().table("t", &new_file).fit(Fit::from_json(&json)?).sql(sql)?.collect()?;
-/// assert_eq!(scaled[0].column(0).as_primitive::<Float32Type>().value(0), 0.5);
+/// assert_eq!(scaled[0].column(0).as_primitive::<Float64Type>().value(0), 0.5);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
