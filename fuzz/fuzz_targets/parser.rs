@@ -14,10 +14,12 @@ use colfeed_csv::{
 };
 use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection};
 
-/// The rows' lines and columns, or `None` after any error.
+/// Decodes `input` in chunks of about `bytes`. Returns each row's line number and the concatenated arrays,
+/// or `None` after any error.
 fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Option<(Vec<u64>, Vec<ArrayRef>)> {
-    let cut = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
-    let mut splitter = Splitter::new(input, "fuzz", &decoder.layout.dialect, cut, &BufferPool::default());
+    let chunk_size = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
+    let mut splitter =
+        Splitter::new(input, "fuzz", &decoder.layout.dialect, chunk_size, &BufferPool::default());
     splitter.instruction_set = decoder.instruction_set;
     splitter.skip_lines(decoder.layout.lines_before_data).ok()?;
     let (mut lines, mut chunks) = (Vec::new(), Vec::new());
@@ -31,6 +33,7 @@ fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Optio
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    // The first byte chooses the options and the dtype, and the second chooses the small chunk size.
     let [flags, bytes, text @ ..] = input else {
         return;
     };
@@ -55,9 +58,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         ScanProjection::Tensor(columns.clone().collect(), packing),
         ScanProjection::Hashed(columns.clone().take(3).collect(), Buckets::new(1000)),
     ];
-    let wanted = columns.map(ScanProjection::Column).take(8).chain(packed);
+    let projections = columns.map(ScanProjection::Column).take(8).chain(packed);
     let mut decoder =
-        Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), wanted.collect());
+        Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), projections.collect());
     let whole = decode(open(), &decoder, 1 << 20);
     decoder.instruction_set = InstructionSet::Portable;
     assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));

@@ -1,10 +1,63 @@
-//! Walks text 64 bytes at a time, and works out which bytes are inside quotes.
+//! Finds the bytes that end a cell, 64 bytes at a time, by working out which bytes are inside quotes.
+//!
+//! # Design
+//!
+//! A block is 64 bytes of text. A mask is a `u64` whose bit `i` stands for byte `i` of the block, so
+//! `mask << 1` marks the bytes that follow those of `mask`. [`BlockScanner::advance`] computes these:
+//!
+//! | Mask | The bytes that it marks |
+//! |---|---|
+//! | `delimiter`, `line_end`, `quote` | Each delimiter, each CR or LF, and each `"`, in quotes or not. |
+//! | `after_separator` | Bytes after a delimiter or line end, where a cell may start. |
+//! | `quotes` | Quotes that open or close quoted text. Usually this equals `quote`. |
+//! | `quoted` | Quoted text, with its opening quote and without its closing one. |
+//! | `opening` | The quotes that open quoted text, if every `"` counts. |
+//! | `separators` | The result: delimiters and line ends that are not `quoted`. |
+//! | `after_quotes` | Bytes after one of `quotes`. |
+//!
+//! A byte is quoted if the number of `quotes` up to and including it is odd, which is a prefix XOR. An
+//! escaped quote (`""`) needs no special case: it closes the quoted text and opens it again at once. The
+//! scanner carries the top bits of a block's masks into the next block.
+//!
+//! Counting is wrong for a quote in the middle of an unquoted cell, as in `5" nail`, which is an ordinary
+//! character. So each `opening` quote must follow a delimiter, a line end or another quote. If one does
+//! not, [`BlockScanner::real_quotes`] goes through that block's quotes one at a time.
+//!
+//! # Example
+//!
+//! This row has the three cells `7`, `a,"b"` and `x`. Bit 0 is on the left, a dot is a zero, and `$` is the
+//! LF. The second comma is `quoted`, so it is not a separator.
+//!
+//! ```text
+//! text             7,"a,""b""",x$
+//! delimiter        .1..1......1..
+//! line_end         .............1
+//! quote, quotes    ..1..11.111...
+//! after_separator  1.1..1......1.   (delimiter | line_end) << 1, and a row starts at bit 0
+//! quoted           ..111.11.1....   prefix_xor(quotes)
+//! opening          ..1...1..1....   quotes & quoted
+//! separators       .1.........1.1   (delimiter | line_end) & !quoted
+//! after_quotes     ...1..11.111..   quotes << 1
+//! ```
+//!
+//! # What must change with this file
+//!
+//! `split.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
+//! are stated on [`Dialect`](crate::Dialect), and written twice more as scalar code: `CommentScanner` in
+//! `split.rs` tracks quotes to recognise comment lines, and `cell.rs` removes them from a cell. A new
+//! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs` and `avx2/mod.rs`.
+//!
+//! # Tests
+//!
+//! The slow twin is the `csv-core` crate: see `cells_match_csv_core` in `twin_tests.rs`, which covers
+//! commas and quotes. `fuzz/fuzz_targets/parser.rs` checks, for any dialect that it sniffs, that the result
+//! depends neither on the instruction set nor on the chunk size.
 
 use crate::Delimiter;
 use crate::simd::{Masks, Simd, set_bits};
 use crate::text::{MARGIN, PaddedText};
 
-/// Bit `i` of each mask stands for the byte at `start + i`.
+/// What the scanner found in one block. Bit `i` of each mask stands for the byte at `start + i`.
 pub(crate) struct ByteBlock {
     pub start: usize,
     /// Delimiters and line ends that end a cell.
@@ -13,14 +66,17 @@ pub(crate) struct ByteBlock {
     pub line_ends: u64,
     /// The bytes that follow a quote which opens or closes a cell.
     pub after_quotes: u64,
+    /// Whether the block has a quote that opens or closes a cell.
     pub has_quote: bool,
 }
 
+/// A position in the text, with the state that one block passes on to the next.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockScanner {
     delimiter: Delimiter,
+    /// The offset of the next block in the padded text.
     pub next: usize,
-    /// All ones when the next block starts inside quotes.
+    /// All ones when the next block starts inside quotes, and zero otherwise.
     quoted: u64,
     /// Whether the byte before the next block is a delimiter or line end: 0 or 1.
     after_separator: u64,
@@ -29,7 +85,7 @@ pub(crate) struct BlockScanner {
 }
 
 impl BlockScanner {
-    /// For text that starts at the start of a row.
+    /// Makes a scanner for text that begins at the start of a row.
     pub fn new(delimiter: Delimiter) -> Self {
         Self { delimiter, next: MARGIN, quoted: 0, after_separator: 1, after_quote: 0 }
     }
@@ -38,8 +94,11 @@ impl BlockScanner {
         self.quoted != 0
     }
 
-    /// Walks on before `limit` while blocks have no quote or line end, which is most of a wide
-    /// row. `visit` gets the next of `slots` and each block's separators.
+    /// Advances over whole blocks before `limit` for as long as they are plain: free of quotes and line
+    /// ends, as most of a wide row is. `visit` gets the next of `slots` and each block's separators.
+    ///
+    /// This is only a shortcut for [`Self::advance`]. It does nothing inside quotes, or if the delimiter is
+    /// not a single byte.
     #[inline(always)]
     pub fn advance_while_plain<T>(
         &mut self,
@@ -68,11 +127,13 @@ impl BlockScanner {
         }
     }
 
+    /// Scans the next block, which must start before the end of `text`.
     #[inline(always)]
     pub fn advance(&mut self, simd: impl Simd, text: &PaddedText) -> ByteBlock {
         let start = self.next;
         let bytes = text.padded()[start..].first_chunk().expect("the margin is a block long");
         let mut masks = simd.masks(bytes, self.delimiter.bytes());
+        // The margin after the text holds stale bytes, which must not count.
         if text.end() - start < 64 {
             let present = (1 << (text.end() - start)) - 1;
             masks.delimiter &= present;
@@ -91,11 +152,13 @@ impl BlockScanner {
             }
             quoted ^= simd.prefix_xor(quotes);
         }
+        // Only the first space of a run ends a cell, and spaces at the start of a row end none.
         if self.delimiter == Delimiter::Spaces {
             masks.delimiter &= !after_separator;
         }
         let after_quotes = quotes << 1 | self.after_quote;
         self.next += 64;
+        // The arithmetic shift copies the top bit into all 64.
         self.quoted = ((quoted as i64) >> 63) as u64;
         self.after_separator = separating >> 63;
         self.after_quote = quotes >> 63;
@@ -108,8 +171,8 @@ impl BlockScanner {
         }
     }
 
-    /// The quotes that open or close a cell, for a block where counting them is not enough: one
-    /// has spaces before it, or stands in the middle of a cell. `text` ends with that block.
+    /// Returns the quotes that open or close a cell, for a block where counting them is not enough: some
+    /// quote has spaces before it, or stands in the middle of a cell. `text` ends with that block.
     #[cold]
     fn real_quotes(self, masks: Masks, text: &[u8]) -> u64 {
         let start = text.len() - 64;
@@ -125,14 +188,14 @@ impl BlockScanner {
     }
 }
 
-/// Whether only padding stands between the end of `before` and the start of its last cell.
+/// Whether the byte that follows `before` is the first of its cell, not counting spaces and tabs.
 pub(crate) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
     let separates = |byte: &u8| delimiter.bytes().contains(byte) || matches!(byte, b'\r' | b'\n');
     let last = (before.iter().rev()).find(|byte| separates(byte) || !matches!(byte, b' ' | b'\t'));
     last.is_none_or(separates)
 }
 
-/// Whether the CR or LF at `at` completes a line end, as the CR of a CRLF does not.
+/// Whether the CR or LF at `at` is the last byte of a line end. Only the CR of a CRLF is not.
 #[inline(always)]
 pub(crate) fn ends_line(text: &[u8], at: usize) -> bool {
     text[at] == b'\n' || text[at + 1] != b'\n'

@@ -1,4 +1,7 @@
-//! Reads one cell: takes off its padding and quotes, and parses what is left.
+//! The slow path, which reads one cell: it takes off the padding and quotes, and parses what is left.
+//!
+//! A parameter named `written` is a cell as it stands in the file. One named `cell` has been through
+//! [`bare`].
 
 use std::borrow::Cow;
 
@@ -9,25 +12,33 @@ use colfeed_tensor::{CellValue, Element, parse_number};
 
 use crate::{Dialect, NOT_UTF8};
 
-/// The cell's text. Spaces inside its quotes are kept.
+/// The cell's value as text: without padding or enclosing quotes, and with `""` unescaped. Spaces inside
+/// the quotes are kept.
 #[inline]
 pub(crate) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
     match written.trim_ascii() {
         [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => Cow::Borrowed(inner),
-        [b'"', rest @ ..] => Cow::Owned(unescape(rest).0),
+        [b'"', rest @ ..] => Cow::Owned(unescape(rest).text),
         plain => Cow::Borrowed(plain),
     }
 }
 
-/// A quick test that the cell is its own text. Spaces, tabs and the quote all come no later than the
-/// quote in ASCII.
+/// A quick test that [`unquote`] would change nothing. Spaces and tabs come before the quote in ASCII, so
+/// one comparison at each end is enough. It may be false for a cell that needs no work, such as an empty
+/// one.
 #[inline(always)]
 pub(crate) fn has_no_wrapping(written: &[u8]) -> bool {
     written.first().zip(written.last()).is_some_and(|(first, last)| *first > b'"' && *last > b'"')
 }
 
-/// Takes what follows an opening quote. Also returns whether text follows the closing one.
-fn unescape(mut rest: &[u8]) -> (Vec<u8>, bool) {
+/// The text of a quoted cell.
+struct Unescaped {
+    text: Vec<u8>,
+    has_text_after_quote: bool,
+}
+
+/// Unescapes a quoted cell. `rest` is what follows its opening quote.
+fn unescape(mut rest: &[u8]) -> Unescaped {
     let mut text = Vec::with_capacity(rest.len());
     while let Some(quote) = memchr::memchr(b'"', rest) {
         text.extend_from_slice(&rest[..quote]);
@@ -39,19 +50,22 @@ fn unescape(mut rest: &[u8]) -> (Vec<u8>, bool) {
         rest = after_pair;
     }
     text.extend_from_slice(rest);
-    (text, !rest.is_empty())
+    Unescaped { text, has_text_after_quote: !rest.is_empty() }
 }
 
 /// Whether a cell spans lines and goes on after its closing quote. That is how a quote that was
 /// never closed looks, once it has taken in the rows up to the next quote.
 pub(crate) fn is_runaway(written: &[u8]) -> bool {
     match written.trim_ascii() {
-        [b'"', rest @ ..] => memchr::memchr2(b'\r', b'\n', rest).is_some() && unescape(rest).1,
+        [b'"', rest @ ..] => {
+            memchr::memchr2(b'\r', b'\n', rest).is_some() && unescape(rest).has_text_after_quote
+        }
         _ => false,
     }
 }
 
-/// The cell's text for any type but text, where spaces inside quotes are padding too.
+/// The cell without padding or enclosing quotes, ready to be parsed as any type but text. Unlike
+/// [`unquote`], it also trims spaces inside the quotes, and does not unescape.
 #[inline]
 pub(crate) fn bare(written: &[u8]) -> &[u8] {
     match written.trim_ascii() {
@@ -67,7 +81,8 @@ pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> CellValue<T>
     } else if dialect.decimal == b'.' {
         parse_number(cell)
     } else {
-        // Swapped, not replaced: `1.234` may mean a thousand here, so it must fail.
+        // With a decimal comma, `1.234` may mean 1234. Turning its point into a comma makes it fail to
+        // parse.
         let swap = |byte: &u8| match *byte {
             b'.' => b',',
             b',' => b'.',
@@ -79,22 +94,28 @@ pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> CellValue<T>
 
 pub(crate) fn boolean(cell: &[u8]) -> Option<bool> {
     let is = |word: &[u8]| cell.eq_ignore_ascii_case(word);
-    (is(b"true") || is(b"false")).then(|| is(b"true"))
+    if is(b"true") {
+        Some(true)
+    } else if is(b"false") {
+        Some(false)
+    } else {
+        None
+    }
 }
 
-/// `2024-01-31`, as days since 1970.
+/// Parses a date such as `2024-01-31` into days since 1970.
 pub(crate) fn date(cell: &[u8]) -> Option<i32> {
     let [year @ .., b'-', m1, m2, b'-', d1, d2] = cell else {
         return None;
     };
-    let step = |sum: u32, byte: &u8| Some(sum * 10 + char::from(*byte).to_digit(10)?);
-    let value = |digits: &[u8]| digits.iter().try_fold(0, step);
+    let push_digit = |sum: u32, byte: &u8| Some(sum * 10 + char::from(*byte).to_digit(10)?);
+    let value = |digits: &[u8]| digits.iter().try_fold(0, push_digit);
     let year = value(year.first_chunk::<4>().filter(|_| year.len() == 4)?)?;
     let date = NaiveDate::from_ymd_opt(year as i32, value(&[*m1, *m2])?, value(&[*d1, *d2])?)?;
     Some((date - DateTime::UNIX_EPOCH.date_naive()).num_days() as i32)
 }
 
-/// An ISO date, or date and time. A time with an offset is moved to UTC.
+/// Parses an ISO date, or date and time. A time with an offset is moved to UTC.
 pub(crate) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
     date(cell.get(..10)?)?;
     let text = std::str::from_utf8(cell).ok()?;
@@ -105,14 +126,15 @@ pub(crate) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
     }
 }
 
-/// What a valid timestamp has from its `Z`, `+` or `-` on, which only an offset brings after the date.
+/// The UTC offset of a valid timestamp, such as `Z` or `+02:00`, if it has one. After the date, only an
+/// offset can have a `Z`, `+` or `-`.
 pub(crate) fn time_offset(timestamp: &[u8]) -> Option<&[u8]> {
     let time = timestamp.get(11..)?;
     time.iter().position(|byte| matches!(byte, b'Z' | b'z' | b'+' | b'-')).map(|start| &time[start..])
 }
 
 /// Says that `cell` is not `expected`, and what can be done about it.
-pub(crate) fn complain(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
+pub(crate) fn mismatch_message(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
     let shown = excerpt(cell);
     if std::str::from_utf8(cell).is_err() {
         return format!("{shown} {NOT_UTF8}");

@@ -1,4 +1,4 @@
-//! The builders that a chunk's cells go into: one for each column or tensor that is wanted.
+//! The builders that turn a chunk's cells into Arrow arrays: one for each projected column or tensor.
 
 use std::sync::Arc;
 
@@ -19,26 +19,34 @@ use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::text_column::TextColumn;
 use crate::{ColumnKind, ColumnType, Dialect, TypeBasis};
 
-/// The rows of one step, with what it takes to read them.
+/// The rows of one step, with what a builder needs to read them.
 pub(crate) struct IndexedRows<'a> {
     pub index: &'a CellIndex<'a>,
     pub dialect: &'a Dialect,
-    /// Rows of the chunk that came before these.
+    /// The number of the chunk's rows that earlier steps have appended.
     pub rows_before: usize,
 }
 
-/// A cell that is not of its column's type. The row is counted in its step.
+/// A cell that is not of its column's type. The derived order is that of the file.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct TypeMismatch {
+    /// The row's position in its step.
     pub row: usize,
+    /// The column's position in the file.
     pub column: usize,
 }
 
+/// Builds one output array of a chunk. The decoder calls `append` for each step in order, and then
+/// `finish`.
 pub(crate) trait ColumnBuilder {
+    /// Appends every row of `step`, each of which has a cell for every column. Fails with the first cell
+    /// that does not fit, and the builder must then not be used again.
     fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch>;
+    /// Returns the array. `rows` is the number of rows that were appended.
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
 }
 
+/// Makes the builder for a selection of one column, with room for `rows` rows.
 pub(crate) fn column_builder<'a>(
     selection: &'a ColumnSelection,
     ColumnType { kind, basis }: ColumnType,
@@ -47,9 +55,10 @@ pub(crate) fn column_builder<'a>(
 ) -> Result<Box<dyn ColumnBuilder + 'a>> {
     let (column, declared) = (selection.columns[0], basis == TypeBasis::Declared);
     Ok(match kind {
-        _ if basis == TypeBasis::Unknown => Box::new(BlankColumn(column)),
+        _ if basis == TypeBasis::Unknown => Box::new(BlankColumn { column }),
         ColumnKind::Integer => {
-            // A late `3.0` widens a guessed type, as it would have in the sample.
+            // `3.0` is an integer only in a declared column. In a guessed one it is a mismatch, which
+            // widens the type as it would have in the sample.
             let parse = move |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
                 CellValue::Value(value) if declared || parse_integer(cell).is_some() => Some(value),
                 _ => None,
@@ -64,7 +73,9 @@ pub(crate) fn column_builder<'a>(
             };
             NumberColumn::<f64, _>::boxed(selection, rows, pool, parse)?
         }
-        ColumnKind::Boolean => Box::new(BooleanColumn(column, BooleanBuilder::with_capacity(rows))),
+        ColumnKind::Boolean => {
+            Box::new(BooleanColumn { column, values: BooleanBuilder::with_capacity(rows) })
+        }
         ColumnKind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
         ColumnKind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
             let time = cell::timestamp(cell)?;
@@ -77,7 +88,8 @@ pub(crate) fn column_builder<'a>(
     })
 }
 
-/// `booleans` says which elements come from boolean columns.
+/// Makes the builder for a tensor, with room for `rows` rows. `booleans` says which elements come from
+/// boolean columns.
 pub(crate) fn tensor_builder<'a>(
     selection: &'a ColumnSelection,
     booleans: &'a [bool],
@@ -93,6 +105,8 @@ pub(crate) fn tensor_builder<'a>(
     })))
 }
 
+/// Parses several columns straight into one row-major tensor. A cell that does not fit is no error here: it
+/// is recorded in its row's note, which is returned beside the values.
 struct TensorColumn<'a, T> {
     selection: &'a ColumnSelection,
     booleans: &'a [bool],
@@ -105,6 +119,7 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
         let width = self.selection.columns.len();
         let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
         numbers.parse(step.index, self.selection, out);
+        // The declined positions are in order, so their rows can be found without a division.
         let mut row = 0;
         for at in numbers.declined.iter().map(|at| *at as usize) {
             while at >= (row + 1) * width {
@@ -118,15 +133,15 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
                 continue;
             }
             let cell = bare(written);
-            let mut entry = cell::number(cell, step.dialect);
-            if entry == CellValue::NotANumber && self.booleans[element] {
-                entry = cell::boolean(cell).map_or(entry, |truth| T::from_integer(truth.into()));
+            let mut parsed = cell::number(cell, step.dialect);
+            if parsed == CellValue::NotANumber && self.booleans[element] {
+                parsed = cell::boolean(cell).map_or(parsed, |truth| T::from_integer(truth.into()));
             }
-            let describe = || match entry {
-                CellValue::NotANumber => cell::complain(cell, "a number", step.dialect),
+            let describe = || match parsed {
+                CellValue::NotANumber => cell::mismatch_message(cell, "a number", step.dialect),
                 _ => excerpt(cell),
             };
-            out[at] = self.notes.settle(entry, (step.rows_before + row, element), describe);
+            out[at] = self.notes.settle(parsed, (step.rows_before + row, element), describe);
         }
         Ok(())
     }
@@ -139,6 +154,8 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
     }
 }
 
+/// Builds a column of integers or floats. `parse` is the slow path for a declined cell that is not missing,
+/// and returns `None` if it does not fit.
 struct NumberColumn<'a, T, F> {
     selection: &'a ColumnSelection,
     values: OutputBuffer<T>,
@@ -186,7 +203,8 @@ impl<T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T>> ColumnBuilder for Numb
     }
 }
 
-/// Parses each cell of `column` that is not missing.
+/// Passes each cell of `column` to `append`: parsed, or as `None` if it is missing. A cell that `parse`
+/// refuses is a mismatch.
 fn each_cell<T>(
     step: &IndexedRows,
     column: usize,
@@ -203,12 +221,15 @@ fn each_cell<T>(
     Ok(())
 }
 
-/// A column that has had no value so far. Its first one decides its type, so any value is a misfit.
-struct BlankColumn(usize);
+/// Builds a column that has had only missing cells so far. Any value is a mismatch, so that the first one
+/// can decide the type.
+struct BlankColumn {
+    column: usize,
+}
 
 impl ColumnBuilder for BlankColumn {
     fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
-        each_cell(step, self.0, |_| None::<()>, drop)
+        each_cell(step, self.column, |_| None::<()>, drop)
     }
 
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
@@ -216,7 +237,11 @@ impl ColumnBuilder for BlankColumn {
     }
 }
 
-struct BooleanColumn(usize, BooleanBuilder);
+/// Builds a boolean column from `true` and `false` in any case, or from `0` and `1`.
+struct BooleanColumn {
+    column: usize,
+    values: BooleanBuilder,
+}
 
 impl ColumnBuilder for BooleanColumn {
     fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
@@ -224,14 +249,15 @@ impl ColumnBuilder for BooleanColumn {
             b"0" | b"1" => Some(cell == b"1"),
             _ => cell::boolean(cell),
         };
-        each_cell(step, self.0, parse, |value| self.1.append_option(value))
+        each_cell(step, self.column, parse, |value| self.values.append_option(value))
     }
 
     fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
-        Arc::new(self.1.finish())
+        Arc::new(self.values.finish())
     }
 }
 
+/// Builds a column of dates or timestamps.
 struct TimeColumn<T: ArrowPrimitiveType> {
     column: usize,
     values: PrimitiveBuilder<T>,

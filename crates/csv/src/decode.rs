@@ -1,4 +1,4 @@
-//! Turns one chunk into Arrow arrays. Columns that nobody wants are never parsed.
+//! Turns one chunk into Arrow arrays. Only the projected columns are parsed, unless bad rows are skipped.
 
 use std::sync::Arc;
 
@@ -23,16 +23,22 @@ pub struct ColumnType {
     pub basis: TypeBasis,
 }
 
+/// Where a column's type came from, which decides whether a later cell may widen it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TypeBasis {
+    /// The user gave the type. A cell that does not fit it is an error.
     Declared,
+    /// The type is a guess from the cells seen so far, and may be widened.
     Sampled,
     /// Every sampled cell was missing.
     Unknown,
 }
 
+/// The contents of one chunk.
 pub struct Decoded {
+    /// One array for each projection, in order.
     pub arrays: Vec<ArrayRef>,
+    /// The line number at which each row starts.
     pub lines: Vec<u64>,
     pub odd_lines: Vec<OddLine>,
 }
@@ -45,6 +51,7 @@ pub struct DecodeError {
     pub unfit_cell: Option<Box<UnfitCell>>,
 }
 
+/// A cell that does not fit its column's guessed type, with what the caller needs to widen that type.
 #[derive(Debug)]
 pub struct UnfitCell {
     /// The column's position in the file.
@@ -59,62 +66,79 @@ impl From<Error> for DecodeError {
     }
 }
 
+/// A [`ScanProjection`], prepared for decoding.
 enum DecodeTarget {
     Column(ColumnSelection),
-    Tensor(ColumnSelection, Vec<bool>, Packing),
+    /// `booleans` says which elements come from boolean columns.
+    Tensor {
+        selection: ColumnSelection,
+        booleans: Vec<bool>,
+        packing: Packing,
+    },
     Hashed(ColumnSelection, Buckets),
 }
 
+/// The columns whose cells decide whether `on_bad_row => 'skip'` drops a row.
+struct RowChecks {
+    /// Columns in which any plain number is acceptable, so that only declined cells need a closer look.
+    numeric: ColumnSelection,
+    /// The other typed columns, in which every cell is checked by the slow path.
+    others: Vec<usize>,
+}
+
+/// Decodes the chunks of one file. It keeps no state between chunks, so threads can share it.
 pub struct Decoder {
     pub layout: Arc<FileLayout>,
     types: Vec<ColumnType>,
     outputs: Vec<DecodeTarget>,
-    /// With `on_bad_row => 'skip'`: the typed columns that the kernels can check, and the rest.
-    checked: Option<(ColumnSelection, Vec<usize>)>,
+    /// Set only with `on_bad_row => 'skip'`.
+    row_checks: Option<RowChecks>,
     pub instruction_set: InstructionSet,
 }
 
 impl Decoder {
-    pub fn new(layout: Arc<FileLayout>, types: Vec<ColumnType>, wanted: Vec<ScanProjection>) -> Self {
-        let output = |wanted| match wanted {
+    /// `types` has an entry for every column of the file, projected or not.
+    pub fn new(layout: Arc<FileLayout>, types: Vec<ColumnType>, projections: Vec<ScanProjection>) -> Self {
+        let output = |projection| match projection {
             ScanProjection::Column(column) => DecodeTarget::Column(ColumnSelection::new(vec![column])),
             ScanProjection::Tensor(columns, packing) => {
                 let booleans = columns.iter().map(|at| types[*at].kind == ColumnKind::Boolean).collect();
-                DecodeTarget::Tensor(ColumnSelection::new(columns), booleans, packing)
+                DecodeTarget::Tensor { selection: ColumnSelection::new(columns), booleans, packing }
             }
             ScanProjection::Hashed(columns, buckets) => {
                 DecodeTarget::Hashed(ColumnSelection::new(columns), buckets)
             }
         };
-        // Every typed column is checked, wanted or not, so that all queries see the same rows.
-        let checked = layout.skip_bad_rows.then(|| {
+        // Every typed column is checked, projected or not, so that all queries see the same rows.
+        let row_checks = layout.skip_bad_rows.then(|| {
             let typed = (0..types.len())
                 .filter(|at| types[*at].kind != ColumnKind::Text && types[*at].basis != TypeBasis::Unknown);
             let (numeric, others) = typed.partition(|at| {
                 let ColumnType { kind, basis } = types[*at];
                 kind == ColumnKind::Float || kind == ColumnKind::Integer && basis == TypeBasis::Sampled
             });
-            (ColumnSelection::new(numeric), others)
+            RowChecks { numeric: ColumnSelection::new(numeric), others }
         });
         Self {
-            outputs: wanted.into_iter().map(output).collect(),
+            outputs: projections.into_iter().map(output).collect(),
             layout,
             types,
-            checked,
+            row_checks,
             instruction_set: InstructionSet::best(),
         }
     }
 
     pub fn decode(&self, chunk: &TextChunk, pool: &OutputPool) -> Result<Decoded, DecodeError> {
         let dialect = &self.layout.dialect;
-        // A whole row has a byte for each column, so short rows cannot ask for a huge buffer.
+        // A complete row has at least one byte for each column. Without this bound, a chunk of many short
+        // rows could ask for a huge buffer.
         let max_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
         let mut builders = self.builders(max_rows, pool)?;
         let mut numbers = NumberParser::new(dialect, self.instruction_set);
         let mut index = CellIndex::new(chunk, dialect.delimiter, self.instruction_set);
         let (mut lines, mut odd_lines) = (Vec::with_capacity(max_rows), Vec::new());
         while index.step() {
-            let sifted = self.layout.sift(&mut index, &mut odd_lines);
+            let shape_result = self.layout.retain_table_rows(&mut index, &mut odd_lines);
             self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
             let step = IndexedRows { index: &index, dialect, rows_before: lines.len() };
             let mismatches =
@@ -123,8 +147,9 @@ impl Decoder {
                 let row = &index.rows[row];
                 return Err(self.type_mismatch(bare(index.cell(row, column)), row.line, column));
             }
-            // Only now, so that of two faults the earlier one is named.
-            sifted?;
+            // A malformed row is reported only after the rows above it are parsed, so that the error is the
+            // first one in the file.
+            shape_result?;
             lines.extend(index.rows.iter().map(|row| row.line));
         }
         odd_lines.sort_by_key(|odd| odd.line);
@@ -137,7 +162,7 @@ impl Decoder {
             DecodeTarget::Column(selection) => {
                 column_builder(selection, self.types[selection.columns[0]], rows, pool)
             }
-            DecodeTarget::Tensor(selection, booleans, packing) => {
+            DecodeTarget::Tensor { selection, booleans, packing } => {
                 tensor_builder(selection, booleans, packing, rows, pool)
             }
             DecodeTarget::Hashed(selection, buckets) => {
@@ -148,8 +173,9 @@ impl Decoder {
         self.outputs.iter().map(builder).collect()
     }
 
+    /// With `on_bad_row => 'skip'`, moves the rows that have a bad cell from `index.rows` to `odd_lines`.
     fn drop_bad_rows(&self, index: &mut CellIndex, numbers: &mut NumberParser, odd_lines: &mut Vec<OddLine>) {
-        let Some((numeric, others)) = &self.checked else {
+        let Some(RowChecks { numeric, others }) = &self.row_checks else {
             return;
         };
         let (rows, width) = (index.rows.len(), numeric.columns.len());
@@ -172,7 +198,7 @@ impl Decoder {
         index.rows.retain(|_| bad.next() == Some(false));
     }
 
-    /// Whether the cell is outside the column's type, and any wider one that it may be given.
+    /// Whether the cell fits neither the column's type nor any type, other than text, that it may widen to.
     fn is_bad(&self, cell: &[u8], ColumnType { kind, basis }: ColumnType) -> bool {
         let dialect = &self.layout.dialect;
         match (CellClass::of(cell, dialect), kind) {
@@ -180,7 +206,7 @@ impl Decoder {
             (_, ColumnKind::Integer) if basis == TypeBasis::Declared => {
                 !matches!(cell::number::<i64>(cell, dialect), CellValue::Value(_))
             }
-            (look, ColumnKind::Integer | ColumnKind::Float) => !look.is_number(),
+            (class, ColumnKind::Integer | ColumnKind::Float) => !class.is_number(),
             (_, ColumnKind::Boolean) if matches!(cell, b"0" | b"1") => false,
             (CellClass::Is(found), _) if basis == TypeBasis::Declared => kind.join(found) != kind,
             (CellClass::Is(found), _) => kind.join(found) == ColumnKind::Text,
@@ -188,19 +214,21 @@ impl Decoder {
         }
     }
 
+    /// The error for a cell that is not of its column's type. For a guessed type, the caller may widen the
+    /// column and try again, so the message is written for the case where it cannot.
     fn type_mismatch(&self, cell: &[u8], line: u64, column: usize) -> DecodeError {
         let FileLayout { file, dialect, names, .. } = &*self.layout;
         let ColumnType { kind, basis } = self.types[column];
         let name = &names[column];
         let location = Location::new(file, line, Some(name));
         if basis == TypeBasis::Declared || kind == ColumnKind::Text {
-            return Error::data(cell::complain(cell, kind.noun(), dialect)).at(location).into();
+            return Error::data(cell::mismatch_message(cell, kind.noun(), dialect)).at(location).into();
         }
-        let mut tally = ColumnProfile::default();
-        tally.add(cell, &self.layout, line, column);
+        let mut profile = ColumnProfile::default();
+        profile.add(cell, &self.layout, line, column);
         let wider = match basis {
-            TypeBasis::Unknown => tally.kind(false),
-            _ => kind.join(tally.kind(false)),
+            TypeBasis::Unknown => profile.kind(false),
+            _ => kind.join(profile.kind(false)),
         };
         let fix = format!("read_csv(..., types => {{'{name}': '{}'}})", wider.sql_name());
         let message = match wider {
@@ -210,7 +238,7 @@ impl Decoder {
             ),
             ColumnKind::Text => format!(
                 "{}. To keep the column as text, use {fix}",
-                cell::complain(cell, kind.noun(), dialect)
+                cell::mismatch_message(cell, kind.noun(), dialect)
             ),
             _ => format!(
                 "{} is not {}, and earlier rows were already handed out as {}. Declare the type: {fix}",
@@ -219,7 +247,7 @@ impl Decoder {
                 kind.sql_name()
             ),
         };
-        let unfit_cell = Some(Box::new(UnfitCell { column, profile: tally }));
+        let unfit_cell = Some(Box::new(UnfitCell { column, profile }));
         DecodeError { error: Error::data(message).at(location), unfit_cell }
     }
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ColumnKind;
 
+/// What separates the cells of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Delimiter {
     Byte(u8),
@@ -25,7 +26,7 @@ impl Delimiter {
     }
 }
 
-/// RFC 4180, with these departures:
+/// The syntax of one file. It is RFC 4180, with these departures:
 ///
 /// - A line ends in LF, CRLF or CR.
 /// - Spaces and tabs around a cell are not part of it, and may come before its opening quote.
@@ -34,7 +35,9 @@ impl Delimiter {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dialect {
     pub delimiter: Delimiter,
+    /// The decimal mark: `.` or `,`.
     pub decimal: u8,
+    /// A row that starts with this byte is a comment.
     pub comment: Option<u8>,
     /// The user's spellings of a missing value, which replace the usual ones.
     pub nulls: Option<Vec<String>>,
@@ -55,6 +58,7 @@ impl Dialect {
         }
     }
 
+    /// Whether `cell` is one of the user's spellings of a missing value. These apply to text columns too.
     pub(crate) fn is_named_null(&self, cell: &[u8]) -> bool {
         self.nulls.iter().flatten().any(|null| null.as_bytes() == cell)
     }
@@ -65,14 +69,17 @@ impl Dialect {
 pub struct CsvOptions {
     pub delimiter: Option<Delimiter>,
     pub header: Option<bool>,
+    /// The number of lines to discard at the start of the file.
     pub skip: Option<u64>,
     pub nulls: Option<Vec<String>>,
     pub decimal: Option<u8>,
     pub comment: Option<u8>,
     pub encoding: Option<&'static encoding_rs::Encoding>,
+    /// The declared types, by column name.
     pub types: Vec<(String, ColumnKind)>,
     pub all_text: bool,
-    /// Columns that are text whatever their cells look like, and are otherwise read as guessed text is.
+    /// The positions of columns to read as text whatever their cells look like. They count as guessed and
+    /// not as declared, so `""` in them is a missing value.
     pub text_columns: Vec<usize>,
     pub skip_bad_rows: bool,
 }

@@ -1,4 +1,4 @@
-//! What can go wrong while text is read.
+//! The errors of reading CSV text.
 
 use std::{fmt, io};
 
@@ -6,6 +6,7 @@ use colfeed_common::Location;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why a file could not be read as a table.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The text is not a table, or a cell is not of its column's type. The message is for the user.
@@ -23,9 +24,9 @@ impl Error {
     }
 
     /// Says where in the file a [`Self::Data`] error is.
-    pub(crate) fn at(mut self, place: Location) -> Self {
+    pub(crate) fn at(mut self, position: Location) -> Self {
         if let Self::Data { location, .. } = &mut self {
-            *location = Some(place);
+            *location = Some(position);
         }
         self
     }

@@ -1,4 +1,4 @@
-//! The builder for `hash_bucket` over text columns. It hashes each cell where it lies.
+//! The builder for `hash_bucket` over text columns. It hashes cells in place, and builds no string array.
 
 use arrow_array::{ArrayRef, BinaryArray};
 use colfeed_tensor::{Buckets, Dtype, OutputBuffer, Packed, TensorType, primitive};
@@ -8,13 +8,15 @@ use crate::cell::{has_no_wrapping, unquote};
 use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch};
 use crate::numbers::{ColumnSelection, NumberParser};
 
+/// Builds a row-major int64 tensor that has the bucket id of each selected cell.
 pub(crate) struct HashedColumn<'a> {
     pub selection: &'a ColumnSelection,
     pub buckets: Buckets,
     pub ids: OutputBuffer<i64>,
 }
 
-/// The id of any cell at all, or `None` if it is not UTF-8.
+/// The slow path: the id of a cell that may be padded, quoted or missing. Returns `None` if it is not
+/// UTF-8.
 fn id_of(written: &[u8], dialect: &Dialect, buckets: Buckets) -> Option<i64> {
     let text = unquote(written);
     let text = if dialect.is_named_null(&text) { "" } else { str::from_utf8(&text).ok()? };
@@ -28,9 +30,10 @@ impl ColumnBuilder for HashedColumn<'_> {
         for (at, row) in step.index.rows.iter().enumerate() {
             for run in &self.selection.runs {
                 let bounds = &step.index.bounds(row)[run.start..=run.end];
-                let own = ids.split_off_mut(..run.len()).expect("there is room for each row");
-                let needs_no_check = step.dialect.nulls.is_none() && step.index.stretch(row, run).is_ascii();
-                for ((column, ends), id) in run.clone().zip(bounds.windows(2)).zip(own) {
+                let run_ids = ids.split_off_mut(..run.len()).expect("there is room for each row");
+                let needs_no_check =
+                    step.dialect.nulls.is_none() && step.index.joined_cells(row, run).is_ascii();
+                for ((column, ends), id) in run.clone().zip(bounds.windows(2)).zip(run_ids) {
                     let written = &text[ends[0] as usize + 1..ends[1] as usize];
                     *id = match needs_no_check && has_no_wrapping(written) {
                         true => buckets.id(written),

@@ -1,4 +1,4 @@
-//! Finds where the table starts, and whether its first row is names.
+//! Guesses where the table starts, and whether its first row holds column names.
 
 use std::ops::RangeInclusive;
 
@@ -11,18 +11,21 @@ use crate::profile::CellClass;
 use crate::sniff::{SampleRow, mode};
 use crate::{ColumnKind, Delimiter, Dialect};
 
+/// Whole numbers in this range may be years that name columns.
 const YEARS: RangeInclusive<f64> = 1800.0..=2200.0;
-/// Rows under a cell that are looked at to tell whether it is like them.
+/// How many rows under the first are compared with it.
 const ROWS_COMPARED: usize = 32;
 
+/// The result of [`find_header`].
 pub(crate) struct HeaderGuess {
-    pub header: bool,
+    pub has_header: bool,
+    /// If false, the user is warned that the guess may be wrong.
     pub sure: bool,
 }
 
 /// The position of the table's first row. Rows before it are titles.
 pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<usize> {
-    let look = |cell: &[u8]| CellClass::of(bare(cell), dialect);
+    let classify = |cell: &[u8]| CellClass::of(bare(cell), dialect);
     // Counted from the end, so that on a tie the table outweighs its titles.
     let usual_cells = mode(rows.iter().rev().map(|row| row.cells.len()));
     let usual_filled = mode(rows.iter().rev().map(SampleRow::filled));
@@ -32,23 +35,25 @@ pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
         return Ok(0);
     };
     // A remark of the right width is the header, as numpy writes it, unless names follow it.
-    let all_names = |row: &SampleRow| row.cells.iter().all(|cell| look(cell).is_text());
+    let all_names = |row: &SampleRow| row.cells.iter().all(|cell| classify(cell).is_text());
+    // A remark (`# ...`) of the right width is the header, as numpy writes it, unless names or another
+    // remark follow it.
     while is_remark(&rows[start])
         && rows.get(start + 1).is_some_and(|next| is_remark(next) || all_names(next))
     {
         start += 1;
     }
     let (titles, first, body) = (&rows[..start], &rows[start], &rows[start + 1..]);
-    if titles.is_empty() || body.is_empty() || titles.iter().any(|row| look(row.cells[0]).is_number()) {
+    if titles.is_empty() || body.is_empty() || titles.iter().any(|row| classify(row.cells[0]).is_number()) {
         return Ok(0);
     }
     let lone_cells = titles.iter().all(|row| row.filled() == 1 || is_remark(row));
-    if find_header(first, body, dialect).is_ok_and(|guess| guess.header) {
+    if find_header(first, body, dialect).is_ok_and(|guess| guess.has_header) {
         // Over rows of text alone, a wide first row may be a header with a name missing.
         let typed = body
             .iter()
             .flat_map(|row| &row.cells)
-            .any(|cell| !look(cell).is_text() && look(cell) != CellClass::Missing);
+            .any(|cell| !classify(cell).is_text() && classify(cell) != CellClass::Missing);
         let one_name_short =
             titles[0].cells.len() == first.cells.len() && titles[0].filled() + 1 == first.filled();
         return Ok(if typed || lone_cells && !one_name_short { start } else { 0 });
@@ -57,7 +62,8 @@ pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
         return Ok(0);
     }
     let pairs = rows[start..].iter().all(|row| {
-        row.cells.len() <= 2 && row.cells.iter().all(|cell| look(cell) == CellClass::Is(ColumnKind::Integer))
+        row.cells.len() <= 2
+            && row.cells.iter().all(|cell| classify(cell) == CellClass::Is(ColumnKind::Integer))
     });
     if pairs && dialect.delimiter == Delimiter::Byte(b',') && !is_remark(&titles[start - 1]) {
         return Err(Error::data(format!(
@@ -70,22 +76,24 @@ pub(crate) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
     Ok(start)
 }
 
-/// How the cells of a first row compare with the cells under them.
+/// Counts of the first row's cells, by how each compares with the cells under it.
 #[derive(Default)]
 struct Comparison {
     /// Text above numbers, dates or booleans.
     names: usize,
-    /// Dates and booleans above their like.
+    /// Dates, booleans and the like above cells that are not text either.
     alike: usize,
     /// Missing cells above numbers and the like, apart from the unnamed index that pandas writes.
     gaps: usize,
-    /// Text above text, and how many of those come again further down.
+    /// Text above text.
     texts: usize,
+    /// How many of `texts` occur again further down their column, which suggests data.
     recurring: usize,
-    /// Numbers above numbers.
+    /// The values of the numbers above cells that are not text.
     numbers: Vec<f64>,
-    /// How many of those are years above other numbers, and integers above decimals alone.
+    /// How many of `numbers` look like years, above numbers that do not all look like years.
     years: usize,
+    /// How many of `numbers` are integers with only decimals under them.
     whole_over_decimals: usize,
 }
 
@@ -95,30 +103,34 @@ fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparis
         _ => None,
     };
     let is_year = |number: f64| YEARS.contains(&number) && number.fract() == 0.0;
-    let is_typed = |look: &CellClass| *look != CellClass::Is(ColumnKind::Text);
+    let is_typed = |class: &CellClass| *class != CellClass::Is(ColumnKind::Text);
     let others: Vec<&SampleRow> =
         body.iter().filter(|row| row.text != first.text).take(ROWS_COMPARED).collect();
     let mut found = Comparison::default();
     for (column, cell) in first.cells.iter().map(|cell| bare(cell)).enumerate() {
-        let look = CellClass::of(cell, dialect);
-        let under = || others.iter().filter_map(|row| Some(bare(row.cells.get(column)?)));
-        let looks =
-            || under().map(|cell| CellClass::of(cell, dialect)).filter(|look| *look != CellClass::Missing);
-        let next = looks().next();
+        let class = CellClass::of(cell, dialect);
+        let cells_under = || others.iter().filter_map(|row| Some(bare(row.cells.get(column)?)));
+        let classes_under = || {
+            cells_under()
+                .map(|cell| CellClass::of(cell, dialect))
+                .filter(|class| *class != CellClass::Missing)
+        };
+        let next = classes_under().next();
         // Looking further only when the next cell is text keeps a wide, clean table quick.
-        if !next.iter().all(is_typed) && 2 * looks().filter(is_typed).count() < looks().count() {
-            found.texts += usize::from(look.is_text());
-            found.recurring += usize::from(look.is_text() && under().any(|other| other == cell));
-        } else if look == CellClass::Missing {
+        let next_is_text = next == Some(CellClass::Is(ColumnKind::Text));
+        if next_is_text && 2 * classes_under().filter(is_typed).count() < classes_under().count() {
+            found.texts += usize::from(class.is_text());
+            found.recurring += usize::from(class.is_text() && cells_under().any(|other| other == cell));
+        } else if class == CellClass::Missing {
             found.gaps += usize::from(next.is_some() && (column > 0 || !cell.is_empty()));
         } else if let Some(number) = value(cell) {
             found.numbers.push(number);
-            found.years += usize::from(is_year(number) && !under().filter_map(value).all(is_year));
+            found.years += usize::from(is_year(number) && !cells_under().filter_map(value).all(is_year));
             let over_decimals =
-                || next.is_some() && looks().all(|look| look == CellClass::Is(ColumnKind::Float));
+                || next.is_some() && classes_under().all(|class| class == CellClass::Is(ColumnKind::Float));
             found.whole_over_decimals +=
-                usize::from(look == CellClass::Is(ColumnKind::Integer) && over_decimals());
-        } else if is_typed(&look) {
+                usize::from(class == CellClass::Is(ColumnKind::Integer) && over_decimals());
+        } else if is_typed(&class) {
             found.alike += 1;
         } else {
             found.names += usize::from(next.is_some() || others.is_empty());
@@ -127,10 +139,12 @@ fn compare(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Comparis
     found
 }
 
+/// Guesses whether `first` holds names, by comparing it with the rows of `body`. Fails if the evidence
+/// conflicts, so that the user has to say.
 pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Dialect) -> Result<HeaderGuess> {
     let Comparison { names, alike, gaps, texts, recurring, numbers, years, whole_over_decimals } =
         compare(first, body, dialect);
-    let guess = |header, sure| Ok(HeaderGuess { header, sure });
+    let guess = |has_header: bool, sure: bool| Ok(HeaderGuess { has_header, sure });
     let values = numbers.len() + alike;
     if values == 0 {
         let looks_like_data = names == 0 && gaps + recurring > 0;
@@ -140,14 +154,14 @@ pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Diale
         return guess(names > 0, names == 0);
     }
     let ordered = numbers.is_sorted_by(|a, b| a < b) || numbers.is_sorted_by(|a, b| a > b);
-    let all_numbers = |count: usize| count == numbers.len() && count > 0 && ordered;
+    let covers_ordered_numbers = |count: usize| count == numbers.len() && count > 0 && ordered;
     let counts_from_zero =
         !numbers.is_empty() && numbers.iter().zip(0..).all(|(number, at)| *number == f64::from(at));
     if names > 0 {
         if names >= values || ordered {
             return guess(
                 true,
-                names > values || all_numbers(years) || counts_from_zero || alike > numbers.len(),
+                names > values || covers_ordered_numbers(years) || counts_from_zero || alike > numbers.len(),
             );
         }
         return Err(Error::data(format!(
@@ -170,13 +184,14 @@ pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Diale
     if is_position_list(first) {
         return guess(true, true);
     }
-    if all_numbers(years) {
+    if covers_ordered_numbers(years) {
         return guess(years > 1 || whole_over_decimals > 0, years > 1 && whole_over_decimals > 0);
     }
-    if all_numbers(whole_over_decimals) && numbers.len() > 2 && body.len() > 1 {
+    if covers_ordered_numbers(whole_over_decimals) && numbers.len() > 2 && body.len() > 1 {
         return guess(texts > 0, false);
     }
-    // Wavelengths and the like: a long, ordered first row, above rows that are not ordered.
+    // A long, ordered first row above a row that is not ordered may be names, such as wavelengths. It is
+    // taken as data, with a warning.
     let second_is_ordered = || {
         let second = compare(&body[0], &body[1..], dialect).numbers;
         second.is_sorted() || second.is_sorted_by(|a, b| a >= b)
@@ -184,7 +199,7 @@ pub(crate) fn find_header(first: &SampleRow, body: &[SampleRow], dialect: &Diale
     guess(false, !ordered || numbers.len() < 8 || second_is_ordered())
 }
 
-/// `0,1,2` as pandas writes it, even where some columns hold text.
+/// Whether the row is `0,1,2,...`, which pandas writes for unnamed columns, even above columns of text.
 fn is_position_list(row: &SampleRow) -> bool {
     let cells = row.cells[..row.filled()].iter().map(|cell| bare(cell)).skip_while(|cell| cell.is_empty());
     cells.clone().count() > 1 && cells.enumerate().all(|(at, cell)| cell == at.to_string().as_bytes())

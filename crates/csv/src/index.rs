@@ -1,4 +1,4 @@
-//! Finds where every cell of a chunk begins and ends, a few rows at a time.
+//! Finds where every cell of a chunk begins and ends, one step at a time.
 
 use std::ops::Range;
 
@@ -9,36 +9,43 @@ use crate::simd::{Kernels, SCRATCH, Simd, TextPass, set_bits};
 use crate::text::{MARGIN, PaddedText};
 use crate::{Delimiter, MAX_COLUMNS, TextChunk};
 
-/// Keeps the offsets, and the text that they point to, in the first two levels of cache.
-const BLOCKS_A_STEP: usize = 512;
+/// The blocks of 64 bytes that are scanned at a time. They are few enough that the offsets, and the text
+/// that they point to, stay in the first two levels of cache.
+const BLOCKS_PER_STEP: usize = 512;
 
-/// A row that is not empty.
+/// Where a row's cells are in a [`CellIndex`]. An empty line is not a row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RowSpan {
-    /// The index in `separators` of the one before the row's first cell.
+    /// The index in `CellIndex::separators` of the separator before the first cell.
     pub first: usize,
+    /// The number of cells.
     pub cells: usize,
+    /// The row's first and last line numbers, which differ if a quoted cell spans lines.
     pub line: u64,
     pub last_line: u64,
 }
 
+/// A cursor over a chunk, which holds the rows and cell boundaries of the current step. A [`RowSpan`] is
+/// valid only until the next call of [`Self::step`].
 pub(crate) struct CellIndex<'a> {
     text: &'a PaddedText,
     instruction_set: InstructionSet,
     blocks: BlockScanner,
-    /// Offsets into the text. Only the first `found` mean anything.
+    /// The offsets in the text of the delimiters and line ends that end a cell. Only the first `found` are
+    /// valid. Entry 0 is the line end before the first row, which for a new chunk is in the margin.
     separators: Vec<u32>,
     found: usize,
-    /// Each block's separators. Finding them all and then writing them all down beats one long loop.
+    /// Each block's separators. Collecting the masks first, and turning them into offsets in a second loop,
+    /// is faster than doing both in one.
     masks: Vec<u64>,
-    /// The row that has begun and not yet ended, and where it begins.
+    /// The row that has begun and not yet ended, and the offset of its first byte.
     open: RowSpan,
     open_start: usize,
     /// The rows of the current step.
     pub rows: Vec<RowSpan>,
-    /// Whether the chunk has shown a quote so far.
+    /// Whether any quoted cell has been seen in the chunk so far.
     pub has_quotes: bool,
-    /// How many of its cells so far do not end with a closing quote, or a few more.
+    /// An upper bound on the number of cells so far that do not end with a closing quote.
     unquoted_cells: usize,
 }
 
@@ -50,7 +57,7 @@ impl<'a> CellIndex<'a> {
             blocks: BlockScanner::new(delimiter),
             separators: vec![MARGIN as u32 - 1],
             found: 1,
-            masks: vec![0; BLOCKS_A_STEP],
+            masks: vec![0; BLOCKS_PER_STEP],
             open_start: MARGIN,
             open: RowSpan { first: 0, cells: 0, line: chunk.first_line, last_line: chunk.first_line },
             rows: Vec::new(),
@@ -59,10 +66,11 @@ impl<'a> CellIndex<'a> {
         }
     }
 
-    /// Replaces `rows` with the next few. Returns false when there are no more.
+    /// Replaces `rows` with those of the next step. Returns false when there are no more.
     ///
     /// A row with more than `MAX_COLUMNS` cells is cut short just past that, and is the last.
     pub fn step(&mut self) -> bool {
+        // Keep only the separators of the unfinished row.
         self.separators.copy_within(self.open.first..self.found, 0);
         self.found -= self.open.first;
         self.open.first = 0;
@@ -83,12 +91,13 @@ impl<'a> CellIndex<'a> {
         self.unquoted_cells == 0
     }
 
+    /// The text with its margins, which is what all offsets refer to.
     #[inline]
     pub fn text(&self) -> &'a [u8] {
         self.text.padded()
     }
 
-    /// The offsets around the row's cells: one more than there are cells.
+    /// The offsets of the separators around the row's cells: one more than there are cells.
     #[inline]
     pub fn bounds(&self, row: &RowSpan) -> &[u32] {
         &self.separators[row.first..=row.first + row.cells]
@@ -100,7 +109,7 @@ impl<'a> CellIndex<'a> {
         &self.text()[self.span(row, column)]
     }
 
-    /// Where in the text that cell is.
+    /// The range of [`Self::cell`] in the text.
     #[inline]
     pub fn span(&self, row: &RowSpan, column: usize) -> Range<usize> {
         let bounds = self.bounds(row);
@@ -113,7 +122,7 @@ impl<'a> CellIndex<'a> {
 
     /// Neighbouring cells as they are written, with the delimiters between them.
     #[inline]
-    pub fn stretch(&self, row: &RowSpan, columns: &Range<usize>) -> &'a [u8] {
+    pub fn joined_cells(&self, row: &RowSpan, columns: &Range<usize>) -> &'a [u8] {
         let bounds = self.bounds(row);
         &self.text()[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
     }
@@ -121,10 +130,11 @@ impl<'a> CellIndex<'a> {
     /// The whole row as it is written.
     #[inline]
     pub fn line(&self, row: &RowSpan) -> &'a [u8] {
-        self.stretch(row, &(0..row.cells))
+        self.joined_cells(row, &(0..row.cells))
     }
 }
 
+/// Scans up to `BLOCKS_PER_STEP` more blocks, and appends their separators and the rows that end in them.
 impl TextPass for &mut CellIndex<'_> {
     type Output = ();
 
@@ -133,7 +143,7 @@ impl TextPass for &mut CellIndex<'_> {
         let (text, mut masks) = (self.text, &mut self.masks[..]);
         let (mut blocks, mut found, mut open) = (self.blocks, self.found, self.open);
         let start = blocks.next;
-        let limit = text.end().min(start + 64 * BLOCKS_A_STEP);
+        let limit = text.end().min(start + 64 * BLOCKS_PER_STEP);
         let (mut expect_plain, mut has_quotes, mut quoted_cells, mut empty_lines) = (true, false, 0, 0);
         loop {
             if expect_plain {
@@ -156,6 +166,7 @@ impl TextPass for &mut CellIndex<'_> {
                 let next_line = open.last_line + u64::from(ends_line(text.padded(), at));
                 if block.separators >> bit & 1 == 1 {
                     let last = found + (block.separators & ((1 << bit) - 1)).count_ones() as usize;
+                    // The LF of a CRLF also counts as an empty line here.
                     match at > self.open_start {
                         true => self.rows.push(RowSpan { cells: last - open.first, ..open }),
                         false => empty_lines += 1,

@@ -1,7 +1,19 @@
-//! CSV bytes to Arrow. Nothing here opens a file or knows of DataFusion.
+//! Parses CSV bytes into Arrow arrays. Nothing here opens a file or depends on DataFusion.
 //!
-//! [`sniff`] finds a file's [`FileLayout`]. A [`Splitter`] cuts its text into chunks of whole rows,
-//! and a [`Decoder`] turns each chunk into columns and tensors.
+//! [`sniff`] finds a file's [`FileLayout`]. A [`Splitter`] cuts its text into chunks, and a [`Decoder`]
+//! turns each chunk into columns and tensors.
+//!
+//! # Terms
+//!
+//! - A **chunk** is a piece of the text that holds only whole rows, usually about 512 KiB. Chunks are cut
+//!   in order, and can then be decoded independently, on any thread.
+//! - A **step** is the part of a chunk that is handled at one time: the rows that end in the next 32 KiB or
+//!   so. The decoder finds a step's cells and then parses them while they are still in the CPU's cache.
+//! - A **kernel** is an inner loop written for one instruction set, such as AVX2. Some kernels find
+//!   delimiters, quotes and line ends in a **block** of 64 bytes. Others parse eight numbers at once.
+//! - A cell is **declined** when a number kernel leaves it unparsed, because it is empty, is not a plain
+//!   decimal, or might not come out exact. That is not an error: the **slow path** then reads that one cell
+//!   with scalar code. The portable number kernels decline every cell.
 //!
 //! This crate is a part of `colfeed`, and has no stable API of its own.
 
@@ -43,5 +55,6 @@ pub use text::BufferPool;
 pub const MAX_ROW_BYTES: usize = 256 << 20;
 pub const MAX_COLUMNS: usize = 1_000_000;
 
+/// The end of an error message, which follows an excerpt of the text at fault.
 const NOT_UTF8: &str =
     "is not UTF-8. Name the file's encoding, such as read_csv(..., encoding => 'windows-1252')";

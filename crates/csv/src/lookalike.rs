@@ -1,13 +1,15 @@
-//! Recognises text that a person would read as a number or a date. It stays text, because its
-//! meaning is a guess, but using it as if it were sorted or numeric must not pass in silence.
+//! Recognises text that a person would read as a number or a date, such as `1,234` or `31/01/2024`.
+//!
+//! Such a column stays text, because its meaning would be a guess. It is recognised so that the user can be
+//! told when a query sorts it or uses it as a number.
 
 use chrono::{NaiveDate, NaiveTime};
 
 use crate::ColumnKind;
 use crate::profile::CellClass;
 
-/// Month-first comes before day-first, so a day-first match shows that the other failed. Two-digit
-/// years come first, because `%Y` takes them too.
+/// The formats in the order in which they are tried. Month-first comes before day-first, so a day-first
+/// match shows that month-first failed. Two-digit years come first, because `%Y` accepts them too.
 const DATE_FORMATS: [&str; 24] = [
     "%m/%d/%y",
     "%d/%m/%y",
@@ -35,12 +37,14 @@ const DATE_FORMATS: [&str; 24] = [
     "%a, %d %b %Y",
 ];
 
-/// For a month with no day. They read the text after `FIRST_DAY`.
+/// Formats for a month with no day. A date needs a day, so `FIRST_DAY` is put before the text to be parsed.
 const MONTH_FORMATS: [&str; 3] = ["%d|%B %Y", "%d|%b-%y", "%d|%m/%Y"];
 const FIRST_DAY: &str = "1|";
+/// Formats for a time of day that follows a date.
 const TIME_FORMATS: [&str; 5] = [" %H:%M", " %H:%M:%S%.f", " %I:%M %p", " %I:%M:%S %p", "T%H:%M:%S%.f"];
 
-/// The SQL that turns `column`, which holds such as `example`, into dates or timestamps.
+/// Returns the SQL to suggest for turning `column` into dates or timestamps. `example` is one of its cells,
+/// and `format` is the format of the date in it.
 pub fn date_conversion(column: &str, example: &str, format: &str) -> String {
     if MONTH_FORMATS.contains(&format) {
         return format!("to_date('{FIRST_DAY}' || {column}, '{format}')");
@@ -54,8 +58,8 @@ pub fn date_conversion(column: &str, example: &str, format: &str) -> String {
     }
 }
 
-/// For a cell that is none of the real types.
-pub(crate) fn resemblance(cell: &[u8]) -> CellClass {
+/// Classifies a cell that is of no type but text: as `LikeDate`, `LikeNumber` or plain text.
+pub(crate) fn classify_text(cell: &[u8]) -> CellClass {
     let plain = CellClass::Is(ColumnKind::Text);
     if cell.len() > 48 || !cell.iter().any(u8::is_ascii_digit) {
         return plain;
@@ -73,7 +77,7 @@ pub(crate) fn resemblance(cell: &[u8]) -> CellClass {
 }
 
 fn date_format(text: &str) -> Option<&'static str> {
-    // Trying every format is slow, and ids and hashes are common.
+    // Trying every format is slow, so counting separators first rules out ids and hashes, which are common.
     let separators = text.bytes().filter(|byte| b"/.- ".contains(byte)).count();
     if separators == 1 && !text.contains('.') {
         let first_day = format!("{FIRST_DAY}{text}");
@@ -89,7 +93,8 @@ fn date_format(text: &str) -> Option<&'static str> {
     })
 }
 
-/// With a currency, a percent sign, brackets, a typographic minus or grouped digits.
+/// Whether `text` is a number with a currency, a percent sign, brackets, a typographic minus or grouped
+/// digits.
 fn is_formatted_number(text: &str) -> bool {
     let digits = text.trim_matches(|c: char| "$€£¥%()+-\u{2212}".contains(c) || c.is_whitespace());
     let groups: Vec<&str> = digits.split([',', '.', '\'', ' ', '\u{a0}', '\u{202f}']).collect();

@@ -8,11 +8,11 @@ use crate::index::CellIndex;
 use crate::simd::{CellSpans, Kernels};
 use crate::{Delimiter, Dialect};
 
-/// Columns of a file, in the order of their elements.
+/// The positions of the file's columns that make up one output, in the order of the output's elements.
 #[derive(Clone, Debug)]
 pub(crate) struct ColumnSelection {
     pub columns: Vec<usize>,
-    /// The same, as ranges of neighbours.
+    /// The same columns as runs: ranges of columns that are next to each other in the file.
     pub runs: Vec<Range<usize>>,
 }
 
@@ -24,31 +24,36 @@ impl ColumnSelection {
     }
 }
 
-/// From this many cells on, a call of the kernels for each run costs less than a copy of its bounds.
+/// From this mean length of a run on, calling the kernels once for each run costs less than copying the
+/// bounds of all cells into one list.
 const LONG_RUN: usize = 128;
 
-/// The kernels, with their working space.
+/// Calls the number kernels, and holds their scratch buffers.
 pub(crate) struct KernelParser {
     instruction_set: InstructionSet,
+    /// The decimal mark.
     point: u8,
     doubles: Vec<f64>,
-    /// Positions in its last output that it left unparsed, in order.
+    /// The positions that the latest call of a kernel declined, in order.
     declined: Vec<u32>,
 }
 
-/// One serves all the outputs of a chunk.
+/// Parses selected columns of a step in bulk. All the outputs of a chunk share one, to reuse its buffers.
 pub(crate) struct NumberParser {
     parser: KernelParser,
-    skips_a_space: bool,
+    /// Whether runs of spaces separate the cells, so that any cell may start with spaces.
+    space_delimited: bool,
+    /// The cell bounds that `gather` has collected, as in [`CellSpans`].
     before: Vec<u32>,
     after: Vec<u32>,
-    /// Positions in the last output that the kernels left unparsed, in order.
+    /// The positions in `out` that the latest call of `parse` declined, in order.
     pub declined: Vec<u32>,
 }
 
 impl NumberParser {
     pub fn new(dialect: &Dialect, instruction_set: InstructionSet) -> Self {
-        // The kernels would take a null spelling such as -999 for a number.
+        // The kernels would take a null spelling such as -999 for a number. The portable ones decline every
+        // cell, and so leave it to the slow path.
         let numeric_null = (dialect.nulls.iter().flatten()).any(|null| {
             parse_number::<f64>(null.replace(',', ".").as_bytes()) != CellValue::NotANumber
                 && null.contains(|c: char| c.is_ascii_digit())
@@ -61,24 +66,27 @@ impl NumberParser {
                 doubles: Vec::new(),
                 declined: Vec::new(),
             },
-            skips_a_space: dialect.delimiter == Delimiter::Spaces,
+            space_delimited: dialect.delimiter == Delimiter::Spaces,
             before: Vec::new(),
             after: Vec::new(),
             declined: Vec::new(),
         }
     }
 
-    /// Fills `out`, but for the positions that it lists in `declined`.
+    /// Parses the selected cells of the current step into `out`, row by row. The positions that it lists in
+    /// `self.declined` hold arbitrary values, and the caller must fill them by the slow path.
     pub fn parse<T: ParseInBulk>(&mut self, index: &CellIndex, selection: &ColumnSelection, out: &mut [T]) {
         self.declined.clear();
         let Some((row, column)) = index.rows.last().zip(selection.columns.last()) else {
             return;
         };
-        let (text, padded) = (index.text(), self.skips_a_space || index.cell(row, *column).starts_with(b" "));
-        // This has to be certain, since the kernels then drop each cell's first and last bytes unseen.
+        let (text, padded) =
+            (index.text(), self.space_delimited || index.cell(row, *column).starts_with(b" "));
+        // `quoted` must be certain, since the kernels then skip each cell's first and last bytes unchecked.
         let quoted = index.is_all_quoted() && !padded;
-        // This is a guess from one row. The kernels decline a cell with a quote in it, so a miss only costs time.
-        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', index.stretch(row, run)).is_some();
+        // `some_quoted` is a guess from one row. The kernels decline a cell with a quote in it, so a wrong
+        // guess only costs time.
+        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', index.joined_cells(row, run)).is_some();
         let some_quoted = !quoted && index.has_quotes && selection.runs.iter().any(has_quote);
         if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
             self.gather(index, selection, padded, some_quoted);
@@ -100,6 +108,8 @@ impl NumberParser {
         }
     }
 
+    /// Copies the bounds of the selected cells into `before` and `after`. The bounds are moved inward past
+    /// leading spaces if `padded`, and past enclosing quotes if `some_quoted`.
     fn gather(&mut self, index: &CellIndex, selection: &ColumnSelection, padded: bool, some_quoted: bool) {
         self.before.clear();
         self.after.clear();
@@ -135,7 +145,8 @@ impl NumberParser {
 }
 
 impl KernelParser {
-    /// Adds to `declined` the positions that it leaves unparsed, counted from `first`.
+    /// Parses `cells` into `out`, and appends `first` plus the position of each declined cell to
+    /// `declined`.
     fn parse<T: ParseInBulk>(
         &mut self,
         cells: CellSpans,
@@ -143,29 +154,31 @@ impl KernelParser {
         first: usize,
         declined: &mut Vec<u32>,
     ) {
-        // The kernels take eight cells at a time, so the last few go with some that are done already.
-        let whole = if out.len() < 8 { out.len() } else { out.len() / 8 * 8 };
-        let last = (whole < out.len()).then(|| (out.len() - 8..out.len(), whole));
-        for (range, new_from) in [(0..whole, 0)].into_iter().chain(last) {
+        // The kernels take eight cells at a time. Any remainder is parsed in a second call, on the last
+        // eight cells, and only the results from `new_from` on are used.
+        let grouped = if out.len() < 8 { out.len() } else { out.len() / 8 * 8 };
+        let last = (grouped < out.len()).then(|| (out.len() - 8..out.len(), grouped));
+        for (range, new_from) in [(0..grouped, 0)].into_iter().chain(last) {
             self.declined.clear();
-            let some = CellSpans {
+            let spans = CellSpans {
                 before: &cells.before[range.clone()],
                 after: &cells.after[range.clone()],
                 ..cells
             };
             if range.start == 0 {
-                T::parse(self, some, &mut out[range.clone()]);
+                T::parse(self, spans, &mut out[range.clone()]);
             } else {
-                let mut eight = [T::default(); 8];
-                T::parse(self, some, &mut eight);
-                out[new_from..].copy_from_slice(&eight[new_from - range.start..]);
+                let mut last_group = [T::default(); 8];
+                T::parse(self, spans, &mut last_group);
+                out[new_from..].copy_from_slice(&last_group[new_from - range.start..]);
             }
             let positions = self.declined.iter().map(|at| range.start + *at as usize);
             declined.extend(positions.filter(|at| *at >= new_from).map(|at| (first + at) as u32));
         }
     }
 
-    /// For the types that have no kernel of their own.
+    /// Parses as float64 and converts with `narrow`, for the types that have no kernel of their own. A
+    /// value for which `narrow` returns `None` is declined.
     fn through_f64<T: Element>(
         &mut self,
         cells: CellSpans,
@@ -175,7 +188,8 @@ impl KernelParser {
         self.doubles.resize(out.len(), 0.0);
         let point = T::DTYPE.is_float().then_some(self.point);
         self.instruction_set.parse_f64(cells, point, &mut self.doubles, &mut self.declined);
-        // A declined position holds any double at all. Zero narrows, so it is not listed twice.
+        // A declined position holds an arbitrary double. Zero fits every type, so the loop below will not
+        // decline the position a second time.
         for at in &self.declined {
             self.doubles[*at as usize] = 0.0;
         }
@@ -192,10 +206,14 @@ impl KernelParser {
     }
 }
 
+/// An element type that the number kernels can produce.
 pub(crate) trait ParseInBulk: Element {
+    /// Parses `cells` into `out`, and lists the declined positions in `parser.declined`, in order. Every
+    /// other value must be the one that the slow path would give.
     fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
         parser.through_f64(cells, out, |double| match Self::from_float(double) {
-            // The slow path has the text, which settles a tie and shows a lost integer.
+            // Only the text can tell how to round a double that is halfway between two float16s, or
+            // whether a value past 2048 is an integer that lost digits. The slow path has the text.
             CellValue::Value(_)
                 if Self::DTYPE == Dtype::Float16 && (round_to_half(double).1 || double.abs() > 2048.0) =>
             {

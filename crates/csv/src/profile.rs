@@ -1,4 +1,4 @@
-//! Column types: what each cell looks like, and the type that a column's cells add up to.
+//! Infers column types: it classifies each cell, and finds the type that holds all of a column's cells.
 
 use arrow_schema::{DataType, TimeUnit};
 use colfeed_common::{Location, excerpt};
@@ -11,6 +11,7 @@ use crate::index::CellIndex;
 use crate::numbers::{ColumnSelection, NumberParser};
 use crate::{Dialect, FileLayout, TextChunk};
 
+/// The types that a CSV column can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ColumnKind {
     Integer,
@@ -48,6 +49,7 @@ impl ColumnKind {
         }
     }
 
+    /// The kind for a SQL type name, in any case.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name.trim().to_uppercase().as_str() {
             "BIGINT" | "INT" | "INTEGER" | "SMALLINT" | "TINYINT" | "INT64" => Self::Integer,
@@ -61,7 +63,7 @@ impl ColumnKind {
         })
     }
 
-    /// For "this cell is not ...".
+    /// The words that complete "this cell is not ..." in an error message.
     pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Integer => "an integer",
@@ -91,7 +93,7 @@ impl ColumnKind {
 pub(crate) enum CellClass {
     Missing,
     Is(ColumnKind),
-    /// Past int64. As floats, two such ids could become one.
+    /// An integer outside int64. It is not a `Float`, because two such ids could round to the same value.
     HugeInteger,
     /// Text such as `1,234` or `12%`.
     LikeNumber,
@@ -117,7 +119,7 @@ impl CellClass {
             let fine = time.timestamp_subsec_nanos() % 1000 != 0 && time.timestamp_nanos_opt().is_some();
             Self::Is(if fine { ColumnKind::FineTimestamp } else { ColumnKind::Timestamp })
         } else {
-            super::lookalike::resemblance(cell)
+            super::lookalike::classify_text(cell)
         }
     }
 
@@ -130,58 +132,96 @@ impl CellClass {
     }
 }
 
-/// Why a text column may not be meant as text.
+/// A sign that a column which was guessed to be text is meant as something else.
 #[derive(Clone, Debug)]
 pub enum Caveat {
-    /// It is mostly numbers. This is the first cell that is not one, and what to do about it.
+    /// The column is mostly numbers. The fields are the location of the first cell that is not one, and a
+    /// message that says what to do about it.
     Numbers(Location, String),
-    /// It is mostly dates, such as this one, which the format reads.
+    /// The column is mostly dates. `example` is one of its cells, and `format` is the chrono format for it.
     Dates { example: String, format: &'static str },
 }
 
-/// A tally of one column's cells.
+/// A count of the cells in one family: a set of kinds that join into something other than text.
+#[derive(Clone, Copy, Debug, Default)]
+struct FamilyCount {
+    cells: u64,
+    /// The narrowest kind that holds all those cells, or `None` if there are none.
+    kind: Option<ColumnKind>,
+}
+
+// The positions of the families in `ColumnProfile::families`.
+const NUMBERS: usize = 0;
+const BOOLEANS: usize = 1;
+const TIMES: usize = 2;
+
+/// The first cell of a column that is not a number, for [`Caveat::Numbers`].
+#[derive(Clone, Debug)]
+struct NonNumber {
+    location: Location,
+    message: String,
+}
+
+/// A text cell that looks like a date, for [`Caveat::Dates`].
+#[derive(Clone, Debug)]
+struct DateSpelling {
+    example: String,
+    format: &'static str,
+}
+
+/// Counts of one column's cells by class, from which its type is guessed.
 #[derive(Clone, Debug, Default)]
 pub struct ColumnProfile {
     empty: u64,
     /// Cells such as `NA`, which a text column keeps as text.
     spelled_missing: u64,
+    /// Cells that are not missing.
     present: u64,
-    /// For numbers, booleans and times: how many cells, and the type that holds them.
-    families: [(u64, Option<ColumnKind>); 3],
+    /// The counts of numbers, booleans and times.
+    families: [FamilyCount; 3],
     huge: u64,
     like_numbers: u64,
     like_dates: u64,
     /// Cells such as `-`, which spreadsheets write for a missing number.
     dashes: u64,
-    /// Whether some time was written with no offset, and whether some was written with one that is not zero.
+    /// Whether some time was written with no UTC offset.
     has_local_time: bool,
+    /// Whether some time was written with an offset that is not zero.
     has_shifted_time: bool,
-    first_non_number: Option<Box<(Location, String)>>,
-    date_spelling: Option<Box<(String, &'static str)>>,
+    first_non_number: Option<Box<NonNumber>>,
+    date_spelling: Option<Box<DateSpelling>>,
 }
 
 impl ColumnProfile {
+    /// Counts one cell, which has no quotes or padding. `line` and `column` locate it for messages.
     pub fn add(&mut self, cell: &[u8], layout: &FileLayout, line: u64, column: usize) {
-        let look = CellClass::of(cell, &layout.dialect);
+        let class = CellClass::of(cell, &layout.dialect);
         let mut count = |family: usize, kind: ColumnKind| {
-            let (cells, widest) = &mut self.families[family];
-            (*cells, *widest) = (*cells + 1, Some(widest.map_or(kind, |widest| widest.join(kind))));
+            let family = &mut self.families[family];
+            family.cells += 1;
+            family.kind = Some(family.kind.map_or(kind, |known| known.join(kind)));
         };
-        match look {
-            CellClass::Missing if cell.is_empty() => return self.empty += 1,
-            CellClass::Missing => return self.spelled_missing += 1,
-            CellClass::Is(kind @ (ColumnKind::Integer | ColumnKind::Float)) => count(0, kind),
-            CellClass::Is(ColumnKind::Boolean) => count(1, ColumnKind::Boolean),
+        match class {
+            CellClass::Missing if cell.is_empty() => {
+                self.empty += 1;
+                return;
+            }
+            CellClass::Missing => {
+                self.spelled_missing += 1;
+                return;
+            }
+            CellClass::Is(kind @ (ColumnKind::Integer | ColumnKind::Float)) => count(NUMBERS, kind),
+            CellClass::Is(ColumnKind::Boolean) => count(BOOLEANS, ColumnKind::Boolean),
             CellClass::Is(ColumnKind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
             CellClass::Is(time) => {
-                count(2, time);
+                count(TIMES, time);
                 let offset = cell::time_offset(cell);
                 self.has_local_time |= offset.is_none() && time != ColumnKind::Date;
                 self.has_shifted_time |=
                     offset.is_some_and(|offset| offset.iter().any(|byte| (b'1'..=b'9').contains(byte)));
             }
             CellClass::HugeInteger => {
-                count(0, ColumnKind::Integer);
+                count(NUMBERS, ColumnKind::Integer);
                 self.huge += 1;
             }
             CellClass::LikeNumber => self.like_numbers += 1,
@@ -189,29 +229,30 @@ impl ColumnProfile {
                 self.like_dates += 1;
                 // Until a day past the 12th shows up, month-first is only a guess.
                 let settles = |known: &str| known.starts_with("%m") && format.starts_with("%d");
-                if self.date_spelling.as_ref().is_none_or(|known| settles(known.1)) {
-                    self.date_spelling = Some(Box::new((String::from_utf8_lossy(cell).into_owned(), format)));
+                if self.date_spelling.as_ref().is_none_or(|known| settles(known.format)) {
+                    let example = String::from_utf8_lossy(cell).into_owned();
+                    self.date_spelling = Some(Box::new(DateSpelling { example, format }));
                 }
             }
         }
         self.present += 1;
-        if !matches!(look, CellClass::Is(ColumnKind::Integer | ColumnKind::Float))
+        if !matches!(class, CellClass::Is(ColumnKind::Integer | ColumnKind::Float))
             && self.first_non_number.is_none()
         {
             let location = Location::new(&layout.file, line, Some(&layout.names[column]));
-            let complaint = match look {
+            let message = match class {
                 CellClass::HugeInteger => format!(
                     "{} is too large for BIGINT. To round it, use read_csv(..., types => {{'{}': 'DOUBLE'}})",
                     excerpt(cell),
                     layout.names[column]
                 ),
-                _ => cell::complain(cell, "a number", &layout.dialect),
+                _ => cell::mismatch_message(cell, "a number", &layout.dialect),
             };
-            self.first_non_number = Some(Box::new((location, complaint)));
+            self.first_non_number = Some(Box::new(NonNumber { location, message }));
         }
     }
 
-    /// Adds the tally of later cells.
+    /// Adds the counts of cells that come later in the table.
     pub fn merge(&mut self, later: Self) {
         self.empty += later.empty;
         self.spelled_missing += later.spelled_missing;
@@ -222,19 +263,24 @@ impl ColumnProfile {
         self.dashes += later.dashes;
         self.has_local_time |= later.has_local_time;
         self.has_shifted_time |= later.has_shifted_time;
-        for ((cells, widest), (more, kind)) in self.families.iter_mut().zip(later.families) {
-            *cells += more;
-            *widest = widest.iter().copied().chain(kind).reduce(ColumnKind::join);
+        for (family, more) in self.families.iter_mut().zip(later.families) {
+            family.cells += more.cells;
+            family.kind = match (family.kind, more.kind) {
+                (Some(one), Some(other)) => Some(one.join(other)),
+                (one, other) => one.or(other),
+            };
         }
         self.first_non_number = self.first_non_number.take().or(later.first_non_number);
         self.date_spelling = self.date_spelling.take().or(later.date_spelling);
     }
 
+    /// The number of missing cells. Spellings such as `NA` count only if the column is not text.
     pub fn missing(&self) -> u64 {
         self.empty + if self.kind(false) == ColumnKind::Text { 0 } else { self.spelled_missing }
     }
 
-    /// Whether its times have offsets, and so are moved to UTC. `None` if they are in UTC already.
+    /// Returns `Some(true)` if some time has a non-zero offset, and so is moved to UTC. Otherwise it
+    /// returns `Some(false)` if some time has no offset, and `None` if every time is written in UTC.
     pub fn moves_times_to_utc(&self) -> Option<bool> {
         (self.has_shifted_time || self.has_local_time).then_some(self.has_shifted_time)
     }
@@ -244,31 +290,32 @@ impl ColumnProfile {
         self.present == 0
     }
 
-    /// With `skip_bad_rows`, a minority of odd cells does not make a column text: their rows go.
+    /// The narrowest type that holds the column's cells, or `Float` if all are missing. With
+    /// `skip_bad_rows`, it need hold only half of them, because the rows of the others are dropped.
     pub fn kind(&self, skip_bad_rows: bool) -> ColumnKind {
         let needed = if skip_bad_rows { self.present.div_ceil(2) } else { self.present };
-        let family = self.families.iter().find(|(cells, _)| *cells >= needed);
-        match family.map(|(_, kind)| kind.unwrap_or(ColumnKind::Float)) {
+        let family = self.families.iter().find(|family| family.cells >= needed);
+        match family.map(|family| family.kind.unwrap_or(ColumnKind::Float)) {
             Some(ColumnKind::Integer) if self.huge > 0 => ColumnKind::Text,
             kind => kind.unwrap_or(ColumnKind::Text),
         }
     }
 
-    /// For a column whose kind is text.
+    /// Returns a caveat if the column, whose kind must be text, is mostly numbers or mostly dates.
     pub fn caveat(&self) -> Option<Caveat> {
         let mostly = |cells: u64| 2 * cells >= self.present;
-        let numbers = self.families[0].0 + self.like_numbers;
+        let numbers = self.families[NUMBERS].cells + self.like_numbers;
         if numbers > 0 && mostly(numbers + self.dashes) {
-            let (location, complaint) = self.first_non_number.as_deref()?.clone();
-            return Some(Caveat::Numbers(location, complaint));
+            let NonNumber { location, message } = self.first_non_number.as_deref()?.clone();
+            return Some(Caveat::Numbers(location, message));
         }
-        let (example, format) = self.date_spelling.as_deref()?.clone();
+        let DateSpelling { example, format } = self.date_spelling.as_deref()?.clone();
 
-        mostly(self.families[2].0 + self.like_dates).then_some(Caveat::Dates { example, format })
+        mostly(self.families[TIMES].cells + self.like_dates).then_some(Caveat::Dates { example, format })
     }
 }
 
-/// Tallies every column of a chunk, and counts its rows. Rows of the wrong shape are an error
+/// Profiles every column of a chunk, and counts its rows. Rows with the wrong number of cells are an error
 /// only if `strict`: a sample leaves them for the scan to report.
 pub fn profile_chunk(
     chunk: &TextChunk,
@@ -277,15 +324,18 @@ pub fn profile_chunk(
 ) -> Result<(Vec<ColumnProfile>, u64)> {
     let mut profiles = vec![ColumnProfile::default(); layout.names.len()];
     let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
-    let lenient = (!strict).then(|| FileLayout { skip_bad_rows: true, ..layout.clone() });
+    let lenient = if strict { None } else { Some(FileLayout { skip_bad_rows: true, ..layout.clone() }) };
     let width = profiles.len();
     let every_column = ColumnSelection::new((0..width).collect());
     let mut numbers = NumberParser::new(&layout.dialect, InstructionSet::best());
-    let (mut rows, mut scratch, mut has_fraction) = (0, Vec::new(), vec![false; width]);
+    let mut rows = 0;
+    let mut scratch = Vec::new();
+    let mut has_fraction = vec![false; width];
     while index.step() {
-        lenient.as_ref().unwrap_or(layout).sift(&mut index, &mut Vec::new())?;
+        lenient.as_ref().unwrap_or(layout).retain_table_rows(&mut index, &mut Vec::new())?;
         rows += index.rows.len() as u64;
-        // What the kernels take is a plain number, and only its decimal mark matters.
+        // A cell that the kernels do not decline is a plain number, so all that matters is whether it has a
+        // decimal mark. Such cells are counted at the end, as the rows that are not accounted for.
         scratch.resize(index.rows.len() * width, 0f32);
         numbers.parse(&index, &every_column, &mut scratch);
         let mut declined = numbers.declined.iter().map(|at| *at as usize).peekable();
@@ -303,13 +353,14 @@ pub fn profile_chunk(
     for (profile, has_fraction) in profiles.iter_mut().zip(has_fraction) {
         let plain = rows - profile.present - profile.empty - profile.spelled_missing;
         let kind = (plain > 0).then_some(if has_fraction { ColumnKind::Float } else { ColumnKind::Integer });
-        let families = [(plain, kind), (0, None), (0, None)];
+        let mut families = [FamilyCount::default(); 3];
+        families[NUMBERS] = FamilyCount { cells: plain, kind };
         profile.merge(ColumnProfile { present: plain, families, ..ColumnProfile::default() });
     }
     Ok((profiles, rows))
 }
 
-/// Tallies only `columns`, and passes over rows of the wrong shape.
+/// Profiles only `columns`, and skips rows with the wrong number of cells.
 pub fn profile_columns(
     chunk: &TextChunk,
     layout: &FileLayout,
@@ -319,7 +370,7 @@ pub fn profile_columns(
     let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
     let lenient = FileLayout { skip_bad_rows: true, ..layout.clone() };
     while index.step() {
-        lenient.sift(&mut index, &mut Vec::new())?;
+        lenient.retain_table_rows(&mut index, &mut Vec::new())?;
         for row in &index.rows {
             for (profile, &column) in profiles.iter_mut().zip(columns) {
                 profile.add(bare(index.cell(row, column)), layout, row.line, column);

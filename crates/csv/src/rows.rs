@@ -1,4 +1,4 @@
-//! Tells the table's rows from the other lines of a file.
+//! Separates the table's rows from a file's other lines: comments, repeated headers and malformed rows.
 
 use colfeed_common::{Location, counted, excerpt};
 
@@ -7,35 +7,37 @@ use crate::error::{Error, Result};
 use crate::index::{CellIndex, RowSpan};
 use crate::{Dialect, MAX_COLUMNS};
 
-/// What has been found out about one file.
+/// How the table is laid out in one file, as [`sniff`](crate::sniff()) found it.
 #[derive(Clone, Debug)]
 pub struct FileLayout {
+    /// The file's name, for messages.
     pub file: String,
     pub dialect: Dialect,
-    /// Title and header lines.
+    /// The number of lines above the first row of data: skipped lines, titles and the header.
     pub lines_before_data: u64,
     pub names: Vec<String>,
     pub has_header: bool,
-    /// The header's cells, if a row that repeats them could not be data.
+    /// The header's cells, if a later row that equals them can safely be dropped as a repeated header.
     pub(crate) repeatable_header: Option<Vec<Vec<u8>>>,
     pub skip_bad_rows: bool,
-    /// The mean over the sample, if that has rows.
+    /// The mean size of a row in the sample, or `None` if the file has no data.
     pub row_bytes: Option<f64>,
-    /// Guesses that the user should hear of.
+    /// Warnings for the user about guesses that may be wrong.
     pub doubts: Vec<String>,
 }
 
+/// Why a line is reported as an [`OddLine`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum OddLineReason {
     RepeatedHeader,
     OnlySeparators,
-    /// It is kept, since it may be data.
+    /// The first cell is a word such as `Total`. The row is kept, since it may be data.
     LooksLikeTotal,
-    /// The cause, for `on_bad_row => 'skip'`.
+    /// `on_bad_row => 'skip'` dropped the row, for this cause.
     Bad(String),
 }
 
-/// A line that is worth a word to the user. All but a total are left out.
+/// A line that the user should be told about. It is left out of the table, unless it looks like a total.
 #[derive(Clone, Debug, PartialEq)]
 pub struct OddLine {
     pub line: u64,
@@ -43,9 +45,13 @@ pub struct OddLine {
 }
 
 impl FileLayout {
-    /// Leaves only the table's rows in `index.rows`. Each then has a cell for every column.
-    /// After an error it leaves those above the row at fault.
-    pub(crate) fn sift(&self, index: &mut CellIndex, odd_lines: &mut Vec<OddLine>) -> Result<()> {
+    /// Leaves only the table's rows in `index.rows`, each of which then has a cell for every column, and
+    /// adds to `odd_lines`. After an error, `index.rows` holds the table's rows above the one at fault.
+    pub(crate) fn retain_table_rows(
+        &self,
+        index: &mut CellIndex,
+        odd_lines: &mut Vec<OddLine>,
+    ) -> Result<()> {
         let mut kept = 0;
         for at in 0..index.rows.len() {
             let row = index.rows[at];
@@ -63,9 +69,13 @@ impl FileLayout {
             } else if self.repeats_header(index, &row) {
                 Some(OddLineReason::RepeatedHeader)
             } else {
-                self.check_shape(index, &row)
-                    .inspect_err(|_| index.rows.truncate(kept))?
-                    .map(OddLineReason::Bad)
+                match self.check_shape(index, &row) {
+                    Ok(cause) => cause.map(OddLineReason::Bad),
+                    Err(error) => {
+                        index.rows.truncate(kept);
+                        return Err(error);
+                    }
+                }
             };
             match reason {
                 Some(reason) => odd_lines.push(OddLine { line: row.line, reason }),
@@ -92,7 +102,8 @@ impl FileLayout {
         })
     }
 
-    /// Returns why the row is skipped, if it is.
+    /// Checks the row's number of cells and its quotes. Returns `None` for a good row, and the cause for
+    /// one that `skip_bad_rows` drops. Any other bad row is an error.
     #[inline]
     fn check_shape(&self, index: &CellIndex, row: &RowSpan) -> Result<Option<String>> {
         let width = self.names.len();
@@ -104,8 +115,8 @@ impl FileLayout {
         if row.cells > MAX_COLUMNS {
             return Err(too_many_columns().at(at(width)));
         }
-        let runaway = (row.line != row.last_line).then(|| index.cells(row).position(is_runaway));
-        if let Some(column) = runaway.flatten() {
+        let runaway = if row.line == row.last_line { None } else { index.cells(row).position(is_runaway) };
+        if let Some(column) = runaway {
             let cell = excerpt(index.cell(row, column));
             let last = row.last_line;
             let message = format!(
@@ -114,8 +125,9 @@ impl FileLayout {
             );
             return Err(Error::data(message).at(at(column)));
         }
-        let extra = || (width..row.cells).all(|column| bare(index.cell(row, column)).is_empty());
-        if row.cells >= width && extra() {
+        let extra_cells_are_empty =
+            || (width..row.cells).all(|column| bare(index.cell(row, column)).is_empty());
+        if row.cells >= width && extra_cells_are_empty() {
             return Ok(None);
         }
         let cause = format!(

@@ -1,4 +1,4 @@
-//! The operations that have a vector form, their portable twins, and the choice between them.
+//! The operations that have a vector kernel, their portable versions, and the choice between the two.
 
 use colfeed_tensor::InstructionSet;
 
@@ -13,23 +13,32 @@ pub(crate) struct Masks {
     pub quote: u64,
 }
 
-/// Cells of one text. Cell `i` lies strictly between offsets `before[i]` and `after[i]`.
+/// A list of cells for the number kernels. Cell `i` lies strictly between offsets `before[i]` and
+/// `after[i]`, which are usually those of the separators around it.
+///
+/// `text` includes its margins, because a kernel loads bytes from before a cell's start.
 #[derive(Clone, Copy)]
 pub(crate) struct CellSpans<'a> {
     pub text: &'a [u8],
     pub before: &'a [u32],
     pub after: &'a [u32],
-    /// Whether each cell's first and last bytes are left out.
+    /// Whether every cell is in quotes. The kernels then skip each cell's first and last bytes unchecked.
     pub quoted: bool,
 }
 
-/// Room for the positions of one more block, so that they can be written without being counted.
+/// The spare slots that [`Simd::positions`] needs at the end of its output: enough for one more block. They
+/// let it store a fixed number of positions at once, of which only the first few are real.
 pub(crate) const SCRATCH: usize = 64;
 
+/// The operations on blocks of 64 bytes that each instruction set provides.
+///
+/// Every implementation must give the same results as [`Portable`]. Methods are `#[inline(always)]`, so
+/// that they are compiled with the CPU features of the [`TextPass`] that calls them.
 pub(crate) trait Simd: Copy {
+    /// Finds the special bytes of a block. Either of `delimiters` counts as a delimiter.
     fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
 
-    /// Where `delimiter` is, unless the block has a quote or a line end.
+    /// Returns the mask of `delimiter`, or `None` if the block has a quote or a line end.
     #[inline(always)]
     fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
         let masks = self.masks(block, [delimiter; 2]);
@@ -42,7 +51,9 @@ pub(crate) trait Simd: Copy {
         [1, 2, 4, 8, 16, 32].iter().fold(bits, |bits, shift| bits ^ bits << shift)
     }
 
-    /// Writes `base` plus the position of each set bit to `out`, which has `SCRATCH` more slots.
+    /// Writes `base` plus the position of each set bit to `out`, in order. `masks` are those of consecutive
+    /// blocks. `out` must have [`SCRATCH`] more slots than there are set bits, and those may be
+    /// overwritten.
     fn positions(self, masks: &[u64], base: u32, out: &mut [u32]);
 }
 
@@ -54,6 +65,7 @@ pub(crate) trait TextPass {
     fn run(self, simd: impl Simd) -> Self::Output;
 }
 
+/// The implementation in plain Rust, for any CPU.
 #[derive(Clone, Copy)]
 struct Portable;
 
@@ -78,6 +90,7 @@ impl Simd for Portable {
     }
 }
 
+/// The positions of the set bits, lowest first.
 #[inline(always)]
 pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
@@ -87,15 +100,20 @@ pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// Calls the kernel that is written for an instruction set. A new instruction set gets an arm in each method.
+/// Dispatches to an instruction set's kernels. A new instruction set gets an arm in each method.
 pub(crate) trait Kernels {
+    /// Runs `pass` with this instruction set's CPU features enabled.
     fn run<P: TextPass>(self, pass: P) -> P::Output;
 
-    /// Parses the cells that are plain decimals, exactly, and lists the others in `declined`.
-    /// Integers that float32 may not hold are declined too.
+    /// Parses the cells that are plain decimals into `out`, with the same result as `str::parse`. `point`
+    /// is the decimal mark.
+    ///
+    /// The positions of all other cells are appended to `declined` in order, and their slots of `out` hold
+    /// arbitrary values. A kernel may decline any cell, and must decline an integer that float32 cannot
+    /// hold exactly, so that the slow path can report it.
     fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>);
 
-    /// The same for float64. With no `point`, it takes only integers.
+    /// Like [`Self::parse_f32`], for float64. If `point` is `None`, only integers are parsed.
     fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>);
 }
 

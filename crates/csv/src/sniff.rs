@@ -6,7 +6,7 @@ use colfeed_common::{Location, counted, distinct_names, excerpt};
 use colfeed_tensor::InstructionSet;
 
 use crate::cell::{bare, unquote};
-use crate::delimiter::{find_decimal_mark, find_delimiter};
+use crate::delimiter::{DecimalMarkGuess, DelimiterGuess, find_decimal_mark, find_delimiter};
 use crate::error::{Error, Result};
 use crate::header::{find_header, find_table_start};
 use crate::index::CellIndex;
@@ -17,10 +17,11 @@ use crate::{
     Splitter, TextChunk, profile_chunk,
 };
 
-/// Rows that the layout is judged on. Types are judged on the whole sample.
+/// How many rows the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
-/// Wide rows are judged on fewer, so that the first batch does not wait for them.
+/// Sampling of rows stops at this many cells, so that a wide file does not delay the first batch.
 const LAYOUT_CELLS: usize = 20 << 10;
+/// How many rows are sampled even if they exceed `LAYOUT_CELLS`.
 const MIN_ROWS: usize = 8;
 
 /// A row of the sample, with its cells as they are written.
@@ -32,14 +33,18 @@ pub(crate) struct SampleRow<'a> {
 }
 
 impl SampleRow<'_> {
-    /// Cells up to the last one that is not empty.
+    /// The number of cells up to and including the last one that is not empty.
     pub fn filled(&self) -> usize {
         self.cells.iter().rposition(|cell| !bare(cell).is_empty()).map_or(0, |last| last + 1)
     }
 }
 
-/// The first rows that hold anything but separators and comments.
-pub(crate) fn sample_rows<'a>(chunk: &'a TextChunk, dialect: &Dialect, most: usize) -> Vec<SampleRow<'a>> {
+/// Returns up to `max_rows` rows from the start of `chunk`, leaving out comments and rows of empty cells.
+pub(crate) fn sample_rows<'a>(
+    chunk: &'a TextChunk,
+    dialect: &Dialect,
+    max_rows: usize,
+) -> Vec<SampleRow<'a>> {
     let mut index = CellIndex::new(chunk, dialect.delimiter, InstructionSet::best());
     let (mut rows, mut cells) = (Vec::new(), 0);
     while index.step() {
@@ -55,7 +60,7 @@ pub(crate) fn sample_rows<'a>(chunk: &'a TextChunk, dialect: &Dialect, most: usi
         for row in sampled.filter(is_content) {
             cells += row.cells.len();
             rows.push(row);
-            if rows.len() >= most || rows.len() >= MIN_ROWS && cells >= LAYOUT_CELLS {
+            if rows.len() >= max_rows || rows.len() >= MIN_ROWS && cells >= LAYOUT_CELLS {
                 return rows;
             }
         }
@@ -73,7 +78,7 @@ pub(crate) fn mode(values: impl Iterator<Item = usize>) -> usize {
 /// A file whose first rows can be read more than once.
 pub struct SniffInput<'a> {
     pub name: &'a str,
-    /// Opens its text from the start.
+    /// Opens the file's text from the start.
     pub open: &'a dyn Fn() -> io::Result<Box<dyn Read + Send>>,
     pub buffers: &'a BufferPool,
 }
@@ -81,9 +86,9 @@ pub struct SniffInput<'a> {
 impl SniffInput<'_> {
     /// The first chunk after `skip` lines that has a row in it.
     fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<TextChunk>> {
-        let cut = ChunkSize { bytes, rows: usize::MAX, ..ChunkSize::at_multiples_of(MIN_ROWS) };
+        let chunk_size = ChunkSize { bytes, rows: usize::MAX, ..ChunkSize::at_multiples_of(MIN_ROWS) };
         let input = (self.open)().map_err(|cause| Error::read(self.name, cause))?;
-        let mut splitter = Splitter::new(input, self.name, dialect, cut, self.buffers);
+        let mut splitter = Splitter::new(input, self.name, dialect, chunk_size, self.buffers);
         splitter.skip_lines(skip)?;
         while let Some(chunk) = splitter.next_chunk()? {
             if !sample_rows(&chunk, dialect, 1).is_empty() {
@@ -94,12 +99,14 @@ impl SniffInput<'_> {
     }
 }
 
+/// Guesses whatever `options` leaves unset, and profiles each column on about the first MiB of data.
 /// Returns `None` for a file with no rows and no header.
 pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLayout, Vec<ColumnProfile>)>> {
     let file = source.name;
     let mut dialect =
         Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
     let mut skip = options.skip.unwrap_or(0);
+    // The delimiter is not known yet, so the first sample is read as plain lines.
     let Some(lines) = source.first_chunk(&dialect, skip, 32 << 10)? else {
         return Ok(None);
     };
@@ -108,6 +115,7 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
         let message = format!("{} {NOT_UTF8}", excerpt(first.text));
         return Err(Error::data(message).at(Location::new(file, first.line, None)));
     }
+    // Excel names the delimiter in a first line such as `sep=;`.
     let announced = match first.text.trim_ascii_start() {
         [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', byte] | [b'"', b's', b'e', b'p', b'=', byte, b'"']
             if *byte != b'"' =>
@@ -118,11 +126,11 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
         _ => None,
     };
     let mut doubts = Vec::new();
-    let runner_up;
-    (dialect.delimiter, runner_up) = options
-        .delimiter
-        .or(announced)
-        .map_or_else(|| find_delimiter(&lines, options), |given| (given, None));
+    let DelimiterGuess { delimiter, runner_up } = match options.delimiter.or(announced) {
+        Some(delimiter) => DelimiterGuess { delimiter, runner_up: None },
+        None => find_delimiter(&lines, options),
+    };
+    dialect.delimiter = delimiter;
     if let (Delimiter::Byte(taken), Some(Delimiter::Byte(other))) = (dialect.delimiter, runner_up) {
         let (taken, other) = (excerpt(&[taken]), excerpt(&[other]));
         doubts.push(format!(
@@ -130,22 +138,24 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
         ));
     }
 
-    // Each sample gives its buffer to the next.
+    // Dropping a sample returns its buffer to the pool, for the next sample to use.
     drop(lines);
     let Some(sample) = source.first_chunk(&dialect, skip, 1 << 20)? else {
         return Ok(None);
     };
-    let may_group;
-    (dialect.decimal, may_group) =
-        options.decimal.map_or_else(|| find_decimal_mark(&sample, dialect.delimiter), |given| (given, false));
-    if may_group {
+    let DecimalMarkGuess { mark, may_group_thousands } = match options.decimal {
+        Some(mark) => DecimalMarkGuess { mark, may_group_thousands: false },
+        None => find_decimal_mark(&sample, dialect.delimiter),
+    };
+    dialect.decimal = mark;
+    if may_group_thousands {
         doubts.push(format!(
             "{file}: took '.' as the decimal mark, but three digits always follow it. If it groups thousands, \
              read those columns as VARCHAR and remove it with replace(). If not, use read_csv(..., decimal => '.')"
         ));
     }
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
-    let mut layout = lay_out(&rows, &sample, file, dialect, options)?;
+    let mut layout = find_layout(&rows, &sample, file, dialect, options)?;
     layout.doubts.append(&mut doubts);
     drop(sample);
     let data = source.first_chunk(&layout.dialect, layout.lines_before_data, 1 << 20)?;
@@ -157,7 +167,8 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
     Ok(Some((layout, profiles)))
 }
 
-fn lay_out(
+/// Finds the titles, the header and the columns' names. `rows` are the first rows of `sample`.
+fn find_layout(
     rows: &[SampleRow],
     sample: &TextChunk,
     file: &str,
@@ -190,15 +201,15 @@ fn lay_out(
         None => {
             let guess = find_header(first, body, &dialect).map_err(|error| error.at(at(first)))?;
             if !guess.sure {
-                let (taken, other) = if guess.header { ("names", "data") } else { ("data", "names") };
+                let (taken, other) = if guess.has_header { ("names", "data") } else { ("data", "names") };
                 doubts.push(format!(
                     "{}: took {} as {taken}. If it is {other}, use read_csv(..., header => {})",
                     at(first),
                     excerpt(first.text),
-                    !guess.header
+                    !guess.has_header
                 ));
             }
-            guess.header
+            guess.has_header
         }
     };
 
@@ -239,7 +250,8 @@ fn lay_out(
     })
 }
 
-/// Trailing separators make columns with no name and no values. They are not part of the table.
+/// The number of the table's columns. Trailing separators make columns with no name and no values in the
+/// sample, and those are not counted.
 fn used_width(first: &SampleRow, sample: &TextChunk, dialect: &Dialect) -> usize {
     let mut width = first.filled();
     let mut index = CellIndex::new(sample, dialect.delimiter, InstructionSet::best());

@@ -1,7 +1,7 @@
 //! Cuts a stream of text into chunks of whole rows.
 //!
-//! This is the one step that goes through a file in order, because only that can tell a quoted
-//! line end from a real one. Where it cuts depends on the text alone.
+//! This is the one stage that must go through a file in order, because only the text before a line end can
+//! tell whether it is inside quotes. The cuts depend on the text alone, and not on how reads divide it.
 
 use std::io::Read;
 use std::iter::repeat;
@@ -15,24 +15,26 @@ use crate::simd::{Kernels, Simd, TextPass, set_bits};
 use crate::text::{BufferPool, MARGIN, PaddedText};
 use crate::{Delimiter, Dialect, MAX_ROW_BYTES};
 
-/// Small enough to be searched while it is still in the core's own cache.
+/// The largest read. It is small enough to be scanned while it is still in the cache of the core.
 const MAX_READ_BYTES: usize = 256 << 10;
-/// Near the likely end of a chunk, since what is read past the end has to be copied.
+/// The smallest read. Reads shrink near the likely end of a chunk, because what is read past the end has to
+/// be copied into the next chunk.
 const MIN_READ_BYTES: usize = 16 << 10;
 
-/// Where a chunk ends: at the first row end that meets these.
+/// The rule for ending a chunk. A chunk ends at the first row end where it has reached `bytes` or `rows`
+/// and the row count fits `row_multiple`, or where it has reached `max_bytes`.
 #[derive(Clone, Copy, Debug)]
 pub struct ChunkSize {
-    /// Either this many bytes or this many rows is enough,
     pub bytes: usize,
     pub rows: usize,
-    /// once the rows so far are a multiple of this.
+    /// The number of rows up to the cut, with those of earlier chunks, should be a multiple of this.
     pub row_multiple: usize,
-    /// Past this size, any row end will do.
+    /// From this size on, `row_multiple` is ignored.
     pub max_bytes: usize,
 }
 
 impl ChunkSize {
+    /// The default sizes, with the given `row_multiple`.
     pub fn at_multiples_of(row_multiple: usize) -> Self {
         Self { bytes: 512 << 10, rows: 32 << 10, row_multiple, max_bytes: 4 << 20 }
     }
@@ -43,11 +45,11 @@ impl ChunkSize {
     }
 }
 
-/// Whole rows, the last of them with a line end.
+/// A piece of text that holds only whole rows. The last row has a line end too.
 pub struct TextChunk {
     pub(crate) text: PaddedText,
     pub first_line: u64,
-    /// Rows that are not empty.
+    /// The number of rows, not counting empty lines.
     pub(crate) rows: usize,
 }
 
@@ -63,31 +65,35 @@ impl TextChunk {
     }
 }
 
+/// Reads a stream of text and hands it out in [`TextChunk`]s.
 pub struct Splitter {
     input: Box<dyn Read + Send>,
     file: String,
     delimiter: Delimiter,
     comment: Option<u8>,
-    cut: ChunkSize,
+    chunk_size: ChunkSize,
     pub instruction_set: InstructionSet,
     /// What has been read and not yet handed out. It starts at the start of a row.
     text: PaddedText,
-    /// For chunks, and for the little that is carried from one chunk to the next.
+    /// The pool of the large buffers that hold chunks.
     buffers: BufferPool,
-    carriers: BufferPool,
+    /// The pool of the small buffers that carry what was read past one chunk into the next.
+    carry_buffers: BufferPool,
     /// The size of the last chunk, which the next one will be near.
     likely_bytes: usize,
+    /// Whether the input has ended. `text` may still hold rows.
     ended: bool,
-    /// Of the next row.
+    /// The line number at which the next chunk starts.
     pub line: u64,
-    /// Rows handed out, for `ChunkSize::row_multiple`.
+    /// The number of rows handed out so far, which counts toward [`ChunkSize::row_multiple`].
     pub rows_before: usize,
 }
 
-/// What lies between two line ends of a file.
+/// What [`Splitter::cross`] found in a range of whole lines. The summaries of consecutive ranges show where
+/// a file can be divided between rows.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct RangeSummary {
-    /// The bytes and the lines up to the first end of a row, if there is one.
+    /// The numbers of bytes and of lines up to the end of the first row, if a row ends in the range.
     pub first_row: Option<(u64, u64)>,
     pub lines: u64,
     pub ends_in_quotes: bool,
@@ -96,9 +102,11 @@ pub struct RangeSummary {
 /// How far the search for the next cut has come.
 struct CutSearch {
     blocks: BlockScanner,
+    /// The offset just after the last complete row.
     row_start: usize,
     rows: usize,
     lines: u64,
+    /// The lines before `row_start`. `lines` also counts the quoted line ends after it.
     lines_before_row: u64,
 }
 
@@ -107,21 +115,21 @@ impl Splitter {
         input: Box<dyn Read + Send>,
         file: &str,
         dialect: &Dialect,
-        cut: ChunkSize,
+        chunk_size: ChunkSize,
         buffers: &BufferPool,
     ) -> Self {
-        let carriers = BufferPool::default();
+        let carry_buffers = BufferPool::default();
         Self {
             input,
             file: file.to_owned(),
             delimiter: dialect.delimiter,
             comment: dialect.comment,
-            cut,
+            chunk_size,
             instruction_set: InstructionSet::best(),
-            text: PaddedText::new(&carriers),
+            text: PaddedText::new(&carry_buffers),
             buffers: buffers.clone(),
-            carriers,
-            likely_bytes: cut.bytes,
+            carry_buffers,
+            likely_bytes: chunk_size.bytes,
             ended: false,
             line: 1,
             rows_before: 0,
@@ -142,18 +150,20 @@ impl Splitter {
                 }
                 None if self.ended => break,
                 None => {
-                    self.text = self.text.split_off(end, &self.carriers);
+                    self.text = self.text.split_off(end, &self.carry_buffers);
                     at = MARGIN;
                     self.read(MIN_READ_BYTES)?;
                 }
             }
         }
-        self.text = self.text.split_off(at, &self.carriers);
+        self.text = self.text.split_off(at, &self.carry_buffers);
         Ok(())
     }
 
+    /// Returns `None` at the end of the input. An unclosed quote or an overlong row is an error.
     pub fn next_chunk(&mut self) -> Result<Option<TextChunk>> {
-        // Threads take turns here, and each reads into a buffer that is in its own cache.
+        // Threads take turns to call this. Moving the carried text lets each one read into a buffer that is
+        // already in its own cache.
         self.text = self.text.split_off(MARGIN, &self.buffers);
         let mut search = CutSearch {
             blocks: BlockScanner::new(self.delimiter),
@@ -162,17 +172,17 @@ impl Splitter {
             lines: 0,
             lines_before_row: 0,
         };
-        let mut comments = Comments::default();
+        let mut comments = CommentScanner::default();
         loop {
             if let Some(mark) = self.comment {
-                comments.disarm(self.text.content_mut(), mark, self.delimiter);
+                comments.blank_quotes(self.text.content_mut(), mark, self.delimiter);
             }
             if self.instruction_set.run(FindCut { splitter: self, search: &mut search }) {
                 break;
             }
             let too_long = self.text.end() - search.row_start > MAX_ROW_BYTES + MAX_READ_BYTES;
             if too_long || self.ended && search.blocks.in_quotes() {
-                return Err(self.endless_row(&search, too_long));
+                return Err(self.unfinished_row_error(&search, too_long));
             }
             if self.ended {
                 break;
@@ -183,7 +193,7 @@ impl Splitter {
         if search.row_start == MARGIN {
             return Ok(None);
         }
-        let rest = self.text.split_off(search.row_start, &self.carriers);
+        let rest = self.text.split_off(search.row_start, &self.carry_buffers);
         let chunk = TextChunk {
             text: std::mem::replace(&mut self.text, rest),
             first_line: self.line,
@@ -195,16 +205,19 @@ impl Splitter {
         Ok(Some(chunk))
     }
 
-    /// Reads to the end, which need not be the end of a row.
+    /// Reads all of the input and summarises it. The input may end inside quotes, which is not an error
+    /// here.
     pub fn cross(mut self) -> Result<RangeSummary> {
-        let (usual, mut first_row) = (self.cut, None);
-        self.cut.bytes = 0;
+        let usual_size = self.chunk_size;
+        let mut first_row = None;
+        // With a size of zero, the first chunk ends at the first row end.
+        self.chunk_size.bytes = 0;
         loop {
             match self.next_chunk() {
                 Ok(Some(chunk)) => {
                     first_row
                         .get_or_insert((chunk.text.content().len() as u64, self.line - chunk.first_line));
-                    self.cut = usual;
+                    self.chunk_size = usual_size;
                 }
                 Err(error) if !self.ended => return Err(error),
                 end => {
@@ -216,6 +229,7 @@ impl Splitter {
         }
     }
 
+    /// Reads up to `bytes` more. At the end of the input, it adds a final LF if there is none.
     fn read(&mut self, bytes: usize) -> Result<()> {
         let read = self.text.read_from(&mut self.input, bytes);
         self.ended = read.map_err(|cause| Error::read(&self.file, cause))? == 0;
@@ -225,7 +239,7 @@ impl Splitter {
         Ok(())
     }
 
-    fn endless_row(&self, search: &CutSearch, too_long: bool) -> Error {
+    fn unfinished_row_error(&self, search: &CutSearch, too_long: bool) -> Error {
         let row = excerpt(&self.text.padded()[search.row_start..self.text.end()]);
         let limit = format!("the limit of {} MiB a row", MAX_ROW_BYTES >> 20);
         let message = match (search.blocks.in_quotes(), too_long) {
@@ -239,7 +253,8 @@ impl Splitter {
     }
 }
 
-/// Searches the text read so far. Its output is whether it found the cut, at `search.row_start`.
+/// Searches the text read so far for the end of the chunk. The output is whether it was found, in which
+/// case it is at `search.row_start`.
 struct FindCut<'a> {
     splitter: &'a Splitter,
     search: &'a mut CutSearch,
@@ -251,7 +266,7 @@ impl TextPass for FindCut<'_> {
     #[inline(always)]
     fn run(self, simd: impl Simd) -> bool {
         let Self { splitter, search } = self;
-        let (text, cut) = (&splitter.text, splitter.cut);
+        let (text, chunk_size) = (&splitter.text, splitter.chunk_size);
         // Until the input ends, a block needs one byte after it, to tell CR from CRLF.
         let limit = text.end() - if splitter.ended { 0 } else { 64 };
         let mut blocks = search.blocks;
@@ -278,9 +293,9 @@ impl TextPass for FindCut<'_> {
                 search.row_start = at + 1;
                 search.lines_before_row = search.lines;
                 let bytes = search.row_start - MARGIN;
-                if (bytes >= cut.bytes || search.rows >= cut.rows)
-                    && (splitter.rows_before + search.rows).is_multiple_of(cut.row_multiple)
-                    || bytes >= cut.max_bytes
+                if (bytes >= chunk_size.bytes || search.rows >= chunk_size.rows)
+                    && (splitter.rows_before + search.rows).is_multiple_of(chunk_size.row_multiple)
+                    || bytes >= chunk_size.max_bytes
                 {
                     return true;
                 }
@@ -291,29 +306,33 @@ impl TextPass for FindCut<'_> {
     }
 }
 
-/// Blanks the quotes in comment lines, so that the vector code need not know about comments.
+/// Replaces the quotes in comment lines with spaces, so that the block scanner need not know about
+/// comments. It follows the same rules for quotes as `blocks.rs`, because a line inside a quoted cell is no
+/// comment.
 #[derive(Default)]
-struct Comments {
-    done: usize,
+struct CommentScanner {
+    /// The offset up to which the text has been handled.
+    scanned: usize,
     in_quotes: bool,
     in_comment: bool,
     /// The offset just after the last closing quote.
     after_quote: usize,
 }
 
-impl Comments {
-    fn disarm(&mut self, text: &mut [u8], mark: u8, delimiter: Delimiter) {
+impl CommentScanner {
+    /// Handles what has been added to `text` since the last call. `mark` is the byte that starts a comment.
+    fn blank_quotes(&mut self, text: &mut [u8], mark: u8, delimiter: Delimiter) {
         loop {
-            let rest = &text[self.done..];
+            let rest = &text[self.scanned..];
             let found = match self.in_comment {
                 true => memchr::memchr3(b'"', b'\r', b'\n', rest),
                 false => memchr::memchr2(b'"', mark, rest),
             };
-            let Some(at) = found.map(|found| self.done + found) else {
-                self.done = text.len();
+            let Some(at) = found.map(|found| self.scanned + found) else {
+                self.scanned = text.len();
                 return;
             };
-            self.done = at + 1;
+            self.scanned = at + 1;
             match text[at] {
                 b'"' if self.in_comment => text[at] = b' ',
                 b'"' if self.in_quotes => (self.in_quotes, self.after_quote) = (false, at + 1),

@@ -6,28 +6,36 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
-/// Offsets count from the start of the front margin, which is made of line ends.
+/// The size of each margin. Offsets count from the start of the front margin, so the text begins at
+/// `MARGIN`. The front margin is filled with LFs, so that the first row follows a line end like any other.
 pub(crate) const MARGIN: usize = 64;
 
 /// Larger buffers come from rare long rows, and are not worth keeping.
 const MAX_POOLED_BYTES: usize = 16 << 20;
 
-/// Buffers that finished chunks have given back. Fresh pages cost more than the read that fills them.
+/// Text buffers that dropped chunks have given back. They are reused because faulting in fresh pages costs
+/// more than the read that fills them. Clones share one pool.
 #[derive(Clone, Default)]
 pub struct BufferPool(Arc<Mutex<Vec<IdleBuffer>>>);
 
-/// With the thread that had it last.
-type IdleBuffer = (ThreadId, Vec<u8>);
+struct IdleBuffer {
+    /// The thread that gave the buffer back.
+    last_thread: ThreadId,
+    bytes: Vec<u8>,
+}
 
 impl BufferPool {
-    /// This thread's own if there is one, because that is in its core's cache.
+    /// Takes a buffer, preferring one that this thread gave back, which is likely to be in its core's cache.
     fn take(&self) -> Option<Vec<u8>> {
-        let (mut buffers, me) = (self.0.lock(), thread::current().id());
-        let at = buffers.iter().rposition(|(last, _)| *last == me).or(buffers.len().checked_sub(1))?;
-        Some(buffers.remove(at).1)
+        let mut buffers = self.0.lock();
+        let this_thread = thread::current().id();
+        let own = buffers.iter().rposition(|buffer| buffer.last_thread == this_thread);
+        let at = own.or(buffers.len().checked_sub(1))?;
+        Some(buffers.remove(at).bytes)
     }
 }
 
+/// Text with [`MARGIN`] readable bytes on each side. Its buffer returns to the pool when it is dropped.
 pub(crate) struct PaddedText {
     /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
     bytes: Vec<u8>,
@@ -59,12 +67,14 @@ impl PaddedText {
         &mut self.bytes[MARGIN..self.end]
     }
 
+    /// The offset just after the last byte of text.
     #[inline]
     pub fn end(&self) -> usize {
         self.end
     }
 
-    fn room(&mut self, bytes: usize) -> &mut [u8] {
+    /// Makes room for `bytes` more bytes of text, and returns that room. It does not move `end`.
+    fn reserve(&mut self, bytes: usize) -> &mut [u8] {
         let needed = self.end + bytes + MARGIN;
         if self.bytes.len() < needed {
             self.bytes.resize(needed, 0);
@@ -73,14 +83,14 @@ impl PaddedText {
     }
 
     pub fn append(&mut self, bytes: &[u8]) {
-        self.room(bytes.len()).copy_from_slice(bytes);
+        self.reserve(bytes.len()).copy_from_slice(bytes);
         self.end += bytes.len();
     }
 
-    /// Appends up to `most` bytes, and returns how many. Zero means that the input has ended.
-    pub fn read_from(&mut self, input: &mut dyn Read, most: usize) -> io::Result<usize> {
+    /// Appends up to `max_bytes`, and returns how many. Zero means that the input has ended.
+    pub fn read_from(&mut self, input: &mut dyn Read, max_bytes: usize) -> io::Result<usize> {
         loop {
-            match input.read(self.room(most)) {
+            match input.read(self.reserve(max_bytes)) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
                 Ok(read) => {
@@ -91,7 +101,7 @@ impl PaddedText {
         }
     }
 
-    /// Moves everything from offset `at` into one of `spares`.
+    /// Moves the text from offset `at` on into a buffer from `buffers`, and returns it.
     pub fn split_off(&mut self, at: usize, buffers: &BufferPool) -> Self {
         let mut rest = Self::new(buffers);
         rest.append(&self.bytes[at..self.end]);
@@ -103,7 +113,11 @@ impl PaddedText {
 impl Drop for PaddedText {
     fn drop(&mut self) {
         if self.bytes.len() <= MAX_POOLED_BYTES {
-            self.buffers.0.lock().push((thread::current().id(), std::mem::take(&mut self.bytes)));
+            let mut idle = self.buffers.0.lock();
+            idle.push(IdleBuffer {
+                last_thread: thread::current().id(),
+                bytes: std::mem::take(&mut self.bytes),
+            });
         }
     }
 }

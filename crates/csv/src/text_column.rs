@@ -10,18 +10,22 @@ use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch};
 use crate::index::{CellIndex, RowSpan};
 use crate::numbers::NumberParser;
 
-/// A copy of a fixed size is one instruction and not a call. The text's margin allows for it.
-const SHORT: usize = 16;
-const AT_ONCE: usize = 32;
+/// A cell up to this long is copied as exactly this many bytes, which takes one instruction and no call of
+/// `memcpy`. The text's margin makes it safe to read past the cell.
+const SHORT_BYTES: usize = 16;
+/// How many short cells are collected on the stack before they are appended.
+const CELLS_PER_BATCH: usize = 32;
 
+/// Builds a `StringArray`. A cell that is not UTF-8 is a mismatch.
 pub(crate) struct TextColumn {
     column: usize,
     /// Whether `""` is the empty text. Otherwise it is missing, so that a file whose every cell
     /// is quoted reads like one with no quotes.
     keeps_empty: bool,
     bytes: Vec<u8>,
-    /// A chunk is far below 2 GiB.
+    /// Offsets of 32 bits are enough, because a chunk is far below 2 GiB.
     offsets: Vec<i32>,
+    /// This lags behind `offsets`: valid cells are added only at the next null, and in `finish`.
     nulls: NullBufferBuilder,
 }
 
@@ -32,7 +36,7 @@ impl TextColumn {
         Self { column, keeps_empty, bytes, offsets, nulls: NullBufferBuilder::new(rows) }
     }
 
-    /// Any cell at all: padded, quoted, long or missing.
+    /// Appends one cell of any kind: padded, quoted, long or missing.
     fn append_cell(&mut self, written: &[u8], step: &IndexedRows) {
         let text = unquote(written);
         let empty = text.is_empty() && !(self.keeps_empty && written.contains(&b'"'));
@@ -45,17 +49,18 @@ impl TextColumn {
         self.offsets.push(self.bytes.len() as i32);
     }
 
-    /// Takes cells for as long as they are short and need no work. Returns how many.
+    /// Appends up to `CELLS_PER_BATCH` cells from the start of `rows`, for as long as they are short and
+    /// have no quotes or padding. Returns how many it appended.
     fn append_plain(&mut self, index: &CellIndex, rows: &[RowSpan]) -> usize {
-        let (mut bytes, mut ends) = ([0; SHORT * AT_ONCE], [0; AT_ONCE]);
+        let (mut bytes, mut ends) = ([0; SHORT_BYTES * CELLS_PER_BATCH], [0; CELLS_PER_BATCH]);
         let (text, before, mut length, mut taken) = (index.text(), self.bytes.len(), 0, 0);
         for (row, end) in rows.iter().zip(&mut ends) {
             let cell = index.span(row, self.column);
-            let short: &[u8; SHORT] = text[cell.start..].first_chunk().expect("the margin is longer");
+            let short: &[u8; SHORT_BYTES] = text[cell.start..].first_chunk().expect("the margin is longer");
             if !short.get(..cell.len()).is_some_and(has_no_wrapping) {
                 break;
             }
-            bytes[length..][..SHORT].copy_from_slice(short);
+            bytes[length..][..SHORT_BYTES].copy_from_slice(short);
             (length, taken) = (length + cell.len(), taken + 1);
             *end = (before + length) as i32;
         }
@@ -71,13 +76,14 @@ impl ColumnBuilder for TextColumn {
         while let Some((row, rest)) = rows.split_first() {
             let written = step.index.cell(row, self.column);
             let may_be_plain =
-                step.dialect.nulls.is_none() && written.len() <= SHORT && has_no_wrapping(written);
-            rows = match if may_be_plain { self.append_plain(step.index, rows) } else { 0 } {
+                step.dialect.nulls.is_none() && written.len() <= SHORT_BYTES && has_no_wrapping(written);
+            let taken = if may_be_plain { self.append_plain(step.index, rows) } else { 0 };
+            rows = match taken {
                 0 => {
                     self.append_cell(written, step);
                     rest
                 }
-                taken => &rows[taken..],
+                _ => &rows[taken..],
             };
         }
         if self.bytes[first..].is_ascii() {

@@ -1,4 +1,5 @@
-//! The fast path against its slow twins: csv-core for cells, and `str::parse` for numbers.
+//! Tests the fast path against its slow twins, which are simpler code that must give the same results:
+//! csv-core for cells, `str::parse` for numbers, and the portable kernels for the vector ones.
 
 use std::io::{Cursor, Read};
 use std::str::FromStr;
@@ -24,36 +25,47 @@ fn config(cases: u32) -> ProptestConfig {
     }
 }
 
-/// For a comparison with an outside twin, which is worth making with the portable kernels alone.
+/// The instruction sets to compare with csv-core or `str::parse`. That is worth doing even if both are
+/// portable.
 fn all_kernels() -> [InstructionSet; 2] {
     [InstructionSet::Portable, InstructionSet::best()]
 }
 
-/// For a comparison of the two, which would prove nothing if both were the portable ones.
+/// The instruction sets to compare with each other. It panics if both are portable, which would prove
+/// nothing.
 fn portable_and_vector() -> [InstructionSet; 2] {
     assert!(!matches!(InstructionSet::best(), InstructionSet::Portable), "this CPU has no vector kernels");
     all_kernels()
 }
 
-/// Gives a few bytes at a time, so that reads end everywhere.
-struct Trickle(Cursor<Vec<u8>>, usize);
+/// A reader that gives a few bytes at a time, so that reads end at every kind of position.
+struct Trickle {
+    text: Cursor<Vec<u8>>,
+    max_read: usize,
+}
 
 impl Read for Trickle {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        let most = self.1.min(buffer.len());
-        self.0.read(&mut buffer[..most])
+        let length = self.max_read.min(buffer.len());
+        self.text.read(&mut buffer[..length])
     }
 }
 
 fn chunks(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> crate::Result<Vec<TextChunk>> {
-    let input = Box::new(Trickle(Cursor::new(text.to_vec()), bytes + 7));
-    let cut = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
-    let mut splitter =
-        Splitter::new(input, "test", &Dialect::new(Delimiter::Byte(b',')), cut, &BufferPool::default());
+    let input = Box::new(Trickle { text: Cursor::new(text.to_vec()), max_read: bytes + 7 });
+    let chunk_size = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
+    let mut splitter = Splitter::new(
+        input,
+        "test",
+        &Dialect::new(Delimiter::Byte(b',')),
+        chunk_size,
+        &BufferPool::default(),
+    );
     splitter.instruction_set = instruction_set;
     std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
 }
 
+/// Each row's cells as this crate reads them, or `None` if the splitter fails.
 fn fast_rows(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> Option<Vec<Vec<Vec<u8>>>> {
     let mut rows = Vec::new();
     for chunk in chunks(text, bytes, instruction_set).ok()? {
@@ -69,7 +81,7 @@ fn fast_rows(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> Opti
     Some(rows)
 }
 
-/// `None` if the text ends inside quotes.
+/// Each row's cells as csv-core reads them, or `None` if the text ends inside quotes.
 fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
     use csv_core::ReadFieldResult::*;
     let text = [text, b"\n"].concat();
@@ -81,7 +93,9 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
         match result {
             Field { record_end } => {
                 row.push(cell[..written].to_vec());
-                rows.extend(record_end.then(|| std::mem::take(&mut row)));
+                if record_end {
+                    rows.push(std::mem::take(&mut row));
+                }
             }
             _ if written > 0 => return None,
             _ => {}
@@ -90,13 +104,13 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
     Some(rows)
 }
 
-/// Parses `cells` as rows of `width` into a tensor, with `None` for a cell's row if it has a fault.
+/// Parses `cells` into a tensor, in rows of `width`. A row is `None` if one of its cells does not fit `T`.
 fn parse_as<T: Element>(
     cells: &[String],
     width: usize,
     instruction_set: InstructionSet,
 ) -> Vec<Option<Vec<T>>> {
-    // A row with every cell quoted has a path of its own.
+    // Text with every cell quoted takes a path of its own, so the extra first cell is quoted like its row.
     let first = |row: &[String]| if row[0].contains('"') { "\"x\"" } else { "x" };
     let text: String =
         cells.chunks_exact(width).map(|row| format!("{},{}\r\n", first(row), row.join(","))).collect();
@@ -112,8 +126,8 @@ fn parse_as<T: Element>(
         doubts: Vec::new(),
     };
     let types = vec![ColumnType { kind: ColumnKind::Float, basis: TypeBasis::Sampled }; width + 1];
-    let wanted = ScanProjection::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
-    let mut decoder = Decoder::new(Arc::new(layout), types, vec![wanted]);
+    let projection = ScanProjection::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
+    let mut decoder = Decoder::new(Arc::new(layout), types, vec![projection]);
     decoder.instruction_set = instruction_set;
     let mut rows = Vec::new();
     for chunk in chunks(text.as_bytes(), 3000, instruction_set).unwrap() {
@@ -148,7 +162,7 @@ fn check_floats<T: Element + FromStr>(cells: &[String], width: usize) {
     }
 }
 
-/// Exactly halfway between two float32s, cut off after some digits: where a second rounding shows.
+/// Numbers halfway between two float32s, cut off after some digits. Rounding twice gets these wrong.
 fn near_halfway() -> impl Strategy<Value = String> {
     (1e-3f32..1e7, 6..28usize).prop_map(|(low, length)| {
         let exact = format!("{:.40}", (f64::from(low) + f64::from(low.next_up())) / 2.0);
@@ -156,7 +170,8 @@ fn near_halfway() -> impl Strategy<Value = String> {
     })
 }
 
-/// Cells of one kind, since a kernel is kept for as long as it fits, with a few of any kind or none.
+/// Cells that are mostly of one pattern, with a few of any pattern. A uniform mix would test only the most
+/// general kernel, because the parser never goes back to a cheaper one.
 fn number_cells() -> impl Strategy<Value = Vec<String>> {
     let pattern = |pattern: &str| proptest::string::string_regex(pattern).unwrap().boxed();
     let kinds = vec![

@@ -1,71 +1,146 @@
-//! Parses eight decimals at a time.
+//! Parses decimal numbers with AVX2, in groups of eight cells.
 //!
-//! Each cell is loaded as 64-bit words that end where it ends, so its last digit is always in the
-//! same place. Word 0 holds the last eight bytes, word 1 the eight before them, and so on. A vector
-//! holds one word of four cells: cells 0, 1, 4, 5 or cells 2, 3, 6, 7, because that is the order
-//! which AVX2's packing instructions turn into 0 to 7.
+//! # Design
+//!
+//! Each kernel takes a [`CellGroup`], and returns eight values and a mask of those that are valid. A valid
+//! value equals that of `str::parse` bit for bit. Any other cell is declined, and left to the slow path: an
+//! exponent, a `+`, too many digits, or a rounding too close to call.
+//!
+//! [`parse_f32`] starts with the cheapest kernel. When a cell needs a more general one, it moves on to that
+//! for the rest of the call. [`parse_f64`] has the one kernel [`exact_f64`].
+//!
+//! | Kernel | The cells that it takes |
+//! |---|---|
+//! | [`tiny_f32`] | 1 to 4 digits, where four cells lie within 16 bytes. |
+//! | [`only_whole_f32`], [`whole_f32`] | 1 to 7 digits, and 1 to 8 digits. |
+//! | [`short_f32`] | An optional minus, then up to 8 bytes of digits and point. |
+//! | [`long_f32`] | The same with up to 16 bytes, and then with up to 24. |
+//!
+//! # Lane layouts
+//!
+//! A **word** is 8 bytes of text in a 64-bit lane. Words are loaded so that they end where the cell ends,
+//! which keeps its last digit in the same place whatever its length. Word 0 holds the last eight bytes,
+//! word 1 the eight before them, and so on. Later text is in the higher bits of a word, so a left shift
+//! moves bytes toward the end of the cell.
+//!
+//! | Layout | Lanes | Used for |
+//! |---|---|---|
+//! | Wide | Two vectors of four 64-bit lanes: cells 0, 1, 4, 5 and cells 2, 3, 6, 7. | Words of text. |
+//! | Narrow | One vector of eight 32-bit lanes: cells 0 to 7. | Lengths, values, validity. |
+//!
+//! The wide order is the one that AVX2's packing instructions, which work on each 128-bit half by itself,
+//! turn into 0 to 7. [`spread`] goes from narrow to wide, and [`narrow`] and [`combine`] go back.
+//!
+//! | Mask | What it marks |
+//! |---|---|
+//! | `outside` | The bytes of a word that come before the cell's digits. They are cleared. |
+//! | `points` | The top bit of each byte that is a decimal point. |
+//! | `moving` | The point and all bytes before it. Each takes the byte before it, which removes the point. |
+//! | `negative`, `has_point`, `valid` | Whole lanes: all ones (-1) for true, and zero for false. |
+//!
+//! # Example
+//!
+//! [`short_f32`] parses the second cell of `98,-12.375` like this. The bytes are word 0, in hexadecimal and
+//! in the order of the text.
+//!
+//! ```text
+//! text      ,  -  1  2  .  3  7  5
+//! loaded   2c 2d 31 32 2e 33 37 35   the cell has 7 bytes, and the first is a minus
+//! outside  ff ff 00 00 00 00 00 00   all but the last 6 bytes
+//! digits   00 00 01 02 1e 03 07 05   (loaded ^ '0') & !outside
+//! points   00 00 00 00 80 00 00 00   where digits == '.' ^ '0'
+//! moving   ff ff ff ff ff 00 00 00   points ^ (points - 1); 3 bytes stay, so decimals = 3
+//! moved    00 00 00 01 02 1e 03 07   digits << 8
+//! blended  00 00 00 01 02 03 07 05   moved where moving, else digits; valid, as no byte is over 9
+//!
+//! twos     0, 1, 23, 75              (decimal from here on)
+//! fours    1, 2375
+//! combine  12375
+//! result   -(12375 / 10^3) = -12.375
+//! ```
+//!
+//! # What must change with this file
+//!
+//! - The loads read up to [`MAX_LOOKBACK`] bytes and a quote before a cell's end, so `text::MARGIN` must be
+//!   larger than that.
+//! - `KernelParser::parse` in `numbers.rs` arranges cells in groups of eight.
+//! - The kernels may take only what the slow path, `cell::number`, reads as the same value. That is why
+//!   `NumberParser::new` turns them off if a null is spelled as a number.
+//! - `profile_chunk` counts every cell that is not declined as an integer, unless it has a decimal mark. A
+//!   kernel that took exponents would break that.
+//!
+//! # Tests
+//!
+//! The slow twin is `str::parse`: see `floats_match_str_parse_bit_for_bit` in `twin_tests.rs`. A new kernel
+//! needs a pattern in `number_cells` there, and a cell in
+//! `vector_kernels_take_ordinary_numbers_themselves`, which shows that it does not decline everything.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use crate::simd::{CellSpans, set_bits};
 
-/// The most that is loaded from before a cell's end.
-const REACH: u32 = 32;
+/// The most bytes that a kernel loads from before a cell's end.
+const MAX_LOOKBACK: u32 = 32;
 /// Float32 holds every integer below this.
 const EXACT_IN_F32: i32 = 1 << 24;
 
-/// 10^0 to 10^23. The last is not exact, and is used only where an error is allowed for.
+/// 10^0 to 10^23. The last is not exact in float64. Only [`long_f32`] reaches it, and allows for the error.
 static POWERS: [f64; 24] = [
     1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18,
     1e19, 1e20, 1e21, 1e22, 1e23,
 ];
 
-/// Eight cells whose ends are more than `REACH` bytes into `text`, and inside it.
+/// Eight cells, which a kernel parses at once. The fields are those of [`CellSpans`].
+///
+/// The unchecked loads rely on each `after` being inside `text`, and more than `MAX_LOOKBACK` bytes into
+/// it.
 #[derive(Clone, Copy)]
-struct Eight<'a> {
+struct CellGroup<'a> {
     text: &'a [u8],
     before: &'a [u32; 8],
     after: &'a [u32; 8],
     quoted: bool,
 }
 
-/// Cells split into eights, with their bounds checked once.
-struct Eights<'a> {
+/// All the cells of one call in groups of eight, without the remainder. `new` checks their bounds once.
+struct CellGroups<'a> {
     text: &'a [u8],
     before: &'a [[u32; 8]],
     after: &'a [[u32; 8]],
     quoted: bool,
 }
 
-impl<'a> Eights<'a> {
+impl<'a> CellGroups<'a> {
     #[target_feature(enable = "avx2")]
     fn new(CellSpans { text, before, after, quoted }: CellSpans<'a>) -> Self {
-        let furthest = after.iter().fold(0, |most, end| end.wrapping_sub(REACH + 1).max(most));
-        assert!(furthest as usize + (REACH as usize) < text.len());
+        // An end that is too near the start wraps around, so one comparison checks both bounds.
+        let furthest = after.iter().fold(0, |max, end| end.wrapping_sub(MAX_LOOKBACK + 1).max(max));
+        assert!(furthest as usize + (MAX_LOOKBACK as usize) < text.len());
         let (before, after) = (before.as_chunks().0, after.as_chunks().0);
         Self { text, before, after, quoted }
     }
 
     #[inline]
-    fn eight(&self, before: &'a [u32; 8], after: &'a [u32; 8]) -> Eight<'a> {
-        Eight { text: self.text, before, after, quoted: self.quoted }
+    fn group(&self, before: &'a [u32; 8], after: &'a [u32; 8]) -> CellGroup<'a> {
+        CellGroup { text: self.text, before, after, quoted: self.quoted }
     }
 
-    /// Runs `kernel` from group `start` until it declines a cell, and returns the group that it stopped
-    /// at. For a cheap kernel this plainer loop is worth having before `run`.
+    /// Runs `kernel` from group `start`, and returns the first group in which it declines a cell, or the
+    /// number of groups. This loop does less than [`Self::run`], so it is worth trying first with a cheap
+    /// kernel.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn run_while_clean(
+    fn run_while_valid(
         &self,
         mut start: usize,
         out: &mut [f32],
-        kernel: impl Fn(Eight) -> ([f32; 8], __m256i),
+        kernel: impl Fn(CellGroup) -> ([f32; 8], __m256i),
     ) -> usize {
         let all = self.before[start..].iter().zip(&self.after[start..]);
         for ((before, after), out) in all.zip(&mut out.as_chunks_mut().0[start..]) {
-            let (values, good) = kernel(self.eight(before, after));
-            if lanes(good) != 0xff {
+            let (values, valid) = kernel(self.group(before, after));
+            if lane_bits(valid) != 0xff {
                 break;
             }
             (*out, start) = (values, start + 1);
@@ -73,8 +148,10 @@ impl<'a> Eights<'a> {
         start
     }
 
-    /// Runs `kernel` from group `start`, until a cell that it declines is one that `outgrown` says
-    /// a wider kernel should have. Returns the group that it stopped at.
+    /// Runs `kernel` from group `start`, and appends the cells that it declines to `declined`.
+    ///
+    /// It stops at a declined cell that ends in a digit and satisfies `needs_next_kernel`, and returns that
+    /// cell's group for the next kernel to do again. Otherwise it returns the number of groups.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn run<T>(
@@ -82,32 +159,34 @@ impl<'a> Eights<'a> {
         start: usize,
         out: &mut [T],
         declined: &mut Vec<u32>,
-        kernel: impl Fn(Eight) -> ([T; 8], __m256i),
-        outgrown: impl Fn(&[u8]) -> bool,
+        kernel: impl Fn(CellGroup) -> ([T; 8], __m256i),
+        needs_next_kernel: impl Fn(&[u8]) -> bool,
     ) -> usize {
-        let groups = self.before[start..].chunks(8).zip(self.after[start..].chunks(8));
+        let batches = self.before[start..].chunks(8).zip(self.after[start..].chunks(8));
         let outs = out.as_chunks_mut().0[start..].chunks_mut(8);
 
-        for (first, ((befores, afters), outs)) in (start..).step_by(8).zip(groups.zip(outs)) {
-            // Empty cells come at random, so they are listed for 64 cells at once and cause no branch.
-            let (mut bad, mut stopped) = (0, None);
+        for (first, ((befores, afters), outs)) in (start..).step_by(8).zip(batches.zip(outs)) {
+            // Empty cells come at random, so a branch on them would be mispredicted. Declined cells are
+            // collected in a mask, and listed for 64 cells at once.
+            let (mut declined_bits, mut stopped) = (0, None);
             for (at, ((before, after), out)) in befores.iter().zip(afters).zip(outs).enumerate() {
-                let cells = self.eight(before, after);
-                let (values, good) = kernel(cells);
+                let cells = self.group(before, after);
+                let (values, valid) = kernel(cells);
                 *out = values;
-                let odd = !lanes(_mm256_or_si256(
-                    good,
+                let declined_non_empty = !lane_bits(_mm256_or_si256(
+                    valid,
                     _mm256_cmpeq_epi32(cells.lengths(), _mm256_setzero_si256()),
                 ));
                 let cell = |lane: usize| cells.cell(lane);
-                let needs_more = |cell: &[u8]| cell.last().is_some_and(u8::is_ascii_digit) && outgrown(cell);
-                if odd != 0 && set_bits(odd.into()).map(cell).any(needs_more) {
+                let needs_more =
+                    |cell: &[u8]| cell.last().is_some_and(u8::is_ascii_digit) && needs_next_kernel(cell);
+                if declined_non_empty != 0 && set_bits(declined_non_empty.into()).map(cell).any(needs_more) {
                     stopped = Some(first + at);
                     break;
                 }
-                bad |= u64::from(!lanes(good)) << (8 * at);
+                declined_bits |= u64::from(!lane_bits(valid)) << (8 * at);
             }
-            declined.extend(set_bits(bad).map(|cell| (8 * first + cell) as u32));
+            declined.extend(set_bits(declined_bits).map(|cell| (8 * first + cell) as u32));
             if let Some(group) = stopped {
                 return group;
             }
@@ -116,12 +195,13 @@ impl<'a> Eights<'a> {
     }
 }
 
-impl<'a> Eight<'a> {
+impl<'a> CellGroup<'a> {
     fn cell(self, lane: usize) -> &'a [u8] {
         let quote = usize::from(self.quoted);
         &self.text[self.before[lane] as usize + 1 + quote..self.after[lane] as usize - quote]
     }
 
+    /// Each cell's length in bytes, without its quotes.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn exact_lengths(self) -> __m256i {
@@ -133,7 +213,7 @@ impl<'a> Eight<'a> {
         )
     }
 
-    /// Capped, so that a length in bits fits 16 bits.
+    /// The lengths capped at 64, so that a length in bits fits the 16-bit subtraction in [`four_parts`].
     #[inline]
     #[target_feature(enable = "avx2")]
     fn lengths(self) -> __m256i {
@@ -146,15 +226,17 @@ impl<'a> Eight<'a> {
         unsafe { transmute(*self.after) }
     }
 
-    /// The 16 bytes that end `16 * PAIR` before the end of `cell`, and the same for `cell + 4`.
+    /// Loads a pair of words for two cells: in the low half, the 16 bytes that end `16 * PAIR` before the
+    /// end of `cell`, and in the high half the same for `cell + 4`.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn pair<const PAIR: usize>(self, cell: usize) -> __m256i {
-        const { assert!(16 * (PAIR + 1) <= REACH as usize) };
-        // SAFETY: `Eights::new` checked that each end has `REACH` bytes of text before it, and one for a quote.
+        const { assert!(16 * (PAIR + 1) <= MAX_LOOKBACK as usize) };
+        // SAFETY: `CellGroups::new` checked that each end has `MAX_LOOKBACK` bytes of text before it, and
+        // one more for a quote.
         unsafe {
             let text = self.text.as_ptr().wrapping_sub(16 * (PAIR + 1) + usize::from(self.quoted));
-            // Volatile, or the compiler takes each offset out of a vector, which is slower.
+            // Without a volatile read, the compiler extracts each offset from a vector, which is slower.
             let at = |cell: usize| text.wrapping_add(std::ptr::read_volatile(&self.after[cell]) as usize);
             _mm256_loadu2_m128i(at(cell + 4).cast(), at(cell).cast())
         }
@@ -169,22 +251,22 @@ impl<'a> Eight<'a> {
     }
 }
 
-/// A bit for each 32-bit lane.
+/// Turns a mask of eight 32-bit lanes into one bit for each lane.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn lanes(mask: __m256i) -> u8 {
+fn lane_bits(mask: __m256i) -> u8 {
     _mm256_movemask_ps(_mm256_castsi256_ps(mask)) as u8
 }
 
-/// Spreads eight 32-bit lanes over two vectors of four 64-bit lanes.
+/// Converts the narrow layout to the wide one, with zeros in the high half of each 64-bit lane.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn spread(lanes: __m256i) -> [__m256i; 2] {
+fn spread(values: __m256i) -> [__m256i; 2] {
     let zero = _mm256_setzero_si256();
-    [_mm256_unpacklo_epi32(lanes, zero), _mm256_unpackhi_epi32(lanes, zero)]
+    [_mm256_unpacklo_epi32(values, zero), _mm256_unpackhi_epi32(values, zero)]
 }
 
-/// The inverse of [`spread`]: the low half of each 64-bit lane.
+/// The inverse of [`spread`]: keeps the low half of each 64-bit lane.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn narrow(one: __m256i, other: __m256i) -> __m256i {
@@ -200,7 +282,7 @@ fn digits(word: __m256i, bits: __m256i) -> __m256i {
     _mm256_andnot_si256(outside, _mm256_xor_si256(word, _mm256_set1_epi8(b'0' as i8)))
 }
 
-/// Zero where every byte is a digit.
+/// Takes the output of [`digits`], and returns a non-zero byte for each byte that was not a digit.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn non_digits(digits: __m256i) -> __m256i {
@@ -221,7 +303,7 @@ fn between(low: i32, value: __m256i, high: i32) -> __m256i {
     _mm256_and_si256(above, _mm256_cmpgt_epi32(_mm256_set1_epi32(high), value))
 }
 
-/// The value of each four digits.
+/// Turns the four digits in each 32-bit lane into their value, 0 to 9999.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn fours(digits: __m256i) -> __m256i {
@@ -229,7 +311,7 @@ fn fours(digits: __m256i) -> __m256i {
     _mm256_madd_epi16(twos, _mm256_set1_epi32(1 << 16 | 100))
 }
 
-/// The value of each word of eight digits.
+/// Turns words of eight digits in the wide layout into their values in the narrow layout.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn combine(one: __m256i, other: __m256i) -> __m256i {
@@ -237,22 +319,25 @@ fn combine(one: __m256i, other: __m256i) -> __m256i {
     _mm256_madd_epi16(fours, _mm256_set1_epi32(1 << 16 | 10_000))
 }
 
-/// Cells taken apart. Masks are all ones or all zeros in each lane.
+/// Cells split into sign, digits and number of decimals. [`four_parts`] gives them in the wide layout, and
+/// [`parts`] in the narrow one. The masks are all ones or all zeros in each lane.
 struct DecimalParts<const WORDS: usize> {
     /// The digits without the point, last word first.
     words: [__m256i; WORDS],
-    /// Below `8 * WORDS` in every lane, valid or not.
+    /// How many digits follow the point. This indexes [`POWERS`] unchecked, so it must be below `8 * WORDS`
+    /// in every lane, valid or not.
     decimals: __m256i,
     negative: __m256i,
     has_point: __m256i,
     valid: __m256i,
 }
 
-/// Takes four cells apart, into 64-bit lanes.
+/// Splits the four cells of one wide vector: `first`, `first + 1`, `first + 4` and `first + 5`. `bits`
+/// holds their lengths in bits. `valid` checks only the characters, and [`parts`] checks the length.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn four_parts<const WORDS: usize>(
-    cells: Eight,
+    cells: CellGroup,
     first: usize,
     bits: __m256i,
     point: u8,
@@ -262,7 +347,8 @@ fn four_parts<const WORDS: usize>(
     let [third, fourth] = if WORDS > 2 { cells.words::<1>(first) } else { [zero; 2] };
     let loaded = [last, second, third, fourth];
 
-    // A shift by 64 or more gives zero, so only the word that holds the first byte adds anything.
+    // Find each cell's first byte. A shift by 64 or more, or by a negative count, gives zero, so only the
+    // word that holds that byte adds anything.
     let mut leading = zero;
     for (index, word) in loaded[..if WORDS > 2 { 4 } else { 2 }].iter().enumerate() {
         let shift = _mm256_sub_epi64(_mm256_set1_epi64x(64 * (index as i64 + 1)), bits);
@@ -270,6 +356,7 @@ fn four_parts<const WORDS: usize>(
     }
     let leading = _mm256_and_si256(leading, _mm256_set1_epi64x(0xff));
     let negative = _mm256_cmpeq_epi64(leading, _mm256_set1_epi64x(b'-'.into()));
+    // A true mask is -1, so this takes the 8 bits of a minus off the length.
     let bits = _mm256_add_epi64(bits, _mm256_slli_epi64::<3>(negative));
 
     let mut words = [zero; WORDS];
@@ -277,7 +364,8 @@ fn four_parts<const WORDS: usize>(
         *word = digits(loaded[index], _mm256_subs_epu16(bits, _mm256_set1_epi64x(64 * index as i64)));
     }
 
-    // Everything up to a point moves one byte toward the end. A second point survives, and fails.
+    // Remove the point, by moving all the bytes before it one place toward the end. `kept` counts the bytes
+    // that stay, which are the decimals. A second point is not removed, and fails the test for digits.
     let (mut has_point, mut kept, mut wrong) = (zero, zero, zero);
     for index in 0..WORDS {
         let word = words[index];
@@ -301,10 +389,10 @@ fn four_parts<const WORDS: usize>(
     }
 }
 
-/// Takes eight cells apart, into 32-bit lanes. Each word becomes its value.
+/// Splits eight cells, in the narrow layout. Each word of digits is replaced by its value.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn parts<const WORDS: usize>(cells: Eight, point: u8) -> DecimalParts<WORDS> {
+fn parts<const WORDS: usize>(cells: CellGroup, point: u8) -> DecimalParts<WORDS> {
     let lengths = cells.lengths();
     let bits = spread(_mm256_slli_epi32::<3>(lengths));
     let one = four_parts::<WORDS>(cells, 0, bits[0], point);
@@ -329,7 +417,8 @@ fn parts<const WORDS: usize>(cells: Eight, point: u8) -> DecimalParts<WORDS> {
 }
 
 impl<const WORDS: usize> DecimalParts<WORDS> {
-    /// The digits of cells `4 * HALF` to `4 * HALF + 3`, and the power of ten to divide them by.
+    /// Returns the digits of cells `4 * HALF` to `4 * HALF + 3` as whole numbers, and the powers of ten to
+    /// divide them by.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn fraction<const HALF: i32>(&self) -> (__m256d, __m256d) {
@@ -344,6 +433,7 @@ impl<const WORDS: usize> DecimalParts<WORDS> {
         (digits, unsafe { _mm256_i32gather_pd::<8>(POWERS.as_ptr(), decimals) })
     }
 
+    /// Gives each of `magnitudes` its cell's sign.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn signed(&self, magnitudes: __m256) -> [f32; 8] {
@@ -357,7 +447,7 @@ fn floats(vector: __m256) -> [f32; 8] {
     unsafe { transmute(vector) }
 }
 
-/// One 32-bit lane for each of eight doubles, in order.
+/// The low 32 bits of each of eight doubles, in order.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn low_halves(first: __m256d, second: __m256d) -> __m256i {
@@ -365,56 +455,62 @@ fn low_halves(first: __m256d, second: __m256d) -> __m256i {
     _mm256_permute4x64_epi64::<0b11_01_10_00>(mixed)
 }
 
-/// Up to four digits, where each four cells lie within 16 bytes, as pixels do. That takes two loads
-/// and not eight.
+/// Parses cells of up to four digits, where cells 0 to 3 lie within 16 bytes and so do cells 4 to 7, as
+/// pixel values do. That takes two loads instead of eight. Each cell gets a 32-bit lane, not a whole word.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn tiny_f32(cells: Eight) -> ([f32; 8], __m256i) {
+fn tiny_f32(cells: CellGroup) -> ([f32; 8], __m256i) {
     let (lengths, after) = (cells.lengths(), cells.ends());
-    // Where each cell ends in the 16 bytes that end with the fourth.
+    // Where each cell ends within its 16 bytes, which end with the fourth cell.
     let ends =
         _mm256_add_epi32(_mm256_sub_epi32(after, _mm256_shuffle_epi32::<0xff>(after)), _mm256_set1_epi32(16));
+    // As a shuffle, this copies the low byte of each 32-bit lane into all four of its bytes.
     let low_bytes = _mm256_setr_epi64x(
         0x0404_0404 << 32,
         0x0c0c_0c0c_0808_0808,
         0x0404_0404 << 32,
         0x0c0c_0c0c_0808_0808,
     );
+    // The positions of each cell's last four bytes: `end - 4` to `end - 1`.
     let picks = _mm256_sub_epi8(_mm256_shuffle_epi8(ends, low_bytes), _mm256_set1_epi32(0x0102_0304));
     let words = _mm256_shuffle_epi8(cells.pair::<0>(3), picks);
     let outside = _mm256_srlv_epi32(_mm256_set1_epi8(-1), _mm256_slli_epi32::<3>(lengths));
     let digits = _mm256_andnot_si256(outside, _mm256_xor_si256(words, _mm256_set1_epi8(b'0' as i8)));
-    let clean = _mm256_cmpeq_epi32(non_digits(digits), _mm256_setzero_si256());
+    let all_digits = _mm256_cmpeq_epi32(non_digits(digits), _mm256_setzero_si256());
     let is_outside =
         _mm256_or_si256(_mm256_cmpgt_epi32(lengths, ends), _mm256_cmpgt_epi32(ends, _mm256_set1_epi32(16)));
-    let valid = _mm256_andnot_si256(is_outside, _mm256_and_si256(clean, between(0, lengths, 5)));
+    let valid = _mm256_andnot_si256(is_outside, _mm256_and_si256(all_digits, between(0, lengths, 5)));
     (floats(_mm256_cvtepi32_ps(fours(digits))), valid)
 }
 
-/// Takes cells of up to seven digits, which are always exact, from group `start` for as long as there
-/// are no others. One test serves many groups. Returns the group that it stopped at.
+/// Parses cells of up to seven digits, which are always exact, and declines empty ones, from group `start`.
+///
+/// It is cheaper than [`whole_f32`] because it checks validity only once for a batch of groups. Returns the
+/// first group of the first batch with any other kind of cell, or the number of groups.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn only_whole_f32(eights: &Eights, mut start: usize, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
-    const GROUPS: usize = 16;
+fn only_whole_f32(groups: &CellGroups, mut start: usize, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+    const GROUPS_PER_CHECK: usize = 16;
     let zero = _mm256_setzero_si256();
-    let groups = eights.before[start..].chunks(GROUPS).zip(eights.after[start..].chunks(GROUPS));
-    for ((befores, afters), outs) in groups.zip(out.as_chunks_mut().0[start..].chunks_mut(GROUPS)) {
-        let (mut highest, mut longest, mut empty) = (zero, zero, [0; GROUPS]);
+    let batches =
+        groups.before[start..].chunks(GROUPS_PER_CHECK).zip(groups.after[start..].chunks(GROUPS_PER_CHECK));
+    for ((befores, afters), outs) in batches.zip(out.as_chunks_mut().0[start..].chunks_mut(GROUPS_PER_CHECK))
+    {
+        let (mut highest, mut longest, mut empty) = (zero, zero, [0; GROUPS_PER_CHECK]);
         for (((before, after), out), empty) in befores.iter().zip(afters).zip(outs).zip(&mut empty) {
-            let cells = eights.eight(before, after);
+            let cells = groups.group(before, after);
             let lengths = cells.exact_lengths();
             // The mask tells the compiler that no shift is too long, which saves it a test.
             let bits = spread(_mm256_and_si256(_mm256_slli_epi32::<3>(lengths), _mm256_set1_epi32(56)));
             let one = digits(cells.words::<0>(0)[0], bits[0]);
             let other = digits(cells.words::<0>(2)[0], bits[1]);
             *out = floats(_mm256_cvtepi32_ps(combine(one, other)));
-            *empty = lanes(_mm256_cmpeq_epi32(lengths, zero));
+            *empty = lane_bits(_mm256_cmpeq_epi32(lengths, zero));
             highest = _mm256_max_epu8(highest, _mm256_max_epu8(one, other));
             longest = _mm256_or_si256(longest, lengths);
         }
-        let odd = _mm256_or_si256(non_digits(highest), _mm256_srli_epi32::<3>(longest));
-        if _mm256_testz_si256(odd, odd) == 0 {
+        let unfit = _mm256_or_si256(non_digits(highest), _mm256_srli_epi32::<3>(longest));
+        if _mm256_testz_si256(unfit, unfit) == 0 {
             break;
         }
         for (empty, first) in empty.as_chunks().0.iter().zip((8 * start..).step_by(64)) {
@@ -425,25 +521,26 @@ fn only_whole_f32(eights: &Eights, mut start: usize, out: &mut [f32], declined: 
     start
 }
 
-/// Up to eight digits, with no sign or point.
+/// Parses cells of up to eight digits, with no sign or point.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn whole_f32(cells: Eight) -> ([f32; 8], __m256i) {
+fn whole_f32(cells: CellGroup) -> ([f32; 8], __m256i) {
     let lengths = cells.lengths();
     let bits = spread(_mm256_slli_epi32::<3>(lengths));
     let one = digits(cells.words::<0>(0)[0], bits[0]);
     let other = digits(cells.words::<0>(2)[0], bits[1]);
     let values = combine(one, other);
-    let clean = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
+    let all_digits = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(EXACT_IN_F32), values);
-    let valid = _mm256_and_si256(_mm256_and_si256(clean, exact), between(0, lengths, 9));
+    let valid = _mm256_and_si256(_mm256_and_si256(all_digits, exact), between(0, lengths, 9));
     (floats(_mm256_cvtepi32_ps(values)), valid)
 }
 
-/// A sign and up to eight more bytes. Both sides of the division are exact, so it rounds once.
+/// Parses an optional minus and up to eight more bytes. Both sides of the division are exact in float32, so
+/// the result is rounded only once, and is therefore correct.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn short_f32(cells: Eight, point: u8) -> ([f32; 8], __m256i) {
+fn short_f32(cells: CellGroup, point: u8) -> ([f32; 8], __m256i) {
     let parts = parts::<1>(cells, point);
     let powers = _mm256_setr_ps(1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7);
     let divisors = _mm256_permutevar8x32_ps(powers, parts.decimals);
@@ -452,11 +549,14 @@ fn short_f32(cells: Eight, point: u8) -> ([f32; 8], __m256i) {
     (parts.signed(values), _mm256_and_si256(parts.valid, exact))
 }
 
-/// Up to `8 * WORDS` bytes. The double is within a few units in the last place of the true value,
-/// so it rounds to the right float32 unless it is about halfway between two; those are declined.
+/// Parses an optional minus and up to `8 * WORDS` more bytes, by way of float64.
+///
+/// The double is within a few units in the last place of the true value, so it rounds to the right float32
+/// unless it is about halfway between two. Such cells are declined.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn long_f32<const WORDS: usize>(cells: Eight, point: u8) -> ([f32; 8], __m256i) {
+fn long_f32<const WORDS: usize>(cells: CellGroup, point: u8) -> ([f32; 8], __m256i) {
+    // Float32 drops the low 29 bits of a double. At exactly halfway, only the top one of them is set.
     const HALFWAY: i32 = 1 << 28;
     const SLACK: i32 = 16;
     let parts = parts::<WORDS>(cells, point);
@@ -471,10 +571,11 @@ fn long_f32<const WORDS: usize>(cells: Eight, point: u8) -> ([f32; 8], __m256i) 
     (parts.signed(values), valid)
 }
 
-/// Up to 16 bytes whose digits are below 2^53. Both sides of the division are exact.
+/// Parses an optional minus and up to 16 more bytes, whose digits make a number below 2^53. Both sides of
+/// the division are then exact. If `point` is `None`, a cell with a point is declined.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
+fn exact_f64(cells: CellGroup, point: Option<u8>) -> ([f64; 8], __m256i) {
     let parts = parts::<2>(cells, point.unwrap_or(b'.'));
     let signed = |(digits, divisors), negative| {
         let sign = _mm256_slli_epi64::<63>(_mm256_cvtepi32_epi64(negative));
@@ -482,6 +583,7 @@ fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
     };
     let first = signed(parts.fraction::<0>(), _mm256_extracti128_si256::<0>(parts.negative));
     let second = signed(parts.fraction::<1>(), _mm256_extracti128_si256::<1>(parts.negative));
+    // Word 1 counts in units of 10^8, and 9 * 10^15 is just below 2^53.
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(90_000_000), parts.words[1]);
     let refused = if point.is_some() { _mm256_setzero_si256() } else { parts.has_point };
     // SAFETY: the two types have one size, and any bits are valid floats.
@@ -489,20 +591,22 @@ fn exact_f64(cells: Eight, point: Option<u8>) -> ([f64; 8], __m256i) {
     (values, _mm256_andnot_si256(refused, _mm256_and_si256(parts.valid, exact)))
 }
 
-/// Starts with the cheapest kernel, and moves on to a wider one when a cell calls for it.
+/// Starts with the cheapest kernel, and moves on to the next when a cell needs it. `at` is the first group
+/// that is still to do. Returns how many cells were either parsed or declined.
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f32(cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
-    let eights = Eights::new(cells);
-    let at = eights.run_while_clean(0, out, |cells| tiny_f32(cells));
-    let at = eights.run(at, out, declined, |cells| tiny_f32(cells), |_| true);
-    let at = only_whole_f32(&eights, at, out, declined);
-    let at = eights.run(at, out, declined, |cells| whole_f32(cells), |_| true);
-    let at = eights.run_while_clean(at, out, |cells| short_f32(cells, point));
-    let at = eights.run(at, out, declined, |cells| short_f32(cells, point), |cell| cell.len() > 8);
-    let at = eights.run(at, out, declined, |cells| long_f32::<2>(cells, point), |cell| cell.len() > 16);
-    8 * eights.run(at, out, declined, |cells| long_f32::<3>(cells, point), |_| false)
+    let groups = CellGroups::new(cells);
+    let at = groups.run_while_valid(0, out, |cells| tiny_f32(cells));
+    let at = groups.run(at, out, declined, |cells| tiny_f32(cells), |_| true);
+    let at = only_whole_f32(&groups, at, out, declined);
+    let at = groups.run(at, out, declined, |cells| whole_f32(cells), |_| true);
+    let at = groups.run_while_valid(at, out, |cells| short_f32(cells, point));
+    let at = groups.run(at, out, declined, |cells| short_f32(cells, point), |cell| cell.len() > 8);
+    let at = groups.run(at, out, declined, |cells| long_f32::<2>(cells, point), |cell| cell.len() > 16);
+    8 * groups.run(at, out, declined, |cells| long_f32::<3>(cells, point), |_| false)
 }
 
+/// Returns how many cells were either parsed or declined.
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f64(
     cells: CellSpans,
@@ -510,5 +614,5 @@ pub(super) fn parse_f64(
     out: &mut [f64],
     declined: &mut Vec<u32>,
 ) -> usize {
-    8 * Eights::new(cells).run(0, out, declined, |cells| exact_f64(cells, point), |_| false)
+    8 * CellGroups::new(cells).run(0, out, declined, |cells| exact_f64(cells, point), |_| false)
 }

@@ -8,7 +8,7 @@ use colfeed_tensor::Avx2;
 
 use crate::simd::{CellSpans, Masks, SCRATCH, Simd};
 
-/// For each byte value, the positions of its set bits, a byte each.
+/// For each byte value, the positions of its set bits, packed one to a byte with the lowest first.
 static BIT_POSITIONS: [u64; 256] = {
     let mut table = [0; 256];
     let mut byte = 0;
@@ -24,7 +24,7 @@ static BIT_POSITIONS: [u64; 256] = {
     table
 };
 
-/// Returns how many cells it looked at: all but the last few.
+/// Handles the cells in whole groups of eight, and returns how many that is. The caller declines the rest.
 pub(super) fn parse_f32(
     _: Avx2,
     cells: CellSpans,
@@ -36,7 +36,7 @@ pub(super) fn parse_f32(
     unsafe { decimals::parse_f32(cells, point, out, declined) }
 }
 
-/// Returns how many cells it looked at: all but the last few.
+/// Handles the cells in whole groups of eight, and returns how many that is. The caller declines the rest.
 pub(super) fn parse_f64(
     _: Avx2,
     cells: CellSpans,
@@ -74,7 +74,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
-        // Looked up by a byte's low four bits, this gives the byte itself only for `"`, LF and CR.
+        // A lookup table, indexed by the low four bits of a byte. The entry equals the byte itself only for
+        // `"`, LF and CR, so one shuffle and one comparison find all three.
         const SPECIAL: [u8; 16] = *b"\xff\xff\"\xff\xff\xff\xff\xff\xff\xff\n\xff\xff\r\xff\xff";
         // SAFETY: `self` shows that the CPU has AVX2, and any 32 bytes are a valid vector.
         unsafe {
@@ -93,6 +94,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn prefix_xor(self, bits: u64) -> u64 {
+        // A carry-less product with all ones XORs each bit into every bit above it.
         // SAFETY: `self` shows that the CPU has carry-less multiplication.
         unsafe {
             _mm_cvtsi128_si64(_mm_clmulepi64_si128::<0>(_mm_cvtsi64_si128(bits as i64), _mm_set1_epi8(-1)))
@@ -102,6 +104,7 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn positions(self, masks: &[u64], mut base: u32, mut out: &mut [u32]) {
+        // Up to this many bits are written by a loop of fixed length, whose surplus values mean nothing.
         const FEW: usize = 5;
         for mask in masks {
             let slots: &mut [u32; SCRATCH] = out.first_chunk_mut().expect("the caller has made room");
@@ -112,13 +115,14 @@ impl Simd for Avx2 {
                     bits &= bits.wrapping_sub(1);
                 }
             } else {
-                // A table has no branch to mispredict, however unevenly the separators fall.
+                // A table lookup has no branch to mispredict, however unevenly the separators fall.
                 let mut next = slots.as_mut_ptr();
                 for at in 0..8 {
                     // SAFETY: `self` shows that the CPU has AVX2, and a mask has eight bytes. Seven of
                     // them have at most 56 set bits, so the eight values of each store end inside `slots`.
                     unsafe {
-                        // Volatile, because a load of the byte is one instruction and a shift is three.
+                        // The read is volatile so that it stays a load, which is one instruction. Shifting
+                        // the byte out of the mask takes three.
                         let byte = usize::from(std::ptr::from_ref(mask).cast::<u8>().add(at).read_volatile());
                         let bits = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(BIT_POSITIONS[byte] as i64));
                         let first = _mm256_set1_epi32((base + 8 * at as u32) as i32);
