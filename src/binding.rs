@@ -1,4 +1,4 @@
-//! What the Python package needs beyond the public API. It changes with that package, so no other
+//! What the Python package needs beyond the public API. This module changes with that package, so no other
 //! program should use it.
 
 use std::ops::Range;
@@ -17,37 +17,45 @@ pub use crate::query::QuerySpec;
 pub use crate::source::{FileSnapshot, TableData};
 use crate::{Fit, Query, Session};
 
-/// A batch in main memory.
+/// A batch in main memory, from which the Python package makes tensors or arrays.
 pub enum HostBatch {
-    /// Each numeric column belongs to this batch alone, and has its `HostTensor`.
+    /// The batch and, for each column, its tensor, or `None` if the column cannot be one. Each numeric column
+    /// belongs to this batch alone, so the consumer may write to it.
     Columns(RecordBatch, Vec<Option<HostTensor>>),
-    /// Under the resident transfer: which rows to take from the whole table.
+    /// With the resident transfer: the numbers of the batch's rows, and the table to take them from.
     Rows(HostTensor, WholeTable),
 }
 
 /// All of a loader's rows, for a device to keep.
 #[derive(Clone)]
-pub struct WholeTable(Arc<CachedTable>, Arc<OnHost>);
+pub struct WholeTable {
+    table: Arc<CachedTable>,
+    delivery: Arc<OnHost>,
+}
 
 impl WholeTable {
-    /// How many rows it has.
+    /// The number of rows in the table.
     pub fn rows(&self) -> u64 {
-        self.0.rows()
+        self.table.rows()
     }
 
     /// A copy of some rows, of which there must be at least one.
     pub fn copy(&self, rows: Range<u64>) -> Result<HostBatch> {
-        self.1.stage(self.0.gather(&rows.collect::<Vec<_>>(), &self.1.pool, &Arc::default())?)?()
+        let rows: Vec<u64> = rows.collect();
+        let batch = self.table.gather(&rows, &self.delivery.pool, &Arc::default())?;
+        let handover = self.delivery.stage(batch)?;
+        handover()
     }
 }
 
 impl BatchGatherer<HostBatch> for WholeTable {
     fn fetch(&self, rows: &[u64], _: &Arc<Metrics>) -> Result<Handover<HostBatch>> {
-        let batch = HostBatch::Rows(HostTensor::indices(rows, &self.1.pool)?, self.clone());
+        let batch = HostBatch::Rows(HostTensor::indices(rows, &self.delivery.pool)?, self.clone());
         Ok(Box::new(|| Ok(batch)))
     }
 }
 
+/// The delivery for Python. It leaves batches in main memory, and the package moves them to a device.
 struct OnHost {
     pool: OutputPool,
     resident: bool,
@@ -72,33 +80,42 @@ impl Delivery<HostBatch> for OnHost {
         self: Arc<Self>,
         table: &Arc<CachedTable>,
     ) -> Result<Option<Box<dyn BatchGatherer<HostBatch>>>> {
-        Ok(self.resident.then(|| Box::new(WholeTable(table.clone(), self)) as _))
+        if !self.resident {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(WholeTable { table: table.clone(), delivery: self })))
     }
 }
 
-/// A loader that gives one of `workers` processes its turn of the rank's batches. They are put
-/// together in `allocator`'s memory, which is reused as soon as a batch is dropped.
+/// Builds the loader for one of a rank's `DataLoader` workers, which take the rank's batches in turn. Without
+/// a `DataLoader`, pass worker 0 of 1.
+///
+/// Batches are put together in `allocator`'s memory. That memory is reused as soon as a batch is dropped, so
+/// the caller must keep the batch for as long as a GPU may read it.
 pub fn loader(
     mut builder: LoaderBuilder,
     (worker, workers): (usize, usize),
     allocator: Option<Allocator>,
 ) -> Result<Loader<HostBatch>> {
-    (builder.settings.ranks.worker, builder.settings.ranks.workers) = (worker, workers);
+    builder.settings.ranks.worker = worker;
+    builder.settings.ranks.workers = workers;
     let resident = builder.settings.transfer == Transfer::Resident;
     builder.build_with(OnHost { pool: allocator.map(OutputPool::reusing).unwrap_or_default(), resident })
 }
 
-/// Where `loader` is.
+/// The epoch and position that `loader` has reached.
 pub fn place<B: 'static>(loader: &Loader<B>) -> EpochPosition {
-    loader.progress().place
+    loader.progress().current
 }
 
-/// Puts `loader` where a copy of it is.
-pub fn move_to<B: 'static>(loader: &mut Loader<B>, place: EpochPosition) {
-    loader.progress().move_to(place);
+/// Moves `loader` to the position of another copy of it, and ends any running pass. Unlike
+/// [`Loader::restore`], this does not check that the two have the same order of rows.
+pub fn move_to<B: 'static>(loader: &mut Loader<B>, position: EpochPosition) {
+    loader.progress().move_to(position);
 }
 
-/// The files that `query` reads, as they were when it was planned.
+/// The files that `query` reads, as they were when it was planned: a [`FileSnapshot`] in JSON. Returns `None`
+/// if no snapshot can be made, as when a path is not UTF-8.
 pub fn files(query: &Query) -> Option<String> {
     query.files()
 }

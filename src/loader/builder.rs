@@ -1,4 +1,4 @@
-//! Builds a loader.
+//! Collects a loader's settings, checks them against its query, and builds the loader.
 
 use std::sync::Arc;
 
@@ -71,9 +71,11 @@ impl LoaderBuilder {
         self
     }
 
-    /// Takes this rank's share of each step. Ranks are numbered from 0.
+    /// Makes this loader one of `world_size` that share each epoch, as the processes of a distributed job do.
+    /// Ranks are numbered from 0, and each takes its own part of every step.
     pub fn rank(mut self, rank: usize, world_size: usize) -> Self {
-        (self.settings.ranks.rank, self.settings.ranks.world_size) = (rank, world_size);
+        self.settings.ranks.rank = rank;
+        self.settings.ranks.world_size = world_size;
         self
     }
 
@@ -96,7 +98,7 @@ impl LoaderBuilder {
         self
     }
 
-    /// How much is parsed ahead of the consumer. The default is 32 MiB.
+    /// How many bytes of rows are parsed ahead of the consumer. The default is 32 MiB.
     pub fn prefetch_bytes(mut self, bytes: usize) -> Self {
         self.settings.prefetch_bytes = bytes;
         self
@@ -124,8 +126,9 @@ impl LoaderBuilder {
     ///
     /// # Errors
     ///
-    /// [`Setting`](crate::ErrorKind::Setting) if a setting is out of range, does not go with another, or needs a column
-    /// that the query does not have. Most faults in the data come later, from the epoch that meets them.
+    /// [`Setting`](crate::ErrorKind::Setting) if a setting is out of range, does not go with another, or
+    /// needs a column that the query does not have. Most faults in the data come later, from the epoch that
+    /// meets them.
     pub fn build_arrow(self) -> Result<Loader<RecordBatch>> {
         let is_cuda = |device: &Device| matches!(device, Device::Cuda(_));
         if is_cuda(&self.settings.device)
@@ -147,13 +150,18 @@ impl LoaderBuilder {
         self.build_arrow()
     }
 
+    /// Builds a loader whose batches go through `delivery`. Every other `build` method ends here.
     pub(crate) fn build_with<B>(self, delivery: impl Delivery<B> + 'static) -> Result<Loader<B>> {
         let Self { query, settings } = self;
-        let (cache, batch_size) = (settings.check()?, checked_batch_size(settings.batch_size)?);
+        let cache = settings.check()?;
+        let batch_size = checked_batch_size(settings.batch_size)?;
         let form = OutputForm::Tensors { split: settings.split.clone() };
         let plan = query.plan_in(&form)?;
         let schema = plan.schema.clone();
-        settings.sample.map(|sample| sample.column(&schema)).transpose()?;
+        if let Some(sample) = settings.sample {
+            // Report a missing column now, before any rows are read.
+            sample.column(&schema)?;
+        }
         if settings.ranks.world_size.max(settings.ranks.workers) > 1 && !query.is_repeatable() {
             query.warn(
                 "each process runs this query itself, and gets its own values of random() and the like. \

@@ -1,4 +1,7 @@
 //! Puts a batch together from parsed rows, copying each row at most once.
+//!
+//! The consumer may write to a batch's numeric columns. So a batch is either *lent*, as a slice of memory
+//! that nothing else will read, or *gathered*, by copying its rows into new memory.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -12,11 +15,12 @@ use colfeed_tensor::{OutputPool, TensorType, elements_of, prefetch};
 
 use crate::error::Result;
 
-/// Consecutive rows.
+/// Consecutive rows of a query's result: one Arrow batch of a running query, or one block of a cached table.
 pub(super) struct RowChunk {
+    /// The numbers of these rows in the whole result.
     pub rows: Range<u64>,
     pub batch: RecordBatch,
-    /// The bytes of each numeric column that has no nulls.
+    /// For each column, the bytes of its elements if it is numeric and has no nulls, and otherwise `None`.
     bytes: Vec<Option<Buffer>>,
 }
 
@@ -29,25 +33,31 @@ impl RowChunk {
         Self { rows: first_row..first_row + batch.num_rows() as u64, bytes: bytes.collect(), batch }
     }
 
+    /// The bytes that each numeric column has for `row`, which counts from the start of the chunk.
     pub fn numbers_in_row(&self, row: usize) -> impl Iterator<Item = &[u8]> {
         let size = |bytes: &Buffer| bytes.len() / self.batch.num_rows();
         self.bytes.iter().flatten().map(move |bytes| &bytes[row * size(bytes)..][..size(bytes)])
     }
 
-    /// Those of `rows` that the chunk has. The caller may be writing to rows that were lent, so a
-    /// batch that copies from a chunk which also lends must not even refer to any but its own.
+    /// The part of this chunk that lies within `rows`.
+    ///
+    /// The consumer may be writing to rows that were lent. So a batch that copies from a chunk which also
+    /// lends must not even hold a reference to any rows but its own.
     pub fn part(&self, rows: &Range<u64>) -> Self {
         let (start, end) = (rows.start.max(self.rows.start), rows.end.min(self.rows.end));
         Self::new(start, self.batch.slice((start - self.rows.start) as usize, (end - start) as usize))
     }
 
-    /// The rows with no copy, if that leaves each numeric column as the only one to refer to its numbers.
+    /// Returns `rows` as a slice of this chunk, with no copy, if the consumer may safely write to it. The
+    /// chunk must hold all of `rows`, and each numeric column must be in `pool`'s memory and share it with no
+    /// other column.
     pub fn lend(&self, rows: Range<u64>, pool: &OutputPool) -> Option<RecordBatch> {
         let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
-        let pooled = || self.bytes.iter().flatten().all(|bytes| pool.lease_of(bytes).is_some());
-        (inside && pooled() && !self.shares_numbers()).then(|| {
-            self.batch.slice((rows.start - self.rows.start) as usize, (rows.end - rows.start) as usize)
-        })
+        let is_pooled = |bytes: &Buffer| pool.lease_of(bytes).is_some();
+        if !inside || !self.bytes.iter().flatten().all(is_pooled) || self.shares_numbers() {
+            return None;
+        }
+        Some(self.batch.slice((rows.start - self.rows.start) as usize, (rows.end - rows.start) as usize))
     }
 
     /// Whether a numeric column's memory is also part of another column, as in `SELECT x, struct(x)`.
@@ -64,7 +74,7 @@ fn addresses(buffer: &Buffer) -> Range<usize> {
     buffer.as_ptr().addr()..buffer.as_ptr().addr() + buffer.len()
 }
 
-/// Whether any buffer of `data`, at any depth, reaches into one of `spans`, which are sorted and apart.
+/// Whether any buffer of `data`, at any depth, reaches into one of `spans`, which are sorted and disjoint.
 fn overlaps(data: &ArrayData, spans: &[Range<usize>]) -> bool {
     let reaches_in = |own: Range<usize>| {
         let next = spans.partition_point(|span| span.end <= own.start);
@@ -74,7 +84,7 @@ fn overlaps(data: &ArrayData, spans: &[Range<usize>]) -> bool {
         || data.child_data().iter().any(|child| overlaps(child, spans))
 }
 
-/// The elements of a numeric column.
+/// The bytes of a numeric column's elements, with no copy.
 pub(super) fn bytes_of(column: &ArrayRef) -> Buffer {
     let data = elements_of(column).to_data();
     let size = data.data_type().primitive_width().expect("a numeric type");
@@ -94,53 +104,56 @@ pub(super) fn gather_consecutive(
     gather(&rows.iter().map(locate).collect::<Vec<_>>(), pool)
 }
 
-/// Copies one row from each of `places`, of which there is at least one.
-pub(super) fn gather(places: &[(&RowChunk, usize)], pool: &OutputPool) -> Result<RecordBatch> {
-    let schema = places[0].0.batch.schema();
-    let column = |(at, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
-        Some(tensor) if places.iter().all(|(chunk, _)| chunk.bytes[at].is_some()) => {
-            Ok(cast(&gather_numbers(&tensor, at, places, pool)?, field.data_type())?)
+/// Copies the rows that `picks` names into a new batch. Each pick is a chunk and the index of a row within
+/// it. There must be at least one.
+pub(super) fn gather(picks: &[(&RowChunk, usize)], pool: &OutputPool) -> Result<RecordBatch> {
+    let schema = picks[0].0.batch.schema();
+    let column = |(index, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
+        Some(tensor) if picks.iter().all(|(chunk, _)| chunk.bytes[index].is_some()) => {
+            Ok(cast(&gather_numbers(&tensor, index, picks, pool)?, field.data_type())?)
         }
-        _ => gather_others(at, places),
+        _ => gather_others(index, picks),
     };
     let columns = schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?;
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
-fn gather_others(column: usize, places: &[(&RowChunk, usize)]) -> Result<ArrayRef> {
-    let (mut arrays, mut positions) = (Vec::<&dyn Array>::new(), HashMap::new());
-    let mut position = |chunk: &'_ RowChunk, array| {
-        *positions.entry(chunk.rows.start).or_insert_with(|| {
+/// Gathers a column that is not numeric, or that has nulls, with Arrow's `interleave`.
+fn gather_others(column: usize, picks: &[(&RowChunk, usize)]) -> Result<ArrayRef> {
+    let (mut arrays, mut array_of_chunk) = (Vec::<&dyn Array>::new(), HashMap::new());
+    let mut array_index = |chunk: &'_ RowChunk, array| {
+        *array_of_chunk.entry(chunk.rows.start).or_insert_with(|| {
             arrays.push(array);
             arrays.len() - 1
         })
     };
     let indices: Vec<_> =
-        places.iter().map(|(chunk, row)| (position(chunk, chunk.batch.column(column)), *row)).collect();
+        picks.iter().map(|(chunk, row)| (array_index(chunk, chunk.batch.column(column)), *row)).collect();
     Ok(interleave(&arrays, &indices)?)
 }
 
-/// Arrow's own kernels build an index for every element of a list, where whole rows will do.
+/// Gathers a numeric column into `pool`'s memory, a whole row at a time. Arrow's own kernels would build an
+/// index for every element of a list.
 fn gather_numbers(
     tensor: &TensorType,
     column: usize,
-    places: &[(&RowChunk, usize)],
+    picks: &[(&RowChunk, usize)],
     pool: &OutputPool,
 ) -> Result<ArrayRef> {
     let element = tensor.dtype.data_type();
     let size = tensor.width() * element.primitive_width().expect("a numeric type");
-    let mut block = pool.block::<u8>(places.len() * size)?;
+    let mut block = pool.block::<u8>(picks.len() * size)?;
     let mut copy = |size: usize| {
-        let source = |at: usize| {
-            let (chunk, row) = places[at];
+        let source = |index: usize| {
+            let (chunk, row) = picks[index];
             &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size]
         };
-        for (at, out) in block.chunks_exact_mut(size).enumerate() {
-            // The CPU overlaps the loads of short rows by itself.
-            if size >= 256 && at + 1 < places.len() {
-                prefetch(source(at + 1));
+        for (index, out) in block.chunks_exact_mut(size).enumerate() {
+            // Only long rows are prefetched: the CPU overlaps the loads of short rows by itself.
+            if size >= 256 && index + 1 < picks.len() {
+                prefetch(source(index + 1));
             }
-            out.copy_from_slice(source(at));
+            out.copy_from_slice(source(index));
         }
     };
     // With a constant size, the copy is one instruction and not a call.
@@ -149,8 +162,7 @@ fn gather_numbers(
         8 => copy(8),
         _ => copy(size),
     }
-    let bytes = block.freeze(places.len() * size).into_inner();
-    let elements =
-        ArrayData::builder(element).len(places.len() * tensor.width()).add_buffer(bytes).build()?;
+    let bytes = block.freeze(picks.len() * size).into_inner();
+    let elements = ArrayData::builder(element).len(picks.len() * tensor.width()).add_buffer(bytes).build()?;
     Ok(tensor.array(make_array(elements), None))
 }

@@ -1,4 +1,66 @@
-//! One pass over a loader.
+//! One pass over a loader: which rows go into each batch, and when and on which thread it is made.
+//!
+//! # Positions
+//!
+//! An epoch is a sequence of *positions*, numbered from 0. [`RowOrder`] says which row of the query's result
+//! stands at each one, from the seed and the epoch's number alone. With sampling, each position is one random
+//! draw instead. So the epoch's number and one position are all that a loader needs to resume.
+//!
+//! # Ranks and workers
+//!
+//! A *rank* is one process of a distributed job. One *step* of the job takes `batch_size * world_size`
+//! consecutive positions, and each rank's batch is a consecutive part of them. A rank may in turn be served
+//! by several *workers*, the processes of PyTorch's `DataLoader`, which take its steps in turn. Positions
+//! count over all ranks and workers, so each works out its own batches without talking to the others. The
+//! arithmetic is in `ranks.rs`.
+//!
+//! # An example
+//!
+//! There are 11 rows, with `Shuffle::Window(6)`, seed 0 and epoch 0. The batch size is 2, and there are two
+//! ranks with two workers each.
+//!
+//! ```text
+//! position   0  1  2  3  4  5  6  7  8  9 10
+//! window    [----------------][-------------]
+//! row        5  4  0  2  1  3  9  8  6  7 10
+//! rank       0  0  1  1  0  0  1  1  0  0  1
+//! step      [    0     ][    1     ][   2   ]
+//! worker         0           1          0
+//! ```
+//!
+//! Worker 0 of rank 0 yields the rows `[5, 4]`, skips step 1, and yields `[6, 7]`. The last step has only
+//! three positions, so rank 1 gets just row 10. With `drop_last`, no rank would get any of the three.
+//!
+//! If the rows are streamed, step 0 needs the whole first window, so 6 rows must have been read. Step 1
+//! reaches into the second window and needs all 11. From position 6 on, rows 0 to 5 can be released.
+//!
+//! # Streamed and stored rows
+//!
+//! With no cache, each epoch runs the query again, and [`StreamedRows`] holds only the rows that batches to
+//! come may need. The epoch's length is unknown until the query ends. If there is no shuffle, a batch can
+//! often be a slice of what the query gave, with no copy.
+//!
+//! With a cache, the first request for a batch runs the query to its end, or opens a cache entry. The loader
+//! keeps the resulting [`StoredRows`] for all later epochs, and any row can be fetched at any time.
+//!
+//! # Planning ahead
+//!
+//! To *plan* a batch is to fix its positions and create the task that will make it. Each request for a batch
+//! tops up a short queue of planned batches, and then takes the first. Only a request that finds the queue
+//! empty waits for the query: planning ahead stops at the first batch whose rows have not arrived.
+//!
+//! The loader's position moves only when the consumer takes a batch. So the queue can be discarded at any
+//! time, as it is when the batch size changes, and a saved state never counts a batch that was only planned.
+//!
+//! # Threads
+//!
+//! - The query runs on other threads, up to `prefetch_bytes` ahead of the epoch.
+//! - The consumer's thread, which calls `next`, does all the planning.
+//! - A batch's task copies the rows and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
+//!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's thread
+//!   pool. The consumer's thread runs any task that the pool has not begun by the time that its batch is
+//!   needed.
+//! - The task returns a [`Handover`], which always runs on the consumer's thread.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,13 +80,15 @@ use crate::error::{Error, Result};
 use crate::exec::BackgroundTask;
 use crate::query::RunRequest;
 
-/// Below this, handing a batch to another thread costs more than putting it together.
-const MIN_SHARED_BYTES: usize = 32 << 10;
+/// Below this size, handing a batch to another thread costs more than copying its rows.
+const MIN_BACKGROUND_BYTES: usize = 32 << 10;
 
+/// Where an epoch gets its rows.
 enum RowSource<B> {
     Streamed(StreamedRows),
     /// `None` until the first batch is asked for.
     Stored(Option<Arc<StoredRows<B>>>),
+    /// The epoch yields no more batches.
     Ended,
 }
 
@@ -32,43 +96,69 @@ enum RowSource<B> {
 struct PlannedBatch<B> {
     rows: usize,
     bytes: usize,
-    /// Where the next one starts, counted over all ranks.
-    next: u64,
+    /// The position at which this worker's next step starts.
+    next_position: u64,
     task: BackgroundTask<Handover<B>>,
 }
 
+/// The task that makes one batch, and what is known of the batch before the task runs.
+struct BatchWork<B> {
+    task: BackgroundTask<Handover<B>>,
+    schema: SchemaRef,
+    /// False if the batch is a slice of rows that are already in place.
+    copies_rows: bool,
+}
+
+/// A batch that is ready for the consumer.
+struct FinishedBatch<B> {
+    batch: B,
+    rows: usize,
+}
+
+/// The result of trying to plan one more batch.
 enum PlanOutcome {
-    Batch,
+    /// A batch was added to the queue.
+    Planned,
+    /// The query has not yet given the rows that the batch needs.
     NotYet,
-    /// With the number of last rows that no rank gets.
-    End(u64),
+    /// This rank and worker have no more batches. No rank gets the epoch's last `left_out_rows` rows.
+    End { left_out_rows: u64 },
 }
 
 /// The batches of one epoch. It ends after an error, and when its loader moves to another epoch.
 /// Dropping it stops all work.
 pub struct Epoch<B> {
     shared: Arc<LoaderShared<B>>,
-    pass: u64,
+    /// The loader's generation when this pass began. The pass is over once the loader has another.
+    generation: u64,
     order: RowOrder,
     source: RowSource<B>,
+    /// The position at which the step of the consumer's next batch starts.
     position: u64,
+    /// The batch size with which the batches in `ahead` were planned.
     batch_size: usize,
+    /// The planned batches, in the order in which they will be taken.
     ahead: VecDeque<PlannedBatch<B>>,
     clock: Clock,
 }
 
 impl<B: 'static> Epoch<B> {
+    /// Starts the loader's next pass. With no cache, this also starts the query.
     pub(super) fn begin(shared: Arc<LoaderShared<B>>) -> Self {
         let mut progress = shared.progress.lock();
         progress.begin_pass();
-        let order = RowOrder::new(shared.settings.shuffle, shared.settings.seed, progress.place.epoch);
-        let (pass, batch_size, ranks) = (progress.passes, progress.batch_size, shared.settings.ranks);
-        let position = ranks.skip(progress.place.position, ranks.worker, batch_size);
+        let order = RowOrder::new(shared.settings.shuffle, shared.settings.seed, progress.current.epoch);
+        let generation = progress.generation;
+        let batch_size = progress.batch_size;
+        let ranks = shared.settings.ranks;
+        // Worker `n` starts `n` steps after the loader's position.
+        let position = ranks.skip(progress.current.position, ranks.worker, batch_size);
         drop(progress);
         let clock = Clock::start(&shared.metrics);
         let source = if shared.cache == CacheMode::Off {
             let mut rows = StreamedRows::new(shared.query.start(RunRequest {
                 pool: shared.delivery.pool().clone(),
+                // Without a shuffle, chunks that end where batches end can be lent with no copy.
                 row_multiple: if order.is_sequential() { batch_size } else { 1 },
                 prefetch_bytes: shared.settings.prefetch_bytes,
                 metrics: shared.metrics.clone(),
@@ -79,13 +169,16 @@ impl<B: 'static> Epoch<B> {
         } else {
             RowSource::Stored(None)
         };
-        Self { shared, pass, order, source, position, batch_size, ahead: VecDeque::new(), clock }
+        Self { shared, generation, order, source, position, batch_size, ahead: VecDeque::new(), clock }
     }
 
-    /// The length of the epoch, or enough of it to serve the positions before `end`.
+    /// How many positions the epoch is known to have. That is either its whole length, or enough to serve the
+    /// positions before `end`.
+    ///
+    /// Without `wait`, the result is `None` if a streamed query has not got that far.
     fn known_length(&mut self, end: u64, wait: bool) -> Result<Option<u64>> {
         match &mut self.source {
-            RowSource::Streamed(rows) => rows.reach(self.order.rows_needed(end), wait),
+            RowSource::Streamed(rows) => rows.read_until(self.order.rows_needed(end), wait),
             RowSource::Stored(stored) => {
                 let stored = match stored {
                     Some(stored) => stored,
@@ -97,102 +190,132 @@ impl<B: 'static> Epoch<B> {
         }
     }
 
-    /// Plans the batch after those in `ahead`.
+    /// Plans the batch after those in `ahead`. `wait` says that the consumer needs this batch now, so
+    /// the call blocks until its rows are there.
     fn plan(&mut self, wait: bool) -> Result<PlanOutcome> {
         let ranks = self.shared.settings.ranks;
-        let start = self.ahead.back().map_or(self.position, |step| step.next);
-        let full = ranks.skip(start, 1, self.batch_size);
-        let Some(known) = self.known_length(full, wait)? else {
+        let step_start = self.ahead.back().map_or(self.position, |planned| planned.next_position);
+        let full_step_end = ranks.skip(step_start, 1, self.batch_size);
+        let Some(known_length) = self.known_length(full_step_end, wait)? else {
             return Ok(PlanOutcome::NotYet);
         };
-        let next = full.min(known).max(start);
-        let own = match ranks.share(start..next, self.batch_size) {
-            None => return Ok(PlanOutcome::End(next - start)),
-            Some(own) if own.is_empty() => return Ok(PlanOutcome::End(0)),
-            Some(own) => own,
+        // The last step may be short, and a worker may have skipped past the end of the epoch.
+        let step_end = full_step_end.min(known_length).max(step_start);
+        let positions = match ranks.share(step_start..step_end, self.batch_size) {
+            None => return Ok(PlanOutcome::End { left_out_rows: step_end - step_start }),
+            Some(positions) if positions.is_empty() => return Ok(PlanOutcome::End { left_out_rows: 0 }),
+            Some(positions) => positions,
         };
-        let rows = (own.end - own.start) as usize;
-        let (task, schema, copies) = self.task(own, known);
+        let rows = (positions.end - positions.start) as usize;
+        let BatchWork { task, schema, copies_rows } = self.work_for(positions, known_length);
         let bytes = rows * bytes_per_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
-        if !wait && (self.shared.delivery.stages_ahead() || copies && bytes >= MIN_SHARED_BYTES) {
+        let is_large_copy = copies_rows && bytes >= MIN_BACKGROUND_BYTES;
+        if !wait && (self.shared.delivery.stages_ahead() || is_large_copy) {
             task.start_on(self.shared.query.workers());
         }
-        let next = ranks.skip(next, ranks.workers - 1, self.batch_size);
-        self.ahead.push_back(PlannedBatch { rows, bytes, next, task });
-        Ok(PlanOutcome::Batch)
+        // The steps in between belong to the rank's other workers.
+        let next_position = ranks.skip(step_end, ranks.workers - 1, self.batch_size);
+        self.ahead.push_back(PlannedBatch { rows, bytes, next_position, task });
+        Ok(PlanOutcome::Planned)
     }
 
-    /// The work for the batch at `positions`, its schema, and whether it has to copy rows.
-    fn task(&self, positions: Range<u64>, known: u64) -> (BackgroundTask<Handover<B>>, SchemaRef, bool) {
-        let (order, metrics) = (self.order, self.shared.metrics.clone());
+    /// Creates the task that makes the batch at `positions`, and does not start it.
+    fn work_for(&self, positions: Range<u64>, known_length: u64) -> BatchWork<B> {
+        let order = self.order;
+        let metrics = self.shared.metrics.clone();
         match &self.source {
             RowSource::Streamed(rows) => {
                 let delivery = self.shared.delivery.clone();
                 let chunks =
-                    rows.holding(order.oldest_row(positions.start)..order.rows_needed(positions.end));
-                let lent = order
-                    .is_sequential()
-                    .then(|| chunks[0].lend(positions.clone(), delivery.pool()))
-                    .flatten();
-                let (schema, copies) = (chunks[0].batch.schema(), lent.is_none());
-                let chunks = match order.is_sequential() && copies {
-                    true => chunks.iter().map(|chunk| Arc::new(chunk.part(&positions))).collect(),
-                    false => chunks,
+                    rows.chunks_holding(order.oldest_row(positions.start)..order.rows_needed(positions.end));
+                let lent = if order.is_sequential() {
+                    chunks[0].lend(positions.clone(), delivery.pool())
+                } else {
+                    None
+                };
+                let schema = chunks[0].batch.schema();
+                let copies_rows = lent.is_none();
+                // Other rows of these chunks may be lent, so the task must refer only to its own.
+                let chunks = if order.is_sequential() && copies_rows {
+                    chunks.iter().map(|chunk| Arc::new(chunk.part(&positions))).collect()
+                } else {
+                    chunks
                 };
                 let work = move || {
-                    let copy = || gather_consecutive(&chunks, &order.rows(positions, known), delivery.pool());
-                    let batch = lent.map_or_else(|| metrics.gather.time(copy), Ok)?;
+                    let batch = match lent {
+                        Some(batch) => batch,
+                        None => metrics.gather.time(|| {
+                            gather_consecutive(&chunks, &order.rows(positions, known_length), delivery.pool())
+                        })?,
+                    };
                     metrics.transfer.time(|| delivery.stage(batch))
                 };
-                (BackgroundTask::new(work), schema, copies)
+                BatchWork { task: BackgroundTask::new(work), schema, copies_rows }
             }
             RowSource::Stored(Some(stored)) => {
-                let (schema, stored) = (stored.schema.clone().expect("there is a row"), stored.clone());
+                let schema = stored.schema.clone().expect("there is a row");
+                let stored = stored.clone();
                 let work = move || {
                     let rows = metrics.gather.time(|| match &stored.weights {
                         Some(weights) => {
                             positions.map(|position| weights.draw(order.uniform(position))).collect()
                         }
-                        None => order.rows(positions, known),
+                        None => order.rows(positions, known_length),
                     });
-                    stored.source.fetch(&rows, &metrics)
+                    stored.gatherer.fetch(&rows, &metrics)
                 };
-                (BackgroundTask::new(work), schema, true)
+                BatchWork { task: BackgroundTask::new(work), schema, copies_rows: true }
             }
             RowSource::Stored(None) | RowSource::Ended => unreachable!("`known_length` found rows"),
         }
     }
 
+    /// Whether another batch may be planned. The queue is bounded both in batches and in bytes.
     fn has_room_ahead(&self) -> bool {
-        let most = self.shared.query.workers().current_num_threads().min(8) + 3;
-        let bytes: usize = self.ahead.iter().skip(1).map(|step| step.bytes).sum();
-        self.ahead.len() < most && bytes < self.shared.settings.prefetch_bytes
+        let max_batches = self.shared.query.workers().current_num_threads().min(8) + 3;
+        // The first batch is about to be taken, so it does not count as prefetched.
+        let bytes: usize = self.ahead.iter().skip(1).map(|planned| planned.bytes).sum();
+        self.ahead.len() < max_batches && bytes < self.shared.settings.prefetch_bytes
     }
 
-    fn advance(&mut self) -> Result<Option<(B, usize)>> {
+    /// Tops up the queue, finishes its first batch and moves the loader past it. Returns `None` at the
+    /// end of the epoch.
+    fn advance(&mut self) -> Result<Option<FinishedBatch<B>>> {
         if self.ahead.is_empty()
-            && let PlanOutcome::End(left_out) = self.plan(true)?
+            && let PlanOutcome::End { left_out_rows } = self.plan(true)?
         {
-            if let (Some(split), 0, 0) = (&self.shared.settings.split, self.position, left_out) {
+            let has_no_rows = self.position == 0 && left_out_rows == 0;
+            if has_no_rows && let Some(split) = &self.shared.settings.split {
                 self.warn_of_empty_split(split);
             }
-            self.shared.progress.lock().finish_epoch(left_out);
+            self.shared.progress.lock().finish_epoch(left_out_rows);
             return Ok(None);
         }
-        while self.has_room_ahead() && matches!(self.plan(false)?, PlanOutcome::Batch) {}
-        let step = self.ahead.pop_front().expect("planned above");
-        // Rather than wait for a worker to finish this batch, work on a later one.
-        let mut later = self.ahead.iter().rev();
-        while !step.task.run_if_free() && later.next().inspect(|step| _ = step.task.run_if_free()).is_some() {
+        while self.has_room_ahead() {
+            match self.plan(false)? {
+                PlanOutcome::Planned => {}
+                PlanOutcome::NotYet | PlanOutcome::End { .. } => break,
+            }
         }
-        let batch = step.task.finish()?()?;
-        self.position = step.next;
-        self.shared.progress.lock().place.position = step.next;
+        let planned = self.ahead.pop_front().expect("planned above");
+        // While a pool thread is busy with this batch, work on later ones rather than wait. The pool takes
+        // tasks from the front of the queue, so this thread starts from the back.
+        let mut later_batches = self.ahead.iter().rev();
+        while !planned.task.run_if_free() {
+            let Some(later) = later_batches.next() else {
+                break;
+            };
+            later.task.run_if_free();
+        }
+        let handover = planned.task.finish()?;
+        let batch = handover()?;
+        self.position = planned.next_position;
+        self.shared.progress.lock().current.position = planned.next_position;
         if let RowSource::Streamed(rows) = &mut self.source {
             rows.release_before(self.order.oldest_row(self.position));
         }
-        Ok(Some((batch, step.rows)))
+        Ok(Some(FinishedBatch { batch, rows: planned.rows }))
     }
 
     fn warn_of_empty_split(&self, split: &str) {
@@ -205,14 +328,16 @@ impl<B: 'static> Epoch<B> {
         });
     }
 
-    /// A damaged cache entry has removed itself, so asking again rebuilds it.
-    fn after_damage(&mut self, error: Error) -> Result<Option<(B, usize)>> {
+    /// Tries the batch once more if `error` says that the cache entry is damaged, and returns any other
+    /// error. A damaged entry has already removed its file, so loading the stored rows again rebuilds it.
+    fn retry_if_cache_damaged(&mut self, error: Error) -> Result<Option<FinishedBatch<B>>> {
         if !matches!(self.source, RowSource::Stored(_)) || !error.can_restart() {
             return Err(error);
         }
         self.shared.query.warn(&format!("{error}, and is being rebuilt"));
         self.ahead.clear();
-        (self.source, *self.shared.stored.lock()) = (RowSource::Stored(None), None);
+        self.source = RowSource::Stored(None);
+        *self.shared.stored.lock() = None;
         self.advance()
     }
 }
@@ -222,11 +347,11 @@ impl<B: 'static> Iterator for Epoch<B> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let asked = Instant::now();
-        let (passes, batch_size) = {
+        let (generation, batch_size) = {
             let progress = self.shared.progress.lock();
-            (progress.passes, progress.batch_size)
+            (progress.generation, progress.batch_size)
         };
-        if passes != self.pass || matches!(self.source, RowSource::Ended) {
+        if generation != self.generation || matches!(self.source, RowSource::Ended) {
             self.source = RowSource::Ended;
             return None;
         }
@@ -234,13 +359,16 @@ impl<B: 'static> Iterator for Epoch<B> {
             self.batch_size = batch_size;
             self.ahead.clear();
         }
-        let outcome = self.advance().or_else(|error| self.after_damage(error)).transpose();
-        let rows = outcome.as_ref().and_then(|outcome| Some(outcome.as_ref().ok()?.1));
+        let outcome = self.advance().or_else(|error| self.retry_if_cache_damaged(error)).transpose();
+        let rows = match &outcome {
+            Some(Ok(finished)) => Some(finished.rows),
+            Some(Err(_)) | None => None,
+        };
         if rows.is_none() {
             self.ahead.clear();
             self.source = RowSource::Ended;
         }
         self.clock.record(asked, rows, &self.shared.metrics, &mut self.shared.progress.lock().stats);
-        outcome.map(|outcome| outcome.map(|(batch, _)| batch))
+        outcome.map(|outcome| outcome.map(|finished| finished.batch))
     }
 }

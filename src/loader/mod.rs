@@ -1,5 +1,7 @@
-//! Turns a query's rows into batches for a training loop. Arrow goes in, and Arrow comes out to a
-//! [`Delivery`], which may make tensors of it.
+//! Turns a query's rows into batches for a training loop.
+//!
+//! The loader works on Arrow throughout. It passes each batch to a [`Delivery`], which may make tensors of
+//! it. The *consumer* is the code that takes the batches. To see how they are made, start with `epoch.rs`.
 
 mod builder;
 mod cache;
@@ -49,24 +51,35 @@ use progress::LoaderProgress;
 use settings::LoaderSettings;
 use stored::StoredRows;
 
-/// The last step of a delivery, which runs on the consumer's thread.
+/// The last step of delivering a batch. It runs on the consumer's thread, when the batch is taken, because
+/// work for a GPU has to be ordered with that thread's CUDA stream.
 pub(crate) type Handover<B> = Box<dyn FnOnce() -> Result<B> + Send>;
 
-/// Turns an Arrow batch into what the loader yields.
+/// Turns an Arrow batch into the `B` that the loader yields.
+///
+/// It does so in two steps. `stage` may run on any thread, for several batches at once and in any order. The
+/// [`Handover`] that it returns runs on the consumer's thread, or is dropped without being run if the batch
+/// is never taken.
 pub(crate) trait Delivery<B>: Send + Sync {
-    /// Where batches should be put together.
+    /// The pool in whose memory the loader must put the numeric columns of each batch.
     fn pool(&self) -> &OutputPool;
-    /// Whether `stage` does work that should start before the batch is asked for.
+
+    /// Whether `stage` does work that should start before the batch is asked for, such as a copy to a GPU.
     fn stages_ahead(&self) -> bool;
-    /// Each numeric column of `batch` is in `pool`'s memory, and nothing else refers to it.
+
+    /// Does the part of the delivery that can be done ahead. Each numeric column of `batch` is in `pool`'s
+    /// memory and nothing else refers to it, so the consumer may be allowed to write to it.
     fn stage(&self, batch: RecordBatch) -> Result<Handover<B>>;
 
-    /// Takes over the whole table, if this delivery gathers its batches itself.
+    /// Offers the whole stored table to the delivery, for the `resident` transfer. A delivery that returns a
+    /// gatherer makes all batches through it. With `None`, the loader gathers them in main memory and calls
+    /// `stage`.
     fn reside(self: Arc<Self>, _: &Arc<CachedTable>) -> Result<Option<Box<dyn BatchGatherer<B>>>> {
         Ok(None)
     }
 }
 
+/// The delivery that yields Arrow batches as they are.
 struct AsArrow(OutputPool);
 
 impl Delivery<RecordBatch> for AsArrow {
@@ -105,17 +118,20 @@ pub struct Loader<B> {
     shared: Arc<LoaderShared<B>>,
 }
 
+/// The state that a loader shares with its epochs, which may outlive it.
 struct LoaderShared<B> {
     query: Query,
     form: OutputForm,
-    /// As it was when the loader was built.
+    /// The query's plan as it was when the loader was built. A run that widens a type plans again.
     plan: Arc<Plan>,
     settings: LoaderSettings,
-    /// `settings.cache`, with `Auto` decided.
+    /// The mode that `settings.cache` resolves to. It is never `Auto`.
     cache: CacheMode,
     delivery: Arc<dyn Delivery<B>>,
     metrics: Arc<Metrics>,
+    /// With a cache, all the rows. They are loaded when the first batch is asked for.
     stored: Mutex<Option<Arc<StoredRows<B>>>>,
+    /// The query's number of rows, if [`Loader::rows`] has had to count them.
     counted_rows: OnceLock<u64>,
     progress: Mutex<LoaderProgress>,
 }
@@ -131,7 +147,7 @@ impl<B: 'static> Loader<B> {
     /// restored position in that very epoch is kept.
     pub fn set_epoch(&mut self, epoch: u64) {
         let mut progress = self.shared.progress.lock();
-        if progress.place.begun || progress.place.epoch != epoch {
+        if progress.current.begun || progress.current.epoch != epoch {
             progress.move_to(EpochPosition::before(epoch, 0));
         }
     }
@@ -147,11 +163,12 @@ impl<B: 'static> Loader<B> {
     /// As for [`Query::collect`], if it has to scan the input.
     pub fn rows(&self) -> Result<u64> {
         let LoaderShared { query, settings, stored, counted_rows, .. } = &*self.shared;
-        let stored = stored.lock().as_ref().map(|stored| stored.rows);
-        match settings.epoch_rows.or(stored).or(counted_rows.get().copied()) {
-            Some(rows) => Ok(rows),
-            None => query.count(settings.split.as_deref()).map(|rows| *counted_rows.get_or_init(|| rows)),
+        let stored_rows = stored.lock().as_ref().map(|stored| stored.rows);
+        if let Some(rows) = settings.epoch_rows.or(stored_rows).or(counted_rows.get().copied()) {
+            return Ok(rows);
         }
+        let rows = query.count(settings.split.as_deref())?;
+        Ok(*counted_rows.get_or_init(|| rows))
     }
 
     /// This rank's batches in a whole epoch, at the current batch size. See [`Self::rows`].
@@ -164,7 +181,7 @@ impl<B: 'static> Loader<B> {
         Ok(self.shared.settings.ranks.batches(rows, self.shared.progress.lock().batch_size))
     }
 
-    /// Changes the size from the next batch on, also in the middle of an epoch.
+    /// Changes the batch size from the next batch on, also in the middle of an epoch.
     ///
     /// # Errors
     ///
@@ -174,23 +191,23 @@ impl<B: 'static> Loader<B> {
         Ok(())
     }
 
-    /// The columns of each batch. It is known before the first one.
+    /// The columns of each batch. They are known before the first batch is made.
     pub fn schema(&self) -> Vec<Column> {
         let schema = self.shared.progress.lock().schema.clone();
         schema
             .fields()
             .iter()
             .enumerate()
-            .map(|(at, field)| Column::of(field, self.shared.plan.elements(at)))
+            .map(|(index, field)| Column::of(field, self.shared.plan.elements(index)))
             .collect()
     }
 
-    /// The fit of its query, for another session to use.
+    /// What the query's fitted functions have learned, for another session to use.
     pub fn fit(&self) -> Fit {
         self.shared.query.fit()
     }
 
-    /// Counts and times of the current epoch, or the last.
+    /// Counts and times of the current epoch or, between epochs, of the last one.
     pub fn stats(&self) -> Stats {
         self.shared.progress.lock().stats.clone()
     }

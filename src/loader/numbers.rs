@@ -7,18 +7,19 @@ use colfeed_tensor::{Dtype, OutputPool, TensorType};
 use super::chunks::bytes_of;
 use crate::error::Result;
 
-/// A contiguous row-major array.
+/// A contiguous row-major array in main memory.
 pub struct HostTensor {
     /// The elements.
     pub bytes: Buffer,
-    /// Their type.
+    /// The type of the elements.
     pub dtype: Dtype,
-    /// The rows, and then the shape of one row.
+    /// The number of rows, followed by the shape of one row.
     pub sizes: Vec<i64>,
 }
 
 impl HostTensor {
-    /// `None` for text and the like.
+    /// The column as a tensor, or `None` if it is neither numeric nor boolean. Numbers share the column's
+    /// memory, and booleans are copied into `pool`.
     pub(crate) fn of(column: &ArrayRef, pool: &OutputPool) -> Result<Option<Self>> {
         // Arrow has a bit for each boolean, and tensors a byte.
         if let Some(bits) = column.as_boolean_opt() {
@@ -31,6 +32,8 @@ impl HostTensor {
         }))
     }
 
+    /// Row numbers as an int64 tensor in `pool`'s memory, with which a device selects rows of a resident
+    /// table.
     pub(crate) fn indices(rows: &[u64], pool: &OutputPool) -> Result<Self> {
         let bytes = pool.filled(rows.iter().copied())?;
         Ok(Self { bytes, dtype: Dtype::Int64, sizes: vec![rows.len() as i64] })

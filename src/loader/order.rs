@@ -1,5 +1,5 @@
-//! Row order, as a pure function of seed, epoch and position. Saved states depend on it, so it
-//! must never change.
+//! The order of an epoch's rows, as a pure function of seed, epoch and position. Saved states depend on this
+//! function, so its results must never change.
 
 use std::ops::Range;
 
@@ -19,11 +19,15 @@ pub enum Shuffle {
     Global,
 }
 
-/// Which row stands at each position of one epoch.
+/// Says which row stands at each position of one epoch.
+///
+/// The rows are cut into consecutive *windows*, and each window is permuted by itself. With no shuffle a
+/// window is one row, and with a global shuffle one window holds all the rows.
 #[derive(Clone, Copy)]
 pub(crate) struct RowOrder {
-    /// Rows are permuted within runs of this many.
+    /// The number of rows in a window. The last window may have fewer.
     window: u64,
+    /// A hash of the seed and the epoch.
     key: u64,
 }
 
@@ -37,38 +41,44 @@ impl RowOrder {
         Self { window, key: combine(combine(0, seed), epoch) }
     }
 
-    /// How many rows must have been read to serve the positions before `end`.
+    /// How many rows must have been read to serve the positions before `end`: all up to the end of a window.
     pub fn rows_needed(self, end: u64) -> u64 {
         end.checked_next_multiple_of(self.window).unwrap_or(u64::MAX)
     }
 
-    /// The first row that `position` or any later one can stand for.
+    /// The lowest row that can stand at `position` or at any later one: the first row of its window.
     pub fn oldest_row(self, position: u64) -> u64 {
         position - position % self.window
     }
 
-    /// A random number for the draw at `position`.
+    /// A uniform random number, with which sampling draws the row at `position`.
     pub fn uniform(self, position: u64) -> u64 {
         combine(self.key, position)
     }
 
+    /// Whether each position is simply the row of the same number.
     pub fn is_sequential(self) -> bool {
         self.window == 1
     }
 
-    /// `known` is the number of rows, or at least `rows_needed(positions.end)`.
-    pub fn rows(self, positions: Range<u64>, known: u64) -> Vec<u64> {
+    /// The rows that stand at `positions`.
+    ///
+    /// A window's permutation depends on its size, and the last window may be short. So `known_rows` must be
+    /// either the exact number of rows, or at least `rows_needed(positions.end)`.
+    pub fn rows(self, positions: Range<u64>, known_rows: u64) -> Vec<u64> {
         if self.is_sequential() {
             return positions.collect();
         }
         let mut rows = Vec::with_capacity((positions.end - positions.start) as usize);
         let mut next = positions.start;
         while next < positions.end {
-            let first = self.oldest_row(next);
-            let size = self.window.min(known - first);
-            let permutation = Permutation::new(size, combine(self.key, first));
-            let end = positions.end.min(first + size);
-            rows.extend((next..end).map(|position| first + permutation.apply(position - first)));
+            let window_start = self.oldest_row(next);
+            let size = self.window.min(known_rows - window_start);
+            let permutation = Permutation::new(size, combine(self.key, window_start));
+            let end = positions.end.min(window_start + size);
+            rows.extend(
+                (next..end).map(|position| window_start + permutation.apply(position - window_start)),
+            );
             next = end;
         }
         rows
@@ -82,7 +92,7 @@ fn mix(value: u64) -> u64 {
     value ^ value >> 31
 }
 
-/// Hashes `value` into `key`. A sum would give seed 1, epoch 0 the order of seed 0, epoch 1.
+/// Hashes `value` into `key`. A plain sum would give seed 1, epoch 0 the order of seed 0, epoch 1.
 fn combine(key: u64, value: u64) -> u64 {
     mix(mix(key.wrapping_add(0x9e37_79b9_7f4a_7c15)) ^ value)
 }
@@ -92,23 +102,28 @@ fn reduce(hash: u64, bound: u64) -> u64 {
     ((u128::from(hash) * u128::from(bound)) >> 64) as u64
 }
 
-/// A keyed bijection of `0..size` that needs no memory: a Feistel network on a grid that is just
-/// large enough, applied again until the result is in range.
+/// A keyed bijection of `0..size` that needs no table.
+///
+/// An index is a cell of a grid that is just large enough for `size` cells. A Feistel network permutes the
+/// cells: each of its six rounds shifts one coordinate by a hash of the other. A result outside `0..size`
+/// goes through the network again, which is known as cycle walking.
 struct Permutation {
     size: u64,
+    /// The width and the height of the grid.
     sides: [u64; 2],
+    /// The keys of the six rounds, in pairs: one to shift `x`, and one to shift `y`.
     keys: [[u64; 2]; 3],
 }
 
 impl Permutation {
     /// On a smaller grid, six rounds leave some permutations likelier than others.
-    const SHORTEST_SIDE: u64 = 16;
+    const MIN_SIDE: u64 = 16;
 
     fn new(size: u64, key: u64) -> Self {
-        let side = size.isqrt().max(Self::SHORTEST_SIDE);
+        let side = size.isqrt().max(Self::MIN_SIDE);
         Self {
             size,
-            sides: [side, size.div_ceil(side).max(Self::SHORTEST_SIDE)],
+            sides: [side, size.div_ceil(side).max(Self::MIN_SIDE)],
             keys: [[0, 1], [2, 3], [4, 5]].map(|rounds| rounds.map(|round| combine(key, round))),
         }
     }
@@ -118,13 +133,14 @@ impl Permutation {
         let [width, height] = self.sides;
         let shift = |value: u64, by: u64, side: u64| {
             let sum = value + reduce(mix(by), side);
+            // This is `sum % side` with no division, since `sum < 2 * side`.
             sum.min(sum.wrapping_sub(side))
         };
         let (mut x, mut y) = (index % width, index / width);
         loop {
-            for [first, second] in self.keys {
-                x = shift(x, y ^ first, width);
-                y = shift(y, x ^ second, height);
+            for [x_key, y_key] in self.keys {
+                x = shift(x, y ^ x_key, width);
+                y = shift(y, x ^ y_key, height);
             }
             if y * width + x < self.size {
                 return y * width + x;

@@ -17,14 +17,16 @@ use crate::error::Result;
 use crate::exec::{Metrics, progress_bar};
 use crate::query::{OutputForm, Query, RunRequest, restarting};
 
-/// Smaller batches, as a selective filter gives, are joined.
+/// Batches smaller than this, such as a selective filter gives, are joined into one block of the table.
 const MIN_BLOCK_BYTES: usize = 128 << 10;
 
-/// Each column of each block takes some memory for as long as the table lives.
+/// The minimum size of a block for each column that it has. Every column of every block costs some memory for
+/// as long as the table lives, so a wide table needs larger blocks.
 const MIN_COLUMN_BYTES: usize = 16 << 10;
 
 impl Query {
-    /// The rows as they are queried, in a file of the cache's folder that goes with the table.
+    /// Runs the query into a temporary file in the cache's folder, so that its rows can be read in any order.
+    /// The columns keep the types of the query, and the file is deleted when the table is dropped.
     pub(crate) fn spool(&self) -> Result<CachedTable> {
         let preload = Preload {
             query: self,
@@ -37,9 +39,11 @@ impl Query {
     }
 }
 
+/// A query, and the form in which its rows are to be stored.
 pub(super) struct Preload<'a> {
     pub query: &'a Query,
     pub form: &'a OutputForm,
+    /// The expected schema, used only to estimate the table's size.
     pub schema: &'a Schema,
     pub metrics: &'a Arc<Metrics>,
 }
@@ -56,6 +60,8 @@ impl Preload<'_> {
         })
     }
 
+    /// Opens the query's entry in `cache`, and builds it first if there is none. A query that has no cache
+    /// key gets a temporary file of its own.
     pub fn onto_disk(self, cache: &DiskCache) -> Result<CachedTable> {
         let key = self.query.cache_key()?.map(|query| {
             let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, query]);
@@ -67,10 +73,12 @@ impl Preload<'_> {
         Ok(CachedTable::on_disk(file))
     }
 
+    /// Runs the query into a cache file. The run starts again if a column's type is widened on the way.
     fn write(&self, mut writer: CacheWriter, cache: &DiskCache) -> Result<()> {
         if let Some(rows) = self.query.estimated_rows(self.form) {
             let bytes = bytes_per_row(self.schema.fields());
-            // The estimate comes from the first rows, so a close call is left to the real sizes.
+            // Fail early if the table clearly cannot fit. The estimate comes from the first rows only, so ask
+            // for three quarters of it, and leave a close call to the check on each block.
             cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;
         }
         let request = self.request();
@@ -78,8 +86,8 @@ impl Preload<'_> {
             writer.reset()?;
             self.run(&request, |block| self.metrics.gather.time(|| writer.write(&block)))
         })?;
-        let (warnings, skipped_rows) =
-            (request.report.warnings(true), self.metrics.skipped_rows.load(Ordering::Relaxed));
+        let warnings = request.report.warnings(true);
+        let skipped_rows = self.metrics.skipped_rows.load(Ordering::Relaxed);
         writer.finish(CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows))
     }
 
@@ -92,28 +100,30 @@ impl Preload<'_> {
         }
     }
 
+    /// Runs the query once, joins its batches into blocks, and passes each block to `keep`.
     fn run(&self, request: &RunRequest, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
         let progress = progress_bar("caching", self.query.estimated_rows(self.form));
         let mut batches = self.query.start(request.clone()).peekable();
-        let mut waiting: Vec<RecordBatch> = Vec::new();
+        let mut pending: Vec<RecordBatch> = Vec::new();
         while let Some(batch) = batches.next().transpose()? {
             progress.inc(batch.num_rows() as u64);
             let batch = without_dictionaries(batch)?;
             let schema = batch.schema();
-            waiting.push(batch);
-            let rows: usize = waiting.iter().map(RecordBatch::num_rows).sum();
+            pending.push(batch);
+            let rows: usize = pending.iter().map(RecordBatch::num_rows).sum();
             let bytes = rows * bytes_per_row(schema.fields());
-            let enough = MIN_BLOCK_BYTES.max(MIN_COLUMN_BYTES * schema.fields().len());
-            let is_full = bytes >= enough || waiting.len() >= 64 || rows >= self.query.max_batch_rows();
+            let min_bytes = MIN_BLOCK_BYTES.max(MIN_COLUMN_BYTES * schema.fields().len());
+            let is_full = bytes >= min_bytes || pending.len() >= 64 || rows >= self.query.max_batch_rows();
             if is_full || batches.peek().is_none() {
-                keep(concat_batches(&schema, &std::mem::take(&mut waiting))?)?;
+                keep(concat_batches(&schema, &std::mem::take(&mut pending))?)?;
             }
         }
         Ok(())
     }
 }
 
-/// A cache file is read a block at a time, and a dictionary would span blocks.
+/// Replaces each dictionary column by its plain values. A cache file is read one block at a time, and a
+/// dictionary would span blocks.
 fn without_dictionaries(batch: RecordBatch) -> Result<RecordBatch> {
     let plain = |field| map_dictionaries(field, |_, values| values.clone());
     let fields: Fields = batch.schema_ref().fields().iter().map(plain).collect();

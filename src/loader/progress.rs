@@ -1,34 +1,37 @@
-//! Where a loader is. The loader and its current epoch share this.
+//! How far a loader has got. The loader and its current epoch share this state.
 
 use arrow::datatypes::SchemaRef;
 
 use super::Stats;
 use crate::error::{Error, Result};
 
-/// Where a loader is.
+/// The point that a loader has reached in its sequence of epochs.
 #[derive(Clone, Copy)]
 pub struct EpochPosition {
-    /// From 0.
+    /// The epoch's number, counted from 0.
     pub epoch: u64,
-    /// How much of the epoch the consumers of all ranks have taken.
+    /// How many of the epoch's rows have been taken, counted over all ranks.
     pub position: u64,
-    /// Whether a pass over `epoch` has begun, so that the next one moves on.
+    /// Whether a pass over `epoch` has begun. If so, the next pass starts the following epoch.
     pub begun: bool,
 }
 
 impl EpochPosition {
+    /// The point from which the next pass will run `epoch`, starting at `position`.
     pub(super) fn before(epoch: u64, position: u64) -> Self {
         Self { epoch, position, begun: false }
     }
 }
 
+/// What changes as a loader is used. A *pass* is one [`super::Epoch`] iterator. It covers a whole epoch, or
+/// the rest of one after a restore.
 pub(crate) struct LoaderProgress {
-    pub place: EpochPosition,
-    /// Changes whenever the running pass has to end.
-    pub passes: u64,
+    pub current: EpochPosition,
+    /// Goes up whenever the loader is moved. A running pass ends when it sees that this has changed.
+    pub generation: u64,
     pub batch_size: usize,
     pub schema: SchemaRef,
-    /// Once a batch has been made, the types must not change.
+    /// Set when the first batch is planned. From then on, the columns' types must not change.
     schema_is_fixed: bool,
     pub stats: Stats,
 }
@@ -36,8 +39,8 @@ pub(crate) struct LoaderProgress {
 impl LoaderProgress {
     pub fn new(batch_size: usize, schema: SchemaRef) -> Self {
         Self {
-            place: EpochPosition::before(0, 0),
-            passes: 0,
+            current: EpochPosition::before(0, 0),
+            generation: 0,
             batch_size,
             schema,
             schema_is_fixed: false,
@@ -45,34 +48,40 @@ impl LoaderProgress {
         }
     }
 
-    pub fn move_to(&mut self, place: EpochPosition) {
-        self.place = place;
-        self.passes += 1;
+    /// Moves the loader, which ends any running pass.
+    pub fn move_to(&mut self, position: EpochPosition) {
+        self.current = position;
+        self.generation += 1;
     }
 
-    fn move_on(&mut self) {
-        self.move_to(EpochPosition::before(self.place.epoch.wrapping_add(1), 0));
+    fn move_to_next_epoch(&mut self) {
+        self.move_to(EpochPosition::before(self.current.epoch.wrapping_add(1), 0));
     }
 
+    /// Records that a pass begins. If the last pass was left unfinished, the rest of its epoch is skipped.
     pub fn begin_pass(&mut self) {
-        if self.place.begun {
-            self.move_on();
+        if self.current.begun {
+            self.move_to_next_epoch();
         }
-        (self.place.begun, self.stats) = (true, Stats::default());
+        self.current.begun = true;
+        self.stats = Stats::default();
     }
 
     pub fn finish_epoch(&mut self, left_out_rows: u64) {
         self.stats.left_out_rows = left_out_rows;
-        self.move_on();
+        self.move_to_next_epoch();
     }
 
+    /// Records the schema of a planned batch. The first may differ from the schema that the loader was built
+    /// with, since a run can widen a type. Every later one must equal the first.
     pub fn fix_schema(&mut self, schema: SchemaRef) -> Result<()> {
         if self.schema_is_fixed && self.schema != schema {
             return Err(Error::data(
                 "a column's type was widened after batches were handed out. Build the loader again",
             ));
         }
-        (self.schema, self.schema_is_fixed) = (schema, true);
+        self.schema = schema;
+        self.schema_is_fixed = true;
         Ok(())
     }
 }

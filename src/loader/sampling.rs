@@ -1,4 +1,4 @@
-//! Drawing rows with replacement.
+//! Draws an epoch's rows at random, with replacement, by weight or evenly over the classes of a label.
 
 use std::collections::HashMap;
 use std::str::FromStr;
@@ -37,7 +37,7 @@ impl FromStr for Sample {
 }
 
 impl Sample {
-    /// The position of the column that decides the draws.
+    /// The index of the column that decides the draws. It is an error if `schema` has no suitable one.
     pub(super) fn column(self, schema: &Schema) -> Result<usize> {
         let (role, needs) = match self {
             Self::Weighted => (Role::Weight, "weighted sampling needs a plain numeric column named weight"),
@@ -45,13 +45,16 @@ impl Sample {
         };
         Roles::of(schema.fields())
             .find(role)
-            .filter(|at| self == Self::Balanced || schema.field(*at).data_type().is_numeric())
+            .filter(|index| self == Self::Balanced || schema.field(*index).data_type().is_numeric())
             .ok_or_else(|| Error::setting(needs))
     }
 }
 
-/// For each row, the weight of it and all before it.
-pub(super) struct Weights(Vec<f64>);
+/// The chance that each row of a table has of being drawn.
+pub(super) struct Weights {
+    /// For each row, the sum of its weight and the weights of all rows before it.
+    cumulative: Vec<f64>,
+}
 
 impl Weights {
     pub fn new(sample: Sample, table: &CachedTable) -> Result<Self> {
@@ -59,8 +62,8 @@ impl Weights {
             .batches()
             .map(|batch| batch.and_then(|batch| Ok(batch.column(sample.column(batch.schema_ref())?))));
         let mut weights = match sample {
-            Sample::Weighted => given(columns)?,
-            Sample::Balanced => balancing(columns)?,
+            Sample::Weighted => weights_from_column(columns)?,
+            Sample::Balanced => balancing_weights(columns)?,
         };
         let mut total = 0.0;
         for (weight, row) in weights.iter_mut().zip(1u64..) {
@@ -73,21 +76,23 @@ impl Weights {
             *weight = total;
         }
         match total > 0.0 {
-            true => Ok(Self(weights)),
+            true => Ok(Self { cumulative: weights }),
             false => Err(Error::data("there is no row to draw: the result is empty, or every weight is 0")),
         }
     }
 
-    /// The row that a uniform 64-bit number stands for.
+    /// Maps a uniform 64-bit random number to a row, with chances in proportion to the weights.
     pub fn draw(&self, uniform: u64) -> u64 {
-        let total = self.0[self.0.len() - 1];
-        // Kept below the total, so that a last row of no weight is never reached.
-        let point = ((uniform >> 11) as f64 / (1u64 << 53) as f64 * total).min(total.next_down());
-        self.0.partition_point(|through_row| *through_row <= point) as u64
+        let total = self.cumulative[self.cumulative.len() - 1];
+        // The top 53 bits, which an `f64` holds exactly, as a number in `0.0..1.0`.
+        let fraction = (uniform >> 11) as f64 / (1u64 << 53) as f64;
+        // The point is kept below the total, so that a last row of weight 0 is never drawn.
+        let point = (fraction * total).min(total.next_down());
+        self.cumulative.partition_point(|sum| *sum <= point) as u64
     }
 }
 
-fn given<'a>(columns: impl Iterator<Item = Result<&'a ArrayRef>>) -> Result<Vec<f64>> {
+fn weights_from_column<'a>(columns: impl Iterator<Item = Result<&'a ArrayRef>>) -> Result<Vec<f64>> {
     let mut weights = Vec::new();
     for column in columns {
         weights.extend(cast(column?, &DataType::Float64)?.as_primitive::<Float64Type>().values());
@@ -95,21 +100,28 @@ fn given<'a>(columns: impl Iterator<Item = Result<&'a ArrayRef>>) -> Result<Vec<
     Ok(weights)
 }
 
-fn balancing<'a>(columns: impl Iterator<Item = Result<&'a ArrayRef>>) -> Result<Vec<f64>> {
+/// Gives each row the weight 1 / (rows with the same label), so that every class has the same total.
+fn balancing_weights<'a>(columns: impl Iterator<Item = Result<&'a ArrayRef>>) -> Result<Vec<f64>> {
     let mut class_of_value: HashMap<Box<[u8]>, usize> = HashMap::new();
-    let (mut classes, mut sizes) = (Vec::new(), Vec::new());
+    let mut class_of_row = Vec::new();
+    let mut class_sizes = Vec::new();
     for column in columns {
         let column = column?;
+        // Arrow's row format turns a label of any type into bytes that can be hashed.
         let converter = RowConverter::new(vec![SortField::new(column.data_type().clone())])?;
         for value in &converter.convert_columns(std::slice::from_ref(column))? {
-            let class = class_of_value.get(value.data()).copied().unwrap_or_else(|| {
-                class_of_value.insert(value.data().into(), sizes.len());
-                sizes.push(0u64);
-                sizes.len() - 1
-            });
-            sizes[class] += 1;
-            classes.push(class);
+            let class = match class_of_value.get(value.data()) {
+                Some(&class) => class,
+                None => {
+                    let class = class_sizes.len();
+                    class_of_value.insert(value.data().into(), class);
+                    class_sizes.push(0u64);
+                    class
+                }
+            };
+            class_sizes[class] += 1;
+            class_of_row.push(class);
         }
     }
-    Ok(classes.into_iter().map(|class| 1.0 / sizes[class] as f64).collect())
+    Ok(class_of_row.into_iter().map(|class| 1.0 / class_sizes[class] as f64).collect())
 }

@@ -1,4 +1,4 @@
-//! What a loader's batches hold.
+//! Describes the columns of a loader's batches, so that a model can be sized before the first batch.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ pub struct Column {
     pub shape: Vec<usize>,
     /// For each element of a row, the column that it comes from, as in `Col4`, `close[-2]` or `sex=Male`.
     pub sources: Vec<String>,
-    /// One for each call of `vocab` or `hash_bucket` whose ids it holds, plain or one-hot.
+    /// One entry for each call of `vocab` or `hash_bucket` whose ids the column holds, plain or one-hot.
     pub vocabularies: Vec<Vocabulary>,
 }
 
-/// The ids in some elements of a [`Column`].
+/// The ids that one call of `vocab` or `hash_bucket` puts in some elements of a [`Column`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Vocabulary {
-    /// Where they are in a flattened row.
+    /// The elements of a flattened row that hold these ids.
     pub elements: Range<usize>,
-    /// One more than the largest id, so the rows of an embedding. Unless the ids are a label, it
-    /// counts the id for unseen text.
+    /// One more than the largest id, which is the number of rows that an embedding needs. It includes the id
+    /// for unseen text, unless the ids are a label.
     pub size: usize,
     /// The text of each id. It is empty for `hash_bucket`.
     pub values: Arc<[String]>,
@@ -39,16 +39,17 @@ pub struct Vocabulary {
 
 impl Column {
     pub(super) fn of(field: &Field, elements: Vec<ElementOrigin>) -> Self {
-        let ids = |element: &ElementOrigin| element.ids.as_ref().map(Arc::as_ptr);
-        let (mut vocabularies, mut start) = (Vec::new(), 0);
-        for run in elements.chunk_by(|one, other| ids(one) == ids(other)) {
-            let elements = start..start + run.len();
-            start = elements.end;
-            vocabularies.extend(run[0].ids.as_ref().map(|ids| Vocabulary {
-                elements,
-                size: ids.size(),
-                values: ids.values.clone(),
-            }));
+        // Neighbouring elements that point to the same ids come from one call.
+        let ids_address = |element: &ElementOrigin| element.ids.as_ref().map(Arc::as_ptr);
+        let mut vocabularies = Vec::new();
+        let mut start = 0;
+        for run in elements.chunk_by(|one, other| ids_address(one) == ids_address(other)) {
+            let end = start + run.len();
+            if let Some(ids) = &run[0].ids {
+                let values = ids.values.clone();
+                vocabularies.push(Vocabulary { elements: start..end, size: ids.size(), values });
+            }
+            start = end;
         }
         let tensor = TensorType::of_any_rank(field.data_type());
         let boolean = (*field.data_type() == DataType::Boolean).then_some(Dtype::Bool);

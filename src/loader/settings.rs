@@ -17,7 +17,7 @@ pub enum Device {
     Cpu,
     /// The GPU with this number, or the current one. It is an error if there is none.
     Cuda(Option<usize>),
-    /// The current GPU if one works, and otherwise the CPU. The choice is given as a warning.
+    /// The current GPU if one works, and otherwise the CPU. A warning says which was chosen.
     Auto,
 }
 
@@ -82,7 +82,8 @@ impl FromStr for Transfer {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheMode {
-    /// On disk if a global shuffle, sampling or ranks need it, and otherwise nowhere.
+    /// On disk if there is a global shuffle, sampling or more than one rank. Otherwise in memory for the
+    /// resident transfer, and nowhere for any other.
     #[default]
     Auto,
     /// In a [`DiskCache`], which other processes share.
@@ -107,6 +108,7 @@ impl FromStr for CacheMode {
     }
 }
 
+/// What a [`super::LoaderBuilder`] has collected. The builder's methods describe the fields.
 #[derive(Clone, Debug)]
 pub(crate) struct LoaderSettings {
     pub batch_size: usize,
@@ -145,7 +147,7 @@ impl Default for LoaderSettings {
 }
 
 impl LoaderSettings {
-    /// Checks the settings, and returns the cache mode that they come to.
+    /// Checks that the settings go together, and returns the cache mode to use, which is never `Auto`.
     pub(super) fn check(&self) -> Result<CacheMode> {
         let Ranks { rank, world_size, .. } = self.ranks;
         if rank >= world_size {
@@ -159,14 +161,14 @@ impl LoaderSettings {
         if self.epoch_rows.is_some() && self.sample.is_none() {
             return Err(Error::setting("epoch_rows goes with sampling. To take the first rows, use LIMIT"));
         }
-        let any_order = self.shuffle == Shuffle::Global || self.sample.is_some();
+        let needs_random_access = self.shuffle == Shuffle::Global || self.sample.is_some();
         Ok(match self.cache {
-            CacheMode::Off if any_order => {
+            CacheMode::Off if needs_random_access => {
                 return Err(Error::setting(
                     "a global shuffle and sampling need a cache. With the cache off, use a shuffle window",
                 ));
             }
-            CacheMode::Auto if any_order || world_size > 1 => CacheMode::Disk,
+            CacheMode::Auto if needs_random_access || world_size > 1 => CacheMode::Disk,
             CacheMode::Auto | CacheMode::Off if self.transfer == Transfer::Resident => CacheMode::Memory,
             CacheMode::Auto => CacheMode::Off,
             chosen => chosen,

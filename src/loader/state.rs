@@ -1,4 +1,7 @@
-//! A loader's place in its data, as JSON.
+//! Saves a loader's position as JSON, and restores it.
+//!
+//! A position means something only in one order of rows. So a state also records all that decides the order,
+//! and a loader with another order refuses it.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +12,8 @@ use crate::query::OrderFactors;
 
 const FORMAT_VERSION: u64 = 2;
 
-/// The position counts over all ranks, so it means the same at any world size or batch size.
+/// The stored form of a state. Its position counts over all ranks, so it means the same at any world size or
+/// batch size.
 #[derive(Serialize, Deserialize)]
 struct SavedState {
     version: u64,
@@ -17,15 +21,17 @@ struct SavedState {
     position: u64,
     #[serde(flatten)]
     order: OrderIdentity,
-    /// Since version 2.
+    /// A state of version 1 has none of these.
     #[serde(flatten)]
     factors: OrderFactors,
 }
 
-/// With the factors, all that decides which row stands at a position.
+/// Together with [`OrderFactors`], all that decides which row stands at a position.
 #[derive(Serialize, Deserialize)]
 struct OrderIdentity {
+    /// A hash of the query's text.
     query: String,
+    /// A fingerprint of the query's input.
     data: String,
     split: Option<String>,
     shuffle: Shuffle,
@@ -35,9 +41,9 @@ struct OrderIdentity {
 }
 
 impl<B: 'static> Loader<B> {
-    fn order_of(&self) -> Result<OrderIdentity> {
-        let (query, settings) = (&self.shared.query, &self.shared.settings);
-        let (query, data) = query.fingerprints()?;
+    fn order_identity(&self) -> Result<OrderIdentity> {
+        let settings = &self.shared.settings;
+        let (query, data) = self.shared.query.fingerprints()?;
         Ok(OrderIdentity {
             query: format!("{query:032x}"),
             data: format!("{data:032x}"),
@@ -56,8 +62,8 @@ impl<B: 'static> Loader<B> {
     ///
     /// [`Io`](crate::ErrorKind::Io) if an input file cannot be read for its fingerprint, or has changed.
     pub fn state(&self) -> Result<String> {
-        let order = self.order_of()?;
-        let EpochPosition { epoch, position, .. } = self.progress().place;
+        let order = self.order_identity()?;
+        let EpochPosition { epoch, position, .. } = self.progress().current;
         let state = SavedState {
             version: FORMAT_VERSION,
             epoch,
@@ -73,11 +79,12 @@ impl<B: 'static> Loader<B> {
     ///
     /// # Errors
     ///
-    /// [`Setting`](crate::ErrorKind::Setting) if `state` is not a loader state, is from a later release, or counts in another
-    /// order of rows. The loader then stays where it was.
+    /// [`Setting`](crate::ErrorKind::Setting) if `state` is not a loader state, is from a later release, or
+    /// was saved with another order of rows. The loader then stays where it was.
     pub fn restore(&mut self, state: &str) -> Result<()> {
         let state: SavedState = from_json(state, "loader state", FORMAT_VERSION)?;
-        let [saved, own] = [&state.order, &self.order_of()?].map(|order| serde_json::json!(order));
+        // The two are compared as JSON, so that the error can name the first field that differs.
+        let [saved, own] = [&state.order, &self.order_identity()?].map(|order| serde_json::json!(order));
         if let Some((name, own)) =
             own.as_object().into_iter().flatten().find(|(name, own)| saved[name] != **own)
         {
@@ -98,8 +105,11 @@ impl<B: 'static> Loader<B> {
         Ok(())
     }
 
+    /// Fails if `state` was saved with other [`OrderFactors`]. A state of version 1 does not record them, so
+    /// it is accepted, with a warning if this query's order depends on a memory limit.
     fn check_factors(&self, state: &SavedState) -> Result<()> {
-        let (saved, own) = (&state.factors, self.shared.query.order_factors());
+        let saved = &state.factors;
+        let own = self.shared.query.order_factors();
         let limit = |factors: &OrderFactors| match factors.memory_limit {
             Some(bytes) => format!("a memory limit of {bytes} bytes"),
             None => "no memory limit".to_owned(),

@@ -1,4 +1,4 @@
-//! Answers "is my GPU starved?".
+//! The counts and times of an epoch, which show whether the training loop is waiting for data, and why.
 
 use std::fmt;
 use std::sync::atomic::Ordering;
@@ -62,11 +62,12 @@ impl fmt::Display for Stats {
             self.slowest_stage(),
             stages.join(", ")
         )?;
-        let notable = [(self.skipped_rows, "skipped"), (self.left_out_rows, "left out")];
-        notable
-            .iter()
-            .filter(|(rows, _)| *rows > 0)
-            .try_for_each(|(rows, what)| write!(f, "; {what} {}", counted(*rows, "row")))
+        for (rows, what) in [(self.skipped_rows, "skipped"), (self.left_out_rows, "left out")] {
+            if rows > 0 {
+                write!(f, "; {what} {}", counted(rows, "row"))?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -74,7 +75,7 @@ impl fmt::Display for Stats {
 pub(super) struct Clock {
     /// When the consumer last got control.
     returned: Instant,
-    /// The stages' totals when the epoch began.
+    /// The time of each stage when the epoch began. [`Metrics`] adds up over all of a loader's epochs.
     before: [Duration; 4],
 }
 
@@ -87,7 +88,8 @@ impl Clock {
         Self { returned: Instant::now(), before: totals(metrics) }
     }
 
-    /// For a request made at `asked` that is answered now, with a batch of `rows` or with none.
+    /// Records a call of `next` that began at `asked` and returns now. `rows` is the size of its batch, or
+    /// `None` if it gives no batch.
     pub fn record(&mut self, asked: Instant, rows: Option<usize>, metrics: &Metrics, stats: &mut Stats) {
         stats.worked += asked - self.returned;
         self.returned = Instant::now();
@@ -97,6 +99,6 @@ impl Clock {
         stats.skipped_rows = metrics.skipped_rows.load(Ordering::Relaxed);
         let now = totals(metrics);
         [stats.read, stats.parse, stats.gather, stats.transfer] =
-            std::array::from_fn(|at| now[at] - self.before[at]);
+            std::array::from_fn(|stage| now[stage] - self.before[stage]);
     }
 }

@@ -11,30 +11,39 @@ use super::{CacheMode, Delivery, DiskCache, Handover, LoaderShared};
 use crate::error::Result;
 use crate::exec::Metrics;
 
-/// Makes a batch of any rows of a table.
+/// Makes batches from any rows of a stored table, in main memory or on a device.
 pub(crate) trait BatchGatherer<B>: Send + Sync {
+    /// Starts a batch of `rows`, in that order. There is at least one row, and a row may be repeated. This
+    /// may be called on several threads at once, and the batch must share no writable memory with the table.
     fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<B>>;
 }
 
-struct FromHost<B>(Arc<CachedTable>, Arc<dyn Delivery<B>>);
+/// Gathers each batch in main memory, and then passes it to the delivery.
+struct FromHost<B> {
+    table: Arc<CachedTable>,
+    delivery: Arc<dyn Delivery<B>>,
+}
 
 impl<B> BatchGatherer<B> for FromHost<B> {
     fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<B>> {
-        let batch = self.0.gather(rows, self.1.pool(), metrics)?;
-        metrics.transfer.time(|| self.1.stage(batch))
+        let batch = self.table.gather(rows, self.delivery.pool(), metrics)?;
+        metrics.transfer.time(|| self.delivery.stage(batch))
     }
 }
 
+/// All of a loader's rows, ready for any epoch to take batches from.
 pub(super) struct StoredRows<B> {
     pub rows: u64,
-    /// `None` if there are no rows.
+    /// The schema of the stored batches, or `None` if there are no rows.
     pub schema: Option<SchemaRef>,
+    /// Set if the loader draws its rows by sampling.
     pub weights: Option<Weights>,
-    pub source: Box<dyn BatchGatherer<B>>,
+    pub gatherer: Box<dyn BatchGatherer<B>>,
 }
 
 impl<B: 'static> LoaderShared<B> {
-    /// The stored rows, which are parsed on the first call.
+    /// Returns the stored rows. The first call runs the query to its end, or opens its entry in the disk
+    /// cache.
     pub(super) fn stored(&self) -> Result<Arc<StoredRows<B>>> {
         let mut stored = self.stored.lock();
         if let Some(stored) = &*stored {
@@ -51,10 +60,12 @@ impl<B: 'static> LoaderShared<B> {
             (_, Some(cache)) => preload.onto_disk(cache)?,
             (_, None) => preload.onto_disk(&DiskCache::from_env()?)?,
         });
-        let (rows, schema) = (table.rows(), table.batches().next().transpose()?.map(|batch| batch.schema()));
+        let rows = table.rows();
+        let schema = table.batches().next().transpose()?.map(|batch| batch.schema());
         let weights = self.settings.sample.map(|sample| Weights::new(sample, &table)).transpose()?;
         let resident = self.metrics.transfer.time(|| self.delivery.clone().reside(&table))?;
-        let source = resident.unwrap_or_else(|| Box::new(FromHost(table, self.delivery.clone())));
-        Ok(stored.insert(Arc::new(StoredRows { rows, schema, weights, source })).clone())
+        let gatherer =
+            resident.unwrap_or_else(|| Box::new(FromHost { table, delivery: self.delivery.clone() }));
+        Ok(stored.insert(Arc::new(StoredRows { rows, schema, weights, gatherer })).clone())
     }
 }

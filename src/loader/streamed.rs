@@ -9,13 +9,18 @@ use super::chunks::RowChunk;
 use crate::error::{Error, Result};
 use crate::query::Batches;
 
+/// A sliding range of a running query's rows. [`Self::read_until`] moves its end, and
+/// [`Self::release_before`] its start.
 pub(super) struct StreamedRows {
-    /// `None` once it has ended.
+    /// The running query, or `None` once it has ended or failed.
     batches: Option<Batches>,
+    /// The consecutive chunks that have been read and not released.
     chunks: VecDeque<Arc<RowChunk>>,
     rows_read: u64,
+    /// A chunk that lies wholly before this row is dropped as it arrives, as when an epoch is resumed.
     oldest_needed: u64,
-    /// Kept back until the consumer needs a row that lies past it.
+    /// The query's error. It is held back until the consumer needs a row that the query did not give, so that
+    /// the batches before it are still delivered.
     error: Option<Error>,
 }
 
@@ -24,11 +29,15 @@ impl StreamedRows {
         Self { batches: Some(batches), chunks: VecDeque::new(), rows_read: 0, oldest_needed: 0, error: None }
     }
 
-    /// The rows read, once that is at least `wanted` or all that there are. Without `wait`, it is
-    /// `None` if they are not there yet.
-    pub fn reach(&mut self, wanted: u64, wait: bool) -> Result<Option<u64>> {
-        while let Some(batches) = self.batches.as_mut().filter(|_| self.rows_read < wanted) {
-            match if wait { Poll::Ready(batches.next()) } else { batches.poll() } {
+    /// Reads until there are `min_rows` rows or the query ends, and returns how many have been read in all.
+    ///
+    /// Without `wait`, the call neither blocks nor fails. It returns `None` if the rows have not arrived.
+    pub fn read_until(&mut self, min_rows: u64, wait: bool) -> Result<Option<u64>> {
+        while self.rows_read < min_rows
+            && let Some(batches) = &mut self.batches
+        {
+            let next = if wait { Poll::Ready(batches.next()) } else { batches.poll() };
+            match next {
                 Poll::Pending => return Ok(None),
                 Poll::Ready(Some(Ok(batch))) => {
                     let chunk = RowChunk::new(self.rows_read, batch);
@@ -37,23 +46,32 @@ impl StreamedRows {
                         self.chunks.push_back(Arc::new(chunk));
                     }
                 }
-                Poll::Ready(end) => (self.batches, self.error) = (None, end.and_then(Result::err)),
+                Poll::Ready(Some(Err(error))) => {
+                    self.batches = None;
+                    self.error = Some(error);
+                }
+                Poll::Ready(None) => self.batches = None,
             }
         }
-        match self.error.as_ref().filter(|_| self.rows_read < wanted) {
-            Some(error) if wait => Err(error.clone()),
-            Some(_) => Ok(None),
-            None => Ok(Some(self.rows_read)),
+        if self.rows_read < min_rows
+            && let Some(error) = &self.error
+        {
+            return if wait { Err(error.clone()) } else { Ok(None) };
         }
+        Ok(Some(self.rows_read))
     }
 
-    pub fn holding(&self, rows: Range<u64>) -> Arc<[Arc<RowChunk>]> {
+    /// The chunks that overlap `rows`, in order.
+    pub fn chunks_holding(&self, rows: Range<u64>) -> Arc<[Arc<RowChunk>]> {
         let first = self.chunks.partition_point(|chunk| chunk.rows.end <= rows.start);
         self.chunks.range(first..).take_while(|chunk| chunk.rows.start < rows.end).cloned().collect()
     }
 
+    /// Drops the chunks that lie wholly before `row`.
     pub fn release_before(&mut self, row: u64) {
         self.oldest_needed = row;
-        while self.chunks.pop_front_if(|chunk| chunk.rows.end <= row).is_some() {}
+        while self.chunks.front().is_some_and(|chunk| chunk.rows.end <= row) {
+            self.chunks.pop_front();
+        }
     }
 }

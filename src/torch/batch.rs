@@ -1,4 +1,4 @@
-//! A batch of tensors.
+//! The batch that a tensor loader yields, with its columns looked up by name.
 
 use std::fmt;
 use std::ops::Index;
@@ -8,13 +8,14 @@ use arrow::datatypes::SchemaRef;
 use colfeed_common::find_name;
 use tch::Tensor;
 
+/// A column as a tensor or, if it cannot be one, as an Arrow array.
 #[derive(Debug)]
 pub(super) enum BatchColumn {
     Tensor(Tensor),
     Array(ArrayRef),
 }
 
-/// One tensor for each numeric column, and one Arrow array for each other. They belong to the
+/// One tensor for each numeric column, and one Arrow array for each other column. They belong to the
 /// caller: they can be kept, or changed in place.
 ///
 /// ```
@@ -37,7 +38,8 @@ impl Batch {
         self.rows
     }
 
-    /// The tensor of this name, which is matched as in SQL. `batch[name]` is the same, but panics.
+    /// The tensor of this name, which is matched as in SQL. `batch[name]` is the same, but panics if there is
+    /// none.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         match self.value(name)? {
             BatchColumn::Tensor(tensor) => Some(tensor),
@@ -58,7 +60,7 @@ impl Batch {
     }
 
     fn value(&self, name: &str) -> Option<&BatchColumn> {
-        find_name(name, false, self.names()).map(|at| &self.values[at])
+        find_name(name, false, self.names()).map(|index| &self.values[index])
     }
 }
 

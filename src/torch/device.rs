@@ -6,21 +6,28 @@ use super::shim;
 use crate::error::{Error, ErrorKind, Result};
 use crate::loader::Device;
 
+/// The `tch` device that a [`Device`] stands for.
+pub(super) struct ChosenDevice {
+    pub device: tch::Device,
+    /// For [`Device::Auto`], a message that says what was chosen, and why if it is the CPU.
+    pub warning: Option<String>,
+}
+
 impl Device {
     /// The `tch` device that this stands for, such as a `VarStore` needs. A GPU is tried out
-    /// first. Call this before anything in `tch` asks about CUDA: it loads libtorch's CUDA half.
+    /// first. Call this before anything in `tch` asks about CUDA: it loads libtorch's CUDA library.
     ///
     /// # Errors
     ///
     /// [`Device`](crate::ErrorKind::Device) if a GPU is named and cannot be used. `Auto` then gives the CPU.
     pub fn resolve(self) -> Result<tch::Device> {
-        self.choose().map(|(device, _)| device)
+        self.choose().map(|chosen| chosen.device)
     }
 
-    /// For `Auto`, also says what was chosen and why.
-    pub(super) fn choose(self) -> Result<(tch::Device, Option<String>)> {
+    /// The same as [`Self::resolve`], with the warning that `Auto` gives.
+    pub(super) fn choose(self) -> Result<ChosenDevice> {
         Ok(match self {
-            Self::Cpu => (tch::Device::Cpu, None),
+            Self::Cpu => ChosenDevice { device: tch::Device::Cpu, warning: None },
             Self::Cuda(index) => {
                 let unusable = |cause| {
                     Error::new(
@@ -30,11 +37,18 @@ impl Device {
                         ),
                     )
                 };
-                (tch::Device::Cuda(working_gpu(index).map_err(unusable)?), None)
+                let gpu = working_gpu(index).map_err(unusable)?;
+                ChosenDevice { device: tch::Device::Cuda(gpu), warning: None }
             }
             Self::Auto => match working_gpu(None) {
-                Ok(gpu) => (tch::Device::Cuda(gpu), Some(format!("device auto chose cuda:{gpu}"))),
-                Err(cause) => (tch::Device::Cpu, Some(format!("device auto chose cpu: {cause}"))),
+                Ok(gpu) => ChosenDevice {
+                    device: tch::Device::Cuda(gpu),
+                    warning: Some(format!("device auto chose cuda:{gpu}")),
+                },
+                Err(cause) => ChosenDevice {
+                    device: tch::Device::Cpu,
+                    warning: Some(format!("device auto chose cpu: {cause}")),
+                },
             },
         })
     }
@@ -50,6 +64,8 @@ impl From<tch::Device> for Device {
     }
 }
 
+/// Returns the number of the GPU at `index`, or of the current GPU, after running a kernel on it. A GPU that
+/// libtorch has no kernels for looks present until then. The error says why the GPU cannot be used.
 fn working_gpu(index: Option<usize>) -> Result<usize, String> {
     shim::load_cuda_library().map_err(|cause| format!("this libtorch has no CUDA support ({cause})"))?;
     let count = Cuda::device_count() as usize;

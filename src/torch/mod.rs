@@ -1,4 +1,7 @@
-//! Arrow batches as libtorch tensors.
+//! Delivers a loader's Arrow batches as libtorch tensors, on the CPU or a GPU.
+//!
+//! A numeric column becomes a CPU tensor with no copy. If any column goes to a GPU, batches are put together
+//! in pinned (page-locked) memory, which a GPU can copy from in the background or read directly.
 
 mod batch;
 mod device;
@@ -15,6 +18,7 @@ use tch::Tensor;
 
 pub use batch::Batch;
 use batch::BatchColumn;
+use device::ChosenDevice;
 use resident::Resident;
 use shim::{CudaStream, Pinned};
 
@@ -24,8 +28,8 @@ use crate::loader::{
 };
 
 impl LoaderBuilder {
-    /// The same as [`Self::build_tensors`]. Without the `torch` feature it is [`Self::build_arrow`], so its type
-    /// can change when another crate turns that feature on. Prefer those two, which never change.
+    /// The same as [`Self::build_tensors`]. Without the `torch` feature it is [`Self::build_arrow`], so
+    /// its type can change when another crate turns that feature on. Prefer those two, which never change.
     ///
     /// # Errors
     ///
@@ -38,11 +42,14 @@ impl LoaderBuilder {
     ///
     /// # Errors
     ///
-    /// As for [`Self::build_arrow`], and [`Device`](crate::ErrorKind::Device) if a GPU is asked for and cannot be used.
+    /// As for [`Self::build_arrow`], and [`Device`](crate::ErrorKind::Device) if a GPU is asked for and
+    /// cannot be used.
     pub fn build_tensors(self) -> Result<Loader<Batch>> {
         let choose = |device: Device| -> Result<tch::Device> {
-            let (device, choice) = device.choose()?;
-            choice.iter().for_each(|choice| self.query.warn(choice));
+            let ChosenDevice { device, warning } = device.choose()?;
+            if let Some(warning) = warning {
+                self.query.warn(&warning);
+            }
             Ok(device)
         };
         let schema = self.query.schema();
@@ -62,46 +69,58 @@ impl LoaderBuilder {
     }
 }
 
+/// How one column reaches its device.
 #[derive(Clone)]
 enum Route {
     Cpu,
-    Copy(usize, Arc<CudaStream>),
-    Mapped(usize),
+    /// The column is copied to the GPU on a side stream, which all of that GPU's columns share.
+    Copy {
+        gpu: usize,
+        stream: Arc<CudaStream>,
+    },
+    /// The GPU reads the column from pinned memory.
+    Mapped {
+        gpu: usize,
+    },
 }
 
 impl Route {
     fn device(&self) -> tch::Device {
         match self {
             Self::Cpu => tch::Device::Cpu,
-            Self::Copy(gpu, _) | Self::Mapped(gpu) => tch::Device::Cuda(*gpu),
+            Self::Copy { gpu, .. } | Self::Mapped { gpu } => tch::Device::Cuda(*gpu),
         }
     }
 }
 
+/// The delivery that yields a [`Batch`] of tensors.
 struct AsTensors {
     pool: OutputPool,
-    /// One for each column.
+    /// The route of each column, in the order of the schema.
     routes: Vec<Route>,
     resident: bool,
 }
 
 impl AsTensors {
+    /// `devices` has one entry for each column.
     fn new(devices: &[tch::Device], transfer: Transfer) -> Result<Self> {
-        let (mut routes, mut pool) = (Vec::<Route>::new(), OutputPool::default());
+        let mut routes = Vec::<Route>::new();
+        let mut pool = OutputPool::default();
         for device in devices {
             let route = match (routes.iter().find(|route| route.device() == *device), *device) {
                 (Some(route), _) => route.clone(),
                 (None, tch::Device::Cuda(gpu)) => {
-                    // Every GPU can read memory that was pinned through any one of them.
+                    // One pool serves all columns, since every GPU can read memory that was pinned through
+                    // any one of them.
                     pool = OutputPool::giving_back_to(Arc::new(move |bytes| {
                         shim::pin(bytes, gpu).map_err(|error| error.to_string())
                     }));
                     match transfer {
-                        // A resident table has only its row numbers to copy.
+                        // With a resident table, only each batch's row numbers are copied.
                         Transfer::Copy | Transfer::Resident => {
-                            Route::Copy(gpu, Arc::new(CudaStream::new(gpu)?))
+                            Route::Copy { gpu, stream: Arc::new(CudaStream::new(gpu)?) }
                         }
-                        Transfer::Mapped => Route::Mapped(gpu),
+                        Transfer::Mapped => Route::Mapped { gpu },
                     }
                 }
                 (None, _) => Route::Cpu,
@@ -111,23 +130,25 @@ impl AsTensors {
         Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
+    /// Starts one column on its way along `route`. Its bytes must be in `self.pool`, and belong to this batch
+    /// alone.
     fn send(
         &self,
         route: &Route,
         HostTensor { bytes, dtype, sizes }: HostTensor,
     ) -> Result<Handover<Tensor>> {
         let lease = self.pool.lease_of(&bytes).expect("batches are put together in the pool");
-        let mapped_on = if let Route::Mapped(gpu) = *route { Some(gpu) } else { None };
+        let mapped_on = if let Route::Mapped { gpu } = *route { Some(gpu) } else { None };
         // SAFETY: the loader hands each row of a pool buffer to one batch, and never reads it again.
         let tensor = unsafe { shim::adopt(bytes, dtype, &sizes, mapped_on) }?;
         const PINNED: &str = "a GPU's pool is pinned";
         Ok(match *route {
             Route::Cpu => Box::new(|| Ok(tensor)),
-            Route::Copy(_, ref stream) => {
+            Route::Copy { ref stream, .. } => {
                 let upload = stream.upload(&tensor, lease.owner().expect(PINNED))?;
                 Box::new(|| upload.receive())
             }
-            Route::Mapped(gpu) => {
+            Route::Mapped { gpu } => {
                 Box::new(move || lease.owner::<Pinned>().expect(PINNED).receive_mapped(gpu).map(|()| tensor))
             }
         })
@@ -140,12 +161,15 @@ impl Delivery<Batch> for AsTensors {
     }
 
     fn stages_ahead(&self) -> bool {
-        self.routes.iter().any(|route| matches!(route, Route::Copy(..)))
+        self.routes.iter().any(|route| matches!(route, Route::Copy { .. }))
     }
 
     fn reside(self: Arc<Self>, table: &Arc<CachedTable>) -> Result<Option<Box<dyn BatchGatherer<Batch>>>> {
-        let resident = self.resident.then(|| Resident::upload(self, table)).transpose()?;
-        Ok(resident.flatten().map(|resident| Box::new(resident) as _))
+        if !self.resident {
+            return Ok(None);
+        }
+        let resident = Resident::upload(self, table)?;
+        Ok(resident.map(|resident| Box::new(resident) as _))
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
@@ -158,7 +182,8 @@ impl Delivery<Batch> for AsTensors {
             Ok(Box::new(|| handover().map(BatchColumn::Tensor)))
         };
         let staged: Vec<_> = batch.columns().iter().zip(&self.routes).map(stage).collect::<Result<_>>()?;
-        let (schema, rows) = (batch.schema(), batch.num_rows());
+        let schema = batch.schema();
+        let rows = batch.num_rows();
         Ok(Box::new(move || {
             let values = staged.into_iter().map(|handover| handover()).collect::<Result<_>>()?;
             Ok(Batch { schema, rows, values })
@@ -173,12 +198,15 @@ mod tests {
     use super::*;
     use crate::Session;
 
-    /// Reports where each Arrow batch has its features, on its way to becoming tensors.
-    struct Spy(AsTensors, mpsc::Sender<usize>);
+    /// Reports the address of each Arrow batch's first column, before the batch becomes tensors.
+    struct Spy {
+        inner: AsTensors,
+        addresses: mpsc::Sender<usize>,
+    }
 
     impl Delivery<Batch> for Spy {
         fn pool(&self) -> &OutputPool {
-            self.0.pool()
+            self.inner.pool()
         }
 
         fn stages_ahead(&self) -> bool {
@@ -186,10 +214,10 @@ mod tests {
         }
 
         fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-            self.1
+            self.addresses
                 .send(HostTensor::of(batch.column(0), self.pool())?.unwrap().bytes.as_ptr().addr())
                 .unwrap();
-            self.0.stage(batch)
+            self.inner.stage(batch)
         }
     }
 
@@ -200,7 +228,8 @@ mod tests {
         std::fs::write(&path, "a,b,c\n1,2,3\n4,5,6\n7,8,9\n10,11,12\n").unwrap();
         let query = Session::new().table("t", path).sql("SELECT tensor(a .. c) AS features FROM t").unwrap();
         let (sender, arrow_addresses) = mpsc::channel();
-        let spy = Spy(AsTensors::new(&[tch::Device::Cpu], Transfer::Copy).unwrap(), sender);
+        let spy =
+            Spy { inner: AsTensors::new(&[tch::Device::Cpu], Transfer::Copy).unwrap(), addresses: sender };
         let mut loader = query.loader().batch_size(2).build_with(spy).unwrap();
         let batches: Vec<Batch> = loader.epoch().map(Result::unwrap).collect();
 

@@ -13,10 +13,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::exec::Metrics;
 use crate::loader::{BatchGatherer, CachedTable, Handover, HostTensor};
 
+/// A whole table, with each numeric column as one tensor on that column's device. Other columns stay in main
+/// memory as Arrow arrays.
 pub(super) struct Resident {
     delivery: Arc<AsTensors>,
     schema: SchemaRef,
-    /// A `Tensor` cannot be shared between threads by reference.
+    /// The mutex is there because a `Tensor` is not `Sync`.
     columns: Arc<parking_lot::Mutex<Vec<BatchColumn>>>,
 }
 
@@ -30,24 +32,23 @@ fn failed(cause: TchError) -> Error {
 }
 
 impl Resident {
-    /// `None` for a table with no rows.
+    /// Copies `table` to its devices. Returns `None` if it has no rows.
     pub fn upload(delivery: Arc<AsTensors>, table: &CachedTable) -> Result<Option<Self>> {
         let blocks: Vec<&RecordBatch> = table.batches().collect::<Result<_>>()?;
         let Some(schema) = blocks.first().map(|block| block.schema()) else {
             return Ok(None);
         };
-        let column = |at: usize| {
-            let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(at)).collect();
-            match whole_tensor(&delivery, &parts, table.rows(), delivery.routes[at].device())? {
+        let column = |index: usize| {
+            let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(index)).collect();
+            match whole_tensor(&delivery, &parts, table.rows(), delivery.routes[index].device())? {
                 Some(tensor) => Ok(BatchColumn::Tensor(tensor)),
-                // `concat` hands back a lone part itself, which may be the mapped file.
-                None => Ok(BatchColumn::Array(concat(
-                    &parts
-                        .iter()
-                        .map(|part| part.as_ref())
-                        .chain([&*parts[0].slice(0, 0)])
-                        .collect::<Vec<_>>(),
-                )?)),
+                None => {
+                    // Given one array, `concat` returns it with no copy, and it may point into the mapped
+                    // cache file. An extra empty array forces a copy.
+                    let empty = parts[0].slice(0, 0);
+                    let arrays: Vec<_> = parts.iter().map(|part| part.as_ref()).chain([&*empty]).collect();
+                    Ok(BatchColumn::Array(concat(&arrays)?))
+                }
             }
         };
         let columns = (0..schema.fields().len()).map(column).collect::<Result<Vec<_>>>()?;
@@ -55,14 +56,16 @@ impl Resident {
     }
 }
 
-/// `None` for a column that is not numbers.
+/// Copies the `parts` of one column into a single tensor of `rows` rows on `device`. Returns `None` if the
+/// column cannot be a tensor.
 fn whole_tensor(
     delivery: &AsTensors,
     parts: &[&ArrayRef],
     rows: u64,
     device: tch::Device,
 ) -> Result<Option<Tensor>> {
-    let (mut whole, mut filled): (Option<Tensor>, i64) = (None, 0);
+    let mut whole: Option<Tensor> = None;
+    let mut rows_filled: i64 = 0;
     for part in parts {
         let Some(HostTensor { bytes, dtype, sizes }) = HostTensor::of(part, &delivery.pool)? else {
             return Ok(None);
@@ -76,8 +79,8 @@ fn whole_tensor(
                     .map_err(failed)?,
             ),
         };
-        whole.f_narrow(0, filled, sizes[0]).and_then(|mut rows| rows.f_copy_(&part)).map_err(failed)?;
-        filled += sizes[0];
+        whole.f_narrow(0, rows_filled, sizes[0]).and_then(|mut rows| rows.f_copy_(&part)).map_err(failed)?;
+        rows_filled += sizes[0];
     }
     Ok(whole)
 }
@@ -87,9 +90,12 @@ impl BatchGatherer<Batch> for Resident {
         let send = |route: &Route| self.delivery.send(route, HostTensor::indices(rows, &self.delivery.pool)?);
         let indices: Vec<_> =
             metrics.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
-        let (columns, schema, metrics) = (self.columns.clone(), self.schema.clone(), metrics.clone());
+        let columns = self.columns.clone();
+        let schema = self.schema.clone();
+        let metrics = metrics.clone();
         let host_indices = UInt64Array::from(rows.to_vec());
-        // On the consumer's thread, so that it is queued on the consumer's stream.
+        // The rows are selected in the handover, on the consumer's thread, so that the kernels are queued on
+        // the consumer's CUDA stream.
         Ok(Box::new(move || {
             let select = |(column, indices): (&BatchColumn, Handover<Tensor>)| match column {
                 BatchColumn::Tensor(tensor) => {

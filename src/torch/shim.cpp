@@ -1,7 +1,8 @@
-// What tch lacks: tensors that own foreign memory, pinned memory, streams and events.
+// The parts of libtorch that tch lacks: tensors that own foreign memory, pinned memory, streams and events.
 //
 // It uses only libtorch's device-neutral interfaces, so it builds with no CUDA toolkit.
-// A function that can fail returns null, or an error message that the caller copies at once.
+// A function that can fail returns null on success, and otherwise an error message. The caller must copy
+// the message at once, because the thread's next failure overwrites it.
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
@@ -17,6 +18,7 @@
 
 namespace {
 
+// Runs `work`, and turns any exception into a message, since none may unwind into Rust.
 template <typename Work>
 const char* attempt(Work&& work) noexcept {
   thread_local std::string message;
@@ -37,7 +39,8 @@ c10::Device gpu(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(i
 
 c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(c10::kCUDA); }
 
-// The pinned block is not reused until what `stream` has queued, when the block is freed, is done.
+// Tells the pinned allocator that `stream` uses this block. Once the block is freed, it is not reused until
+// `stream` has finished all the work that it had queued by then.
 void hold_for(const at::DataPtr& pinned, c10::Stream stream) {
   const bool known = at::getHostAllocator(at::kCUDA)->record_event(pinned.get(), pinned.get_context(), stream);
   TORCH_CHECK(known, "the buffer is not from the pinned allocator");
@@ -47,6 +50,7 @@ void hold_for(const at::DataPtr& pinned, c10::Stream stream) {
 
 extern "C" {
 
+// Makes a tensor over `data`, with no copy.
 // With `device` >= 0, `data` is pinned memory and the tensor is that GPU's view of it.
 // `release(owner)` is called exactly once: after the last view is gone, or on failure.
 const char* colfeed_adopt(void* data, const int64_t* sizes, size_t rank, int scalar_type, int device,
@@ -70,7 +74,7 @@ const char* colfeed_current_gpu(int* out) {
 
 const char* colfeed_pin(size_t bytes, int device, at::DataPtr** pinned, void** data) {
   return attempt([&] {
-    // Otherwise a worker thread would open a context on GPU 0.
+    // Without this guard, a pool thread would open a CUDA context on GPU 0, whichever GPU is in use.
     const c10::DeviceGuard guard(gpu(device));
     *pinned = new at::DataPtr(at::getHostAllocator(at::kCUDA)->allocate(bytes));
     *data = (*pinned)->get();
@@ -101,7 +105,8 @@ const char* colfeed_upload(const at::Tensor* host, const at::DataPtr* pinned, co
   });
 }
 
-// Makes the calling thread's stream wait for an upload, and tells the allocator who uses it now.
+// Makes the calling thread's stream wait for an upload. It also tells the GPU's allocator that this stream
+// uses the tensor, which was allocated on the side stream.
 const char* colfeed_receive_upload(const at::Tensor* tensor, const c10::Event* done) {
   return attempt([&] {
     const c10::Stream current = cuda().getStream(tensor->device());

@@ -1,4 +1,5 @@
-//! Safe wrappers around `shim.cpp`.
+//! Rust wrappers around `shim.cpp`, which adds what `tch` lacks: tensors over foreign memory, pinned memory,
+//! streams and events.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -10,7 +11,9 @@ use torch_sys::C_tensor;
 
 use crate::error::{Error, ErrorKind, Result};
 
+/// Null on success, and otherwise the error's message.
 type ShimError = *const c_char;
+/// A pointer to a C++ object that only the shim looks into.
 type Handle = *mut c_void;
 
 unsafe extern "C" {
@@ -50,7 +53,10 @@ fn check(failure: ShimError) -> Result<()> {
 }
 
 /// A C++ object on the heap, and the function that deletes it.
-struct Owned(Handle, unsafe extern "C" fn(Handle));
+struct Owned {
+    handle: Handle,
+    delete: unsafe extern "C" fn(Handle),
+}
 
 // SAFETY: libtorch's streams, events and pinned blocks may be used and freed on any thread, and
 // the shim does not change them once they are made.
@@ -61,17 +67,20 @@ unsafe impl Sync for Owned {}
 impl Drop for Owned {
     fn drop(&mut self) {
         // SAFETY: the handle came from the shim with this deleter, and is not used again.
-        unsafe { self.1(self.0) }
+        unsafe { (self.delete)(self.handle) }
     }
 }
 
 /// A block from libtorch's pinned allocator.
 pub(super) struct Pinned(Owned);
+
+/// A side stream of one GPU, on which uploads overlap with the consumer's kernels.
 pub(super) struct CudaStream(Owned);
 
 /// A tensor whose values are on their way to a GPU.
 pub(super) struct DeviceCopy {
     tensor: Tensor,
+    /// The CUDA event that marks the end of the copy.
     done: Owned,
 }
 
@@ -79,7 +88,8 @@ pub(super) struct DeviceCopy {
 /// `mapped_on`, they are pinned memory and the tensor is on that GPU.
 ///
 /// # Safety
-/// Tensors are writable, so either nothing else reads `bytes` from now on, or nothing writes to it.
+/// Tensors are writable, so the caller must ensure one of two things: that nothing else reads `bytes` from
+/// now on, or that nothing writes to the tensor.
 pub(super) unsafe fn adopt(
     bytes: Buffer,
     dtype: Dtype,
@@ -90,7 +100,7 @@ pub(super) unsafe fn adopt(
         // SAFETY: `owner` is the box made below, and the shim calls this once.
         drop(unsafe { Box::from_raw(owner.cast::<Buffer>()) });
     }
-    // The numbers of c10::ScalarType.
+    // The type's number in `c10::ScalarType`, and the bytes in one element.
     let (scalar_type, size) = match dtype {
         Dtype::UInt8 => (0, 1),
         Dtype::Int32 => (3, 4),
@@ -102,8 +112,10 @@ pub(super) unsafe fn adopt(
         other => unreachable!("{other} has no scalar type here"),
     };
     assert_eq!(sizes.iter().product::<i64>() * size, bytes.len() as i64);
-    let (data, device) = (bytes.as_ptr(), mapped_on.map_or(-1, |gpu| gpu as c_int));
-    let (owner, mut tensor) = (Box::into_raw(Box::new(bytes)).cast(), ptr::null_mut());
+    let data = bytes.as_ptr();
+    let device = mapped_on.map_or(-1, |gpu| gpu as c_int);
+    let owner = Box::into_raw(Box::new(bytes)).cast();
+    let mut tensor = ptr::null_mut();
     // SAFETY: the sizes cover exactly the buffer, which `owner` keeps alive. On success the shim
     // has made a new tensor, which tch frees with `delete` as it does its own.
     unsafe {
@@ -123,13 +135,15 @@ pub(super) unsafe fn adopt(
 
 pub(super) fn current_gpu() -> Result<usize> {
     let mut gpu = 0;
-    check(colfeed_current_gpu(&mut gpu)).map(|()| gpu as usize)
+    check(colfeed_current_gpu(&mut gpu))?;
+    Ok(gpu as usize)
 }
 
+/// Allocates pinned memory through `gpu`. The region's owner is a [`Pinned`].
 pub(super) fn pin(bytes: usize, gpu: usize) -> Result<Region> {
     let (mut pinned, mut data) = (ptr::null_mut(), ptr::null_mut());
     check(colfeed_pin(bytes, gpu as c_int, &mut pinned, &mut data))?;
-    let pinned = Pinned(Owned(pinned, colfeed_unpin));
+    let pinned = Pinned(Owned { handle: pinned, delete: colfeed_unpin });
     let data =
         NonNull::new(data).ok_or_else(|| Error::new(ErrorKind::Device, "there is no pinned memory left"))?;
     // SAFETY: CUDA aligns host allocations to at least 256, and the block is ours until `pinned` drops.
@@ -137,42 +151,48 @@ pub(super) fn pin(bytes: usize, gpu: usize) -> Result<Region> {
 }
 
 impl Pinned {
-    /// Call it on the thread that will use a tensor mapped from this block.
+    /// Keeps this block from being reused while the calling thread's stream on `gpu` may still read it. Call
+    /// it on the thread that will use a tensor mapped from the block.
     pub fn receive_mapped(&self, gpu: usize) -> Result<()> {
         // SAFETY: the handle is a live pinned block.
-        check(unsafe { colfeed_receive_mapped(self.0.0, gpu as c_int) })
+        check(unsafe { colfeed_receive_mapped(self.0.handle, gpu as c_int) })
     }
 }
 
 impl CudaStream {
     pub fn new(gpu: usize) -> Result<Self> {
         let mut stream = ptr::null_mut();
-        check(colfeed_new_stream(gpu as c_int, &mut stream))
-            .map(|()| Self(Owned(stream, colfeed_drop_stream)))
+        check(colfeed_new_stream(gpu as c_int, &mut stream))?;
+        Ok(Self(Owned { handle: stream, delete: colfeed_drop_stream }))
     }
 
-    /// `host` lies in `pinned`.
+    /// Queues a copy of `host` to this stream's GPU. `host` must lie in `pinned`, which is then not reused
+    /// until the copy is done.
     pub fn upload(&self, host: &Tensor, pinned: &Pinned) -> Result<DeviceCopy> {
         let (mut tensor, mut done) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: all three handles are live. On success the shim has made a new tensor and event.
         unsafe {
-            check(colfeed_upload(host.as_ptr(), pinned.0.0, self.0.0, &mut tensor, &mut done))?;
-            Ok(DeviceCopy { tensor: Tensor::from_ptr(tensor), done: Owned(done, colfeed_drop_event) })
+            check(colfeed_upload(host.as_ptr(), pinned.0.handle, self.0.handle, &mut tensor, &mut done))?;
+            Ok(DeviceCopy {
+                tensor: Tensor::from_ptr(tensor),
+                done: Owned { handle: done, delete: colfeed_drop_event },
+            })
         }
     }
 }
 
 impl DeviceCopy {
-    /// Call it on the thread that will use the tensor. It does not block.
+    /// Makes the calling thread's stream wait for the copy, and returns the tensor. The thread itself does
+    /// not block. Call it on the thread that will use the tensor.
     pub fn receive(self) -> Result<Tensor> {
         // SAFETY: both handles are live.
-        check(unsafe { colfeed_receive_upload(self.tensor.as_ptr(), self.done.0) })?;
+        check(unsafe { colfeed_receive_upload(self.tensor.as_ptr(), self.done.handle) })?;
         Ok(self.tensor)
     }
 }
 
-/// The linker drops libtorch's CUDA half, since nothing names a symbol in it, and CUDA then looks
-/// absent. This loads it for good.
+/// Loads `libtorch_cuda` for the life of the process. The linker drops that library, since nothing names a
+/// symbol in it, and without it CUDA looks absent.
 pub(super) fn load_cuda_library() -> Result<(), libloading::Error> {
     // SAFETY: the library's initialisers only register its kernels with the libtorch that is
     // loaded already, and it is never unloaded.

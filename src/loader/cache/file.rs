@@ -1,4 +1,9 @@
-//! One cache entry: an Arrow IPC stream, then a JSON table of contents, its length and its checksum.
+//! Writes and reads the file of one cache entry.
+//!
+//! The file is an Arrow IPC stream, then a table of contents in JSON, then a trailer with the length and the
+//! checksum of that JSON. A *block* is the part of the stream that holds the schema or one batch. The table
+//! of contents gives each block's byte range and checksum, so that any one can be checked and decoded by
+//! itself.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
@@ -19,20 +24,25 @@ use crate::error::{Error, Result};
 use crate::exec::WarningKind;
 
 pub(in crate::loader) const FORMAT_VERSION: u32 = 1;
+/// The trailer is two little-endian `u64`s.
 const TRAILER_BYTES: u64 = 16;
 
+/// An entry's table of contents.
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::loader) struct CacheContents {
     version: u32,
+    /// The query's text, to show in a listing of the cache.
     pub query: String,
     pub rows: u64,
-    /// What the scan had to say, for those who read the entry and not the file.
+    /// The warnings of the run that built the entry. They are repeated to each loader that uses it, since
+    /// that loader never scans the input.
     pub warnings: Vec<(WarningKind, String)>,
     pub skipped_rows: u64,
-    /// The schema, then each batch.
+    /// The first block is the schema, and each later one is a batch.
     blocks: Vec<BlockEntry>,
 }
 
+/// One block's byte range in the file, its number of rows, and the checksum of its bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct BlockEntry {
     start: u64,
@@ -41,7 +51,7 @@ struct BlockEntry {
     checksum: u64,
 }
 
-/// Adds up what passes through it.
+/// Counts and hashes the bytes on their way to the file.
 struct ChecksumWriter<'a> {
     file: io::BufWriter<&'a File>,
     written: u64,
@@ -61,6 +71,7 @@ impl Write for ChecksumWriter<'_> {
     }
 }
 
+/// Writes an entry, one batch at a time. The file is not valid until [`Self::finish`] has returned.
 pub(in crate::loader) struct CacheWriter<'a> {
     file: &'a File,
     cache: &'a DiskCache,
@@ -73,33 +84,36 @@ impl<'a> CacheWriter<'a> {
         Self { file, cache, stream: None, blocks: Vec::new() }
     }
 
-    /// Discards everything, to begin again.
+    /// Discards all that has been written, so that the query can be run again.
     pub fn reset(&mut self) -> Result<()> {
-        (self.stream, self.blocks) = (None, Vec::new());
+        self.stream = None;
+        self.blocks = Vec::new();
         io::Seek::rewind(&mut self.file)
             .and_then(|()| self.file.set_len(0))
             .map_err(|cause| self.cache.failed(cause))
     }
 
+    /// Returns the IPC stream. The first call starts it, and writes `schema` as the first block.
     fn stream(&mut self, schema: &Schema) -> Result<&mut StreamWriter<ChecksumWriter<'a>>> {
         if self.stream.is_none() {
-            let summed = ChecksumWriter {
+            let writer = ChecksumWriter {
                 file: io::BufWriter::new(self.file),
                 written: 0,
                 checksum: Xxh3Default::new(),
             };
             self.stream =
-                Some(StreamWriter::try_new(summed, schema).map_err(|cause| self.cache.failed(cause))?);
+                Some(StreamWriter::try_new(writer, schema).map_err(|cause| self.cache.failed(cause))?);
             self.end_block(0);
         }
         Ok(self.stream.as_mut().expect("made above"))
     }
 
+    /// Records all that has been written since the last block as a new block of `rows` rows.
     fn end_block(&mut self, rows: u64) {
-        let summed = self.stream.as_mut().expect("a block has been written").get_mut();
+        let writer = self.stream.as_mut().expect("a block has been written").get_mut();
         let start = self.blocks.last().map_or(0, |block| block.end);
-        self.blocks.push(BlockEntry { start, end: summed.written, rows, checksum: summed.checksum.digest() });
-        summed.checksum.reset();
+        self.blocks.push(BlockEntry { start, end: writer.written, rows, checksum: writer.checksum.digest() });
+        writer.checksum.reset();
     }
 
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
@@ -110,6 +124,8 @@ impl<'a> CacheWriter<'a> {
         Ok(())
     }
 
+    /// Ends the stream, and writes the table of contents and the trailer. With no batches, the entry gets an
+    /// empty schema.
     pub fn finish(mut self, mut contents: CacheContents) -> Result<()> {
         let cache = self.cache;
         self.stream(&Schema::empty())?.finish().map_err(|cause| cache.failed(cause))?;
@@ -135,40 +151,51 @@ impl CacheContents {
     }
 }
 
-/// `None` unless the file is whole and of this format version.
+/// Reads the table of contents. Returns `None` unless the file is complete and of this format version.
 pub(super) fn read_contents(file: &File) -> Option<CacheContents> {
     let mut trailer = [[0; 8]; 2];
     let json_end = file.metadata().ok()?.len().checked_sub(TRAILER_BYTES)?;
     file.read_exact_at(trailer.as_flattened_mut(), json_end).ok()?;
     let [length, checksum] = trailer.map(u64::from_le_bytes);
-    let json_start = json_end.checked_sub(length).filter(|_| length < 1 << 30)?;
+    // A damaged trailer must not cause a huge allocation.
+    if length >= 1 << 30 {
+        return None;
+    }
+    let json_start = json_end.checked_sub(length)?;
     let mut json = vec![0; length as usize];
     file.read_exact_at(&mut json, json_start).ok()?;
-    let contents: CacheContents =
-        serde_json::from_slice(&json).ok().filter(|_| xxh3_64(&json) == checksum)?;
-    (contents.version == FORMAT_VERSION && contents.blocks.last()?.end <= json_start).then_some(contents)
+    let contents: CacheContents = serde_json::from_slice(&json).ok()?;
+    let is_valid = xxh3_64(&json) == checksum
+        && contents.version == FORMAT_VERSION
+        && contents.blocks.last()?.end <= json_start;
+    is_valid.then_some(contents)
 }
 
-/// An open entry. It cannot be evicted while this lives.
+/// An open entry. Its file holds a shared lock, so the entry cannot be evicted while this value lives.
 pub(in crate::loader) struct CacheFile {
     pub contents: CacheContents,
     file: File,
+    /// The file's metadata when it was opened.
     opened: Metadata,
+    /// `None` for a temporary file, which has no name.
     path: Option<PathBuf>,
     mapping: Mapping,
     bytes: Buffer,
-    /// Whether this process wrote it, so that its checksums have nothing to add.
+    /// Whether this process has just written the file, in which case the blocks' checksums are not verified.
     fresh: bool,
 }
 
 impl CacheFile {
+    /// Returns `None` if the file is not a valid entry, or cannot be mapped.
     pub(super) fn open(file: File, path: Option<PathBuf>, fresh: bool) -> Option<Self> {
-        let (opened, contents, mapping) =
-            (file.metadata().ok()?, read_contents(&file)?, Mapping::new(&file).ok()?);
+        let opened = file.metadata().ok()?;
+        let contents = read_contents(&file)?;
+        let mapping = Mapping::new(&file).ok()?;
         Some(Self { contents, file, opened, path, bytes: mapping.buffer(), mapping, fresh })
     }
 
-    /// Fails if another program has changed the file. Reading a part that is gone would be fatal.
+    /// Fails if another program has changed the file. Call it before reading rows: touching a mapped page
+    /// that has been truncated away would kill the process.
     pub fn check(&self) -> Result<()> {
         let same = |now: Metadata| {
             now.len() == self.opened.len() && now.modified().ok() == self.opened.modified().ok()
@@ -180,10 +207,12 @@ impl CacheFile {
         self.mapping.will_need(bytes);
     }
 
-    /// Checks and decodes a batch. Its buffers are the mapped file.
-    pub fn batch(&self, at: usize) -> Result<RecordBatch> {
-        let (mut decoder, mut batch) = (StreamDecoder::new(), None);
-        for block in [self.contents.blocks[0], self.contents.blocks[at + 1]] {
+    /// Verifies and decodes the batch at `index`. Its buffers point into the mapped file.
+    pub fn batch(&self, index: usize) -> Result<RecordBatch> {
+        let mut decoder = StreamDecoder::new();
+        let mut batch = None;
+        // The decoder needs the schema's block first.
+        for block in [self.contents.blocks[0], self.contents.blocks[index + 1]] {
             let mut bytes =
                 self.bytes.slice_with_length(block.start as usize, (block.end - block.start) as usize);
             if !self.fresh {
@@ -197,11 +226,14 @@ impl CacheFile {
         batch.ok_or_else(|| self.damaged())
     }
 
-    /// Also removes the entry, unless another process has replaced it already.
+    /// Removes the damaged entry, unless another process has replaced it already, and returns the error to
+    /// report. The error is restartable, since the next attempt builds the entry again.
     fn damaged(&self) -> Error {
-        let is_this_file =
-            |path: &&PathBuf| fs::metadata(path).is_ok_and(|now| now.ino() == self.opened.ino());
-        let _ = self.path.as_ref().filter(is_this_file).map(fs::remove_file);
+        if let Some(path) = &self.path
+            && fs::metadata(path).is_ok_and(|now| now.ino() == self.opened.ino())
+        {
+            let _ = fs::remove_file(path);
+        }
         let name = self.path.as_ref().map_or("a temporary file".into(), |path| path.to_string_lossy());
         Error::io_message(name, "the cache entry is damaged").restartable()
     }

@@ -1,4 +1,4 @@
-//! A cache file in memory.
+//! Maps a cache file into memory, so that Arrow arrays can point straight into it.
 
 use std::fs::File;
 use std::io;
@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::buffer::Buffer;
 use memmap2::{Advice, Mmap};
 
+/// A read-only memory map of a whole file. Its clones and buffers keep it mapped.
 #[derive(Clone)]
 pub(super) struct Mapping(Arc<Mmap>);
 
@@ -22,7 +23,8 @@ impl Mapping {
         // SAFETY: colfeed never changes an entry once it is written: it replaces or unlinks it.
         // Against other programs, `CacheFile::check` looks at the file before every batch.
         let map = unsafe { Mmap::map(file) }?;
-        // Reading ahead of one shuffled row would only push others out of memory.
+        // Shuffled rows are read at random, so the kernel's read-ahead would only push useful pages out of
+        // memory.
         map.advise(Advice::Random)?;
         Ok(Self(Arc::new(map)))
     }
@@ -31,7 +33,7 @@ impl Mapping {
         bytes::Bytes::from_owner(self.clone()).into()
     }
 
-    /// Starts reading these bytes from disk. It is only a hint.
+    /// Hints that the kernel should start reading `bytes` from disk. Bytes outside the map are ignored.
     pub fn will_need(&self, bytes: &[u8]) {
         let Range { start, end } = self.0.as_ptr_range();
         if (start..end).contains(&bytes.as_ptr()) {

@@ -1,8 +1,14 @@
-//! The folder of parsed tables: who builds an entry, and which ones make room for it.
+//! The disk cache: a folder of parsed query results that processes share.
 //!
-//! An entry is `KEY.arrows`, and those who use it hold a shared lock on it. `KEY.lock` is locked
-//! by the one who builds it, and its modification time is the entry's last use. The system
-//! releases the locks of a process that is killed.
+//! An *entry* is one result, and its key is a hash of all that decides that result. It has up to three files:
+//!
+//! - `KEY.arrows` holds the rows. Each loader that uses it holds a shared lock on it, which prevents
+//!   eviction.
+//! - `KEY.lock` is locked by the process that is opening or building the entry, so that only one builds it.
+//!   Its modification time is the entry's last use.
+//! - `KEY.RANDOM.partial` is the entry while it is being written. It is renamed when it is complete.
+//!
+//! The operating system releases the locks of a process that is killed, so a lock is never left stale.
 
 mod file;
 mod mapping;
@@ -20,8 +26,9 @@ use crate::error::{BoxedError, Error, Result};
 use crate::exec::cancel;
 
 const DEFAULT_MAX_BYTES: u64 = 50_000_000_000;
-/// A build stops short of filling the disk for everyone else.
+/// The free space that a build leaves on the disk, for other programs.
 const RESERVED_BYTES: u64 = 32 << 20;
+/// A key is 128 bits, written in hexadecimal.
 const KEY_DIGITS: usize = 32;
 
 /// The folder where loaders keep parsed tables.
@@ -35,7 +42,7 @@ pub struct DiskCache {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CacheEntry {
-    /// Its file.
+    /// The entry's file.
     pub path: PathBuf,
     /// The size of that file.
     pub bytes: u64,
@@ -43,7 +50,8 @@ pub struct CacheEntry {
     pub last_used: SystemTime,
     /// Whether a loader has it open now.
     pub in_use: bool,
-    /// Its rows and the query's text, or `None` if it is damaged or of another format version.
+    /// The number of rows and the query's text, or `None` if the entry is damaged or of another format
+    /// version.
     pub contents: Option<(u64, String)>,
 }
 
@@ -57,15 +65,17 @@ impl DiskCache {
     ///
     /// # Errors
     ///
-    /// [`Setting`](crate::ErrorKind::Setting) if there is no home folder, or `COLFEED_CACHE_SIZE` is not a size.
+    /// [`Setting`](crate::ErrorKind::Setting) if there is no home folder, or `COLFEED_CACHE_SIZE` is not a
+    /// size.
     pub fn from_env() -> Result<Self> {
-        let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let folder =
-            set("COLFEED_CACHE_DIR").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("colfeed")));
+        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let folder = variable("COLFEED_CACHE_DIR")
+            .map(PathBuf::from)
+            .or_else(|| Some(dirs::cache_dir()?.join("colfeed")));
         let cache = Self::new(
             folder.ok_or_else(|| Error::setting("there is no home folder. Set COLFEED_CACHE_DIR"))?,
         );
-        let Some(size) = set("COLFEED_CACHE_SIZE") else {
+        let Some(size) = variable("COLFEED_CACHE_SIZE") else {
             return Ok(cache);
         };
         let bytes = parse_size::parse_size(size.as_encoded_bytes());
@@ -75,18 +85,19 @@ impl DiskCache {
         Ok(cache.max_bytes(bytes.map_err(wrong)?))
     }
 
-    /// Past this size, the entries that were used longest ago go. One that is in use never does.
+    /// Sets the cache's size limit. When a new entry takes the cache past it, the least recently used entries
+    /// are removed. An entry that is in use is never removed.
     #[must_use]
     pub fn max_bytes(self, max_bytes: u64) -> Self {
         Self { max_bytes, ..self }
     }
 
-    /// Where the entries are.
+    /// The folder that holds the entries.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// The entries, from the one that was used longest ago.
+    /// The entries, with the least recently used first.
     ///
     /// # Errors
     ///
@@ -99,6 +110,7 @@ impl DiskCache {
             Some(CacheEntry {
                 bytes: metadata.len(),
                 last_used: used.modified().ok()?,
+                // An exclusive lock can be taken only if no loader holds a shared one.
                 in_use: file
                     .try_lock()
                     .and_then(|()| file.unlock().map_err(fs::TryLockError::Error))
@@ -112,7 +124,7 @@ impl DiskCache {
         Ok(entries)
     }
 
-    /// Removes every entry that is not in use, and returns those.
+    /// Removes every entry that is not in use, and returns the entries that it removed.
     ///
     /// # Errors
     ///
@@ -124,9 +136,11 @@ impl DiskCache {
                 removed.push(entry);
             }
         }
-        self.remove_leftovers(None).map(|()| removed)
+        self.remove_leftovers(None)?;
+        Ok(removed)
     }
 
+    /// An I/O error that names the cache's folder, and says how to do without it.
     fn failed(&self, cause: impl Into<BoxedError>) -> Error {
         let cause = cause.into();
         let fix = "Move the cache with COLFEED_CACHE_DIR, or use the cache mode memory";
@@ -134,7 +148,8 @@ impl DiskCache {
             .caused_by(cause)
     }
 
-    /// Only files named as ours, since the folder may hold others.
+    /// The cache's files with this extension. The folder may hold other files, so only names that start with
+    /// a key count.
     fn files(&self, extension: &str) -> Result<Vec<PathBuf>> {
         let entries = match fs::read_dir(&self.folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -149,24 +164,30 @@ impl DiskCache {
         Ok(entries.flatten().map(|entry| entry.path()).filter(ours).collect())
     }
 
-    /// Removes what killed builds left, and the locks of entries that are gone. The caller holds `held`.
-    fn remove_leftovers(&self, held: Option<&Path>) -> Result<()> {
-        let is_orphan = |lock: &PathBuf| Some(&**lock) != held && !lock.with_extension("arrows").exists();
+    /// Removes the partial files of builds that were killed, and the lock files of entries that are gone.
+    /// `held_lock` is the lock file that the caller has locked, if any.
+    fn remove_leftovers(&self, held_lock: Option<&Path>) -> Result<()> {
+        let is_orphan =
+            |lock: &PathBuf| Some(&**lock) != held_lock && !lock.with_extension("arrows").exists();
         for path in
             self.files("partial")?.into_iter().chain(self.files("lock")?.into_iter().filter(is_orphan))
         {
             let lock_path =
                 path.with_file_name(path.file_prefix().unwrap_or_default()).with_extension("lock");
             let lock = File::open(&lock_path);
-            if Some(&*lock_path) == held || lock.as_ref().map_or(true, |lock| lock.try_lock().is_ok()) {
-                // Someone else may have been quicker, or may own it.
+            // The file is left over unless another process holds its key's lock. `lock` stays open, and so
+            // locked, until the file is removed.
+            if Some(&*lock_path) == held_lock || lock.as_ref().map_or(true, |lock| lock.try_lock().is_ok()) {
+                // A failure is harmless: another process may have removed the file first, or another user may
+                // own it.
                 let _ = fs::remove_file(path);
             }
         }
         Ok(())
     }
 
-    /// Removes unused entries, oldest first, while `too_full` says so of the bytes that they all take.
+    /// Removes unused entries, least recently used first, while `too_full` returns true. It is given the
+    /// total size of the entries that remain.
     fn evict(&self, too_full: impl Fn(u64) -> bool) -> Result<()> {
         let entries = self.list()?;
         let mut bytes = entries.iter().map(|entry| entry.bytes).sum();
@@ -178,7 +199,8 @@ impl DiskCache {
         Ok(())
     }
 
-    /// Makes sure that the disk has room for `bytes` more.
+    /// Makes sure that the disk has room for `bytes` more, or fails. Unused entries are evicted only if that
+    /// would free enough.
     pub(super) fn make_room(&self, bytes: u64) -> Result<()> {
         let free = || fs4::available_space(&self.folder).unwrap_or(u64::MAX);
         let needed = bytes.saturating_add(RESERVED_BYTES);
@@ -199,7 +221,10 @@ impl DiskCache {
         }
     }
 
-    /// The entry for `key`, which `build` writes if nobody has. With no key, it is private.
+    /// Opens the entry for `key`, and first calls `build` to write it if there is no valid one. If another
+    /// process is building it, this waits.
+    ///
+    /// With no key, the entry is a temporary file that no other loader can find.
     pub(super) fn entry(
         &self,
         key: Option<u128>,
@@ -216,8 +241,10 @@ impl DiskCache {
         let path = self.folder.join(format!("{key:0KEY_DIGITS$x}.arrows"));
         let lock =
             File::options().create(true).append(true).open(path.with_extension("lock")).map_err(failed)?;
-        // Only its owner may do this, and for anyone else the entry merely looks older.
+        // Record this use. Only the file's owner may set its time, and for other users the entry merely looks
+        // older than it is.
         let _ = lock.set_modified(SystemTime::now());
+        // Poll rather than block, so that the wait can be cancelled.
         while let Err(error) = lock.try_lock() {
             match error {
                 fs::TryLockError::WouldBlock => cancel::check()?,
@@ -239,17 +266,21 @@ impl DiskCache {
             .map_err(failed)?;
         partial.as_file().lock_shared().map_err(failed)?;
         build(CacheWriter::new(partial.as_file(), self))?;
-        // There is no sync: after a power cut, the checksums send a torn entry to be rebuilt.
+        // The file is not synced to disk. If a power cut tears it, its checksums fail and it is rebuilt.
         let file = partial.persist(&path).map_err(|error| failed(error.error))?;
         self.evict(|bytes| bytes > self.max_bytes)?;
         CacheFile::open(file, Some(path), true).ok_or_else(|| self.failed("a new file cannot be read back"))
     }
 }
 
+/// Removes an entry unless a loader has it open, and returns whether this call removed it.
 fn remove_if_unused(path: &Path) -> io::Result<bool> {
     let removed = File::open(path).and_then(|file| match file.try_lock() {
         Ok(()) => fs::remove_file(path).map(|()| true),
         Err(_) => Ok(false),
     });
-    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(false) } else { Err(error) })
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        other => other,
+    }
 }
