@@ -31,6 +31,6 @@ __all__ = [
     "query",
 ]
 
-# Pickles and tracebacks then have the public names, which will not move.
+# Report each name as defined in `colfeed`, so that pickles and tracebacks do not name a private module.
 for _name in set(__all__) - {"__version__", "Fit"}:
     globals()[_name].__module__ = __name__

@@ -7,7 +7,7 @@ from . import _native
 
 
 def main() -> None:
-    # Python's own handler would run only after the command had returned.
+    # Let Ctrl-C end the process. Python's own handler would run only after the command had returned.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.run_command(sys.argv))
 

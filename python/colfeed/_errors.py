@@ -37,7 +37,7 @@ class ColfeedWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns at the line that called into colfeed."""
+    """Issues a `ColfeedWarning` that points at the line that called into colfeed."""
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__package__") == __package__:
         level, frame = level + 1, frame.f_back

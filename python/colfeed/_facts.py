@@ -1,4 +1,4 @@
-"""What a loader says of itself."""
+"""The records that `Loader.schema` and `Loader.stats` return."""
 
 from dataclasses import dataclass, field
 
@@ -8,9 +8,9 @@ class Vocabulary:
     """The ids of one call of `vocab` or `hash_bucket`."""
 
     elements: range
-    """Where they are in a flattened row."""
+    """The elements of a flattened row that hold these ids."""
     size: int
-    """One more than the largest id, so the rows of an embedding."""
+    """One more than the largest id, which is the number of rows that an embedding needs."""
     values: list[str] = field(repr=False)
     """The text of each id. It is empty for `hash_bucket`."""
 
@@ -21,9 +21,9 @@ class Column:
 
     name: str
     dtype: str | None
-    """As numpy and torch name it. None for text and dates, which come as lists."""
+    """The elements' type, as numpy and torch name it. None for text and dates, which come as lists."""
     shape: tuple[int, ...]
-    """Of one row. It is empty for a plain column."""
+    """The shape of one row. It is empty for a plain column."""
     sources: list[str] = field(repr=False)
     """For each element of a row, the column that it comes from."""
     vocabularies: list[Vocabulary]
@@ -36,13 +36,13 @@ class Stats:
     rows: int
     batches: int
     skipped_rows: int
-    """Dropped by `on_bad_row => 'skip'`."""
+    """Rows dropped by `on_bad_row => 'skip'`."""
     left_out_rows: int
-    """Given to no rank, through `drop_last` or to keep ranks even."""
+    """Rows given to no rank, through `drop_last` or to keep ranks even."""
     waited: float
-    """Spent waiting for a batch."""
+    """Seconds that the training loop spent waiting for a batch."""
     worked: float
-    """Spent between batches."""
+    """Seconds that the training loop spent between batches."""
     read: float
     parse: float
     gather: float

@@ -1,4 +1,9 @@
-"""Batches for a training loop."""
+"""`Loader`, which yields a query's rows in batches for a training loop.
+
+The native loader makes the batches. It depends on threads, so it survives neither a fork nor a pickle.
+`Loader` therefore keeps what is needed to build it, which is the query's `Source`, the settings and the
+position, and builds it again in each process that uses it.
+"""
 
 import json
 import os
@@ -6,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import _native
 from ._errors import SettingError
@@ -21,12 +26,21 @@ if TYPE_CHECKING:
 PICKLE_VERSION = 1
 
 
+class _Share(NamedTuple):
+    """Which of an epoch's batches this process takes."""
+
+    rank: int
+    world_size: int
+    worker: int
+    workers: int
+
+
 @dataclass
 class _Built:
-    """What exists in one process only."""
+    """The native objects of a loader. They are valid only in the process that built them, for one share."""
 
     process: int
-    share: tuple[int, int, int, int]
+    share: _Share
     query: _native.Query
     loader: _native.Loader
     convert: Callable[[Any], Any]
@@ -55,12 +69,12 @@ class Loader:
         even: Give every rank the same number of batches. For evaluation, False keeps every row.
         cache: Where parsed rows are kept between epochs.
         cache_dir: The folder for a cache on disk, in place of `COLFEED_CACHE_DIR`.
-        prefetch_bytes: How much is parsed ahead. The default is 32 MiB.
+        prefetch_bytes: How many bytes are parsed ahead. The default is 32 MiB.
         format: "numpy" gives arrays, and "arrow" a `pyarrow.RecordBatch`. Neither needs torch.
         device: "cpu", "cuda", "cuda:N" or "auto".
         column_devices: Sends columns to devices of their own.
         transfer: How batches reach a GPU.
-        threads: How many parse. The default is one for each core.
+        threads: How many threads parse. The default is one for each core.
         memory_limit: Bytes for sorts, joins and aggregates.
     """
 
@@ -108,47 +122,52 @@ class Loader:
             "prefetch_bytes": prefetch_bytes,
             "format": format,
             "device": str(device),
-            "column_devices": {name: str(own) for name, own in (column_devices or {}).items()},
+            "column_devices": {name: str(target) for name, target in (column_devices or {}).items()},
             "transfer": transfer,
         }
         _check(self._settings)
         self._source = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit)
-        self._place: EpochPosition = (0, 0, False)
+        # Where a native loader starts when it is first built in a process.
+        self._position: EpochPosition = (0, 0, False)
+        # The rank and world size where this loader was pickled, for a worker that has no process group.
         self._ranks_of_parent: tuple[int, int] | None = None
+        # The input files that planning found. Workers use this list, so that they all read the same files.
         self._files: str | None = None
         self._coordinator = EpochCoordinator()
-        self._forget_process()
+        self._reset_process_state()
         self._build()
 
     def __iter__(self) -> Iterator[Any]:
-        refuse_second_sharding(self._share()[1])
+        refuse_second_sharding(self._share().world_size)
         if warning := second_batching_warning():
             self._source.warn_once(warning)
-        # A worker has to join its pass even if it is never asked for a batch.
+        # A worker joins its pass here and not in the generator, because it may never be asked for a batch.
         if worker := worker_info():
-            place, batch_size = self._coordinator.join(worker, self._place, self.batch_size)
+            position, batch_size = self._coordinator.join(worker, self._position, self.batch_size)
             loader = self._build().loader
             if not self._moved_in_worker:
-                loader.move_to(*place)
+                loader.move_to(*position)
             loader.set_batch_size(batch_size)
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
-        """The pass starts with its first batch, so `set_epoch` still counts after `iter`."""
+        """Yields one pass. As a generator it starts late, so `set_epoch` still takes effect after `iter`."""
         built = self._build()
-        self._catch_up()
+        self._catch_up_with_workers()
         epoch = built.loader.epoch()
-        self._publish()
-        moves, self._moved_in_worker = self._moves, False
+        self._record_move()
+        moves_at_start = self._moves
+        self._moved_in_worker = False
         try:
             while (batch := epoch.next_batch()) is not None:
                 yield built.convert(batch)
-            if self._moves != moves:
+            if self._moves != moves_at_start:
                 raise SettingError(
                     "this pass was ended by another pass, set_epoch or load_state_dict. "
                     "For two passes at once, make two loaders"
                 )
         finally:
+            # A forked child inherits this generator, but may not use the parent's epoch.
             if built.process == os.getpid():
                 epoch.close()
 
@@ -167,7 +186,7 @@ class Loader:
         return int(self._settings["batch_size"])
 
     def set_batch_size(self, rows: int) -> None:
-        """Changes the size from the next batch on. Workers take it up with their next pass."""
+        """Changes the batch size from the next batch on. DataLoader's workers use it from their next pass."""
         self._build().loader.set_batch_size(rows)
         self._settings["batch_size"] = rows
         self._coordinator.publish_batch_size(self.batch_size)
@@ -175,10 +194,10 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Gives the next pass this number, from 0. A restored position in that epoch is kept."""
         # accelerate calls this on every rank, before it starts any workers.
-        refuse_second_sharding(self._share()[1])
-        self._catch_up()
+        refuse_second_sharding(self._share().world_size)
+        self._catch_up_with_workers()
         self._build().loader.set_epoch(epoch)
-        self._publish()
+        self._record_move()
 
     @property
     def batch_sampler(self) -> SimpleNamespace:
@@ -198,11 +217,11 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass finish the saved epoch, at any world size and batch size."""
         self._build().loader.restore(json.dumps(state))
-        self._publish()
+        self._record_move()
 
     @property
     def schema(self) -> dict[str, Column]:
-        """The columns of each batch, by name. It is known before the first one."""
+        """The columns of each batch, by name. They are known before the first batch is made."""
         return {
             name: Column(
                 name,
@@ -216,7 +235,7 @@ class Loader:
 
     @property
     def stats(self) -> Stats:
-        """Counts and times of the current epoch, or the last, in this process."""
+        """Counts and times in this process, of the current epoch or, between epochs, of the last one."""
         counts, seconds, summary = self._build().loader.stats()
         fields: list[Any] = [*counts, *seconds, summary]
         return Stats(*fields)
@@ -227,77 +246,93 @@ class Loader:
         return self._build().query.fit()
 
     def __getstate__(self) -> dict[str, Any]:
+        """The keys and values of this dict are a stored format, of version `PICKLE_VERSION`."""
         if moved := self._coordinator.moved_by_workers():
-            self._place = (moved[0] + 1, 0, False)
-        elif own := self._built_here():
-            self._place = own.loader.place()
-        board = self._coordinator.for_copy()
+            # How far the workers have got is unknown, so the copy starts with the next epoch.
+            epoch, _, _ = moved
+            self._position = (epoch + 1, 0, False)
+        elif built := self._built_here():
+            self._position = built.loader.place()
+        shared_file = self._coordinator.for_copy()
         return {
             "version": PICKLE_VERSION,
             "source": vars(self._source),
             "settings": self._settings,
-            "place": self._place,
+            "place": self._position,
             "ranks": _distributed_ranks(),
-            "board": board,
-            # A pickle that is kept finds its files anew.
-            "files": board and self._files,
+            "board": shared_file,
+            # Only a process that is being started gets the list of files. Any other copy lists them again.
+            "files": shared_file and self._files,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] != PICKLE_VERSION:
             raise SettingError(f"the pickled loader has format version {state['version']}. Upgrade colfeed")
         self._source, self._settings = Source(**state["source"]), dict(state["settings"])
-        self._place, self._ranks_of_parent = state["place"], state["ranks"]
+        self._position, self._ranks_of_parent = state["place"], state["ranks"]
         self._coordinator = EpochCoordinator(state["board"])
         self._files = state.get("files")
-        self._forget_process()
+        self._reset_process_state()
         _register_with_torch()
 
-    def _forget_process(self) -> None:
+    def _reset_process_state(self) -> None:
         self._built: _Built | None = None
-        # How often the loader has been moved, and whether that was since a worker's last pass.
-        self._moves, self._moved_in_worker = 0, False
+        # How often the loader has been moved. A pass that ends early can tell from this why it did.
+        self._moves = 0
+        # Whether code in this worker has moved the loader since its last pass. If so, the next pass starts
+        # from there, and not from the position that the coordinator gives.
+        self._moved_in_worker = False
 
-    def _catch_up(self) -> None:
-        if not worker_info() and (place := self._coordinator.moved_by_workers()):
-            self._build().loader.move_to(*place)
+    def _catch_up_with_workers(self) -> None:
+        """In the parent, moves the loader to the epoch that DataLoader's workers have begun, if any."""
+        if not worker_info() and (position := self._coordinator.moved_by_workers()):
+            self._build().loader.move_to(*position)
 
-    def _publish(self) -> None:
-        self._moves, self._moved_in_worker = self._moves + 1, bool(worker_info())
+    def _record_move(self) -> None:
+        """Notes that the native loader has moved. In the parent, this also tells future workers."""
+        self._moves += 1
+        self._moved_in_worker = bool(worker_info())
         if not worker_info():
-            self._place = self._build().loader.place()
-            self._coordinator.publish(self._place, self.batch_size)
+            self._position = self._build().loader.place()
+            self._coordinator.publish(self._position, self.batch_size)
 
-    def _share(self) -> tuple[int, int, int, int]:
-        """Rank, world size, worker and workers. A process group often starts after the loader is made."""
-        worker, rank, world_size = worker_info(), self._settings["rank"], self._settings["world_size"]
-        found = _distributed_ranks() or (self._ranks_of_parent if in_any_worker() else None)
+    def _share(self) -> _Share:
+        """Works out the share on each call, since a process group often starts after the loader is made."""
+        worker = worker_info()
+        rank, world_size = self._settings["rank"], self._settings["world_size"]
+        distributed = _distributed_ranks() or (self._ranks_of_parent if in_any_worker() else None)
         if world_size is None:
-            world_size = found[1] if found else 1
-        if rank is None and world_size != 1 and not found:
+            world_size = distributed[1] if distributed else 1
+        if rank is None and world_size != 1 and not distributed:
             raise SettingError("world_size needs a rank, because torch.distributed is not running")
         if rank is None:
-            rank = found[0] if found and world_size != 1 else 0
-        return (rank, world_size, worker.id, worker.num_workers) if worker else (rank, world_size, 0, 1)
+            rank = distributed[0] if distributed and world_size != 1 else 0
+        if worker:
+            return _Share(rank, world_size, worker.id, worker.num_workers)
+        return _Share(rank, world_size, worker=0, workers=1)
 
     def _built_here(self) -> _Built | None:
         return self._built if self._built and self._built.process == os.getpid() else None
 
     def _build(self) -> _Built:
-        """It is built again after a fork, which no thread survives, and when its share changes."""
+        """Returns the native objects for this process, and builds them if necessary.
+
+        They are built again after a fork, which no thread survives, and when the process's share changes.
+        """
         share = self._share()
-        own = self._built_here()
-        if own and own.share == share:
-            return own
+        built = self._built_here()
+        if built and built.share == share:
+            return built
         convert, allocate = _converter(self._settings, self._source.warn_once)
-        query = own.query if own else self._source.plan(self._files)
+        query = built.query if built else self._source.plan(self._files)
         self._files = self._files or query.files()
-        settings = self._settings | {"rank": share[0], "world_size": share[1]}
-        loader = _native.Loader(query, settings, share[2:], settings["format"] == "arrow", allocate)
+        settings = self._settings | {"rank": share.rank, "world_size": share.world_size}
+        worker = (share.worker, share.workers)
+        loader = _native.Loader(query, settings, worker, settings["format"] == "arrow", allocate)
         if columns := set(self._settings["column_devices"]):
             for name in columns - {column[0] for column in loader.schema()}:
                 raise SettingError(f"column_devices names {name}, and the query has no such column")
-        loader.move_to(*(own.loader.place() if own else self._place))
+        loader.move_to(*(built.loader.place() if built else self._position))
         self._built = _Built(os.getpid(), share, query, loader, convert)
         _register_with_torch()
         return self._built
@@ -321,7 +356,7 @@ def _devices(settings: Mapping[str, Any]) -> set[str]:
 def _converter(
     settings: Mapping[str, Any], warn: Callable[[str], None]
 ) -> tuple[Callable[[Any], Any], Callable[[int], object] | None]:
-    """What turns the library's batches into the caller's, and what gives memory for them."""
+    """Returns the function that converts native batches, and the allocator of their memory, if any."""
     if settings["format"] == "arrow":
         return (lambda batch: batch), None
     if settings["format"] == "numpy":
@@ -347,6 +382,7 @@ def _numpy_batch(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _distributed_ranks() -> tuple[int, int] | None:
+    """The rank and world size of `torch.distributed`, or None if it is not running."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -354,6 +390,9 @@ def _distributed_ranks() -> tuple[int, int] | None:
 
 
 def _register_with_torch() -> None:
-    """DataLoader iterates only over an IterableDataset, and subclassing one would import torch."""
+    """Makes `Loader` a virtual subclass of IterableDataset, if torch has been imported.
+
+    DataLoader iterates only over an IterableDataset, and a real subclass would have to import torch.
+    """
     if data := sys.modules.get("torch.utils.data"):
         data.IterableDataset.register(Loader)

@@ -1,3 +1,5 @@
+# The interface of the extension module, which is written in Rust in python/src.
+
 from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any

@@ -7,25 +7,25 @@ from ._source import FitSource, Path, Source, Tables
 
 
 class Query:
-    """What `query` returns. Each consumer of its Arrow stream runs it again."""
+    """A planned query, as `query` returns it. Each reader of its Arrow stream runs the query again."""
 
     def __init__(self, source: Source) -> None:
         self._query = source.plan()
 
     @property
     def fit(self) -> Fit:
-        """What its fitted functions have learned."""
+        """What the query's fitted functions have learned."""
         return self._query.fit()
 
     def to_arrow(self) -> Any:
-        """The whole result as a `pyarrow.Table`. If a late cell widens a type, it starts again."""
+        """The whole result as a `pyarrow.Table`. If a late cell widens a type, the query runs again."""
         return self._query.collect()
 
     def __arrow_c_schema__(self) -> object:
         return self._query.schema()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        # The protocol lets a producer keep its own types, and a cast could change a value.
+        # `requested_schema` is ignored. The protocol allows that, and a cast could change a value.
         return self._query.stream()
 
 

@@ -15,10 +15,14 @@ MAX_BATCH_ROWS: int | None = None
 
 
 class ArrowStream(Protocol):
+    """A table that exports an Arrow stream, as those of pandas, Polars and pyarrow do."""
+
     def __arrow_c_stream__(self, requested_schema: Any = None) -> object: ...
 
 
 class Fitted(Protocol):
+    """A loader or a query whose fit can be used again."""
+
     @property
     def fit(self) -> _native.Fit: ...
 
@@ -29,14 +33,22 @@ FitSource: TypeAlias = Path | _native.Fit | Fitted
 
 @dataclass
 class Source:
+    """The arguments from which the native module builds its `QuerySpec`, and what a pickled loader stores.
+
+    A pickle holds these fields by name, so their names and types are a stored format.
+    """
+
     sql: str
     tables: dict[str, str | _native.Table]
     fit: _native.Fit | None
+    # `threads` and `memory_limit`.
     settings: dict[str, Any]
+    # The warnings that have been given. A copy in another process does not repeat them.
     warned: set[str] = field(default_factory=set)
 
     @staticmethod
     def of(sql: str, tables: Tables | None, fit: FitSource | None, **settings: Any) -> "Source":
+        """Checks a user's arguments, and converts them to forms that can be pickled."""
         if not isinstance(sql, str):
             raise SettingError(f"the query must be SQL text, not {type(sql).__name__}")
         if not isinstance(tables, Mapping | None):
@@ -45,10 +57,14 @@ class Source:
         return Source(sql, bound, _fit(fit), settings)
 
     def plan(self, files: str | None = None) -> _native.Query:
-        """`files` are those that a parent process found behind the same paths."""
+        """Plans the query.
+
+        `files` is what `Query.files` returned in a parent process. With it, this process reads the same files
+        as its parent, and does not list the paths again.
+        """
         settings = self.settings | {"files": files, "max_batch_rows": MAX_BATCH_ROWS}
         query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once)
-        # Copies in other processes then fit nothing.
+        # Keep the fit, so that copies of this source in other processes need not fit again.
         self.fit = self.fit or query.fit_for_copies()
         return query
 
@@ -73,7 +89,10 @@ def _table(name: str, table: object) -> str | _native.Table:
 
 
 def _with_named_index(table: Any) -> object:
-    """pandas would pass on a named index only if its values are not a range."""
+    """Turns the named index levels of a pandas frame into columns, and drops the rest of its index.
+
+    Left to itself, pandas exports a named index only if its values are not a range.
+    """
     pandas = sys.modules.get("pandas")
     if not (pandas and isinstance(table, pandas.DataFrame)):
         return table

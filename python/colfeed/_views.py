@@ -1,4 +1,4 @@
-"""The library's memory as a tensor. This runs for each column of each batch, so it is kept short."""
+"""Views a native column as a CPU tensor. This runs for each column of each batch, so it is kept short."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,7 @@ import torch
 if TYPE_CHECKING:
     from ._native import Elements
 
-# For each dtype, torch's own and its code in the array interfaces.
+# For each dtype's name, the torch dtype and the `typestr` of `__cuda_array_interface__`.
 DTYPES = {
     "float16": (torch.float16, "<f2"),
     "float32": (torch.float32, "<f4"),

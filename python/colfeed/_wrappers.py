@@ -10,7 +10,7 @@ from types import FrameType
 
 from ._errors import SettingError
 
-FOR_TRAINER = (
+TRAINER_ADVICE = (
     "With Hugging Face's Trainer, return the loader itself from get_train_dataloader() in a subclass, "
     "and do not pass it as train_dataset"
 )
@@ -31,10 +31,11 @@ def _is_method_of(frame: FrameType, package: str, *classes: str) -> bool:
 
 
 def refuse_second_sharding(world_size: int) -> None:
-    """accelerate assumes that a dataset gives every row to every process.
+    """Raises if accelerate is about to share out rows that the loader has already shared among ranks.
 
-    It then either reads on rank 0 alone and sends the batches round, or lets each rank skip the others'
-    batches. Either way, a loader that has taken only its rank's share loses the rest.
+    accelerate assumes that a dataset gives every row to every process. It then either reads on rank 0 alone
+    and sends the batches round, or lets each rank skip the others' batches. Either way, a loader that has
+    taken only its rank's share loses the rest.
     """
     if world_size == 1:
         return
@@ -45,12 +46,12 @@ def refuse_second_sharding(world_size: int) -> None:
                 f"this loader gives each of {world_size} processes its own share of the rows, and accelerate "
                 "would share that out again, so most of them would never be seen. Iterate over the loader "
                 "itself, with device=accelerator.device, and leave any DataLoader around it out of "
-                f"accelerator.prepare(). {FOR_TRAINER}"
+                f"accelerator.prepare(). {TRAINER_ADVICE}"
             )
 
 
 def second_batching_warning() -> str | None:
-    """For a DataLoader with a `batch_size` straight around the loader."""
+    """Returns a warning if the direct caller is a DataLoader with a `batch_size`, and otherwise None."""
     caller = next(_callers(), None)
     if (
         caller
@@ -60,6 +61,6 @@ def second_batching_warning() -> str | None:
         return (
             "the loader yields whole batches, and the DataLoader around it is batching those again, which "
             "adds a dimension. Give the DataLoader batch_size=None, and the loader the batch size that you "
-            f"want. {FOR_TRAINER}"
+            f"want. {TRAINER_ADVICE}"
         )
     return None

@@ -11,22 +11,26 @@ use pyo3::prelude::*;
 
 use crate::local::ProcessLocal;
 
-/// A numeric column, as a writable buffer. Whatever is made over it keeps it alive.
+/// A numeric column, exposed through Python's buffer protocol as writable memory. Any tensor or array that is
+/// made over it keeps it alive.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Elements {
     #[pyo3(get)]
     address: usize,
+    /// The size in bytes.
     length: isize,
     #[pyo3(get)]
     dtype: String,
     #[pyo3(get)]
     shape: Vec<i64>,
+    /// Keeps the memory at `address` alive.
     _bytes: ProcessLocal<Buffer>,
 }
 
 impl From<HostTensor> for Elements {
     fn from(HostTensor { bytes, dtype, sizes }: HostTensor) -> Self {
-        let (address, length) = (bytes.as_ptr().expose_provenance(), bytes.len() as isize);
+        let address = bytes.as_ptr().expose_provenance();
+        let length = bytes.len() as isize;
         Self {
             address,
             length,
@@ -51,7 +55,9 @@ impl Elements {
     }
 }
 
-/// `allocate(bytes)` must give a new contiguous torch tensor of that many bytes in main memory.
+/// An allocator that gets its memory from Python, which is how batches come to be in torch's pinned memory.
+/// `allocate(bytes)` must return a new contiguous torch tensor of that many bytes in main memory. It is
+/// called on the library's threads, which take the GIL to do so.
 pub fn allocator(allocate: Py<PyAny>) -> Allocator {
     Arc::new(move |bytes| {
         let region = |py: Python| -> PyResult<Region> {

@@ -1,4 +1,5 @@
-//! `colfeed._native`: the library's types, as the Python package uses them.
+//! The extension module `colfeed._native`, which wraps the Rust library for the Python package in
+//! `python/colfeed`. `_native.pyi` there declares its interface, and must change with it.
 
 mod arrays;
 mod loader;
@@ -23,6 +24,7 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Runs the `colfeed` command line, and returns its exit status.
     #[pyfunction]
     fn run_command(py: Python, args: Vec<std::ffi::OsString>) -> u8 {
         py.detach(|| colfeed::cli::run(args))

@@ -1,4 +1,4 @@
-//! A loader and its epochs.
+//! The native loader and its epochs, which `colfeed.Loader` in `_loader.py` wraps.
 
 use std::ops::Range;
 
@@ -14,12 +14,15 @@ use pyo3_arrow::{PyArray, PyRecordBatch};
 use crate::arrays::{Elements, allocator};
 use crate::local::ProcessLocal;
 use crate::query::Query;
-use crate::settings::{Given, Keywords, named};
+use crate::settings::{Given, Keywords, extract_setting};
 use crate::waiting::{Caller, raise, wait};
 
+/// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, its size and its values.
 type Vocabulary = (usize, usize, usize, Vec<String>);
+/// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies.
 type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>);
 
+/// A loader for one process, and for one rank and worker.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Loader {
     loader: ProcessLocal<colfeed::Loader<HostBatch>>,
@@ -27,6 +30,7 @@ pub struct Loader {
     as_arrow: bool,
 }
 
+/// Applies the Python loader's settings to `builder`.
 fn configured(builder: LoaderBuilder, settings: &Keywords) -> PyResult<LoaderBuilder> {
     let shuffle = match (settings.get("shuffle")?, settings.get("shuffle_window")?) {
         (Some(true), Some(_)) => {
@@ -60,6 +64,8 @@ fn configured(builder: LoaderBuilder, settings: &Keywords) -> PyResult<LoaderBui
 
 #[pymethods]
 impl Loader {
+    /// `worker` is this `DataLoader` worker's number and the number of workers, or `(0, 1)`. With `as_arrow`,
+    /// batches are pyarrow record batches. `allocate` supplies the memory for batches.
     #[new]
     fn new(
         query: &Query,
@@ -68,7 +74,8 @@ impl Loader {
         as_arrow: bool,
         allocate: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
-        let (py, caller) = (settings.py(), query.caller.clone());
+        let py = settings.py();
+        let caller = query.caller.clone();
         let builder = caller.call(py, &query.planned, |planned| Ok(planned.query.loader()))?;
         let builder = ProcessLocal::new(configured(builder, &Keywords(settings))?);
         let build =
@@ -83,7 +90,8 @@ impl Loader {
     }
 
     fn set_epoch(&self, epoch: Bound<PyAny>) -> PyResult<()> {
-        let (py, epoch) = (epoch.py(), named("the epoch", &epoch)?);
+        let py = epoch.py();
+        let epoch = extract_setting("the epoch", &epoch)?;
         self.caller.call(py, &self.loader, |loader| {
             loader.set_epoch(epoch);
             Ok(())
@@ -91,7 +99,8 @@ impl Loader {
     }
 
     fn set_batch_size(&self, rows: Bound<PyAny>) -> PyResult<()> {
-        let (py, rows) = (rows.py(), named("batch_size", &rows)?);
+        let py = rows.py();
+        let rows = extract_setting("batch_size", &rows)?;
         self.caller.call(py, &self.loader, |loader| loader.set_batch_size(rows))
     }
 
@@ -111,9 +120,11 @@ impl Loader {
         self.caller.call(py, &self.loader, |loader| loader.restore(state))
     }
 
+    /// The loader's position, as the arguments of `move_to`.
     fn place(&self, py: Python) -> PyResult<(u64, u64, bool)> {
-        let place = self.caller.call(py, &self.loader, |loader| Ok(binding::place(loader)))?;
-        Ok((place.epoch, place.position, place.begun))
+        let EpochPosition { epoch, position, begun } =
+            self.caller.call(py, &self.loader, |loader| Ok(binding::place(loader)))?;
+        Ok((epoch, position, begun))
     }
 
     fn move_to(&self, py: Python, epoch: u64, position: u64, begun: bool) -> PyResult<()> {
@@ -148,8 +159,10 @@ impl Loader {
     }
 }
 
+/// One pass over a loader.
 #[pyclass(frozen, module = "colfeed._native")]
 struct Epoch {
+    /// `None` once the pass has been closed.
     epoch: ProcessLocal<Option<colfeed::Epoch<HostBatch>>>,
     caller: Caller,
     as_arrow: bool,
@@ -157,15 +170,16 @@ struct Epoch {
 
 #[pymethods]
 impl Epoch {
-    /// `None` at the end.
+    /// Returns the next batch, or `None` at the end of the epoch.
     fn next_batch<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        // Before and not after: a warning that raises would lose a batch that counts as taken.
+        // Warnings are passed on before the batch is taken. Afterwards, a warning that raises would lose a
+        // batch that the loader counts as taken.
         self.caller.warn(py)?;
         let batch = wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
         batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
     }
 
-    /// Stops its work, and gives the warnings about the rows so far.
+    /// Stops the epoch's work, and passes on the warnings about the rows so far.
     fn close(&self, py: Python) -> PyResult<()> {
         self.caller.call(py, &self.epoch, |epoch| {
             *epoch = None;
@@ -174,7 +188,9 @@ impl Epoch {
     }
 }
 
-/// A pyarrow batch, a dict of `Elements` and lists, or the rows to take from a `WholeTable`.
+/// Converts a batch to one of three forms: a pyarrow batch; a dict that has `Elements` for each numeric
+/// column and a list for each other; or, with the resident transfer, a pair of row numbers and the
+/// `WholeTable`.
 fn to_python<'py>(
     py: Python<'py>,
     batch: HostBatch,
@@ -207,6 +223,7 @@ fn to_python<'py>(
     }
 }
 
+/// Converts a column that cannot be a tensor to a list of Python objects.
 fn to_list<'py>(py: Python<'py>, field: &Field, array: &ArrayRef) -> PyResult<Bound<'py, PyAny>> {
     let refuse = |cause: &dyn std::fmt::Display| {
         let fix = "Use CAST, or format=\"arrow\"";
@@ -220,7 +237,7 @@ fn to_list<'py>(py: Python<'py>, field: &Field, array: &ArrayRef) -> PyResult<Bo
         .map_err(|cause| refuse(&cause))
 }
 
-/// Whether pyo3-arrow can make Python objects of this type. It panics on some, at any depth.
+/// Whether pyo3-arrow can make Python objects of this type. It panics on some types, even nested in others.
 fn has_python_form(data_type: &DataType) -> bool {
     use DataType::*;
     match data_type {
@@ -234,6 +251,7 @@ fn has_python_form(data_type: &DataType) -> bool {
     }
 }
 
+/// All of a loader's rows, which the package uploads to a device for the resident transfer.
 #[pyclass(frozen, module = "colfeed._native")]
 struct WholeTable {
     #[pyo3(get)]
@@ -244,6 +262,7 @@ struct WholeTable {
 
 #[pymethods]
 impl WholeTable {
+    /// Copies the rows `start..end` into a batch in the dict form.
     fn copy<'py>(&self, py: Python<'py>, start: u64, end: u64) -> PyResult<Bound<'py, PyAny>> {
         let batch = self.caller.call(py, &self.table, |table| table.copy(Range { start, end }))?;
         to_python(py, batch, false, &self.caller)

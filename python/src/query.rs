@@ -28,7 +28,7 @@ pub struct Fit(colfeed::Fit);
 
 #[pymethods]
 impl Fit {
-    /// Reads what `to_json` gave.
+    /// Reads a fit from the text that `to_json` returned.
     #[new]
     fn new(py: Python, json: &str) -> PyResult<Self> {
         colfeed::Fit::from_json(json).map(Self).map_err(|error| exception(py, &error))
@@ -40,7 +40,7 @@ impl Fit {
         colfeed::Fit::load(path).map(Self).map_err(|error| exception(py, &error))
     }
 
-    /// Writes it to a file. It replaces an earlier fit, and no other kind of file.
+    /// Writes the fit to a file. An earlier fit at `path` is replaced, but no other kind of file is.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
         self.0.save(path).map_err(|error| exception(py, &error))
     }
@@ -55,36 +55,44 @@ impl Fit {
     }
 }
 
+/// What a table's name is bound to.
 #[derive(FromPyObject)]
 enum TableArgument<'py> {
     Memory(Bound<'py, Table>),
     Path(PathBuf),
 }
 
+/// A query, and the schema that readers of its Arrow stream have been promised.
+///
+/// A reader may ask for the schema before the stream, and a column's type can widen until the first batch is
+/// there. So asking for the schema starts a run, which is kept for the first reader of the stream.
 pub struct PlannedQuery {
     pub query: colfeed::Query,
-    /// The schema that a consumer has been told.
-    announced: Option<SchemaRef>,
-    /// The run that was started to settle it.
-    unread: Option<Peekable<Batches>>,
+    /// The schema that has been given out. Every later stream must have it too.
+    announced_schema: Option<SchemaRef>,
+    /// The run that was started to find that schema, until a stream takes it.
+    unread_run: Option<Peekable<Batches>>,
 }
 
 impl PlannedQuery {
-    /// Types can widen until the first batch is there.
+    /// Takes the unread run or starts a new one, and waits for its first batch, which settles the schema.
     fn start(&mut self) -> colfeed::Result<(SchemaRef, Peekable<Batches>)> {
-        let mut batches = self.unread.take().unwrap_or_else(|| self.query.batches().peekable());
+        let mut batches = self.unread_run.take().unwrap_or_else(|| self.query.batches().peekable());
         let first = batches.peek().cloned().transpose()?;
         Ok((first.map_or_else(|| self.query.schema(), |batch| batch.schema()), batches))
     }
 
     fn schema(&mut self) -> colfeed::Result<SchemaRef> {
-        if self.announced.is_none() {
-            (self.announced, self.unread) = self.start().map(|(schema, run)| (Some(schema), Some(run)))?;
+        if self.announced_schema.is_none() {
+            let (schema, run) = self.start()?;
+            self.announced_schema = Some(schema);
+            self.unread_run = Some(run);
         }
-        Ok(self.announced.clone().expect("set above"))
+        Ok(self.announced_schema.clone().expect("set above"))
     }
 }
 
+/// A planned query, which `Source.plan` in `_source.py` makes.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Query {
     pub planned: ProcessLocal<PlannedQuery>,
@@ -101,7 +109,8 @@ impl Query {
         settings: Bound<PyDict>,
         warn: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (py, settings) = (settings.py(), Keywords(settings));
+        let py = settings.py();
+        let settings = Keywords(settings);
         let table_data = |source: TableArgument| match source {
             TableArgument::Path(path) => TableData::Path(path),
             TableArgument::Memory(table) => {
@@ -123,7 +132,7 @@ impl Query {
         let plan = |session: &mut Session| {
             let session = session.clone();
             let query = binding::abandonable(move || binding::plan(&session, spec))?;
-            Ok(ProcessLocal::new(PlannedQuery { query, announced: None, unread: None }))
+            Ok(ProcessLocal::new(PlannedQuery { query, announced_schema: None, unread_run: None }))
         };
         Ok(Self { planned: caller.call(py, &ProcessLocal::new(session), plan)?, caller })
     }
@@ -144,19 +153,25 @@ impl Query {
         Ok(to_schema_pycapsule(py, &*self.caller.call(py, &self.planned, PlannedQuery::schema)?)?)
     }
 
+    /// Runs the query, and returns the capsule for `__arrow_c_stream__`.
     fn stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
         let start = |planned: &mut PlannedQuery| {
-            let (announced, (schema, batches)) = (planned.schema()?, planned.start()?);
-            Ok((announced == schema).then(|| (schema, ProcessLocal::new(batches))))
+            let announced_schema = planned.schema()?;
+            let (schema, batches) = planned.start()?;
+            if schema != announced_schema {
+                return Ok(None);
+            }
+            Ok(Some((schema, ProcessLocal::new(batches))))
         };
-        // DuckDB would read the new type's bits as the old type.
+        // A stream of another schema is refused. DuckDB keeps the schema that it was first given, and would
+        // read the new type's bits as the old type.
         let widened =
             || raise(py, "DataError", "a column's type has widened. Call colfeed.query again".to_owned());
         let (schema, batches) = self.caller.call(py, &self.planned, start)?.ok_or_else(widened)?;
         let caller = self.caller.clone();
         let next = move |py: Python| {
             let batch = caller.call(py, &batches, |batches| batches.next().transpose());
-            batch.map_err(|error| for_consumer(py, &error)).transpose()
+            batch.map_err(|error| to_stream_error(py, &error)).transpose()
         };
         let gone = || Some(Err(ArrowError::CDataInterface("Python is shutting down".to_owned())));
         let arrays = std::iter::from_fn(move || Python::try_attach(&next).unwrap_or_else(gone))
@@ -172,7 +187,8 @@ impl Query {
     }
 
     fn export(&self, path: PathBuf, settings: Bound<PyDict>) -> PyResult<u64> {
-        let (py, settings) = (settings.py(), Keywords(settings));
+        let py = settings.py();
+        let settings = Keywords(settings);
         let export = self.caller.call(py, &self.planned, |planned| Ok(planned.query.export(path)))?;
         let export = export
             .given(settings.get("overwrite")?, Export::overwrite)
@@ -188,8 +204,9 @@ impl Query {
     }
 }
 
-/// The stream protocol carries only a C string, so Ctrl-C is raised again once the consumer returns.
-fn for_consumer(py: Python, error: &PyErr) -> ArrowError {
+/// Converts an exception for the Arrow stream protocol, whose errors are only C strings. That would lose a
+/// `KeyboardInterrupt`, so Ctrl-C is signalled again, and Python raises it once the stream's reader returns.
+fn to_stream_error(py: Python, error: &PyErr) -> ArrowError {
     if error.is_instance_of::<PyKeyboardInterrupt>(py) {
         let _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
     }

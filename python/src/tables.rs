@@ -1,4 +1,4 @@
-//! A user's table in memory.
+//! Takes a user's in-memory table, such as a pandas or Polars frame, through the Arrow stream protocol.
 
 use colfeed::arrow::array::RecordBatch;
 use colfeed::arrow::datatypes::SchemaRef;
@@ -10,7 +10,8 @@ use pyo3_arrow::PyRecordBatchReader;
 
 use crate::waiting::exception;
 
-/// A stream can be read only once, so its batches are kept. They share its memory.
+/// The batches of a user's table. An Arrow stream can be read only once and a query may run many times, so
+/// the batches are kept. They share the memory of the user's table.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Table {
     pub schema: SchemaRef,
@@ -23,16 +24,16 @@ impl Table {
         batches: impl Iterator<Item = Result<RecordBatch, ArrowError>>,
     ) -> Result<Self, ArrowError> {
         // pandas adds an unnamed index as a column, and `tensor(*)` would take it for a feature.
-        let is_own = |at: &usize| !schema.field(*at).name().starts_with("__index_level_");
-        let own: Vec<usize> = (0..schema.fields().len()).filter(is_own).collect();
-        let batches = batches.map(|batch| batch?.project(&own)).collect::<Result<_, _>>()?;
-        Ok(Self { schema: schema.project(&own)?.into(), batches })
+        let is_data = |index: &usize| !schema.field(*index).name().starts_with("__index_level_");
+        let data_columns: Vec<usize> = (0..schema.fields().len()).filter(is_data).collect();
+        let batches = batches.map(|batch| batch?.project(&data_columns)).collect::<Result<_, _>>()?;
+        Ok(Self { schema: schema.project(&data_columns)?.into(), batches })
     }
 }
 
 #[pymethods]
 impl Table {
-    /// From an Arrow stream, or from what `__getnewargs__` gave.
+    /// Reads an object that exports an Arrow stream, or the bytes that `__getnewargs__` gave.
     #[new]
     fn new(py: Python, source: Bound<PyAny>) -> PyResult<Self> {
         let table = match source.extract::<&[u8]>() {
@@ -45,6 +46,7 @@ impl Table {
         table.map_err(|error| exception(py, &error.into()))
     }
 
+    /// Pickles the table as an Arrow IPC stream.
     fn __getnewargs__(&self, py: Python) -> PyResult<(Vec<u8>,)> {
         let write = || {
             let mut writer = StreamWriter::try_new(Vec::new(), &self.schema)?;
