@@ -36,6 +36,7 @@ impl From<DataFusionError> for Error {
             DataFusionError::SchemaError(cause, _)
                 if let SchemaError::FieldNotFound { field, valid_fields } = &**cause =>
             {
+                // A name with `#` is one of the binder's own columns, and one with `(` is an expression.
                 let names =
                     valid_fields.iter().map(|field| field.name()).filter(|name| !name.contains(['#', '(']));
                 format!("there is no column {}{}", as_sql(&field.name), suggestion(&field.name, names))
@@ -53,12 +54,13 @@ impl From<Error> for DataFusionError {
     }
 }
 
-/// For an error of a running plan. Under a memory limit, it says what to change.
+/// Converts an error from a running plan. If the memory limit caused it, the message says what to change.
 pub(crate) fn execution_error(error: DataFusionError, memory_limit: Option<usize>) -> Error {
     let Some(limit) = memory_limit.filter(|_| Error::behind(&error).is_none()) else {
         return error.into();
     };
     let limit = HumanBytes(limit as u64);
+    // `message` is given the name of the setting, which is different in Python.
     let advise = |kind, message: &dyn Fn(&str) -> String| {
         Error::new(kind, message("--memory-limit (Session::memory_limit in Rust)"))
             .in_python(message("memory_limit"))
@@ -66,8 +68,8 @@ pub(crate) fn execution_error(error: DataFusionError, memory_limit: Option<usize
     let cannot_spill = |cause: &dyn std::fmt::Display| {
         advise(ErrorKind::Io, &|setting| {
             format!(
-                "the query passed its memory limit of {limit}, and cannot spill to {}: {cause}. Set TMPDIR to a \
-                 folder with room, or raise {setting}",
+                "the query passed its memory limit of {limit}, and cannot spill to {}: {cause}. \
+                 Set TMPDIR to a folder with room, or raise {setting}",
                 std::env::temp_dir().display()
             )
         })
@@ -81,14 +83,15 @@ pub(crate) fn execution_error(error: DataFusionError, memory_limit: Option<usize
         DataFusionError::ResourcesExhausted(detail) if detail.contains("Join") => {
             advise(ErrorKind::Setting, &|setting| {
                 format!(
-                    "a join needs more than the memory limit of {limit}. It keeps its left table in memory, so \
-                     write the smaller table first, or raise {setting}"
+                    "a join needs more than the memory limit of {limit}. It keeps its left table in \
+                     memory, so write the smaller table first, or raise {setting}"
                 )
             })
         }
         DataFusionError::ResourcesExhausted(_) => advise(ErrorKind::Setting, &|setting| {
             format!(
-                "a sort, window or aggregate needs more than the memory limit of {limit}, even to spill. Raise {setting}"
+                "a sort, window or aggregate needs more than the memory limit of {limit}, even to spill. \
+                 Raise {setting}"
             )
         }),
         _ => return error.into(),

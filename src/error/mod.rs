@@ -37,7 +37,8 @@ pub enum ErrorKind {
 /// An error of any type, such as the one that lies behind one of ours.
 pub(crate) type BoxedError = Box<dyn StdError + Send + Sync>;
 
-/// The result of a part of the `colfeed` command, which only has to print its errors.
+/// The result type of the `colfeed` command's code. Any error type will do there, since errors are only
+/// printed.
 pub(crate) type CommandResult<T = ()> = Result<T, Box<dyn StdError>>;
 
 /// A failure, with its cause and, for bad input, its position.
@@ -56,11 +57,12 @@ pub(crate) type CommandResult<T = ()> = Result<T, Box<dyn StdError>>;
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
+/// The fields of an [`Error`], which are boxed to keep every `Result` small.
 #[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,
-    /// The same for Python, where the advice names a keyword and not a flag.
+    /// Replaces `message` in Python, where advice has to name a keyword argument and not a flag.
     python_message: Option<String>,
     location: Option<Location>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
@@ -91,7 +93,8 @@ impl Error {
         Self::new(ErrorKind::Setting, message)
     }
 
-    /// `subject`, such as a file's name, could not be read or written because of another library's error.
+    /// An error that says that `subject`, such as a file's name, could not be read or written. `cause` is
+    /// another library's error, and becomes the source.
     pub(crate) fn io(subject: impl fmt::Display, cause: impl Into<BoxedError>) -> Self {
         let cause = cause.into();
         Self::io_message(subject, &cause).caused_by(cause)
@@ -99,12 +102,13 @@ impl Error {
 
     /// Like [`Self::io`], for a reason that we put into words ourselves.
     pub(crate) fn io_message(subject: impl fmt::Display, reason: impl fmt::Display) -> Self {
-        let (prefix, reason) = (format!("{subject}: "), reason.to_string());
+        let prefix = format!("{subject}: ");
+        let reason = reason.to_string();
         // A reason that came through `io::Read` may be one of our errors, which names the file already.
         Self::new(ErrorKind::Io, prefix.clone() + reason.strip_prefix(&prefix).unwrap_or(&reason))
     }
 
-    /// One of ours that another library has wrapped in `error`.
+    /// Finds an error of this type in the chain of sources of `error`, where another library has wrapped it.
     pub(crate) fn behind(error: &(dyn StdError + 'static)) -> Option<Self> {
         std::iter::successors(Some(error), |&error| error.source())
             .find_map(|cause| cause.downcast_ref())
@@ -116,11 +120,13 @@ impl Error {
         self
     }
 
+    /// Sets the message that Python users get in place of the usual one.
     pub(crate) fn in_python(mut self, message: impl fmt::Display) -> Self {
         self.0.python_message = Some(message.to_string());
         self
     }
 
+    /// Switches to the message from [`Self::in_python`], if there is one.
     pub(crate) fn worded_for_python(mut self) -> Self {
         if let Some(message) = self.0.python_message.take() {
             self.0.message = message;
@@ -152,9 +158,11 @@ impl Error {
         self.0.location.as_ref()
     }
 
-    /// Whether a late cell widened a column's type after rows had been handed out. The query
-    /// now has the wider type, so a caller that can discard those rows can run it again. The same
-    /// holds for a cache entry that was found damaged, and has been removed.
+    /// Whether running the query again will get past this error. That is so in two cases:
+    ///
+    /// - A cell late in a file needed a wider type for its column, after rows had been handed out. The query
+    ///   has taken the wider type, so a caller that can discard those rows can run it again.
+    /// - A cache entry was found damaged, and has been removed.
     pub fn can_restart(&self) -> bool {
         self.0.restartable
     }
@@ -212,8 +220,10 @@ impl From<colfeed_csv::Error> for Error {
     }
 }
 
+/// The reason that is given when a file or object differs from the one that the query was planned on.
 pub(crate) const CHANGED: &str = "the file changed while the query was using it. Run the query again";
 
+/// The error for a thread or pool that could not be started.
 pub(crate) fn no_thread(cause: impl Into<BoxedError>) -> Error {
     Error::io("cannot start a thread", cause)
 }

@@ -9,10 +9,11 @@ use super::{Error, Result};
 /// Runs `work`, and reports a panic in it as an error. A panic on a background thread must not look
 /// like the end of the data.
 pub(crate) fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    cause_of_panic(work).unwrap_or_else(|cause| Err(Error::data(format!("internal error: {cause}"))))
+    catch_panic_message(work).unwrap_or_else(|cause| Err(Error::data(format!("internal error: {cause}"))))
 }
 
-fn cause_of_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+/// Runs `work`, and returns the panic's message if it panics.
+fn catch_panic_message<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     panic::catch_unwind(panic::AssertUnwindSafe(work)).map_err(|panic| {
         let cause = (panic.downcast_ref::<String>().map(String::as_str))
             .or_else(|| panic.downcast_ref::<&str>().copied())
@@ -21,8 +22,10 @@ fn cause_of_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
-/// Runs a decoder that answers damaged input with a panic, and returns that panic's text without
-/// printing it. A panic anywhere else goes to the program's own hook, as before.
+/// Runs a decoder that answers damaged input with a panic, and returns that panic's text without printing it.
+///
+/// The first call installs a panic hook for the whole process. The hook passes every other panic on to the
+/// one that the program had.
 pub(crate) fn catch_expected_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     thread_local!(static IS_EXPECTED: Cell<bool> = const { Cell::new(false) });
     static INSTALL_HOOK: Once = Once::new();
@@ -35,7 +38,7 @@ pub(crate) fn catch_expected_panic<T>(work: impl FnOnce() -> T) -> Result<T, Str
         }));
     });
     let outer = IS_EXPECTED.replace(true);
-    let outcome = cause_of_panic(work);
+    let outcome = catch_panic_message(work);
     IS_EXPECTED.set(outer);
     outcome
 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use arrow::datatypes::DataType;
 use regex::Regex;
 
+/// Patterns, each with its replacement. They are applied in order, each to the output of the one before.
 type Rewordings = Vec<(Regex, &'static str)>;
 
 fn compiled(rewordings: &[(&str, &'static str)]) -> Rewordings {
@@ -29,15 +30,16 @@ static TYPE_NAMES: LazyLock<Rewordings> = LazyLock::new(|| {
     ])
 });
 
+/// The name of a type for use in a message, such as BIGINT for `Int64`.
 pub(crate) fn type_name(data_type: &DataType) -> String {
     rewritten(data_type.to_string(), &TYPE_NAMES)
 }
 
-/// What means nothing to a user in DataFusion's messages, and what takes its place. DataFusion has only
-/// text for these, so there is no type to match on.
+/// The phrases in DataFusion's messages that mean nothing to a user, and their replacements. DataFusion
+/// reports these cases only as text, so there is no error type to match on.
 static FOREIGN_PHRASES: LazyLock<Rewordings> = LazyLock::new(|| {
     compiled(&[
-        // It calls an argument of the wrong type a bug of its own.
+        // DataFusion reports an argument of the wrong type as a bug of its own.
         (
             r"(?s)^.*(requires|Expect\w*) \S*String.*No function matches the given name and argument types '([^'(]+)\(([^']*)\)'.*",
             "$2() takes text, and cannot take ($3). Convert the argument with CAST(... AS VARCHAR)",
@@ -62,18 +64,18 @@ static FOREIGN_PHRASES: LazyLock<Rewordings> = LazyLock::new(|| {
             r"^This feature is not implemented: Unsupported (ast node( in sqltorel)?:? )?",
             "this is not supported: ",
         ),
-        // The binder's own columns, scans and calls.
+        // The names of the columns, scans and calls that our binder adds to a query.
         (r##"(, )?("?[\w#]+"?\.)?"?#(tensor|place|columns|horizon|fit|row|position|\w+_copy)[\d_]*"?"##, ""),
         (r##""?#scan\d+"?\.?"##, ""),
         (r"\b([a-z_]+)<[^<>()]*(\([^<>]*\)[^<>()]*)?>", "$1"),
         (r"\b(as_double|same_values|checked)\(", "("),
-        // Literals, which it wraps in their types.
+        // DataFusion prints a literal inside its type, as in `Int64(1)`.
         (r"\b(?:U?Int\d+|Float\d+|Boolean)\(([^()]*)\)", "$1"),
         (r#"\bUtf8\("([^"]*)"\)"#, "'$1'"),
     ])
 });
 
-/// One of DataFusion's messages about a query, without internal names and Rust's debug text.
+/// Rewrites one of DataFusion's messages about a query, to remove internal names and Rust's debug text.
 pub(super) fn reworded(message: &str) -> String {
     rewritten(rewritten(message.to_owned(), &FOREIGN_PHRASES), &TYPE_NAMES)
 }

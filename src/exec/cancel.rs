@@ -19,21 +19,26 @@ pub(crate) use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::error::{Error, ErrorKind, Result, catch_panic, no_thread};
 
-/// Too short for a person to notice, and too long to cost anything.
+/// How often blocking code asks whether it must stop: too short a time for a person to notice, and long
+/// enough for the asking to cost nothing.
 pub(crate) const INTERVAL: Duration = Duration::from_millis(20);
 
-struct Watch {
+/// How the blocking code on one thread finds out that it must stop.
+struct StopCheck {
     must_stop: Rc<dyn Fn() -> bool>,
-    asked: Instant,
+    last_asked: Instant,
 }
 
-thread_local!(static WATCH: RefCell<Option<Watch>> = const { RefCell::new(None) });
+thread_local!(static STOP_CHECK: RefCell<Option<StopCheck>> = const { RefCell::new(None) });
 
-/// Runs `work`. Its waits on this thread ask `must_stop` now and then, and fail if it says so.
+/// Runs `work` on this thread. Its waits call `must_stop` now and then, and fail if that returns true.
+///
+/// If calls are nested, only the innermost `must_stop` is asked.
 pub fn interruptible<T>(must_stop: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
-    let outer = WATCH.replace(Some(Watch { must_stop: Rc::new(must_stop), asked: Instant::now() }));
+    let outer =
+        STOP_CHECK.replace(Some(StopCheck { must_stop: Rc::new(must_stop), last_asked: Instant::now() }));
     let result = work();
-    WATCH.set(outer);
+    STOP_CHECK.set(outer);
     result
 }
 
@@ -41,16 +46,21 @@ fn interrupted() -> Error {
     Error::new(ErrorKind::Io, "interrupted")
 }
 
+/// Fails if the work on this thread must stop. It asks at most once in each [`INTERVAL`], so it is cheap to
+/// call often. Outside [`interruptible`] it never fails.
 pub(crate) fn check() -> Result<()> {
-    let due = WATCH.with_borrow_mut(|watch| {
-        let watch = watch.as_mut().filter(|watch| watch.asked.elapsed() >= INTERVAL)?;
-        watch.asked = Instant::now();
-        Some(watch.must_stop.clone())
+    // `must_stop` is cloned, so that the thread-local is not borrowed while it runs.
+    let due = STOP_CHECK.with_borrow_mut(|stop_check| match stop_check {
+        Some(stop_check) if stop_check.last_asked.elapsed() >= INTERVAL => {
+            stop_check.last_asked = Instant::now();
+            Some(stop_check.must_stop.clone())
+        }
+        _ => None,
     });
     if due.is_some_and(|must_stop| must_stop()) { Err(interrupted()) } else { Ok(()) }
 }
 
-/// The next message, or `None` if the sender has gone.
+/// Waits for the next message, and returns `None` if the sender has gone. The wait can be interrupted.
 pub(crate) fn receive<T>(receiver: &Receiver<T>) -> Result<Option<T>> {
     loop {
         check()?;
@@ -83,7 +93,7 @@ pub(crate) async fn until_cancelled<T>(
 ///
 /// # Errors
 ///
-/// That of `work`, or one that says that the caller was interrupted.
+/// Returns the error of `work`, or an error that says that the caller was interrupted.
 pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let token = CancellationToken::new();
     let _cancel_on_return = token.clone().drop_guard();

@@ -12,15 +12,20 @@ use rayon::ThreadPool;
 use super::{Metrics, ScanAssignment, WarningCounts};
 use crate::error::{Error, Result};
 
+/// The threads, buffers and counters of one run. A clone shares them with the original.
 #[derive(Clone)]
 pub(crate) struct RunContext {
     pub workers: Arc<ThreadPool>,
+    /// Supplies the buffers that output tensors are written to.
     pub pool: OutputPool,
-    /// Scans end their chunks at multiples of this many rows, where they can.
+    /// Where they can, scans end their chunks (the pieces of input that they read as one batch) at multiples
+    /// of this many rows.
     pub row_multiple: usize,
     /// No scan gives more rows than this at once. Only tests lower it.
     pub max_batch_rows: usize,
+    /// The part of the input to read. It is empty, which means all input, unless the run is a cluster's task.
     pub share: Arc<ScanAssignment>,
+    /// The warnings that the run has met so far.
     pub report: Arc<WarningCounts>,
     pub metrics: Arc<Metrics>,
 }
@@ -38,7 +43,8 @@ impl RunContext {
         }
     }
 
-    /// The options are the one thing that DataFusion hands to both scans and functions.
+    /// Finds the context that the run has stored in DataFusion's options. It is kept there because the
+    /// options are the one thing that DataFusion hands to both scans and functions.
     pub fn of(options: &ConfigOptions) -> Result<&Self> {
         (options.extensions.get()).ok_or_else(|| Error::sql("this expression cannot be evaluated here"))
     }

@@ -1,4 +1,5 @@
-//! A query's threads. They are its own, because a global pool does not survive a fork.
+//! The threads that plan and run a query. Each query has its own, because a global pool does not survive a
+//! fork.
 
 use std::num::NonZero;
 use std::pin::pin;
@@ -13,10 +14,14 @@ use super::IoRuntime;
 use super::cancel::{CancellationToken, receive, run_cancellable, until_cancelled};
 use crate::error::{Error, Result, no_thread};
 
-/// Planning and evaluation recurse as deep as the SQL nests. Untouched stack costs nothing.
+/// The stack is large because planning and evaluation recurse as deep as the SQL nests. The part of it that
+/// is never touched costs no memory.
 const STACK_BYTES: usize = 128 << 20;
 const MAX_THREADS: usize = 1024;
 
+/// A pool of workers for CPU-bound jobs, and a tokio runtime for DataFusion. Each future that the engine is
+/// given is polled on a new thread, its *query thread*. A query shares its engine with those planned on its
+/// result.
 pub(crate) struct Engine {
     pub workers: Arc<ThreadPool>,
     runtime: IoRuntime,
@@ -37,20 +42,25 @@ impl Wake for QueryThreadWaker {
 }
 
 impl Engine {
+    /// `threads` is the number of workers. The default is one for each core.
     pub fn new(threads: Option<usize>) -> Result<Arc<Self>> {
         let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
         if !(1..=MAX_THREADS).contains(&threads) {
             return Err(Error::setting(format!("threads must be from 1 to {MAX_THREADS}, not {threads}")));
         }
-        let workers = ThreadPoolBuilder::new().num_threads(threads).thread_name(|at| format!("colfeed-{at}"));
+        let workers =
+            ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("colfeed-{index}"));
         Ok(Arc::new(Self {
             workers: Arc::new(workers.build().map_err(no_thread)?),
             runtime: IoRuntime::new(1, STACK_BYTES)?,
         }))
     }
 
-    /// Between polls it parks in the standard library. With Ballista's features tokio parks in
-    /// parking_lot, whose table of waiting threads is global, and would be corrupt in a forked child.
+    /// Polls `work` on this thread until it ends or `token` is cancelled.
+    ///
+    /// The runtime's `block_on` is used for only one poll at a time, and between polls the thread parks
+    /// through the standard library. With Ballista's features, tokio would park through parking_lot, whose
+    /// table of waiting threads is global and would be corrupt in a forked child.
     fn run<T, F: Future<Output = Result<T>>>(
         &self,
         work: impl FnOnce() -> F,
@@ -74,11 +84,12 @@ impl Engine {
         })
     }
 
-    fn thread() -> thread::Builder {
+    fn query_thread() -> thread::Builder {
         thread::Builder::new().name("colfeed-query".to_owned()).stack_size(STACK_BYTES)
     }
 
-    /// Waits for `work`. It runs on another thread, so the caller may be inside a runtime of its own.
+    /// Runs `work` on a new query thread, and waits for its result. Because that is another thread, the
+    /// caller may be inside an async runtime of its own.
     pub fn block_on<T: Send, F: Future<Output = Result<T>>>(
         &self,
         work: impl FnOnce() -> F + Send,
@@ -89,19 +100,19 @@ impl Engine {
             // The scope waits for the thread, so a caller that is interrupted has to stop the work first.
             let _cancel_on_return = token.clone().drop_guard();
             let run = move || drop(sender.send(self.run(work, token)));
-            Self::thread().spawn_scoped(scope, run).map_err(no_thread)?;
+            Self::query_thread().spawn_scoped(scope, run).map_err(no_thread)?;
             receive(&receiver)?.expect("`run` catches panics")
         })
     }
 
-    /// Runs `work` in the background, and gives its result to `then`.
+    /// Runs `work` on a new query thread, which then calls `on_end` with the result. This does not wait.
     pub fn spawn<F: Future<Output = Result<()>>>(
         self: &Arc<Self>,
         work: impl FnOnce() -> F + Send + 'static,
         token: CancellationToken,
-        then: impl FnOnce(Result<()>) + Send + 'static,
+        on_end: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<()> {
         let engine = self.clone();
-        Self::thread().spawn(move || then(engine.run(work, token))).map(drop).map_err(no_thread)
+        Self::query_thread().spawn(move || on_end(engine.run(work, token))).map(drop).map_err(no_thread)
     }
 }

@@ -1,6 +1,21 @@
 //! Threads, and what the work on them shares: the order of results, cancellation, metrics and warnings.
 //!
-//! Every thread of colfeed's own is started here. docs/architecture.md draws which of them owns what.
+//! A *run* is one execution of a query, and [`RunContext`] is the state that its parts share.
+//!
+//! # Which threads there are
+//!
+//! The threads and pools that colfeed builds itself are all built by code in this module:
+//!
+//! - Each [`Engine`] has a rayon pool of *workers* (`colfeed-N`), which parse, gather and encode.
+//! - An engine starts a *query thread* (`colfeed-query`) for each future that it is given, such as planning
+//!   or a run.
+//! - Each [`IoRuntime`] has tokio's threads (`colfeed-io`). An engine owns one such runtime. So does each
+//!   connection to a bucket (`store`), and a cluster's scheduler or executor (`cluster::services`).
+//! - [`cancel::abandonable`] starts one thread for each call.
+//!
+//! Those are not all the threads in the process. `cluster::operator` runs each task on tokio's blocking pool,
+//! the spinner in `cluster::client` has indicatif start a thread, and libraries such as libtorch and Ballista
+//! start their own. docs/architecture.md shows which thread owns what.
 
 pub(crate) mod cancel;
 mod context;

@@ -2,7 +2,9 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-pub(crate) fn progress_bar(doing: &'static str, rows: Option<u64>) -> ProgressBar {
+/// A bar that counts rows, labelled with `activity`. `rows` is the expected total. Without one, the bar is a
+/// spinner.
+pub(crate) fn progress_bar(activity: &'static str, rows: Option<u64>) -> ProgressBar {
     let (bar, template) = match rows {
         Some(rows) => {
             (ProgressBar::new(rows), "{msg} {wide_bar} {human_pos} of about {human_len} rows, {eta} left")
@@ -10,6 +12,6 @@ pub(crate) fn progress_bar(doing: &'static str, rows: Option<u64>) -> ProgressBa
         None => (ProgressBar::no_length(), "{msg} {spinner} {human_pos} rows, {elapsed}"),
     };
     bar.with_style(ProgressStyle::with_template(template).expect("a valid template"))
-        .with_message(doing)
+        .with_message(activity)
         .with_finish(ProgressFinish::AndClear)
 }

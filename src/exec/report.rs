@@ -1,4 +1,4 @@
-//! Warnings: counted while a query runs, and given once each.
+//! Counts warnings while a query runs ([`WarningCounts`]), and gives each to the user once ([`WarningSink`]).
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -7,10 +7,12 @@ use colfeed_common::counted;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// What a warning is about. The text in a variant tells one tensor or scan from another.
+/// What a warning is about. Occurrences of the same kind are counted together, and become one warning.
+///
+/// Except in `Remark`, the text in a variant only tells one scan or tensor from another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum WarningKind {
-    /// The text is the whole warning.
+    /// A warning that has no count. The text is the whole message.
     Remark(String),
     BadRows(String),
     RepeatedHeaders(String),
@@ -21,17 +23,19 @@ pub(crate) enum WarningKind {
 }
 
 impl WarningKind {
-    fn examples(&self) -> usize {
+    fn max_examples(&self) -> usize {
         if matches!(self, Self::BadRows(_)) { 5 } else { 1 }
     }
 }
 
+/// How often one kind of warning has occurred, and where it did first.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct WarningCount {
     count: u64,
     examples: Vec<String>,
 }
 
+/// The warnings of one run, by kind. Any thread may add to them.
 #[derive(Default)]
 pub(crate) struct WarningCounts(Mutex<BTreeMap<WarningKind, WarningCount>>);
 
@@ -40,42 +44,47 @@ impl WarningCounts {
         self.count(WarningKind::Remark(warning.to_owned()), 1, String::new);
     }
 
-    /// `example` says where, and is called only for the first few.
-    pub fn count(&self, topic: WarningKind, count: u64, example: impl FnOnce() -> String) {
-        let wanted = topic.examples();
-        let mut tallies = self.0.lock();
-        let tally = tallies.entry(topic).or_default();
-        tally.count += count;
-        if tally.examples.len() < wanted {
-            tally.examples.push(example());
+    /// Records `count` occurrences of `kind`. `example` says where they are, and is called only until the
+    /// kind has enough examples.
+    pub fn count(&self, kind: WarningKind, count: u64, example: impl FnOnce() -> String) {
+        let max_examples = kind.max_examples();
+        let mut counts = self.0.lock();
+        let seen = counts.entry(kind).or_default();
+        seen.count += count;
+        if seen.examples.len() < max_examples {
+            seen.examples.push(example());
         }
     }
 
+    /// A copy of the counts, which [`Self::absorb`] can merge into others.
     pub fn tallies(&self) -> Vec<(WarningKind, WarningCount)> {
         self.0.lock().clone().into_iter().collect()
     }
 
-    /// Takes in the tallies of later rows. `combine` gives the new count.
+    /// Merges in the counts from later rows. `combine` makes the new count from the present one and the later
+    /// one.
     pub fn absorb(&self, later: Vec<(WarningKind, WarningCount)>, combine: fn(u64, u64) -> u64) {
-        let mut tallies = self.0.lock();
-        for (topic, later) in later {
-            let (wanted, tally) = (topic.examples(), tallies.entry(topic).or_default());
-            tally.count = combine(tally.count, later.count);
-            tally.examples.extend(later.examples);
-            tally.examples.truncate(wanted);
+        let mut counts = self.0.lock();
+        for (kind, later) in later {
+            let max_examples = kind.max_examples();
+            let seen = counts.entry(kind).or_default();
+            seen.count = combine(seen.count, later.count);
+            seen.examples.extend(later.examples);
+            seen.examples.truncate(max_examples);
         }
     }
 
-    /// `complete` says whether the run reached the end of its input.
+    /// The message for each kind. `complete` says whether the run reached the end of its input. If it did
+    /// not, the messages say "at least" before their counts.
     pub fn warnings(&self, complete: bool) -> Vec<(WarningKind, String)> {
-        let word = |(topic, tally): (&WarningKind, &WarningCount)| {
+        let describe = |(kind, seen): (&WarningKind, &WarningCount)| {
             let count =
-                |noun| format!("{}{}", if complete { "" } else { "at least " }, counted(tally.count, noun));
-            let first = &tally.examples[0];
-            let warning = match topic {
+                |noun| format!("{}{}", if complete { "" } else { "at least " }, counted(seen.count, noun));
+            let first = &seen.examples[0];
+            let warning = match kind {
                 WarningKind::Remark(warning) => warning.clone(),
                 WarningKind::BadRows(_) => {
-                    format!("skipped {}:\n  {}", count("bad row"), tally.examples.join("\n  "))
+                    format!("skipped {}:\n  {}", count("bad row"), seen.examples.join("\n  "))
                 }
                 WarningKind::RepeatedHeaders(_) => {
                     format!("left out {}, the first at {first}", count("repeated header"))
@@ -88,20 +97,21 @@ impl WarningCounts {
                     count("row")
                 ),
                 WarningKind::MissingCells(_) => format!(
-                    "{} became NaN, the first at {first}. To give missing cells a value, use tensor(..., fill => 0)",
+                    "{} became NaN, the first at {first}. \
+                     To give missing cells a value, use tensor(..., fill => 0)",
                     count("missing cell")
                 ),
                 WarningKind::RoundedIntegers(_) => {
                     format!("{first}. To keep large integers exact, use tensor(..., dtype => 'int64')")
                 }
             };
-            (topic.clone(), warning)
+            (kind.clone(), warning)
         };
-        self.0.lock().iter().map(word).collect()
+        self.0.lock().iter().map(describe).collect()
     }
 }
 
-/// Passes each warning on once, however many epochs meet it.
+/// Passes each of a query's warnings to the user's handler once, however many runs or epochs meet it.
 pub(crate) struct WarningSink {
     handler: Arc<dyn Fn(&str) + Send + Sync>,
     given: Mutex<HashSet<WarningKind>>,
@@ -117,12 +127,14 @@ impl WarningSink {
         self.give([(WarningKind::Remark(warning.to_owned()), warning.to_owned())]);
     }
 
+    /// Calls the handler with each warning, unless one of the same kind or with the same text has been given.
     pub fn give(&self, warnings: impl IntoIterator<Item = (WarningKind, String)>) {
-        for (topic, warning) in warnings {
-            let new_topic = self.given.lock().insert(topic.clone());
+        for (kind, warning) in warnings {
+            let is_new_kind = self.given.lock().insert(kind.clone());
+            // Two scans of one file give the same text under different kinds. To catch that, the text is
+            // recorded too, as a remark.
             let as_remark = WarningKind::Remark(warning.clone());
-            // Two scans of one file have the same things to say.
-            if new_topic && (as_remark == topic || self.given.lock().insert(as_remark)) {
+            if is_new_kind && (as_remark == kind || self.given.lock().insert(as_remark)) {
                 (self.handler)(&warning);
             }
         }

@@ -6,6 +6,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::error::{Result, no_thread};
 
+/// A multi-threaded tokio runtime that does not wait for its threads when it is dropped.
 pub(crate) struct IoRuntime(Option<Runtime>);
 
 impl IoRuntime {
@@ -26,7 +27,8 @@ impl Deref for IoRuntime {
 
 impl Drop for IoRuntime {
     fn drop(&mut self) {
-        // A plain drop waits, which panics inside the caller's own runtime.
+        // Dropping a `Runtime` waits for its threads, and tokio panics if that happens inside another
+        // runtime, such as the caller's.
         if let Some(runtime) = self.0.take() {
             runtime.shutdown_background();
         }

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// Whole rows of one file.
+/// A run of consecutive whole rows in one file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Segment {
+    /// The file's index among its table's files.
     pub file: usize,
-    /// Bytes of a text file, and row groups of a Parquet file. It may reach past the end.
+    /// A range of bytes in a text file, or of row groups in a Parquet file. It may reach past the file's end.
     pub range: Range<u64>,
+    /// The number of the segment's first line in the file (in Parquet, of its first row), counted from 1.
     pub first_line: u64,
 }
 
@@ -21,5 +23,6 @@ impl Segment {
     }
 }
 
-/// What each divided scan reads, by its name. Any other scan reads everything.
+/// A task's *share* of the input: the name of each scan that is divided among tasks, with the segments that
+/// it reads in this task. A scan that is not listed reads its whole table.
 pub(crate) type ScanAssignment = Vec<(String, Vec<Segment>)>;

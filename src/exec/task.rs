@@ -14,7 +14,8 @@ enum TaskState<T> {
 }
 
 impl<T> TaskState<T> {
-    fn take(&mut self) -> Option<Result<T>> {
+    /// Takes the result, and first runs the job if nothing has run it. Returns `None` if it was taken before.
+    fn take_result(&mut self) -> Option<Result<T>> {
         match std::mem::replace(self, Self::Taken) {
             Self::Waiting(job) => Some(catch_panic(job)),
             Self::Done(result) => Some(result),
@@ -23,7 +24,10 @@ impl<T> TaskState<T> {
     }
 }
 
-/// Dropping it cancels the work, if that has not begun.
+/// A job that runs at most once, on whichever thread gets to it first. That thread holds the mutex while the
+/// job runs, so waiting for the mutex is waiting for the job.
+///
+/// Dropping the task cancels the job, if it has not begun.
 pub(crate) struct BackgroundTask<T>(Arc<Mutex<TaskState<T>>>);
 
 impl<T: Send + 'static> BackgroundTask<T> {
@@ -31,6 +35,7 @@ impl<T: Send + 'static> BackgroundTask<T> {
         Self(Arc::new(Mutex::new(TaskState::Waiting(Box::new(job)))))
     }
 
+    /// Queues the job on `workers`. The queue holds only a weak reference, so that a dropped task is not run.
     pub fn start_on(&self, workers: &ThreadPool) {
         let task = Arc::downgrade(&self.0);
         workers.spawn_fifo(move || {
@@ -40,18 +45,20 @@ impl<T: Send + 'static> BackgroundTask<T> {
         });
     }
 
-    /// Returns false if another thread is at it.
+    /// Runs the job on this thread, unless it is done already. Returns false, without waiting, if another
+    /// thread is running it.
     pub fn run_if_free(&self) -> bool {
         let Ok(mut state) = self.0.try_lock() else {
             return false;
         };
-        if let Some(result) = state.take() {
+        if let Some(result) = state.take_result() {
             *state = TaskState::Done(result);
         }
         true
     }
 
+    /// Returns the job's result. It runs the job here if no thread has begun it, and waits if one has.
     pub fn finish(self) -> Result<T> {
-        self.0.lock().expect("panics are caught").take().expect("only the owner takes the result")
+        self.0.lock().expect("panics are caught").take_result().expect("only the owner takes the result")
     }
 }

@@ -1,4 +1,7 @@
-//! The consumer's end of a run: a queue that is bounded in bytes.
+//! Carries a run's batches from its query thread to the consumer, through a queue that is bounded in bytes.
+//!
+//! The channel itself has no bound. A semaphore has one permit for each byte that may wait, and each batch
+//! holds permits for its size until the consumer takes it.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,22 +18,26 @@ use super::{Query, RunRequest};
 use crate::error::{Error, Result};
 use crate::exec::cancel::{CancellationToken, receive};
 
+/// What the query thread sends to the consumer.
 enum Message {
-    /// With its share of the queue, which is given back when the batch is taken.
+    /// A batch, with the permits for its room in the queue.
     Batch(RecordBatch, OwnedSemaphorePermit),
     End(Result<()>),
 }
 
-/// The batches of one run, in order. It ends after an error.
+/// The batches of one run, in order. The iterator ends after an error, and dropping it stops the run.
 pub struct Batches {
+    /// `None` once the consumer has been given the end of the run, or an error.
     receiver: Option<Receiver<Message>>,
+    /// Wakes a [`QueryStream`] when a message is sent.
     waker: Arc<AtomicWaker>,
     token: CancellationToken,
-    /// Disconnected when the run has ended.
+    /// Nothing is sent on this channel. It is disconnected when the run has ended.
     ended: Receiver<()>,
 }
 
 impl Query {
+    /// Starts a run on a new query thread. If that thread cannot be started, the error is the first item.
     pub(crate) fn start(&self, request: RunRequest) -> Batches {
         let (sender, receiver) = mpsc::channel();
         let token = CancellationToken::new();
@@ -43,14 +50,17 @@ impl Query {
                 waker.wake();
             }
         };
-        let (query, send_batch, send_end) = (self.clone(), send.clone(), send.clone());
+        let query = self.clone();
+        let (send_batch, send_end) = (send.clone(), send.clone());
         let produce = async move || {
-            let room = request.prefetch_bytes.clamp(1, u32::MAX as usize);
-            let queue = Arc::new(Semaphore::new(room));
+            let capacity = request.prefetch_bytes.clamp(1, u32::MAX as usize);
+            let queue = Arc::new(Semaphore::new(capacity));
             let emit = async |batch: RecordBatch| {
-                let bytes = batch.get_array_memory_size().clamp(room.div_ceil(1024), room) as u32;
-                let share = queue.clone().acquire_many_owned(bytes).await.expect("never closed");
-                send_batch(Message::Batch(batch, share));
+                // The lower bound keeps the queue to 1,024 batches. The upper bound lets a batch through
+                // that is larger than the whole queue.
+                let bytes = batch.get_array_memory_size().clamp(capacity.div_ceil(1024), capacity) as u32;
+                let permits = queue.clone().acquire_many_owned(bytes).await.expect("never closed");
+                send_batch(Message::Batch(batch, permits));
             };
             query.drive(&request, emit).await
         };
@@ -59,27 +69,27 @@ impl Query {
             send_end(Message::End(outcome));
             drop(running);
         };
-        self.0
-            .engine
-            .spawn(produce, token.clone(), end)
-            .unwrap_or_else(|error| send(Message::End(Err(error))));
+        if let Err(error) = self.0.engine.spawn(produce, token.clone(), end) {
+            send(Message::End(Err(error)));
+        }
         Batches { receiver: Some(receiver), waker, token, ended }
     }
 }
 
 impl Batches {
-    /// The next item if it is there already.
+    /// Returns the next item if it has arrived, and does not wait.
     pub(crate) fn poll(&mut self) -> Poll<Option<Result<RecordBatch>>> {
         match self.receiver.as_ref().map(Receiver::try_recv) {
             None => Poll::Ready(None),
             Some(Err(TryRecvError::Empty)) => Poll::Pending,
-            Some(message) => Poll::Ready(self.open(message.ok())),
+            Some(message) => Poll::Ready(self.item_of(message.ok())),
         }
     }
 
-    fn open(&mut self, message: Option<Message>) -> Option<Result<RecordBatch>> {
+    /// Turns a message into the iterator's next item. `None` stands for a channel whose sender has gone.
+    fn item_of(&mut self, message: Option<Message>) -> Option<Result<RecordBatch>> {
         let outcome = match message {
-            Some(Message::Batch(batch, _share)) => return Some(Ok(batch)),
+            Some(Message::Batch(batch, _permits)) => return Some(Ok(batch)),
             Some(Message::End(outcome)) => outcome,
             None => Err(Error::data("the query's thread stopped")),
         };
@@ -93,7 +103,7 @@ impl Iterator for Batches {
 
     fn next(&mut self) -> Option<Self::Item> {
         let message = receive(self.receiver.as_ref()?).unwrap_or_else(|error| Some(Message::End(Err(error))));
-        self.open(message)
+        self.item_of(message)
     }
 }
 

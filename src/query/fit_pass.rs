@@ -1,4 +1,8 @@
-//! One pass over the data, for as many unfitted calls as it can serve.
+//! Fits a query's functions, as many as possible in each pass over the data.
+//!
+//! A call such as `standardize(x)` is planned as an [`Unfitted`] placeholder until it has learned its values.
+//! [`fit_pass`] builds a plan that gives the arguments of such calls, runs it, and records what each call
+//! learns. The caller then plans the query again, and repeats this until no placeholder is left.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,15 +21,17 @@ use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
 use crate::sql::{Plan, carry_up};
 
-/// A call, and the plan whose rows it is fitted on.
+/// A call that has not been fitted yet, and the plan node that it stands in.
 #[derive(Clone)]
 struct PendingFit<'p> {
     unfitted: Unfitted,
+    /// The call's input and then, if there is one, the split.
     args: Vec<Expr>,
     node: &'p LogicalPlan,
 }
 
-/// By call number. A call that stands in several nodes is taken from the lowest.
+/// The unfitted calls in `plan`, by call number. A call that stands in several nodes is taken from the
+/// lowest.
 fn pending_fits(plan: &LogicalPlan) -> BTreeMap<usize, PendingFit<'_>> {
     let mut found = BTreeMap::new();
     let _ = plan.apply_expressions(|expr| {
@@ -48,25 +54,35 @@ fn height(plan: &LogicalPlan) -> usize {
 }
 
 impl<'p> PendingFit<'p> {
-    /// The rows after `WHERE`, and before `QUALIFY`, which filters a window.
-    fn rows(&self) -> &'p LogicalPlan {
+    /// The plan whose rows the call is fitted on. These are the rows after `WHERE`, but before `QUALIFY`,
+    /// which is planned as a filter on a window.
+    fn input_plan(&self) -> &'p LogicalPlan {
         match self.node.inputs()[0] {
             LogicalPlan::Filter(filter) if matches!(*filter.input, LogicalPlan::Window(_)) => &filter.input,
             input => input,
         }
     }
 
-    fn columns(&self) -> Vec<Expr> {
-        let typed =
-            |(at, arg): (usize, &Expr)| if at == 0 { arg.clone() } else { cast(arg.clone(), DataType::Utf8) };
-        let named = |(at, arg): (usize, Expr)| arg.alias(format!("#fit{}_{at}", self.unfitted.call));
-        self.args.iter().enumerate().map(typed).enumerate().map(named).collect()
+    fn has_split(&self) -> bool {
+        self.args.len() > 1
     }
 
-    /// Whether it needs no other unfitted call. The optimizer drops those that it does not use.
+    /// The call's arguments as columns of the pass, under unique names. The split is cast to text.
+    fn columns(&self) -> Vec<Expr> {
+        let column = |(index, arg): (usize, &Expr)| {
+            let arg = if index == 0 { arg.clone() } else { cast(arg.clone(), DataType::Utf8) };
+            arg.alias(format!("#fit{}_{index}", self.unfitted.call))
+        };
+        self.args.iter().enumerate().map(column).collect()
+    }
+
+    /// Whether the call's input depends on no other unfitted call. If there are such calls below it, the
+    /// optimizer is run to drop those whose results this call does not use.
     fn is_ready(&self, plan: &Plan, run: &RunContext) -> Result<bool> {
-        let own =
-            LogicalPlan::Projection(Projection::try_new(self.columns(), Arc::new(self.rows().clone()))?);
+        let own = LogicalPlan::Projection(Projection::try_new(
+            self.columns(),
+            Arc::new(self.input_plan().clone()),
+        )?);
         Ok(pending_fits(&own).is_empty() || pending_fits(&plan.state(run).optimize(&own)?).is_empty())
     }
 }
@@ -79,18 +95,20 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
             ready.push(pending);
         }
     }
-    // The highest has the most `SELECT`s under it to share a pass with.
-    let Some(top) = ready.iter().max_by_key(|pending| height(pending.rows())) else {
+    // The call that is highest in the plan has the most `SELECT`s under it, whose calls can share its pass.
+    let Some(top) = ready.iter().max_by_key(|pending| height(pending.input_plan())) else {
         return Ok(false);
     };
-    let mut served = Vec::new();
+    // The calls that this pass fits, in the order of their columns: the highest one, and those below it
+    // that see the same rows.
+    let mut served: Vec<&PendingFit> = Vec::new();
     let keeps_rows = |node: &LogicalPlan| {
         matches!(node, LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Window(_))
     };
-    let (carried, names) = carry_up(top.rows(), &keeps_rows, &mut |node| {
+    let (carried, names) = carry_up(top.input_plan(), &keeps_rows, &mut |node| {
         let own: Vec<&PendingFit> =
-            ready.iter().filter(|pending| std::ptr::eq(pending.rows(), node)).collect();
-        served.extend(own.iter().map(|pending| (pending.unfitted, pending.args.len() > 1)));
+            ready.iter().filter(|pending| std::ptr::eq(pending.input_plan(), node)).collect();
+        served.extend(&own);
         own.into_iter().flat_map(PendingFit::columns).collect()
     })?;
     let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(
@@ -99,13 +117,13 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
     )?));
 
     let mut learners: Vec<Learner> =
-        served.iter().map(|(unfitted, _)| Learner::new(unfitted.recipe)).collect();
+        served.iter().map(|pending| Learner::new(pending.unfitted.recipe)).collect();
     let mut batches = pass.execute(run).await?;
     while let Some(batch) = batches.try_next().await? {
         let mut columns = batch.columns().iter();
-        for (learner, (_, has_split)) in learners.iter_mut().zip(&served) {
-            let (input, split) =
-                (columns.next().expect("carried above"), has_split.then(|| columns.next()).flatten());
+        for (learner, pending) in learners.iter_mut().zip(&served) {
+            let input = columns.next().expect("carried above");
+            let split = if pending.has_split() { columns.next() } else { None };
             let rows: Vec<usize> = match split {
                 Some(split) => (0..)
                     .zip(split.as_string::<i32>())
@@ -118,16 +136,16 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
         }
     }
     let mut fitting = fitting.lock();
-    for (learner, (unfitted, has_split)) in learners.into_iter().zip(served) {
-        let learned = match (learner.rows, has_split) {
+    for (learner, pending) in learners.into_iter().zip(served) {
+        let call = pending.unfitted.call;
+        let learned = match (learner.rows, pending.has_split()) {
             (0, true) => Err(Error::data("the train split is empty: no row has the split 'train'")),
             (0, false) => Err(Error::data("there are no rows")),
             _ => learner.finish(),
         };
-        let learned = learned.map_err(|cause| {
-            Error::data(format!("cannot fit {}: {cause}", fitting.name_of(unfitted.call)))
-        })?;
-        fitting.learn(unfitted.call, learned);
+        let learned =
+            learned.map_err(|cause| Error::data(format!("cannot fit {}: {cause}", fitting.name_of(call))))?;
+        fitting.learn(call, learned);
     }
     Ok(true)
 }

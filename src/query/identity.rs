@@ -1,4 +1,4 @@
-//! What makes a query the same as an earlier one, for caches and saved states.
+//! Tells whether a query is the same as an earlier one, for the cache and for a loader's saved state.
 
 use std::sync::Arc;
 
@@ -11,43 +11,50 @@ use super::{Query, QuerySpec};
 use crate::error::Result;
 use crate::source::{Table, TableOrigin};
 
-/// What decides a query's rows and their order, beside its text and its data. Each is left out for a
-/// query that it cannot affect, so that a state is refused only for a reason.
+/// What decides a query's rows and their order, apart from its text and its data. A loader's saved state is
+/// refused if these differ, so each factor is left out for a query that it cannot affect.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct OrderFactors {
-    /// Prediction skips some filters.
+    /// This is a factor because prediction skips some filters.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub for_prediction: bool,
+    /// The memory limit, if spilling can change the order of the rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_limit: Option<usize>,
-    /// A hash of the lengths of the batches in memory.
+    /// A hash of the batch lengths of the tables in memory, if those can change the order of the rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chunks: Option<String>,
-    /// A hash of the learned values.
+    /// A hash of the learned values, if those can select or order rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fit: Option<String>,
 }
 
 impl Query {
+    /// The SQL as the user wrote it, after that of any query that this one was planned on.
     pub(crate) fn text(&self) -> &str {
         self.0.script.history.text.trim_end()
     }
 
+    /// The tables that the query reads, after those that the statements before it read.
     pub(super) fn tables(&self) -> Vec<Arc<dyn Table>> {
         [&self.0.script.history.tables[..], &self.0.plan.lock().tables].concat()
     }
 
-    /// `None` if a path is not UTF-8.
+    /// The files that the query reads, as JSON for a copy of the query in another process on the same
+    /// machine. Returns `None` if a path is not UTF-8.
     pub(crate) fn files(&self) -> Option<String> {
         serde_json::to_string(&self.0.script.catalog.registry.tables.lock().snapshot(true).ok()?).ok()
     }
 
+    /// Whether the result depends on nothing but the SQL and its tables. With `random()` or `now()`, it does
+    /// not.
     pub(crate) fn is_repeatable(&self) -> bool {
         !self.0.script.history.varies && self.0.plan.lock().is_repeatable()
     }
 
-    /// A value that changes whenever the result may have, or `None` if nothing can tell.
+    /// A value that changes whenever the result may have. Returns `None` if a change could go unseen, as with
+    /// a pipe, a table in memory or `random()`.
     pub(crate) fn cache_key(&self) -> Result<Option<Value>> {
         if !self.is_repeatable() {
             return Ok(None);
@@ -67,12 +74,13 @@ impl Query {
         self.0.script.history.has_fragile_order || self.0.plan.lock().has_fragile_order()
     }
 
+    /// Whether the query calls `random()` or the like.
     pub(crate) fn is_volatile(&self) -> bool {
         self.0.plan.lock().is_volatile()
     }
 
     pub(crate) fn order_factors(&self) -> OrderFactors {
-        let (script, plan) = (&self.0.script, self.0.plan.lock().clone());
+        let plan = self.0.plan.lock().clone();
         let is_fragile = self.has_fragile_order();
         let lengths = |table: &Arc<dyn Table>| match table.origin() {
             TableOrigin::Memory(_, batches) => batches.iter().map(RecordBatch::num_rows).collect(),
@@ -80,16 +88,17 @@ impl Query {
         };
         let lengths: Vec<usize> = self.tables().iter().flat_map(lengths).collect();
         let hash = |text: String| format!("{:016x}", xxh3_64(text.as_bytes()));
-        let fitting = script.fitting.lock();
+        let fitting = self.0.script.fitting.lock();
         OrderFactors {
             for_prediction: self.spec().for_prediction,
             memory_limit: self.spec().memory_limit.filter(|_| is_fragile),
             chunks: (is_fragile && !lengths.is_empty()).then(|| hash(json!(lengths).to_string())),
-            fit: plan.may_select_by_fit().then(|| fitting.learned_values().map(hash)).flatten(),
+            fit: if plan.may_select_by_fit() { fitting.learned_values().map(hash) } else { None },
         }
     }
 
-    /// Hashes of the query and of its data, which stay the same when the data is copied elsewhere.
+    /// A hash of the query's text and a hash of its data, in that order. Both stay the same when the data is
+    /// copied elsewhere.
     pub(crate) fn fingerprints(&self) -> Result<(u128, u128)> {
         if self.0.data_fingerprint.get().is_none() {
             let mut hash = Xxh3Default::new();

@@ -1,4 +1,12 @@
-//! A planned query, and the runs of it.
+//! Plans a query, and runs it.
+//!
+//! A [`Session`] collects a [`QuerySpec`]. Planning that spec (`script`) also *fits* the query: functions
+//! such as `standardize()` learn their values from the data (`fit_pass`). The result is a [`Query`]. Each
+//! execution of it is a *run* (`run`), whose consumer gets [`Batches`].
+//!
+//! A CSV column's type is guessed from its first rows. A *late cell* is one further on that the guessed type
+//! cannot hold. The type is then *widened*, say from BIGINT to DOUBLE, and the query is planned again
+//! (`replan`).
 
 mod batches;
 mod fit_pass;
@@ -33,7 +41,7 @@ use crate::exec::{Engine, Metrics, RunContext, ScanAssignment, WarningCounts, Wa
 use crate::features::fit::Fit;
 use crate::sql::Plan;
 
-/// How far a run gets ahead of its consumer, unless it is told otherwise.
+/// The default for [`RunRequest::prefetch_bytes`].
 pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
 
 /// A query that can be run any number of times. Each run gives the same rows in the same order.
@@ -50,37 +58,46 @@ pub(crate) const PREFETCH_BYTES: usize = 32 << 20;
 #[derive(Clone)]
 pub struct Query(Arc<QueryShared>);
 
+/// The state that all clones of a [`Query`] share.
 struct QueryShared {
-    /// As it was given. A query from [`Query::sql`] has the spec of the query that it was planned on.
+    /// The spec as the caller gave it. A query from [`Query::sql`] has the spec of the query that it was
+    /// planned on.
     spec: Arc<QuerySpec>,
     engine: Arc<Engine>,
-    warner: Arc<WarningSink>,
+    warning_sink: Arc<WarningSink>,
     script: Script,
-    /// Replaced when a late cell widens a type.
+    /// The latest plan. It is replaced when a late cell widens a type, or a list's length is learned.
     plan: Mutex<Arc<Plan>>,
+    /// The hash of the input data, which [`Query::fingerprints`] computes on its first call.
     data_fingerprint: OnceLock<u128>,
-    /// Then no cell that the query reads can widen a type any more.
+    /// Whether [`Query::run_silently`] has read all the input. After that, no cell that the query reads can
+    /// widen a type.
     has_run_to_end: AtomicBool,
 }
 
 /// The form in which a run gives its columns.
 #[derive(Clone, PartialEq, Serialize)]
 pub(crate) enum OutputForm {
+    /// Each column has the type that the SQL gives it.
     AsQueried,
+    /// Each column has the type that a model gets. With `split`, only the rows of that split are given.
     Tensors { split: Option<String> },
 }
 
-/// How one run is to go.
+/// The settings of one run, and the counters that its caller wants filled in.
 #[derive(Clone)]
 pub(crate) struct RunRequest {
     pub form: OutputForm,
-    /// A buffer from this pool in a batch is that batch's alone.
+    /// Supplies output buffers. A batch never shares a buffer from this pool with another batch.
     pub pool: OutputPool,
+    /// See [`RunContext::row_multiple`].
     pub row_multiple: usize,
+    /// How many bytes of batches may wait for the consumer before the run pauses.
     pub prefetch_bytes: usize,
     pub metrics: Arc<Metrics>,
+    /// See [`RunContext::share`].
     pub share: Arc<ScanAssignment>,
-    /// Gets the warnings of a run that reaches its end.
+    /// Receives the run's warning counts, if the run reaches its end.
     pub report: Arc<WarningCounts>,
 }
 
@@ -103,19 +120,22 @@ impl Query {
     ///
     /// # Errors
     ///
-    /// As for [`Session::sql`], and [`Sql`](crate::ErrorKind::Sql) if this query is for prediction or is not a `SELECT`.
+    /// As for [`Session::sql`], and [`Sql`](crate::ErrorKind::Sql) if this query is for prediction or is not
+    /// a `SELECT`.
     pub fn sql(&self, sql: &str) -> Result<Self> {
-        let QueryShared { spec, engine, warner, script, .. } = &*self.0;
+        let QueryShared { spec, engine, warning_sink, script, .. } = &*self.0;
         let run = RunContext::new(&engine.workers);
-        Self::of_script(spec.clone(), engine, warner.clone(), &run, || {
+        Self::of_script(spec.clone(), engine, warning_sink.clone(), &run, || {
             script.followed_by("result", sql, &run)
         })
     }
 
+    /// Builds a query from the script that `script` makes: plans it, fits it, and learns the lengths of its
+    /// lists.
     fn of_script<F>(
         spec: Arc<QuerySpec>,
         engine: &Arc<Engine>,
-        warner: Arc<WarningSink>,
+        warning_sink: Arc<WarningSink>,
         run: &RunContext,
         script: impl FnOnce() -> F + Send,
     ) -> Result<Self>
@@ -124,18 +144,19 @@ impl Query {
     {
         engine.block_on(|| async {
             let script = script().await?;
-            warner.give(run.report.warnings(true));
+            warning_sink.give(run.report.warnings(true));
             let plan = Mutex::new(script.first_plan(run).await?);
             let query = Self(Arc::new(QueryShared {
                 spec,
                 engine: engine.clone(),
-                warner,
+                warning_sink,
                 script,
                 plan,
                 data_fingerprint: OnceLock::new(),
                 has_run_to_end: AtomicBool::new(false),
             }));
-            query.settled(&OutputForm::AsQueried).await.map(|_| query)
+            query.settled_plan(&OutputForm::AsQueried).await?;
+            Ok(query)
         })
     }
 
@@ -144,10 +165,11 @@ impl Query {
         self.0.plan.lock().schema.clone()
     }
 
-    /// What the fitted functions have learned when the query was planned, and the types of its inputs.
+    /// What the fitted functions learned when the query was planned, and the types of the query's inputs.
     ///
-    /// A late cell can widen a type. So if the query computes from a column that nothing has read to
-    /// its end yet, the first call runs the query once. An error in that run is left for the next one.
+    /// A cell late in a file can widen its column's type. So if the query computes from a column that nothing
+    /// has read to its end yet, the first call runs the query once. An error in that run is ignored here, and
+    /// the next run reports it.
     pub fn fit(&self) -> Fit {
         let QueryShared { script, plan, has_run_to_end, .. } = &*self.0;
         let current = || plan.lock().clone();
@@ -172,11 +194,13 @@ impl Query {
         QueryStream(self.batches())
     }
 
-    /// The whole result. If a late cell widens a type, it starts again.
+    /// Runs the query, and returns the whole result. If a cell late in a file widens its column's type, the
+    /// run starts again.
     ///
     /// # Errors
     ///
-    /// - [`Data`](crate::ErrorKind::Data) for a row or a cell that the query cannot use. The error has its location.
+    /// - [`Data`](crate::ErrorKind::Data) for a row or a cell that the query cannot use. The error has its
+    ///   location.
     /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read, or has changed since the query was planned.
     /// - [`Setting`](crate::ErrorKind::Setting) if the query needs more than the session's memory limit.
     pub fn collect(&self) -> Result<Vec<RecordBatch>> {
@@ -196,8 +220,9 @@ impl Query {
         &self.0.spec
     }
 
+    /// The plan that gives the result in `form`. This may read the first rows, to learn the lengths of lists.
     pub(crate) fn plan_in(&self, form: &OutputForm) -> Result<Arc<Plan>> {
-        self.0.engine.block_on(|| self.settled(form))
+        self.0.engine.block_on(|| self.settled_plan(form))
     }
 
     #[cfg(feature = "cluster")]
@@ -213,6 +238,8 @@ impl Query {
         self.0.script.catalog.max_batch_rows
     }
 
+    /// An estimate of the result's rows, if the query gives every row of its tables and `form` selects no
+    /// split.
     pub(crate) fn estimated_rows(&self, form: &OutputForm) -> Option<u64> {
         self.0
             .plan
@@ -221,7 +248,8 @@ impl Query {
             .filter(|_| !matches!(form, OutputForm::Tensors { split: Some(_) }))
     }
 
-    /// Reads only what decides whether a row is in the result.
+    /// Counts the rows of the result, or of one split. It reads only the columns that decide whether a row
+    /// counts.
     pub(crate) fn count(&self, split: Option<&str>) -> Result<u64> {
         let filter =
             split.map(|split| format!("WHERE CAST(split AS VARCHAR) = '{}'", split.replace('\'', "''")));
@@ -230,7 +258,7 @@ impl Query {
         Ok(batches[0].column(0).as_primitive::<Int64Type>().value(0) as u64)
     }
 
-    /// The first few values of the column `split`, in order.
+    /// The first 20 distinct values of the column `split`, in sorted order.
     pub(crate) fn splits(&self) -> Result<Vec<String>> {
         let sql =
             "SELECT DISTINCT CAST(split AS VARCHAR) FROM result WHERE split IS NOT NULL ORDER BY 1 LIMIT 20";
@@ -239,12 +267,14 @@ impl Query {
         Ok(names.map(str::to_owned).collect())
     }
 
+    /// Gives the user the warnings of a run that took place elsewhere: on a cluster, or when a cache entry
+    /// was written.
     pub(crate) fn repeat_warnings(&self, warnings: &[(WarningKind, String)]) {
-        self.0.warner.give(warnings.iter().cloned());
+        self.0.warning_sink.give(warnings.iter().cloned());
     }
 
     pub(crate) fn warn(&self, warning: &str) {
-        self.0.warner.remark(warning);
+        self.0.warning_sink.remark(warning);
     }
 
     /// Whether the query reads the file at `path`, or one in the folder there.
@@ -252,8 +282,8 @@ impl Query {
         self.0.script.catalog.registry.tables.lock().reads(path.as_ref())
     }
 
-    /// The paths that the query reads, each with its name there: a table's, or the path itself.
-    /// [`crate::Session::table`] can bind either to another path.
+    /// The paths that the query reads, each with the name that the SQL uses for it: a table's name, or the
+    /// path itself. [`crate::Session::table`] can bind either kind of name to another path.
     pub fn sources(&self) -> Vec<(String, PathBuf)> {
         self.0.script.catalog.registry.sources.lock().clone()
     }

@@ -25,13 +25,14 @@ enum Replan<'a> {
 }
 
 impl<'a> Replan<'a> {
-    /// `None` for an error that no other plan would avoid.
+    /// The correction that `error` calls for, or `None` if no other plan would avoid the error.
     fn asked_for_by(error: &'a Error) -> Option<Self> {
         let cause = error.source()?;
         cause.downcast_ref().map(Self::Widen).or_else(|| cause.downcast_ref().map(Self::ListWidth))
     }
 
-    /// Records the finding. Returns whether the next plan will differ, since otherwise it would fail alike.
+    /// Records the correction. Returns whether the next plan will differ. If not, it would fail in the same
+    /// way.
     fn apply(self, script: &Script) -> Result<bool> {
         match self {
             Self::Widen(too_narrow) => too_narrow.widen(&RunContext::new(&script.workers)),
@@ -52,7 +53,7 @@ pub(super) enum Attempt {
 
 /// Runs `work` on the plan that `make_plan` gives, and again on a new one whenever a guess proves wrong.
 ///
-/// It ends, because a type only ever widens, and each list's length is learned once.
+/// The loop ends, because a type only ever widens, and each list's length is learned once.
 pub(super) async fn replanning<T>(
     script: &Script,
     make_plan: impl Fn(Attempt) -> Result<Arc<Plan>>,

@@ -15,24 +15,27 @@ use crate::sql::Plan;
 
 type BatchStream = BoxStream<'static, Result<RecordBatch>>;
 
-/// Gives a run's warnings when it ends, also if it is dropped half-way.
-struct Reporter<'a> {
-    warner: &'a WarningSink,
+/// Gives a run's warnings to the user when it is dropped, so that a run that is cancelled half-way gives them
+/// too.
+struct WarningGuard<'a> {
+    warning_sink: &'a WarningSink,
+    /// Set to `None` to give no warnings.
     run: Option<&'a RunContext>,
+    /// Whether the run reached the end of its input.
     complete: bool,
 }
 
-impl Drop for Reporter<'_> {
+impl Drop for WarningGuard<'_> {
     fn drop(&mut self) {
         if let Some(run) = &self.run {
-            self.warner.give(run.report.warnings(self.complete));
+            self.warning_sink.give(run.report.warnings(self.complete));
         }
     }
 }
 
 impl Query {
     /// The query's latest plan, with its columns in `form`.
-    fn current(&self, form: &OutputForm) -> Result<Arc<Plan>> {
+    fn current_plan(&self, form: &OutputForm) -> Result<Arc<Plan>> {
         let plan = self.0.plan.lock().clone();
         match form {
             OutputForm::AsQueried => Ok(plan),
@@ -43,7 +46,8 @@ impl Query {
         }
     }
 
-    /// [`replanning`] that also keeps the query's own plan up to date, and so its schema.
+    /// Calls [`replanning`], and after each correction also replaces the query's own plan, and with it the
+    /// schema.
     async fn replanning<T>(
         &self,
         make_plan: impl Fn() -> Result<Arc<Plan>>,
@@ -59,22 +63,26 @@ impl Query {
         replanning(&self.0.script, make_plan, work).await
     }
 
-    /// Reads the first rows if `plan` has guessed the length of a list, and gives the plan's warnings.
+    /// If `plan` has guessed the length of a list, reads the first rows, which fail with the true length if
+    /// the guess was wrong. Then gives the plan's warnings.
     async fn confirm_guessed_lengths(&self, plan: &Plan) -> Result<()> {
         if plan.provisional {
             plan.try_guessed_lengths(&RunContext::new(self.workers())).await?;
         }
-        plan.warnings.iter().for_each(|warning| self.0.warner.remark(warning));
+        for warning in &plan.warnings {
+            self.0.warning_sink.remark(warning);
+        }
         Ok(())
     }
 
     /// The plan in `form`, once the lengths of its lists are known.
-    pub(super) async fn settled(&self, form: &OutputForm) -> Result<Arc<Plan>> {
+    pub(super) async fn settled_plan(&self, form: &OutputForm) -> Result<Arc<Plan>> {
         let confirm = async |plan: Arc<Plan>| self.confirm_guessed_lengths(&plan).await.map(|()| plan);
-        self.replanning(|| self.current(form), confirm).await
+        self.replanning(|| self.current_plan(form), confirm).await
     }
 
-    /// Runs `work` on the plan with no bundles, and again whenever a type widens under it.
+    /// Runs `work` on a plan with no bundles (see [`super::Script::plan`]), and again whenever a guess in
+    /// that plan is corrected.
     pub(crate) fn with_plain_plan<T: Send>(
         &self,
         work: impl AsyncFn(&Plan, &RunContext) -> Result<T> + Sync,
@@ -83,28 +91,33 @@ impl Query {
             let work_and_warn = async |plan: Arc<Plan>| {
                 let run = RunContext::new(self.workers());
                 let result = work(&plan, &run).await?;
-                self.0.warner.give(run.report.warnings(true));
+                self.0.warning_sink.give(run.report.warnings(true));
                 Ok(result)
             };
             self.replanning(|| self.0.script.plan(false).map(Arc::new), work_and_warn)
         })
     }
 
-    /// Runs the query to its end for the sake of its types, and gives no rows and no warnings.
+    /// Runs the query to its end, so that every late cell has widened its type. It gives no rows and no
+    /// warnings.
     pub(super) fn run_silently(&self) -> Result<()> {
         self.0.engine.block_on(|| {
             let read_all = async |plan: Arc<Plan>| {
                 let mut batches = plan.execute(&RunContext::new(self.workers())).await?;
-                while batches.try_next().await?.is_some() {}
+                while let Some(batch) = batches.try_next().await? {
+                    drop(batch);
+                }
                 Ok(())
             };
-            self.replanning(|| self.current(&OutputForm::AsQueried), read_all)
+            self.replanning(|| self.current_plan(&OutputForm::AsQueried), read_all)
         })?;
         self.0.has_run_to_end.store(true, Ordering::Relaxed);
         Ok(())
     }
 
-    fn run_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
+    /// The context for a run of `plan`. Only a row-by-row plan gets the request's pool and row multiple. In
+    /// any other, batches could share a buffer, and values could depend on where a scan's chunks end.
+    fn context_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
         let run = RunContext {
             metrics: request.metrics.clone(),
             share: request.share.clone(),
@@ -125,24 +138,25 @@ impl Query {
         let mut handed_out = HandedOut::default();
         let attempt = async |plan: Arc<Plan>| {
             self.confirm_guessed_lengths(&plan).await?;
-            let run = self.run_for(&plan, request);
-            let mut reporter = Reporter { warner: &self.0.warner, run: Some(&run), complete: false };
+            let run = self.context_for(&plan, request);
+            let mut warning_guard =
+                WarningGuard { warning_sink: &self.0.warning_sink, run: Some(&run), complete: false };
             request.metrics.restart();
             match handed_out.continue_with(&plan, &run, &mut emit).await {
                 Ok(()) => {
-                    reporter.complete = true;
+                    warning_guard.complete = true;
                     request.report.absorb(run.report.tallies(), u64::max);
                     Ok(())
                 }
                 Err(error) => {
                     // The counts of a run that failed would be misleading, and a new run counts again.
-                    reporter.run = None;
-                    handed_out.cut_short.get_or_insert((plan, error.clone()));
+                    warning_guard.run = None;
+                    handed_out.cut_short.get_or_insert(FailedAttempt { plan, error: error.clone() });
                     Err(error)
                 }
             }
         };
-        self.replanning(|| self.current(&request.form), attempt).await
+        self.replanning(|| self.current_plan(&request.form), attempt).await
     }
 }
 
@@ -150,15 +164,21 @@ impl Query {
 #[derive(Default)]
 struct HandedOut {
     batches: usize,
-    /// The plan that gave the last of those batches, and the error that then stopped it.
-    cut_short: Option<(Arc<Plan>, Error)>,
+    /// The attempt that gave the last of those batches, if it has failed since.
+    cut_short: Option<FailedAttempt>,
+}
+
+/// A plan, and the error that stopped its run.
+struct FailedAttempt {
+    plan: Arc<Plan>,
+    error: Error,
 }
 
 impl HandedOut {
     /// Runs `plan`, and emits the batches that come after those that have been handed out.
     ///
-    /// A wider type may have changed nothing that went out, as when its column is only in a `WHERE`. The
-    /// old plan is run again beside the new one to find that out. If they differ, the consumer has to restart.
+    /// A wider type may have changed nothing that went out, as when its column is only in a `WHERE`. The old
+    /// plan is run again beside the new one to find that out. If they differ, the consumer has to restart.
     async fn continue_with(
         &mut self,
         plan: &Plan,
@@ -166,10 +186,12 @@ impl HandedOut {
         emit: &mut impl AsyncFnMut(RecordBatch),
     ) -> Result<()> {
         let mut stream = plan.execute(run).await?;
-        if let Some((old_plan, error)) = self.cut_short.as_ref().filter(|_| self.batches > 0) {
+        if let Some(FailedAttempt { plan: old_plan, error }) = &self.cut_short
+            && self.batches > 0
+        {
             let unreported = RunContext { report: Arc::default(), metrics: Arc::default(), ..run.clone() };
             let is_unchanged = old_plan.schema == plan.schema
-                && start_alike(old_plan.execute(&unreported).await?, &mut stream, self.batches).await?;
+                && have_same_start(old_plan.execute(&unreported).await?, &mut stream, self.batches).await?;
             if !is_unchanged {
                 return Err(error.clone().restartable());
             }
@@ -184,7 +206,7 @@ impl HandedOut {
 }
 
 /// Takes `batches` batches from each stream, and returns whether they were the same.
-async fn start_alike(mut old: BatchStream, new: &mut BatchStream, batches: usize) -> Result<bool> {
+async fn have_same_start(mut old: BatchStream, new: &mut BatchStream, batches: usize) -> Result<bool> {
     for _ in 0..batches {
         if old.next().await.and_then(Result::ok) != new.try_next().await? {
             return Ok(false);

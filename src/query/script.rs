@@ -1,4 +1,7 @@
-//! Several statements with the query last. The earlier ones run once; the query can be planned again.
+//! Plans a *script*: one or more SQL statements, of which the last is the query.
+//!
+//! The earlier statements run once, when the script is made. The query is kept as syntax, so that it can be
+//! planned again whenever a guess about the data is corrected.
 
 use std::sync::Arc;
 
@@ -24,34 +27,40 @@ use crate::features::fit::{Fit, FitState};
 use crate::source::{ScanTable, Table};
 use crate::sql::{Binder, BoundStatement, Catalog, Plan, View, correct_semantics, parse};
 
+/// A query, and all the state that it takes to plan it.
 pub(crate) struct Script {
     pub catalog: Arc<Catalog>,
     views: Vec<Arc<View>>,
     query: Statement,
     pub history: ScriptHistory,
+    /// What the fitted functions have learned so far.
     pub fitting: Mutex<FitState>,
+    /// The lengths of the lists that have been seen so far.
     pub list_widths: Arc<ListWidths>,
-    /// For reading ahead while a statement is planned.
+    /// The threads that read ahead in a table, to choose column types while a statement is planned.
     pub workers: Arc<ThreadPool>,
 }
 
 /// What a script's result depends on, apart from the tables of its last statement.
 #[derive(Clone, Default)]
 pub(crate) struct ScriptHistory {
-    /// As the user wrote it.
+    /// The SQL as the user wrote it.
     pub text: String,
-    /// Its tokens, without spaces and comments.
+    /// The SQL's tokens, without spaces and comments.
     pub normal_text: String,
+    /// The tables that the statements before the query have read.
     pub tables: Vec<Arc<dyn Table>>,
     /// Whether a statement used something that can change unseen, such as `random()`.
     pub varies: bool,
     /// See [`Plan::has_fragile_order`].
     pub has_fragile_order: bool,
-    /// More than one if a query was planned on the result of another.
+    /// The number of scripts in this history. It is more than one if a query was planned on the result of
+    /// another.
     pub scripts: usize,
 }
 
 impl Script {
+    /// Parses `sql`, and runs every statement but the last.
     pub async fn start(
         catalog: Arc<Catalog>,
         fitting: FitState,
@@ -70,9 +79,9 @@ impl Script {
         .await
     }
 
-    /// A script in which this one's result is the view `name`.
+    /// Makes a script from `sql`, in which this script's result is the view `name`.
     pub async fn followed_by(&self, name: &str, sql: &str, run: &RunContext) -> Result<Self> {
-        let Some(ast::Statement::Query(query)) = plain(&self.query) else {
+        let Some(ast::Statement::Query(query)) = standard_statement(&self.query) else {
             return Err(Error::sql("only the result of a SELECT can be queried"));
         };
         if self.fitting.lock().for_prediction {
@@ -97,6 +106,7 @@ impl Script {
         .await
     }
 
+    /// Like [`Self::start`], but goes on from the views, history and fit that an earlier script left.
     async fn continuing(
         catalog: Arc<Catalog>,
         views: Vec<Arc<View>>,
@@ -123,7 +133,7 @@ impl Script {
         for statement in statements {
             script.execute(statement, run).await?;
         }
-        let gives_rows = match plain(&script.query) {
+        let gives_rows = match standard_statement(&script.query) {
             Some(statement) => {
                 !matches!(statement, ast::Statement::Insert(_) | ast::Statement::CreateView(_))
             }
@@ -165,25 +175,29 @@ impl Script {
         }
     }
 
+    /// Runs one of the statements before the query. A view is only recorded, as syntax, so that it is planned
+    /// anew with each statement that uses it.
     async fn execute(&mut self, statement: Statement, run: &RunContext) -> Result<()> {
-        let own_name = |name: &ObjectName| {
+        let unqualified = |name: &ObjectName| {
             name.0.last().and_then(|part| part.as_ident()).map(|name| name.value.clone()).unwrap_or_default()
         };
-        let position = |name: &ObjectName| {
-            self.views.iter().rposition(|view| view.name.eq_ignore_ascii_case(&own_name(name)))
+        let view_index = |name: &ObjectName| {
+            self.views.iter().rposition(|view| view.name.eq_ignore_ascii_case(&unqualified(name)))
         };
-        match plain(&statement) {
-            Some(ast::Statement::CreateView(view)) => match position(&view.name) {
+        match standard_statement(&statement) {
+            Some(ast::Statement::CreateView(view)) => match view_index(&view.name) {
                 Some(_) if view.if_not_exists => {}
                 Some(_) if !view.or_replace => {
                     return Err(Error::sql(format!("the view {} exists already", view.name)));
                 }
                 replaced => {
                     let views = self.views.clone();
-                    replaced.map(|at| self.views.remove(at));
+                    if let Some(index) = replaced {
+                        self.views.remove(index);
+                    }
                     let columns = view.columns.iter().map(|column| column.name.clone()).collect();
                     self.views.push(Arc::new(View {
-                        name: own_name(&view.name),
+                        name: unqualified(&view.name),
                         columns,
                         query: Some((*view.query).clone()),
                         views,
@@ -191,10 +205,11 @@ impl Script {
                 }
             },
             Some(ast::Statement::Drop { object_type: ObjectType::View, names, .. })
-                if names.iter().all(|name| position(name).is_some()) =>
+                if names.iter().all(|name| view_index(name).is_some()) =>
             {
-                self.views
-                    .retain(|view| !names.iter().any(|name| view.name.eq_ignore_ascii_case(&own_name(name))));
+                self.views.retain(|view| {
+                    !names.iter().any(|name| view.name.eq_ignore_ascii_case(&unqualified(name)))
+                });
             }
             _ => {
                 let make_plan = || checked(self.plan_statement(&statement, Purpose::Statement)?);
@@ -209,9 +224,12 @@ impl Script {
     }
 
     async fn run_once(&self, plan: &Plan, run: &RunContext) -> Result<()> {
-        plan.warnings.iter().for_each(|warning| run.report.remark(warning));
+        for warning in &plan.warnings {
+            run.report.remark(warning);
+        }
         let context = match plan.logical {
-            // These change the shared settings. The others need a run, and share only the catalog.
+            // A statement such as `SET` has to change the shared settings. Any other needs the run's context,
+            // so it gets a session of its own that shares only the catalog.
             LogicalPlan::Statement(_) => self.catalog.context.clone(),
             _ => SessionContext::new_with_state(plan.state(run)),
         };
@@ -219,7 +237,10 @@ impl Script {
         outcome.await.map(drop).map_err(|error| execution_error(error, self.catalog.memory_limit))
     }
 
-    /// With `bundle`, the plan is quicker to make, but nothing more can be planned on top of it.
+    /// Plans the query with what is known so far.
+    ///
+    /// With `bundle`, a long run of the result's columns may go through the plan as one struct column, a
+    /// *bundle*. A wide query is then much quicker to plan, but nothing more can be planned on top of it.
     pub fn plan(&self, bundle: bool) -> Result<Plan> {
         let for_prediction = self.fitting.lock().for_prediction;
         let plan = self.plan_statement(&self.query, Purpose::Query { bundle: bundle && !for_prediction })?;
@@ -233,7 +254,7 @@ impl Script {
         }
     }
 
-    /// The fit, with the types that `plan`, the script's latest, has for the columns.
+    /// The fit, with the column types of `plan`, which must be the script's latest plan.
     pub fn fit(&self, plan: &Plan) -> Fit {
         self.fitting.lock().fit(&usages(&plan.logical))
     }
@@ -243,12 +264,14 @@ impl Script {
         self.fitting.lock().inputs.has_unsettled_columns(&usages(&plan.logical))
     }
 
-    /// Plans the statement until the types of its columns stand.
+    /// Plans a statement. It starts over whenever reading ahead changes a column's type, or the plan shows
+    /// that a conversion of a column is not needed.
     fn plan_statement(&self, statement: &Statement, purpose: Purpose) -> Result<Plan> {
         let _one_at_a_time = self.catalog.planning.lock();
         let is_query = purpose != Purpose::Statement;
         loop {
-            let (mut statement, bundle) = (statement.clone(), purpose == Purpose::Query { bundle: true });
+            let mut statement = statement.clone();
+            let bundle = purpose == Purpose::Query { bundle: true };
             let mut bound =
                 Binder::bind(&self.catalog, &mut self.fitting.lock(), &self.views, &mut statement, bundle)?;
             if self.look_ahead(&bound.scans)? {
@@ -267,15 +290,19 @@ impl Script {
         }
     }
 
-    /// Returns whether the type of any column has changed.
+    /// Has each table read ahead to choose the types that are still open. Returns whether any type has
+    /// changed.
     fn look_ahead(&self, scans: &[ScanTable]) -> Result<bool> {
-        let (run, mut has_changed) = (RunContext::new(&self.workers), false);
+        let run = RunContext::new(&self.workers);
+        let mut has_changed = false;
         for scan in scans {
             has_changed |= scan.table.look_ahead(&scan.plain_columns(), &run)?;
         }
         Ok(has_changed)
     }
 
+    /// Has DataFusion plan a statement that the binder has rewritten. The statement's scans are registered as
+    /// tables only for that time, so the caller must hold the catalog's planning lock.
     fn logical_plan(&self, statement: Statement, bound: &mut BoundStatement) -> Result<LogicalPlan> {
         let Catalog { context, calls, .. } = &*self.catalog;
         *calls.calls.lock() = std::mem::take(&mut bound.calls);
@@ -299,15 +326,17 @@ impl Script {
     }
 }
 
+/// What a statement is planned as.
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
-    /// One that comes before the query, and runs once.
+    /// A statement that comes before the query, and runs once.
     Statement,
-    /// See [`Script::plan`] for `bundle`.
+    /// The script's query. See [`Script::plan`] for `bundle`.
     Query { bundle: bool },
 }
 
-fn plain(statement: &Statement) -> Option<&ast::Statement> {
+/// The statement as sqlparser has it, or `None` for one of DataFusion's extensions, such as its `EXPLAIN`.
+fn standard_statement(statement: &Statement) -> Option<&ast::Statement> {
     match statement {
         Statement::Statement(statement) => Some(statement),
         _ => None,
@@ -318,6 +347,7 @@ fn not_a_query() -> Error {
     Error::sql("the last statement must be a query, such as SELECT")
 }
 
+/// Converts DataFusion's error, and improves on it where the binder knows more about the cause.
 fn planning_error(error: DataFusionError, bound: &BoundStatement) -> Error {
     if let DataFusionError::SchemaError(cause, _) = error.find_root()
         && let SchemaError::FieldNotFound { field, .. } = &**cause

@@ -13,7 +13,7 @@ use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::Fit;
 use crate::source::{Inspection, OpenTables, TableData, TableReader};
 
-/// Plans SQL. It holds only settings, so it is cheap to make and to clone.
+/// Plans SQL into a [`Query`]. A session holds only settings, so it is cheap to make and to clone.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -52,13 +52,13 @@ impl Session {
         }
     }
 
-    /// Binds a table name to a file, folder or pattern, or to standard input as `-`. A name
-    /// that is a quoted path in the query replaces that path.
+    /// Binds a table name to a file, folder or pattern, or to standard input as `-`. If `name` is a path that
+    /// the query has in quotes, the query reads `path` in its place.
     pub fn table(self, name: &str, path: impl Into<PathBuf>) -> Self {
         self.bind(name, TableData::Path(path.into()))
     }
 
-    /// Binds a table name to batches in memory. They are never changed.
+    /// Binds a table name to batches in memory. Queries never change those batches.
     pub fn batches(self, name: &str, schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         self.bind(name, TableData::Batches(schema, batches))
     }
@@ -74,19 +74,20 @@ impl Session {
         self
     }
 
-    /// Bounds the memory of sorts, joins and aggregates. Past it they spill to disk or fail.
+    /// Bounds the memory of sorts, joins and aggregates. Past the limit, they spill to disk or fail.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
         self.spec.memory_limit = Some(bytes);
         self
     }
 
-    /// Makes queries use this fit, and fit nothing themselves. One that it does not match is refused.
+    /// Makes queries use this fit, and fit nothing themselves. A query that does not match the fit is
+    /// refused.
     pub fn fit(mut self, fit: Fit) -> Self {
         self.spec.fit = Some(fit);
         self
     }
 
-    /// Sends warnings to `handler`, once each for a query. It may be called from any thread.
+    /// Sends warnings to `handler`, which may be called from any thread. A query gives each warning once.
     pub fn on_warning(mut self, handler: impl Fn(&str) + Send + Sync + 'static) -> Self {
         self.on_warning = Arc::new(handler);
         self
@@ -107,9 +108,9 @@ impl Session {
 
     /// Plans a training query so that it gives new rows to score. It needs the training's [`Self::fit`].
     ///
-    /// Labels, `split` and `weight` are left out, and the files need not have the columns behind
-    /// them. Filters on the label alone are skipped. `_file` and `_line` come first, if the rows
-    /// have such a place.
+    /// Labels, `split` and `weight` are left out, and the files need not have the columns behind them.
+    /// Filters on the label alone are skipped. `_file` and `_line` come first, if each row can be traced to a
+    /// file and a line.
     ///
     /// # Errors
     ///
@@ -130,12 +131,16 @@ impl Session {
     ///
     /// # Errors
     ///
-    /// [`Io`](crate::ErrorKind::Io) if nothing can be read at `path`, and [`Data`](crate::ErrorKind::Data) if it is not a table.
+    /// [`Io`](crate::ErrorKind::Io) if nothing can be read at `path`, and [`Data`](crate::ErrorKind::Data) if
+    /// it is not a table.
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<Inspection> {
-        let (engine, path) = (Engine::new(self.threads)?, path.as_ref());
+        let engine = Engine::new(self.threads)?;
+        let path = path.as_ref();
         let mut tables = OpenTables::default();
         let table = tables.open(path, TableReader::ByExtension)?;
-        tables.warnings.iter().for_each(|warning| (self.on_warning)(warning));
+        for warning in &tables.warnings {
+            (self.on_warning)(warning);
+        }
         let mut inspection =
             engine.block_on(|| async { table.inspect(&RunContext::new(&engine.workers)) })?;
         inspection.source = path.to_string_lossy().into_owned();

@@ -1,4 +1,4 @@
-//! All that decides what a query gives.
+//! The description that a query is planned from, which holds everything that decides its result.
 
 use std::sync::Arc;
 
@@ -14,20 +14,22 @@ use crate::sql::Catalog;
 
 /// All that a process needs to plan a query. Two processes with the same spec get the same rows.
 ///
-/// Every query is planned from one: a [`crate::Session`] collects it, Python builds it from its arguments,
-/// a cluster sends it to the executors, and a checkpoint rebuilds it for prediction. The cache key and the
-/// copies name each field, so a new field does not compile until they have all dealt with it.
+/// Every query is planned from a spec: a [`crate::Session`] collects one, Python builds one from its
+/// arguments, a cluster sends one to the executors, and a checkpoint rebuilds one for prediction. The code
+/// that makes the cache key or copies a spec names each field, so a new field does not compile until all of
+/// that code has dealt with it.
 ///
-/// What cannot change a result, such as the number of threads, is not in it.
+/// Settings that cannot change a result, such as the number of threads, are not in the spec.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QuerySpec {
     /// One query, or several statements with the query last.
     pub sql: String,
     /// What each table name is bound to. A name may also be a path that is quoted in the SQL.
     pub tables: Vec<(String, TableData)>,
-    /// The files that another process found behind the same paths. Without it, they are listed afresh.
+    /// The files that another process found behind the same paths. If this is `None`, the paths are listed
+    /// afresh.
     pub files: Option<FileSnapshot>,
-    /// What the fitted functions use. Without it, they are fitted on the data.
+    /// The learned values for the fitted functions to use. If this is `None`, they are fitted on the data.
     #[serde(with = "fit_as_json")]
     pub fit: Option<Fit>,
     /// Whether the SQL is a training query that is to give new rows to score.
@@ -47,7 +49,7 @@ impl QuerySpec {
     pub(super) fn plan(
         self,
         engine: &Arc<Engine>,
-        warner: WarningSink,
+        warning_sink: WarningSink,
         max_batch_rows: usize,
     ) -> Result<Query> {
         let spec = Arc::new(self);
@@ -58,7 +60,7 @@ impl QuerySpec {
         let fitting = FitState::new(fit.clone(), *for_prediction);
         let run = RunContext::new(&engine.workers);
         let script = || Script::start(Arc::new(catalog), fitting, sql, &run);
-        Query::of_script(spec.clone(), engine, Arc::new(warner), &run, script)
+        Query::of_script(spec.clone(), engine, Arc::new(warning_sink), &run, script)
     }
 }
 
