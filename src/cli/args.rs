@@ -9,7 +9,7 @@ use crate::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shuff
 #[derive(clap::Args)]
 pub struct SessionArgs {
     /// Bind a table name to a file, folder or pattern, or to standard input as -
-    #[arg(long, value_name = "NAME=PATH", value_parser = binding)]
+    #[arg(long, value_name = "NAME=PATH", value_parser = table_binding)]
     pub table: Vec<(String, PathBuf)>,
     /// Threads that parse [default: one for each core]
     #[arg(long, value_name = "N")]
@@ -34,7 +34,8 @@ pub struct QueryArgs {
     save_fit: Option<PathBuf>,
 }
 
-/// SQL may start with a `--` comment, but a mistyped flag is not SQL.
+/// Refuses a mistyped flag, which clap would take for the query. SQL may start with a `--` comment, but then
+/// it has more than one line.
 fn query_text(text: &str) -> Result<String, &'static str> {
     match text.starts_with('-') && !text.contains('\n') {
         true => Err("there is no such flag"),
@@ -42,7 +43,7 @@ fn query_text(text: &str) -> Result<String, &'static str> {
     }
 }
 
-fn binding(text: &str) -> Result<(String, PathBuf), &'static str> {
+fn table_binding(text: &str) -> Result<(String, PathBuf), &'static str> {
     let (name, path) = text
         .split_once('=')
         .filter(|(name, path)| !name.is_empty() && !path.is_empty())
@@ -80,19 +81,31 @@ impl QueryArgs {
         self.plan_with(None)
     }
 
-    /// `fit` takes the place of `--fit`.
+    /// Plans the query, and saves its fit if `--save-fit` asks for that. `fit` takes the place of `--fit`.
     pub fn plan_with(&self, fit: Option<Fit>) -> CommandResult<Query> {
-        let fit = fit.map(Ok).or_else(|| self.fit.as_ref().map(Fit::load)).transpose()?;
-        let query = fit.into_iter().fold(self.session.session()?, Session::fit).sql(&self.sql()?)?;
-        self.save_fit.iter().try_for_each(|path| query.fit().save(path))?;
+        let fit = match fit {
+            Some(fit) => Some(fit),
+            None => self.fit.as_ref().map(Fit::load).transpose()?,
+        };
+        let mut session = self.session.session()?;
+        if let Some(fit) = fit {
+            session = session.fit(fit);
+        }
+        let query = session.sql(&self.sql()?)?;
+        if let Some(path) = &self.save_fit {
+            query.fit().save(path)?;
+        }
         Ok(query)
     }
 
+    /// Whether the query's SQL is read from `file`.
     pub fn is_in(&self, file: &Path) -> bool {
         file.canonicalize()
             .is_ok_and(|file| Path::new(&self.query).canonicalize().is_ok_and(|own| own == file))
     }
 
+    /// The query's SQL. An argument that ends in `.sql` is a path if that file exists, or if it has no
+    /// whitespace.
     fn sql(&self) -> CommandResult<String> {
         let path = Path::new(&self.query);
         let named_like_a_file =
@@ -152,28 +165,42 @@ pub struct LoaderArgs {
 }
 
 impl LoaderArgs {
-    /// Every row once, in the query's order.
+    /// A loader that gives every row once, in the query's order. Only the flags for the batch size, the cache
+    /// and the devices apply.
     pub fn apply_for_evaluation(&self, query: &Query) -> LoaderBuilder {
-        let builder = query
+        let mut builder = query
             .loader()
             .batch_size(self.batch_size.get())
             .cache(self.cache)
             .device(self.device)
             .transfer(self.transfer);
-        self.column_device
-            .iter()
-            .fold(builder, |builder, (name, device)| builder.column_device(name, *device))
+        for (name, device) in &self.column_device {
+            builder = builder.column_device(name, *device);
+        }
+        builder
     }
 
+    /// A loader to which all the flags apply.
     pub fn apply(&self, query: &Query) -> LoaderBuilder {
-        let unless_window = if self.shuffle { Shuffle::Global } else { Shuffle::Off };
+        let shuffle = match self.shuffle_window {
+            Some(rows) => Shuffle::Window(rows.get()),
+            None if self.shuffle => Shuffle::Global,
+            None => Shuffle::Off,
+        };
         let mut builder = (self.apply_for_evaluation(query))
             .drop_last(self.drop_last)
-            .shuffle(self.shuffle_window.map_or(unless_window, |rows| Shuffle::Window(rows.get())))
+            .shuffle(shuffle)
             .seed(self.seed)
             .rank(self.rank, self.world_size.get());
-        builder = self.split.iter().fold(builder, |builder, name| builder.split(name));
-        builder = self.sample.into_iter().fold(builder, LoaderBuilder::sample);
-        self.epoch_rows.into_iter().fold(builder, LoaderBuilder::epoch_rows)
+        if let Some(name) = &self.split {
+            builder = builder.split(name);
+        }
+        if let Some(sample) = self.sample {
+            builder = builder.sample(sample);
+        }
+        if let Some(rows) = self.epoch_rows {
+            builder = builder.epoch_rows(rows);
+        }
+        builder
     }
 }

@@ -1,4 +1,4 @@
-//! `colfeed bench`.
+//! `colfeed bench`, which times the loader over whole epochs.
 
 use std::io::{self, Write};
 use std::num::NonZeroU64;
@@ -28,10 +28,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> CommandResult {
+    // The first epoch's time includes planning the query and building the loader.
     let mut start = Instant::now();
     let mut loader = args.loader.apply(&args.query.plan()?).build()?;
     for epoch in 1..=args.epochs.get() {
-        let (mut first_batch, mut checksum) = (None, 0.0);
+        let mut first_batch = None;
+        let mut checksum = 0.0;
         for batch in loader.epoch() {
             let batch = batch?;
             first_batch.get_or_insert_with(|| start.elapsed().as_secs_f64());
@@ -40,10 +42,18 @@ pub fn run(args: &Args) -> CommandResult {
                     sum_of_features(&batch)?.ok_or("--checksum needs a numeric column named features")?;
             }
         }
-        let (seconds, stats) = (start.elapsed().as_secs_f64(), loader.stats());
-        let (rows, batches, first_batch) = (stats.rows, stats.batches, first_batch.unwrap_or(seconds));
+        let seconds = start.elapsed().as_secs_f64();
+        let stats = loader.stats();
+        let (rows, batches) = (stats.rows, stats.batches);
+        let first_batch = first_batch.unwrap_or(seconds);
         if args.json {
-            let mut line = json!({"epoch": epoch, "rows": rows, "batches": batches, "seconds": seconds, "first_batch_seconds": first_batch});
+            let mut line = json!({
+                "epoch": epoch,
+                "rows": rows,
+                "batches": batches,
+                "seconds": seconds,
+                "first_batch_seconds": first_batch,
+            });
             if args.checksum {
                 line["checksum"] = checksum.into();
             }
@@ -52,7 +62,8 @@ pub fn run(args: &Args) -> CommandResult {
             let checksum = if args.checksum { format!(", checksum {checksum}") } else { String::new() };
             writeln!(
                 io::stdout(),
-                "epoch {epoch}: {rows} rows in {batches} batches, {seconds:.3} s, {:.0} rows/s, first batch after {:.1} ms{checksum}\n  {stats}",
+                "epoch {epoch}: {rows} rows in {batches} batches, {seconds:.3} s, {:.0} rows/s, \
+                 first batch after {:.1} ms{checksum}\n  {stats}",
                 rows as f64 / seconds,
                 first_batch * 1e3
             )?;

@@ -1,4 +1,4 @@
-//! `colfeed cache`.
+//! `colfeed cache`, which lists or clears the disk cache of parsed tables.
 
 use std::io::{self, Write};
 

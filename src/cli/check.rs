@@ -1,4 +1,4 @@
-//! `colfeed check`.
+//! `colfeed check`, which looks for leaks and bad features in a query's result.
 
 use std::io::{self, Write};
 
@@ -21,7 +21,8 @@ pub fn run(args: &Args) -> CommandResult {
         true => writeln!(io::stdout(), "{}", serde_json::json!(finding)),
         false => writeln!(io::stdout(), "{finding}"),
     };
-    // The verdict counts for more than a reader that has gone.
+    // An error in printing is held back, so that a leak sets the exit status even if the reader has closed
+    // the pipe.
     let printed = findings.iter().try_for_each(print);
     match findings.iter().filter(|finding| finding.severity == Severity::Leak).count() {
         0 => note("found no leak"),

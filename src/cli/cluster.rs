@@ -1,4 +1,4 @@
-//! `colfeed cluster`.
+//! `colfeed cluster`, which runs a cluster's scheduler or one of its executors.
 
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
@@ -15,7 +15,8 @@ pub enum Command {
         #[arg(long, default_value_t = 50050)]
         port: u16,
         /// An executor that is silent for this long has its tasks given to others
-        #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(3..=86_400))]
+        #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+        #[arg(value_parser = clap::value_parser!(u64).range(3..=86_400))]
         timeout: u64,
     },
     /// Run a scheduler's tasks
@@ -48,6 +49,7 @@ pub struct Network {
 pub fn run(command: Command) -> CommandResult {
     use crate::cluster::{Executor, Scheduler};
 
+    // The name that other machines are to use: `--host`, or else `--bind` if that is one address.
     let host = |Network { bind, host }: Network| {
         let written = if bind.is_ipv6() { format!("[{bind}]") } else { bind.to_string() };
         host.or((!bind.is_unspecified()).then_some(written))

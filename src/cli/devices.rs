@@ -1,4 +1,4 @@
-//! `colfeed devices`.
+//! `colfeed devices`, which lists the devices that libtorch can use, and times a training step on each.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -8,8 +8,19 @@ use tch::{Kind, Tensor};
 use super::CommandResult;
 use crate::{Batch, Device, Loader};
 
-/// Rows, inputs and outputs of one linear layer.
-const STEPS: [(&str, [i64; 3]); 2] = [("small", [2, 13, 1]), ("large", [512, 1617, 1024])];
+/// The size of a training step to time, which has one linear layer.
+struct StepSize {
+    name: &'static str,
+    rows: i64,
+    inputs: i64,
+    outputs: i64,
+}
+
+const STEPS: [StepSize; 2] = [
+    StepSize { name: "small", rows: 2, inputs: 13, outputs: 1 },
+    StepSize { name: "large", rows: 512, inputs: 1617, outputs: 1024 },
+];
+/// How long each size of step is repeated on each device.
 const TIME_FOR_EACH: Duration = Duration::from_millis(300);
 
 pub fn run() -> CommandResult {
@@ -23,7 +34,7 @@ pub fn run() -> CommandResult {
         cpu_features().join(" ")
     )?;
     writeln!(out, "  {}", timings(tch::Device::Cpu))?;
-    // This also loads libtorch's CUDA half, so it comes before the count.
+    // `resolve` also loads libtorch's CUDA library, so it has to come before the devices are counted.
     if let (Err(error), 0) = (Device::Cuda(None).resolve(), tch::Cuda::device_count()) {
         writeln!(out, "{error}")?;
     }
@@ -33,8 +44,9 @@ pub fn run() -> CommandResult {
             Err(error) => writeln!(out, "{error}")?,
         }
     }
-    let sizes =
-        STEPS.map(|(name, [rows, inputs, outputs])| format!("{name} is {rows} rows, {inputs} to {outputs}"));
+    let sizes = STEPS.map(|StepSize { name, rows, inputs, outputs }| {
+        format!("{name} is {rows} rows, {inputs} to {outputs}")
+    });
     Ok(writeln!(
         out,
         "A step copies a batch in, and runs a linear layer forward and back: {}.",
@@ -56,7 +68,7 @@ fn cpu_features() -> Vec<&'static str> {
 }
 
 fn timings(device: tch::Device) -> String {
-    let time = |(name, [rows, inputs, outputs]): (&str, [i64; 3])| {
+    let time = |StepSize { name, rows, inputs, outputs }| {
         let batch = Tensor::rand([rows, inputs], tch::kind::FLOAT_CPU);
         let weights = Tensor::rand([inputs, outputs], (Kind::Float, device)).set_requires_grad(true);
         let step = || {
@@ -64,15 +76,23 @@ fn timings(device: tch::Device) -> String {
             // Reading a value waits for the device.
             weights.grad().double_value(&[0, 0])
         };
+        // The first step warms the device up, and is not timed.
         step();
         let start = Instant::now();
-        let steps = 1 + std::iter::repeat_with(step).take_while(|_| start.elapsed() < TIME_FOR_EACH).count();
+        let mut steps = 0_usize;
+        loop {
+            step();
+            steps += 1;
+            if start.elapsed() >= TIME_FOR_EACH {
+                break;
+            }
+        }
         format!("{name} step {:.3} ms", start.elapsed().as_secs_f64() * 1e3 / steps as f64)
     };
     STEPS.map(time).join(", ")
 }
 
-/// Where each tensor of a batch is.
+/// A line that gives the type, shape and device of each tensor in a batch.
 pub fn placement(batch: &Batch, loader: &Loader<Batch>) -> String {
     let describe = |column: crate::Column| {
         let tensor = batch.tensor(&column.name)?;

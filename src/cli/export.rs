@@ -1,11 +1,11 @@
-//! `colfeed export`.
+//! `colfeed export`, which writes a query's result as Parquet.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use super::args::QueryArgs;
 use super::{CommandResult, note};
-use crate::{Compression, Export};
+use crate::Compression;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,15 +44,20 @@ pub fn run(args: &Args) -> CommandResult {
     if args.query.is_in(&args.output) {
         return Err(format!("the export would replace its own query, {}", args.output.display()).into());
     }
-    let export = (args.query.plan()?.export(&args.output))
+    let mut export = (args.query.plan()?.export(&args.output))
         .overwrite(args.overwrite)
         .flat(args.flat)
         .compression(args.compression)
         .by_split(args.by_split)
         .shuffle(args.shuffle)
         .seed(args.seed);
-    let export = args.shards.map(NonZeroUsize::get).into_iter().fold(export, Export::shards);
-    let rows = args.cluster.as_deref().into_iter().fold(export, Export::cluster).write()?;
+    if let Some(shards) = args.shards {
+        export = export.shards(shards.get());
+    }
+    if let Some(url) = &args.cluster {
+        export = export.cluster(url);
+    }
+    let rows = export.write()?;
     note(format_args!("wrote {rows} rows to {}", args.output.display()));
     Ok(())
 }

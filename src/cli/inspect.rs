@@ -1,4 +1,4 @@
-//! `colfeed inspect`.
+//! `colfeed inspect`, which describes a file's dialect, columns and types.
 
 use std::io::{self, Write};
 use std::path::PathBuf;

@@ -1,4 +1,6 @@
-//! Arguments and printing. Each command has a file.
+//! The `colfeed` command: parses its arguments, calls the library, and prints. Each subcommand has a file.
+//!
+//! The doc comments on the types that derive clap's traits are the help text.
 
 mod args;
 mod bench;
@@ -60,7 +62,7 @@ enum Command {
     Cluster(cluster::Command),
 }
 
-/// Returns the exit status. `args` starts with the program's name.
+/// Runs the command, and returns its exit status. `args` starts with the program's name.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Cli::parse_from(args).command {
         Command::Query(args) => query::run(&args),
@@ -76,7 +78,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     match outcome {
         Ok(()) => 0,
-        // The reader, such as `head`, has all that it wants.
+        // A closed pipe is no failure: the reader, such as `head`, has all that it wants.
         Err(error)
             if error
                 .downcast_ref()

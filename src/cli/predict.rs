@@ -1,4 +1,4 @@
-//! `colfeed predict`.
+//! `colfeed predict`, which scores new rows with the query and the model in a checkpoint.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -39,7 +39,7 @@ pub fn run(args: &Args) -> CommandResult {
     let checkpoint = Checkpoint::load(&args.folder)?;
     let predictor = Predictor::new(&checkpoint, args.device.resolve()?)?;
     let session = args.session.session()?;
-    let tables = rebound(checkpoint.record.query.tables.clone(), &args.session.table)?;
+    let tables = rebind_tables(checkpoint.record.query.tables.clone(), &args.session.table)?;
     let query = session.plan(checkpoint.record.spec_for_prediction(tables, session.spec.memory_limit)?)?;
     if let Some(path) =
         args.output.as_deref().filter(|path| query.reads(path) || path.exists() && !args.overwrite)
@@ -71,7 +71,8 @@ pub fn run(args: &Args) -> CommandResult {
     }
 }
 
-/// At least one batch. The outer error is the query's, after which it may restart. The inner one is the model's.
+/// Scores all the query's rows, and returns at least one batch, so that there is a schema. The outer error is
+/// the query's, after which it may restart. The inner one is the model's.
 fn score(query: &Query, predictor: &Predictor) -> crate::Result<CommandResult<Vec<RecordBatch>>> {
     let mut scored = Vec::new();
     for batch in query.batches() {
@@ -86,9 +87,9 @@ fn score(query: &Query, predictor: &Predictor) -> crate::Result<CommandResult<Ve
     Ok(Ok(scored))
 }
 
-/// The saved tables with new paths. A path in the query goes by itself or by its file's stem, and
-/// a query's only table by any name.
-fn rebound(
+/// Gives the saved tables the paths from `--table`. A table that the query names by a path can be given by
+/// that path or by its file's stem. If there is one table and one `--table`, any name matches.
+fn rebind_tables(
     mut tables: Vec<(String, PathBuf)>,
     given: &[(String, PathBuf)],
 ) -> CommandResult<Vec<(String, PathBuf)>> {
@@ -107,7 +108,7 @@ fn rebound(
     Ok(tables)
 }
 
-/// `None` for Parquet.
+/// The text format that the extension of `path` asks for, or `None` for Parquet.
 fn format_of(path: &Path) -> CommandResult<Option<PrintFormat>> {
     match &*path.extension().unwrap_or_default().to_string_lossy().to_lowercase() {
         "parquet" => Ok(None),

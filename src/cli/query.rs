@@ -1,4 +1,4 @@
-//! `colfeed query`.
+//! `colfeed query`, which prints a query's result as a table, CSV or JSON lines.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -13,8 +13,9 @@ use super::{CommandResult, note};
 use crate::Query;
 use crate::query::restarting;
 
-/// A table is for reading. The other formats print everything.
+/// A table is for a person to read, so it shows only this many rows. The other formats print everything.
 const TABLE_ROWS: usize = 1000;
+/// A table abbreviates a tensor that has more elements than this.
 const TABLE_ELEMENTS: usize = 16;
 
 #[derive(clap::Args)]
@@ -41,21 +42,23 @@ pub fn print(query: &Query, format: PrintFormat, out: &mut impl Write) -> Comman
     if format == PrintFormat::Table {
         return print_table(query, out);
     }
-    let mut first = true;
+    let mut is_first = true;
     for batch in query.batches() {
-        out.write_all(&encode(&batch?, format, std::mem::take(&mut first))?)?;
+        out.write_all(&encode(&batch?, format, is_first)?)?;
+        is_first = false;
     }
-    if first {
+    // A result with no rows still gets its CSV header.
+    if is_first {
         out.write_all(&encode(&RecordBatch::new_empty(query.schema()), format, true)?)?;
     }
     Ok(out.flush()?)
 }
 
-fn encode(batch: &RecordBatch, format: PrintFormat, first: bool) -> CommandResult<Vec<u8>> {
+fn encode(batch: &RecordBatch, format: PrintFormat, with_header: bool) -> CommandResult<Vec<u8>> {
     let mut bytes = Vec::new();
     if format == PrintFormat::Csv {
         csv::WriterBuilder::new()
-            .with_header(first)
+            .with_header(with_header)
             .build(&mut bytes)
             .write(&lists_as_text(batch, usize::MAX)?)?;
     } else {
@@ -99,14 +102,16 @@ fn first_rows(query: &Query) -> crate::Result<(Vec<RecordBatch>, usize)> {
     Ok((shown, rows))
 }
 
-/// Writes nested values as text, with at most `most` elements of a tensor.
-fn lists_as_text(batch: &RecordBatch, most: usize) -> CommandResult<RecordBatch> {
+/// Turns nested columns into text. A tensor of more than `max_elements` shows only its first four and its
+/// length.
+fn lists_as_text(batch: &RecordBatch, max_elements: usize) -> CommandResult<RecordBatch> {
     let options = FormatOptions::new().with_null("NULL");
     let as_text = |column: &ArrayRef| -> CommandResult<ArrayRef> {
         if !column.data_type().is_nested() {
             return Ok(column.clone());
         }
-        let long = column.as_fixed_size_list_opt().filter(|tensor| tensor.value_length() as usize > most);
+        let long =
+            column.as_fixed_size_list_opt().filter(|tensor| tensor.value_length() as usize > max_elements);
         let values = ArrayFormatter::try_new(long.map_or(column, |tensor| tensor.values()), &options)?;
         let text = |row: usize| match long.map(|tensor| tensor.value_length() as usize) {
             Some(width) => {

@@ -1,4 +1,4 @@
-//! `colfeed train`.
+//! `colfeed train`, which trains a reference model on a query, and saves or resumes its checkpoint.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -65,14 +65,23 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Args {
-    fn recipe(&self) -> TrainingOptions {
+    fn options(&self) -> TrainingOptions {
         let Self { model, task, optimizer, lr, dropout, conv_dropout, .. } = *self;
-        let (batch_size, drop_last, seed) =
-            (self.loader.batch_size.get(), self.loader.drop_last, self.loader.seed);
-        TrainingOptions { model, task, optimizer, lr, dropout, conv_dropout, batch_size, drop_last, seed }
+        TrainingOptions {
+            model,
+            task,
+            optimizer,
+            lr,
+            dropout,
+            conv_dropout,
+            batch_size: self.loader.batch_size.get(),
+            drop_last: self.loader.drop_last,
+            seed: self.loader.seed,
+        }
     }
 
-    /// The checkpoint to go on from, if there is one.
+    /// The checkpoint to go on from, if there is one. It is an error to find one without `--resume`, or one
+    /// that was trained with other options.
     fn resumed(&self) -> CommandResult<Option<Checkpoint>> {
         let Some(folder) = self.out.as_deref().filter(|folder| Checkpoint::path(folder).exists()) else {
             if self.resume {
@@ -88,7 +97,7 @@ impl Args {
             .into());
         }
         let checkpoint = Checkpoint::load(folder)?;
-        let (saved, given) = (json!(checkpoint.record.recipe), json!(self.recipe()));
+        let (saved, given) = (json!(checkpoint.record.recipe), json!(self.options()));
         match given.as_object().into_iter().flatten().find(|(name, value)| saved[name] != **value) {
             Some((name, value)) => Err(format!(
                 "the checkpoint was trained with --{} {}, not {value}",
@@ -100,7 +109,7 @@ impl Args {
         }
     }
 
-    /// For training and, if the query has a split, for evaluation.
+    /// The loader for training and, if the query has a column `split`, the loader for the split `valid`.
     fn loaders(&self, query: &Query) -> CommandResult<(Loader<Batch>, Option<Loader<Batch>>)> {
         if Roles::of(query.schema().fields()).all(Role::Split).next().is_none() {
             return Ok((self.loader.apply(query).build_tensors()?, None));
@@ -115,10 +124,11 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> CommandResult {
-    let (device, resumed) = (args.loader.device.resolve()?, args.resumed()?);
+    let device = args.loader.device.resolve()?;
+    let resumed = args.resumed()?;
     let saved_fit = resumed.as_ref().map(|checkpoint| checkpoint.record.fit()).transpose()?;
     let query = args.query.plan_with(saved_fit)?;
-    let mut trainer = Trainer::new(&query, &args.recipe(), device)?;
+    let mut trainer = Trainer::new(&query, &args.options(), device)?;
     let (mut train, mut valid) = args.loaders(&query)?;
     let mut checkpoint = match resumed {
         Some(checkpoint) => resume(checkpoint, &mut trainer, &mut train)?,
@@ -127,11 +137,14 @@ pub fn run(args: &Args) -> CommandResult {
     let mut events = args.out.as_deref().map(open_events).transpose()?;
     note(format_args!("training {} for {}, on {}", trainer.architecture, trainer.task, Device::from(device)));
 
-    let (first_epoch, mut rows) = (checkpoint.record.epoch + 1, None);
+    let first_epoch = checkpoint.record.epoch + 1;
+    let mut last_epoch_rows = None;
     for epoch in first_epoch..=args.epochs.get() {
-        let (start, progress) = (Instant::now(), progress_bar(epoch, rows));
+        let start = Instant::now();
+        let progress = progress_bar(epoch, last_epoch_rows);
         let scores = trainer.train_epoch(epoch, &mut train, |batch, scores, loader| {
-            if epoch == first_epoch && scores.rows == batch.rows() {
+            let is_first_batch = epoch == first_epoch && scores.rows == batch.rows();
+            if is_first_batch {
                 progress.suspend(|| note(devices::placement(batch, loader)));
             }
             progress.set_message(format!(
@@ -141,15 +154,23 @@ pub fn run(args: &Args) -> CommandResult {
             ));
             progress.set_position(scores.rows as u64);
         })?;
-        let (seconds, stats) = (start.elapsed().as_secs_f64(), train.stats());
+        let seconds = start.elapsed().as_secs_f64();
+        let stats = train.stats();
         drop(progress);
-        rows = Some(stats.rows);
-        let evaluated = valid.as_mut().map(|loader| trainer.evaluate(loader)).transpose()?.flatten();
+        last_epoch_rows = Some(stats.rows);
+        let evaluated = match &mut valid {
+            Some(loader) => trainer.evaluate(loader)?,
+            None => None,
+        };
 
-        let (record, loss) = (&mut checkpoint.record, evaluated.unwrap_or(scores).loss);
-        (record.epoch, record.steps) = (epoch, trainer.steps);
+        // The best epoch is chosen by the validation loss, or by the training loss if there is none.
+        let loss = evaluated.unwrap_or(scores).loss;
+        let record = &mut checkpoint.record;
+        record.epoch = epoch;
+        record.steps = trainer.steps;
         if epoch == 1 || loss < record.best_loss {
-            (record.best_epoch, record.best_loss) = (epoch, loss);
+            record.best_epoch = epoch;
+            record.best_loss = loss;
             checkpoint.best =
                 trainer.weights().into_iter().map(|(name, weight)| (name, weight.detach().copy())).collect();
         }
@@ -161,11 +182,13 @@ pub fn run(args: &Args) -> CommandResult {
         }
         if args.json {
             let mut line = json!({"epoch": epoch});
-            figures.iter().for_each(|(name, value)| line[name] = json!(value));
+            for (name, value) in &figures {
+                line[name] = json!(value);
+            }
             writeln!(io::stdout(), "{line}")?;
         } else {
-            let (valid, rate) =
-                (evaluated.map(describe_valid).unwrap_or_default(), stats.rows as f64 / seconds);
+            let valid = evaluated.map(describe_valid).unwrap_or_default();
+            let rate = stats.rows as f64 / seconds;
             writeln!(
                 io::stdout(),
                 "epoch {epoch}: loss {:.4}{valid}, {seconds:.2} s, {rate:.0} rows/s\n  {stats}",
@@ -180,6 +203,8 @@ pub fn run(args: &Args) -> CommandResult {
     Ok(())
 }
 
+/// Restores the trainer and the loader from `checkpoint`. In the checkpoint that is returned, `state` shares
+/// its memory with the trainer, and so stays up to date.
 fn resume(
     checkpoint: Checkpoint,
     trainer: &mut Trainer,
@@ -200,7 +225,7 @@ fn first_checkpoint(args: &Args, query: &Query, trainer: &Trainer) -> CommandRes
         steps: 0,
         best_epoch: 0,
         best_loss: 0.0,
-        recipe: args.recipe(),
+        recipe: args.options(),
         architecture: trainer.architecture.clone(),
         task: trainer.task.clone(),
         query: SavedQuery::of(query)?,
@@ -215,6 +240,7 @@ fn open_events(folder: &Path) -> CommandResult<EventFile> {
     Ok(events.map_err(|cause| format!("{}: {cause}", folder.display()))?)
 }
 
+/// An epoch's figures by name, for TensorBoard and for `--json`.
 fn figures(train: Scores, valid: Option<Scores>, seconds: f64, waited: f64) -> Vec<(&'static str, f64)> {
     let mut figures = vec![("train_loss", train.loss), ("seconds", seconds), ("data_wait_seconds", waited)];
     figures.extend(valid.map(|valid| ("valid_loss", valid.loss)));
@@ -227,7 +253,8 @@ fn describe_valid(scores: Scores) -> String {
     format!(", valid loss {:.4}{}", scores.loss, accuracy.unwrap_or_default())
 }
 
-/// It is drawn only when standard error is a terminal. The first epoch's length is not known.
+/// The bar for one epoch, which is drawn only when standard error is a terminal. `rows` is the length of the
+/// epoch before. The first epoch has none, and gets a spinner.
 fn progress_bar(epoch: u64, rows: Option<u64>) -> ProgressBar {
     let (bar, shape) =
         rows.map_or((ProgressBar::no_length(), "{spinner}"), |rows| (ProgressBar::new(rows), "{wide_bar}"));

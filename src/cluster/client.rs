@@ -12,7 +12,7 @@ use futures::TryStreamExt;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
-use super::operator::{self, FAILURE};
+use super::operator::{self, FAILURE_END, FAILURE_START};
 use super::tasks::{ClusterTask, ExportJob, TaskOutput, from_json, schema_hash, to_json};
 use super::with_scheme;
 use crate::analysis::{Divisible, bytes_of};
@@ -28,18 +28,22 @@ use crate::store::Bucket;
 const TASK_BYTES: u64 = 128 << 20;
 const MIN_TASK_BYTES: u64 = 16 << 20;
 const MIN_TASKS: u64 = 32;
-/// Each is a row of the plan, which has to fit in one of Ballista's messages.
+/// Each task is a row in the plan, and the plan has to fit in one of Ballista's messages.
 const MAX_TASKS: u64 = 8000;
 
-/// For executors that are just starting.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long to wait for a first executor, which may be just starting.
+const EXECUTOR_WAIT: Duration = Duration::from_secs(10);
 
+/// The client's side of one export.
 struct Cluster<'a> {
     query: &'a Query,
     url: String,
+    /// The encoded [`ExportJob`], which is sent with every set of tasks.
     job: Arc<[u8]>,
 }
 
+/// Has the executors of the scheduler at `url` write the query's rows, and adds their staged files to
+/// `output`.
 pub(crate) fn export(
     query: &Query,
     settings: &ExportSettings,
@@ -57,41 +61,47 @@ pub(crate) fn export(
     };
     let cluster = Cluster { query, url: with_scheme(url), job: job.encode()? };
     cluster.wait_for_an_executor()?;
-    // Each task would have its own `now()`, and its own sample of a table that all of them read.
+    // A query that is not repeatable is not divided: each task would have its own `now()`, and its own sample
+    // of a table that all of them read.
     let divisible = query.plan_in(&OutputForm::AsQueried)?.divisible().filter(|_| query.is_repeatable());
     let shares = match &divisible {
         Some(divisible) => cluster.shares(divisible, settings.shards)?,
         None => {
             query.warn(
-                "one executor runs all of this query. A cluster divides only what goes from files row by row: \
-                 not sorts, aggregates, DISTINCT, windows, LIMIT, full joins, random() or now()",
+                "one executor runs all of this query. A cluster divides only what goes from files row by \
+                 row: not sorts, aggregates, DISTINCT, windows, LIMIT, full joins, random() or now()",
             );
             vec![ScanAssignment::new()]
         }
     };
     let tasks: Vec<ClusterTask> =
         shares.into_iter().enumerate().map(|(number, share)| ClusterTask::Write { number, share }).collect();
-    // Every task counts the odd rows of a table that all of them read, so a sum would be too large.
-    let (report, exact) = (WarningCounts::default(), divisible.is_none_or(|divisible| !divisible.reads_more));
-    for part in cluster.run::<TaskOutput>("exporting", &tasks)? {
-        output.written.extend(part.written);
-        report.absorb(part.tallies, if exact { u64::saturating_add } else { u64::max });
+    // If every task also reads some table in full, each counts that table's warnings, and a sum would be too
+    // large. The largest count is then reported, as a lower bound.
+    let is_exact = divisible.is_none_or(|divisible| !divisible.reads_more);
+    let counts = WarningCounts::default();
+    for reply in cluster.run::<TaskOutput>("exporting", &tasks)? {
+        output.written.extend(reply.written);
+        counts.absorb(reply.tallies, if is_exact { u64::saturating_add } else { u64::max });
     }
-    query.repeat_warnings(&report.warnings(exact));
+    query.repeat_warnings(&counts.warnings(is_exact));
+    // If no task wrote a file, the export still gets one that has the schema.
     let is_empty = output.written.is_empty();
     Shards::new(query, settings, &output.staging, &mut output.written).finish(is_empty)
 }
 
 impl Cluster<'_> {
-    /// Ballista would queue the job for as long as it has no executor.
+    /// Fails unless the scheduler has an executor, or soon gets one. Ballista itself would queue the job for
+    /// as long as it has none.
     fn wait_for_an_executor(&self) -> Result<()> {
         let failed = |cause: BoxedError| Error::io(format!("the cluster at {}", self.url), cause);
         std::net::TcpStream::connect(&self.url["http://".len()..]).map_err(|cause| failed(cause.into()))?;
-        let (scheduler, start) = (Bucket::connect(&format!("{}/readyz", self.url))?.0, Instant::now());
+        let (scheduler, _) = Bucket::connect(&format!("{}/readyz", self.url))?;
+        let start = Instant::now();
         // Each request is itself retried for some seconds.
         while scheduler.download("", std::io::sink()).is_err() {
             cancel::check()?;
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > EXECUTOR_WAIT {
                 return Err(Error::io_message(
                     format!("the cluster at {}", self.url),
                     "it is not a scheduler, or has no executor. Start one with colfeed cluster executor",
@@ -102,17 +112,23 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// Consecutive runs of the input, of about one size.
+    /// Divides the input into a share for each task. The shares are consecutive runs of the input, of about
+    /// equal size. Empty ones are left out, so there may be fewer than `shards`.
     fn shares(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<ScanAssignment>> {
-        let total = bytes_of(&divisible.scans).max(1);
-        let usual = total.div_ceil((total / MIN_TASKS).clamp(MIN_TASK_BYTES, TASK_BYTES));
-        let tasks = shards.map_or(usual.min(MAX_TASKS), |shards| shards as u64);
-        // A stretch may have to be held in memory, so a large task has several segments.
-        let target = total.div_ceil(tasks * total.div_ceil(tasks * TASK_BYTES));
-        let nothing: ScanAssignment =
+        let total_bytes = bytes_of(&divisible.scans).max(1);
+        let default_task_bytes = (total_bytes / MIN_TASKS).clamp(MIN_TASK_BYTES, TASK_BYTES);
+        let default_tasks = total_bytes.div_ceil(default_task_bytes).min(MAX_TASKS);
+        let tasks = shards.map_or(default_tasks, |shards| shards as u64);
+        // Finding the rows in a range of bytes may take all of it into memory, so a large task is made of
+        // several segments.
+        let segments_per_task = total_bytes.div_ceil(tasks * TASK_BYTES);
+        let segment_bytes = total_bytes.div_ceil(tasks * segments_per_task);
+        let empty_share: ScanAssignment =
             divisible.scans.iter().map(|(scan, _)| (scan.clone(), Vec::new())).collect();
-        let (mut shares, mut before) = (vec![nothing; tasks as usize], 0);
-        for (at, (scan, table)) in divisible.scans.iter().enumerate() {
+        let mut shares = vec![empty_share; tasks as usize];
+        let mut bytes_before = 0;
+        for (scan_index, (scan, table)) in divisible.scans.iter().enumerate() {
+            // The executors find where rows start, so that the client need not read the text.
             let cross_all = |stretches: &[ByteRange]| {
                 let task =
                     |stretch: &ByteRange| ClusterTask::Cross { scan: scan.clone(), stretch: stretch.clone() };
@@ -121,34 +137,39 @@ impl Cluster<'_> {
                     batches.map(|some| self.run("finding rows", &some.iter().map(task).collect::<Vec<_>>()));
                 Ok(replies.collect::<Result<Vec<_>>>()?.concat())
             };
-            for (segment, bytes) in divide(&**table, target, cross_all)? {
-                let task = u128::from(before + bytes / 2) * u128::from(tasks) / u128::from(total);
-                shares[task.min(u128::from(tasks - 1)) as usize][at].1.push(segment);
-                before += bytes;
+            for (segment, bytes) in divide(&**table, segment_bytes, cross_all)? {
+                // A segment goes to the task in whose part of the input its middle lies.
+                let middle = bytes_before + bytes / 2;
+                let task = u128::from(middle) * u128::from(tasks) / u128::from(total_bytes);
+                let (_, segments) = &mut shares[task.min(u128::from(tasks - 1)) as usize][scan_index];
+                segments.push(segment);
+                bytes_before += bytes;
             }
         }
         shares.retain(|share| share.iter().any(|(_, segments)| !segments.is_empty()));
         Ok(shares)
     }
 
-    /// The reply to each of `tasks`.
-    fn run<T: DeserializeOwned>(&self, doing: &str, tasks: &[ClusterTask]) -> Result<Vec<T>> {
+    /// Runs `tasks` on the cluster, and returns their replies in the same order. `activity` labels the
+    /// spinner.
+    fn run<T: DeserializeOwned>(&self, activity: &str, tasks: &[ClusterTask]) -> Result<Vec<T>> {
         let plan = operator::plan(&self.job, &tasks.iter().map(to_json).collect::<Result<Vec<_>>>()?)?;
-        // A lost executor then costs only the tasks that it had.
+        // With one of our tasks in each of Ballista's, a lost executor costs only the tasks that it had.
         let config =
             SessionConfig::new_with_ballista().set_str("ballista.scheduler.max_partitions_per_task", "1");
         let spinner = indicatif::ProgressBar::new_spinner().with_message(format!(
-            "{doing}: {} tasks on {}",
+            "{activity}: {} tasks on {}",
             tasks.len(),
             self.url
         ));
         spinner.enable_steady_tick(Duration::from_millis(200));
         let batches = self.query.engine().block_on(|| async {
-            let (codec, session, own) =
-                (operator::codec(), format!("colfeed-{:032x}", fastrand::u128(..)), config.ballista_config());
+            let codec = operator::codec();
+            let session = format!("colfeed-{:032x}", fastrand::u128(..));
+            let ballista_config = config.ballista_config();
             let replies = execute_physical_plan::<PhysicalPlanNode>(
                 self.url.clone(),
-                &own,
+                &ballista_config,
                 plan,
                 &*codec,
                 session,
@@ -169,15 +190,19 @@ impl Cluster<'_> {
         replies.iter().map(|(_, json)| from_json(json.as_bytes())).collect()
     }
 
-    /// Runs a failed task's share here. That gives the error as a local export would, or widens a
-    /// type, which only this process may do. If it goes well, the executor itself is the cause.
+    /// Turns the text of Ballista's failure into our error.
+    ///
+    /// If a task that writes has failed, its share is run again in this process. That gives the same error as
+    /// a local export would, or widens a type, which only this process may do. If that run does neither, the
+    /// executor itself is the cause.
     fn explain(&self, failure: &str, tasks: &[ClusterTask]) -> Error {
-        let ours = || {
-            let (number, message) =
-                failure.split_once(FAILURE[0])?.1.split_once(FAILURE[1])?.0.split_once(' ')?;
+        let failed_task = || {
+            let (_, rest) = failure.split_once(FAILURE_START)?;
+            let (marked, _) = rest.split_once(FAILURE_END)?;
+            let (number, message) = marked.split_once(' ')?;
             Some((tasks.get(number.parse::<usize>().ok()?)?, percent_decode_str(message).decode_utf8_lossy()))
         };
-        let Some((task, message)) = ours() else {
+        let Some((task, message)) = failed_task() else {
             return Error::io_message(format!("the cluster at {}", self.url), shorten(failure, 600));
         };
         let on_executor = Error::io_message("on an executor", message);

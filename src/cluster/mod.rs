@@ -1,8 +1,12 @@
-//! Exports on Apache DataFusion Ballista.
+//! Runs exports on a cluster, with Apache DataFusion Ballista.
 //!
-//! Our plans hold open tables and fitted state, and cannot be sent. So Ballista gets a table of
-//! tasks, one in each partition, under one operator of ours. An executor plans the SQL again, runs
-//! it on its task's share of the input, and writes the files.
+//! The *client* is the process that starts an export. It divides the export, which is the *job*, into
+//! *tasks*. Ballista's *scheduler* hands those to *executors*, and each task's *reply* comes back to the
+//! client.
+//!
+//! Our plans hold open tables and fitted state, and cannot be sent. So Ballista gets a table of tasks, one in
+//! each partition, under one operator of ours. An executor plans the SQL again, runs it on its task's share
+//! of the input, and stages the files. The client then commits them.
 
 #[cfg(feature = "cluster")]
 mod client;
@@ -38,7 +42,8 @@ fn export(
     Err(crate::Error::setting("this build of colfeed has no cluster. Build it with --features cluster"))
 }
 
-/// Ballista's client takes only a URL.
+/// Turns `HOST:PORT`, with any scheme or none, into an `http://` URL, since Ballista's client takes only a
+/// URL.
 #[cfg(feature = "cluster")]
 fn with_scheme(address: &str) -> String {
     format!("http://{}", address.split_once("://").map_or(address, |(_, rest)| rest).trim_end_matches('/'))

@@ -1,4 +1,4 @@
-//! Our one operator, which turns each task into its reply, and how Ballista sends it.
+//! The DataFusion operator that runs tasks on an executor, and the codec with which Ballista sends it there.
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,11 +19,12 @@ use datafusion_proto::physical_plan::{
     ComposedPhysicalExtensionCodec, PhysicalExtensionCodec, PhysicalProtoConverterExtension,
 };
 use futures::TryStreamExt;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::tasks::TaskRunner;
 use crate::exec::cancel::{CancellationToken, run_cancellable};
 
-/// One task or one reply, with its number.
+/// A batch of one row, which holds a task or a reply as JSON, with the task's number.
 fn row(number: u64, json: &str) -> Result<RecordBatch> {
     let schema = Schema::new(vec![
         Field::new("number", DataType::UInt64, false),
@@ -35,12 +36,14 @@ fn row(number: u64, json: &str) -> Result<RecordBatch> {
     )?)
 }
 
+/// The number and the JSON of each row in a batch of tasks or replies.
 pub(super) fn rows(batch: &RecordBatch) -> impl Iterator<Item = (u64, &str)> {
     let numbers = batch.column(0).as_primitive::<UInt64Type>().values().iter().copied();
     numbers.zip(batch.column(1).as_string::<i32>().iter().flatten())
 }
 
-/// Ballista divides only scans of files and of memory among its tasks, so the tasks are the latter.
+/// The plan that runs `tasks`, and gives a row for each reply. Ballista spreads only scans of files and of
+/// memory over its executors, so the tasks are a table in memory, with one partition each.
 pub(super) fn plan(job: &Arc<[u8]>, tasks: &[String]) -> Result<Arc<dyn ExecutionPlan>> {
     let partitions = tasks.iter().zip(0..).map(|(task, number)| Ok(vec![row(number, task)?]));
     let input = MemorySourceConfig::try_new_exec(
@@ -52,18 +55,21 @@ pub(super) fn plan(job: &Arc<[u8]>, tasks: &[String]) -> Result<Arc<dyn Executio
     Ok(Arc::new(CoalescePartitionsExec::new(Arc::new(TasksExec {
         job: job.clone(),
         input,
-        worker: Arc::default(),
+        runner: Arc::default(),
     }))))
 }
 
-/// Ballista passes on only the text of an error, so that has the task's number between these.
-pub(super) const FAILURE: [&str; 2] = ["<colfeed ", " colfeed>"];
+/// Ballista passes on only the text of an error. So a failed task puts its number and its percent-encoded
+/// message between this mark and [`FAILURE_END`], where the client finds them.
+pub(super) const FAILURE_START: &str = "<colfeed ";
+pub(super) const FAILURE_END: &str = " colfeed>";
 
+/// The operator that turns each task of its input into that task's reply.
 #[derive(Clone)]
 struct TasksExec {
     job: Arc<[u8]>,
     input: Arc<dyn ExecutionPlan>,
-    worker: Arc<TaskRunner>,
+    runner: Arc<TaskRunner>,
 }
 
 impl TasksExec {
@@ -73,19 +79,16 @@ impl TasksExec {
         // Ballista cancels a task by dropping this future, which does not stop a blocking thread.
         let token = CancellationToken::new();
         let _cancel_on_drop = token.clone().drop_guard();
-        let work = move || run_cancellable(token, || self.worker.run(&self.job, &task));
+        let work = move || run_cancellable(token, || self.runner.run(&self.job, &task));
         let reply =
             tokio::task::spawn_blocking(work).await.map_err(|cause| internal_datafusion_err!("{cause}"))?;
-        let encoded = |error: crate::Error| {
-            percent_encoding::utf8_percent_encode(&error.to_string(), percent_encoding::NON_ALPHANUMERIC)
-                .to_string()
-        };
-        row(
-            number,
-            &reply.map_err(|error| {
-                exec_datafusion_err!("{}{number} {}{}", FAILURE[0], encoded(error), FAILURE[1])
-            })?,
-        )
+        match reply {
+            Ok(reply) => row(number, &reply),
+            Err(error) => {
+                let message = utf8_percent_encode(&error.to_string(), NON_ALPHANUMERIC).to_string();
+                Err(exec_datafusion_err!("{FAILURE_START}{number} {message}{FAILURE_END}"))
+            }
+        }
     }
 }
 
@@ -135,9 +138,13 @@ impl ExecutionPlan for TasksExec {
     }
 }
 
+/// Encodes a [`TasksExec`] as the bytes of its job. All the operators that it decodes share one
+/// [`TaskRunner`].
 #[derive(Default)]
 struct Codec(Arc<TaskRunner>);
 
+/// The codec for our operator and for Ballista's. The client, the scheduler and the executors must all use
+/// it.
 pub(super) fn codec() -> Arc<dyn PhysicalExtensionCodec> {
     let codecs: Vec<Arc<dyn PhysicalExtensionCodec>> =
         vec![Arc::new(Codec::default()), Arc::new(BallistaPhysicalExtensionCodec::default())];
@@ -159,7 +166,7 @@ impl PhysicalExtensionCodec for Codec {
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let input = inputs.first().ok_or_else(|| internal_datafusion_err!("the tasks are missing"))?.clone();
-        Ok(Arc::new(TasksExec { job: job.into(), input, worker: self.0.clone() }))
+        Ok(Arc::new(TasksExec { job: job.into(), input, runner: self.0.clone() }))
     }
 
     fn try_encode(

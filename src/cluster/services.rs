@@ -1,4 +1,4 @@
-//! Ballista's scheduler and executor, with our operator.
+//! Starts Ballista's scheduler and executor, set up to know our operator.
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use super::with_scheme;
 use crate::error::{BoxedError, Error, Result};
 use crate::exec::IoRuntime;
 
-/// They only pass messages. The work runs on each query's own threads.
+/// Few threads are needed, since a service only passes messages. The work runs on each query's own threads.
 const SERVICE_THREADS: usize = 2;
 const STACK_BYTES: usize = 16 << 20;
 const HEARTBEAT_SECONDS: u64 = 1;
@@ -30,7 +30,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// Serves until the process ends. `listening` gets its URL.
+    /// Serves until the process ends. `listening` is called with the scheduler's URL once it is ready.
     pub fn run(self, listening: impl FnOnce(&str)) -> Result<()> {
         let failed = |cause: BoxedError| Error::io(format!("the scheduler on {}", self.address), cause);
         IoRuntime::new(SERVICE_THREADS, STACK_BYTES)?.block_on(async {
@@ -46,10 +46,8 @@ impl Scheduler {
                 ..SchedulerConfig::default()
             };
             let serve = async {
-                let (url, cluster) = (
-                    with_scheme(&config.scheduler_endpoint()),
-                    BallistaCluster::new_from_config(&config).await?,
-                );
+                let url = with_scheme(&config.scheduler_endpoint());
+                let cluster = BallistaCluster::new_from_config(&config).await?;
                 let scheduler =
                     create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, Arc::new(config)).await?;
                 listening(&url);
@@ -64,11 +62,12 @@ impl Scheduler {
 pub struct Executor {
     /// The scheduler's URL.
     pub scheduler: String,
-    /// Where it listens.
+    /// The address that the executor listens on.
     pub bind: IpAddr,
-    /// The name or address that others reach it by. By default, where the scheduler sees it come from.
+    /// The name or address that others reach the executor by. The default is the address that the scheduler
+    /// sees it connect from.
     pub host: Option<String>,
-    /// It listens on this and the next. By default, on any two that are free.
+    /// The executor listens on this port and the next. The default is any two free ports.
     pub port: Option<u16>,
     /// How many tasks it runs at once.
     pub slots: usize,
@@ -85,12 +84,13 @@ impl Executor {
             Error::setting(format!("the scheduler must be HOST:PORT, not {}", self.scheduler))
         })?;
         let failed = |cause: BoxedError| Error::io(format!("the executor for {url}"), cause);
-        // Ballista announces the ports that it is given, so it cannot be given 0.
-        let wanted = [0, 1].map(|offset| self.port.map_or(0, |port| port.saturating_add(offset)));
-        let listeners = wanted.map(|port| TcpListener::bind((self.bind, port)));
+        // Ballista announces the ports that it is given, so it cannot be given 0. The ports are bound here
+        // for a moment, to find out which they are.
+        let requested_ports = [0, 1].map(|offset| self.port.map_or(0, |port| port.saturating_add(offset)));
+        let listeners = requested_ports.map(|port| TcpListener::bind((self.bind, port)));
         let [port, grpc_port] = listeners
             .map(|listener| listener.and_then(|listener| listener.local_addr()).map(|own| own.port()));
-        let work = tempfile::tempdir().map_err(|cause| failed(cause.into()))?;
+        let work_folder = tempfile::tempdir().map_err(|cause| failed(cause.into()))?;
         let config = ExecutorProcessConfig {
             bind_host: SocketAddr::new(self.bind, 0).to_string().trim_end_matches(":0").to_owned(),
             external_host: self.host,
@@ -100,7 +100,7 @@ impl Executor {
             scheduler_port,
             scheduler_connect_timeout_seconds: 30,
             vcores: self.slots,
-            work_dir: Some(work.path().to_string_lossy().into_owned()),
+            work_dir: Some(work_folder.path().to_string_lossy().into_owned()),
             executor_heartbeat_interval_seconds: HEARTBEAT_SECONDS,
             override_physical_codec: Some(codec()),
             ..ExecutorProcessConfig::default()

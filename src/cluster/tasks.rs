@@ -13,9 +13,9 @@ use crate::export::{ExportSettings, Shards, StagedFile, Staging};
 use crate::query::{OutputForm, Query, QuerySpec, RunRequest, Session};
 use crate::source::{ByteRange, cross};
 
-/// The two sides must plan alike.
+/// The client and the executors must plan a query alike, so they must have the same version of colfeed.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// Ballista's messages hold 16 MiB.
+/// The job has to fit, with the tasks, in one of Ballista's messages, which hold 16 MiB.
 const MAX_JOB_BYTES: usize = 8 << 20;
 
 /// What the tasks of one export share.
@@ -28,14 +28,17 @@ pub(super) struct ExportJob {
     pub staging: Staging,
 }
 
+/// One piece of work for an executor.
 #[derive(Serialize, Deserialize)]
 pub(super) enum ClusterTask {
-    /// Its reply is a `ScannedRange`.
+    /// Finds where rows start in a range of a text file, so that the client can divide the file. The reply is
+    /// a `ScannedRange`.
     Cross { scan: String, stretch: ByteRange },
-    /// Its reply is a `TaskOutput`.
+    /// Runs the query on `share`, and stages the rows as shard `number`. The reply is a [`TaskOutput`].
     Write { number: usize, share: ScanAssignment },
 }
 
+/// The reply to [`ClusterTask::Write`]: the files that the task staged, and the warnings that it counted.
 #[derive(Serialize, Deserialize)]
 pub(super) struct TaskOutput {
     pub written: Vec<StagedFile>,
@@ -59,6 +62,7 @@ pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 impl ExportJob {
+    /// The job as it is sent: colfeed's version, a space and the job's JSON, all compressed with zstd.
     pub fn encode(&self) -> Result<Arc<[u8]>> {
         let text = format!("{VERSION} {}", to_json(self)?);
         let bytes = zstd::encode_all(text.as_bytes(), 3).expect("memory to memory");
@@ -79,14 +83,17 @@ impl ExportJob {
     }
 }
 
+/// A job whose query an executor has planned.
 struct PlannedJob {
+    /// The encoded job, by which later tasks of the same job are recognized.
     job: Arc<[u8]>,
     query: Query,
     settings: ExportSettings,
     staging: Staging,
 }
 
-/// Runs an executor's tasks. Those of one job share its plan, and so its threads.
+/// Runs an executor's tasks. It keeps the latest job planned, so that the tasks of that job share one plan
+/// and one set of threads.
 #[derive(Default)]
 pub(super) struct TaskRunner(Mutex<Option<Arc<PlannedJob>>>);
 
@@ -105,6 +112,7 @@ impl TaskRunner {
         Ok(last.clone().expect("set above"))
     }
 
+    /// Runs one task of the encoded `job`. Both the task and the reply are JSON.
     pub fn run(&self, job: &Arc<[u8]>, task: &str) -> Result<String> {
         let PlannedJob { query, settings, staging, .. } = &*self.planned(job)?;
         let divided = query.plan_in(&OutputForm::AsQueried)?.divisible().unwrap_or_default().scans;
@@ -117,11 +125,12 @@ impl TaskRunner {
         match from_json(task.as_bytes())? {
             ClusterTask::Cross { scan, stretch } => to_json(&cross(table(&scan)?, &stretch)?),
             ClusterTask::Write { number, share } => {
-                share.iter().try_for_each(|(scan, _)| table(scan).map(drop))?;
-                let (request, mut written) = (
-                    RunRequest { share: Arc::new(share), ..RunRequest::new(OutputForm::AsQueried) },
-                    Vec::new(),
-                );
+                // Each scan in the share must be one that this plan divides too.
+                for (scan, _) in &share {
+                    table(scan)?;
+                }
+                let request = RunRequest { share: Arc::new(share), ..RunRequest::new(OutputForm::AsQueried) };
+                let mut written = Vec::new();
                 let mut shards = Shards::new(query, settings, staging, &mut written);
                 shards.number = number;
                 query.start(request.clone()).try_for_each(|batch| shards.write(batch?))?;

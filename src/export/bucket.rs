@@ -1,5 +1,7 @@
-//! Puts an export in place in a bucket. One object appears at once, but a folder's do not, so a
-//! marker says meanwhile which files make a whole export.
+//! Puts an export in place in a bucket.
+//!
+//! A single object appears at once, but the objects of a folder appear one by one. While they do, an
+//! [`UnfinishedMarker`] tells readers which files make a whole export.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use crate::error::Result;
 use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, inside};
 
+/// Joins two parts of a key with a slash. Either part may be empty.
 pub(super) fn join(folder: &str, name: &str) -> String {
     match (folder.trim_end_matches('/'), name) {
         ("", only) | (only, "") => only.to_owned(),
@@ -16,7 +19,7 @@ pub(super) fn join(folder: &str, name: &str) -> String {
     }
 }
 
-/// Returns the objects that the export will replace, if it is a folder.
+/// Checks that the target may be written. For a folder, returns the objects that the export will replace.
 pub(super) fn check(target: &ExportTarget, bucket: &Arc<Bucket>, key: &str) -> Result<Vec<Object>> {
     if bucket.is_web() {
         return Err(target.refusal("can only be read. Export to a path, or to s3://, gs:// or az://"));
@@ -37,6 +40,8 @@ pub(super) fn check(target: &ExportTarget, bucket: &Arc<Bucket>, key: &str) -> R
     target.check_folder(objects.iter().map(|object| inside(key, &object.key))).map(|()| objects)
 }
 
+/// Checks the target again, completes the uploads of the staged files, and deletes the export that they
+/// replace.
 pub(super) fn commit(
     target: &ExportTarget,
     bucket: &Arc<Bucket>,
@@ -55,8 +60,8 @@ pub(super) fn commit(
     let names = |objects: &[Object]| {
         objects.iter().map(|object| inside(key, &object.key).to_owned()).collect::<Vec<_>>()
     };
-    let (old_names, new_names): (_, Vec<_>) =
-        (names(&old), written.iter().map(|file| file.name.clone()).collect());
+    let old_names = names(&old);
+    let new_names: Vec<_> = written.iter().map(|file| file.name.clone()).collect();
     let folders: BTreeSet<&str> =
         old_names.iter().chain(&new_names).filter_map(|name| Some(name.split_once('/')?.0)).collect();
     let marker = |folder: &str| join(&join(key, folder), UnfinishedMarker::NAME);
@@ -68,8 +73,12 @@ pub(super) fn commit(
         )
     };
 
+    // The marker at the root lists the old export until every new file is there, and then the new export.
+    // It is deleted last, so a reader finds a whole export wherever these steps are cut short.
     mark("", names(&UnfinishedMarker::whole(key, old.clone())?))?;
-    folders.iter().try_for_each(|folder| mark(folder, Vec::new()))?;
+    for folder in &folders {
+        mark(folder, Vec::new())?;
+    }
     bucket.complete(&parts)?;
     mark("", new_names.clone())?;
     bucket.delete(

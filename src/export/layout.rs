@@ -19,7 +19,8 @@ use crate::formats::export::{FORMAT_VERSION, VERSION_KEY};
 use crate::query::Query;
 use crate::roles::{Role, Roles};
 
-/// Each of a float32's four bytes then fills one zstd block, with a code table of its own.
+/// `BYTE_STREAM_SPLIT` stores a page of float32 as four streams, one for each byte of a value. At this page
+/// size each stream fills one zstd block, and so gets a code table of its own.
 const PAGE_BYTES: usize = 512 << 10;
 const MAX_GROUP_ROWS: usize = 128 << 10;
 
@@ -27,16 +28,16 @@ const MAX_GROUP_ROWS: usize = 128 << 10;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Compression {
-    /// At level 1.
+    /// Zstandard, at level 1.
     #[default]
     Zstd,
-    /// Larger files, which any reader opens.
+    /// Snappy, which gives larger files that any reader opens.
     Snappy,
-    /// Larger files, which are the quickest to decompress.
+    /// LZ4, which gives larger files that are the quickest to decompress.
     Lz4,
-    /// Slow.
+    /// Gzip, which is slow.
     Gzip,
-    /// Not at all.
+    /// No compression.
     None,
 }
 
@@ -57,7 +58,7 @@ impl FromStr for Compression {
     }
 }
 
-/// What decides the content of the files.
+/// The settings that decide the content of the files. [`super::Export`] has a method that describes each.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct ExportSettings {
     pub flat: bool,
@@ -67,14 +68,19 @@ pub(crate) struct ExportSettings {
 }
 
 impl ExportSettings {
-    /// The column that rows are sent to folders by.
+    /// The index of the column that decides each row's folder, or `None` if the export is not by split.
     pub fn split_column(&self, schema: &Schema) -> Result<Option<usize>> {
-        let found = || Roles::of(schema.fields()).find(Role::Split);
-        let absent = || Error::setting("the query has no column named split to make folders by");
-        self.by_split.then(|| found().ok_or_else(absent)).transpose()
+        if !self.by_split {
+            return Ok(None);
+        }
+        match Roles::of(schema.fields()).find(Role::Split) {
+            Some(column) => Ok(Some(column)),
+            None => Err(Error::setting("the query has no column named split to make folders by")),
+        }
     }
 }
 
+/// The schema and the writer's settings that an export's files share.
 pub(super) struct ParquetLayout {
     pub schema: SchemaRef,
     pub properties: WriterProperties,
@@ -83,7 +89,8 @@ pub(super) struct ParquetLayout {
 }
 
 impl ParquetLayout {
-    /// `queried` is the schema of the batches, whose types may be wider than the plan's once were.
+    /// `queried` is the schema of the batches to be written. Its types may be wider than those of the query's
+    /// first plan.
     pub fn new(query: &Query, queried: &SchemaRef, settings: &ExportSettings) -> Result<Self> {
         let schema = if settings.flat { &flattened(query, queried)? } else { &**queried };
         let schema = Arc::new(Schema::new(schema.fields().iter().map(writable).collect::<Vec<_>>()));
@@ -107,7 +114,7 @@ impl ParquetLayout {
         let leaves = ArrowSchemaConverter::new().convert(&schema).map_err(Error::data)?;
         for (at, leaf) in leaves.columns().iter().enumerate() {
             let encoding = match TensorType::of(schema.field(leaves.get_column_root_idx(at)).data_type()) {
-                // Exponents then stand together, and compress well.
+                // This encoding puts the exponents of the floats side by side, where they compress well.
                 Some(TensorType { dtype: Dtype::Float32 | Dtype::Float64, .. }) => {
                     Encoding::BYTE_STREAM_SPLIT
                 }
@@ -148,7 +155,7 @@ impl ParquetLayout {
                         write(&[take(whole.as_fixed_size_list().values(), &positions, None)?])?;
                     }
                 }
-                // A wide table's batches have too few rows to pay for a call each.
+                // A wide table's batches have so few rows that it pays to join them, and write once.
                 None if field.data_type().is_primitive() => write(&[whole()?])?,
                 _ => write(&pieces)?,
             }
@@ -157,7 +164,8 @@ impl ParquetLayout {
     }
 }
 
-/// Polars' categoricals are dictionaries of views, on which the Parquet writer panics.
+/// The field with a type that the Parquet writer takes. Polars' categoricals are dictionaries of string
+/// views, on which that writer panics.
 fn writable(field: &FieldRef) -> FieldRef {
     map_dictionaries(field, |keys, values| {
         let values = match values {
@@ -169,9 +177,17 @@ fn writable(field: &FieldRef) -> FieldRef {
     })
 }
 
-/// A plain column keeps its name, and an element gets a suffix if its source's is taken.
+/// A column of a flat export.
+struct FlatColumn {
+    name: String,
+    data_type: DataType,
+    is_tensor_element: bool,
+}
+
+/// The schema with one column for each element of each tensor, named after that element's source. If names
+/// clash, a plain column keeps its name, and the element gets a suffix.
 fn flattened(query: &Query, schema: &Schema) -> Result<Schema> {
-    let mut columns: Vec<(bool, String, DataType)> = Vec::new();
+    let mut columns: Vec<FlatColumn> = Vec::new();
     let elements = query.with_plain_plan(async |plan, _| {
         let of = |(at, field): (usize, &Arc<Field>)| {
             TensorType::of(field.data_type()).map(|tensor| (tensor, plan.elements(at)))
@@ -181,18 +197,26 @@ fn flattened(query: &Query, schema: &Schema) -> Result<Schema> {
     for (field, tensor) in schema.fields().iter().zip(elements) {
         match tensor {
             Some((tensor, elements)) => {
-                columns.extend(
-                    elements.into_iter().map(|element| (true, element.name, tensor.dtype.data_type())),
-                );
+                columns.extend(elements.into_iter().map(|element| FlatColumn {
+                    name: element.name,
+                    data_type: tensor.dtype.data_type(),
+                    is_tensor_element: true,
+                }));
             }
-            None => columns.push((false, field.name().clone(), field.data_type().clone())),
+            None => columns.push(FlatColumn {
+                name: field.name().clone(),
+                data_type: field.data_type().clone(),
+                is_tensor_element: false,
+            }),
         }
     }
     let mut by_priority: Vec<usize> = (0..columns.len()).collect();
-    by_priority.sort_by_key(|at| columns[*at].0);
-    let names = distinct_names(&by_priority.iter().map(|at| columns[*at].1.as_str()).collect::<Vec<_>>());
-    by_priority.into_iter().zip(names).for_each(|(at, name)| columns[at].1 = name);
+    by_priority.sort_by_key(|at| columns[*at].is_tensor_element);
+    let names = distinct_names(&by_priority.iter().map(|at| columns[*at].name.as_str()).collect::<Vec<_>>());
+    for (at, name) in by_priority.into_iter().zip(names) {
+        columns[at].name = name;
+    }
     Ok(Schema::new(
-        columns.into_iter().map(|(_, name, data_type)| Field::new(name, data_type, true)).collect::<Vec<_>>(),
+        columns.into_iter().map(|column| Field::new(column.name, column.data_type, true)).collect::<Vec<_>>(),
     ))
 }

@@ -1,4 +1,12 @@
 //! Writes a query's result to Parquet.
+//!
+//! An export is one file, or a folder of files that are called *shards*. The rows pass through these modules:
+//!
+//! 1. `rows` runs the query, and shuffles or counts its rows if that is needed.
+//! 2. `shards` chooses the file for each row.
+//! 3. `file` encodes one file, with the schema and encodings that `layout` has chosen.
+//! 4. `output` *stages* the files, which means that it keeps them where no reader looks.
+//! 5. `local` or `bucket` *commits* the staged files, which makes them the output.
 
 mod bucket;
 mod file;
@@ -22,11 +30,11 @@ use crate::error::{Error, Result};
 use crate::query::{Query, restarting};
 use crate::source::is_named_like_another_format;
 
-/// A name has five digits for its shard.
+/// A file's name has five digits for the number of its shard.
 const MAX_SHARDS: usize = 100_000;
 
-/// Has other machines write a query's rows, and adds their files to the output. The cluster gives one, so
-/// that this module need not know of it.
+/// A function that has other machines write a query's rows, and adds their files to the pending export. The
+/// `cluster` module supplies it, so that this module need not depend on that one.
 type RemoteWriter = dyn Fn(&Query, &ExportSettings, &mut PendingExport) -> Result<()> + Send + Sync;
 
 /// Collects the settings of an export. Made by [`Query::export`].
@@ -57,13 +65,20 @@ impl Query {
     pub fn export(&self, path: impl Into<PathBuf>) -> Export {
         let path: PathBuf = path.into();
         let local = path.to_str().and_then(|path| path.strip_prefix("file://")).map(PathBuf::from);
-        let (query, path, settings) = (self.clone(), local.unwrap_or(path), ExportSettings::default());
-        Export { query, path, overwrite: false, settings, shuffle: false, seed: 0, remote_writer: None }
+        Export {
+            query: self.clone(),
+            path: local.unwrap_or(path),
+            overwrite: false,
+            settings: ExportSettings::default(),
+            shuffle: false,
+            seed: 0,
+            remote_writer: None,
+        }
     }
 }
 
 impl Export {
-    /// Whether an earlier export may be replaced. One of the query's inputs never is.
+    /// Whether an earlier export may be replaced. A file that the query reads is never replaced.
     pub fn overwrite(mut self, overwrite: bool) -> Self {
         self.overwrite = overwrite;
         self
@@ -75,7 +90,7 @@ impl Export {
         self
     }
 
-    /// The default is zstd.
+    /// How the pages are compressed. The default is zstd.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.settings.compression = compression;
         self
@@ -105,6 +120,7 @@ impl Export {
         self
     }
 
+    /// Has `writer` write the files, in place of this process. See [`RemoteWriter`].
     pub(crate) fn written_elsewhere(
         mut self,
         writer: impl Fn(&Query, &ExportSettings, &mut PendingExport) -> Result<()> + Send + Sync + 'static,
@@ -113,13 +129,14 @@ impl Export {
         self
     }
 
-    /// Writes the output, and returns its number of rows. It appears only when it is whole.
+    /// Writes the output, and returns its number of rows. The output appears only when it is whole.
     ///
     /// # Errors
     ///
     /// As for [`Query::collect`], and:
     ///
-    /// - [`Setting`](crate::ErrorKind::Setting) if the path is an input, or exists and may not be replaced, or two settings conflict.
+    /// - [`Setting`](crate::ErrorKind::Setting) if the path is an input, or exists and may not be replaced,
+    ///   or two settings conflict.
     /// - [`Io`](crate::ErrorKind::Io) if the output cannot be written.
     pub fn write(self) -> Result<u64> {
         let Self { query, path, settings, .. } = &self;

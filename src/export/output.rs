@@ -1,5 +1,7 @@
-//! Files are written where nothing reads them, by any number of processes. One process then makes
-//! them the output.
+//! Stages an export's files, and commits them.
+//!
+//! Any number of processes write files where nothing reads them: in a hidden folder beside a local target, or
+//! as unfinished multipart uploads in a bucket. One process then makes those files the output.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -23,6 +25,7 @@ pub(super) struct ExportTarget {
 }
 
 impl ExportTarget {
+    /// An error whose message is the target's path, followed by `why`.
     pub fn refusal(&self, why: &str) -> Error {
         Error::setting(format!("{} {why}", self.path.display()))
     }
@@ -35,6 +38,7 @@ impl ExportTarget {
         self.refusal("is a file, and this export is a folder")
     }
 
+    /// Fails if the target exists and may not be replaced.
     pub fn check_file(&self, exists: bool) -> Result<()> {
         match exists && !self.overwrite {
             true => {
@@ -45,13 +49,15 @@ impl ExportTarget {
         }
     }
 
-    /// `files` are those in the folder now, by their paths from it.
+    /// Fails if the folder holds a file that no export wrote, or an export that may not be replaced. `files`
+    /// are the files that it holds, as paths relative to it.
     pub fn check_folder<'a>(&self, files: impl IntoIterator<Item = &'a str>) -> Result<()> {
-        static OURS: LazyLock<Regex> = LazyLock::new(|| {
+        static EXPORT_FILE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"^([\w%()-]+/)?(part-\d{5,}(-[0-9a-f]{8})?|UNFINISHED)\.parquet$")
                 .expect("a valid pattern")
         });
-        let (ours, others): (Vec<&str>, Vec<&str>) = files.into_iter().partition(|file| OURS.is_match(file));
+        let (ours, others): (Vec<&str>, Vec<&str>) =
+            files.into_iter().partition(|file| EXPORT_FILE.is_match(file));
         match others.first() {
             Some(other) => {
                 Err(self
@@ -66,10 +72,12 @@ impl ExportTarget {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Staging {
     target: ExportTarget,
-    /// A hidden folder beside a local target.
+    /// The hidden folder beside a local target, in which files are staged. It is `None` for a bucket.
     folder: Option<PathBuf>,
-    /// Keeps a bucket's new files apart from those that they replace.
+    /// A random number in the names of a bucket's new files, which keeps them apart from those that they
+    /// replace.
     id: u32,
+    /// The connection to the bucket, and the target's key in it. Each process connects on first use.
     #[serde(skip)]
     bucket: OnceLock<Result<(Arc<Bucket>, String)>>,
 }
@@ -77,25 +85,31 @@ pub(crate) struct Staging {
 /// A finished file that is not part of the output yet.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StagedFile {
-    /// Its path from the output's folder.
+    /// The path that the file will have, relative to the output's folder.
     pub(super) name: String,
     pub rows: u64,
     pub(super) held: StagedData,
 }
 
+/// Where the bytes of a staged file are.
 #[derive(Serialize, Deserialize)]
 pub(super) enum StagedData {
+    /// A file in the staging folder.
     File(PathBuf),
+    /// A multipart upload that has all its parts, and has not been completed.
     Parts(Uploaded),
 }
 
+/// A staged file that is being written.
 pub(super) struct Sink {
-    /// Where the file will be, for messages.
+    /// The file's final path or URL, for messages.
     pub shown: String,
+    /// See [`StagedFile::name`].
     name: String,
-    stream: SinkTarget,
+    target: SinkTarget,
 }
 
+/// Where a [`Sink`] sends its bytes.
 enum SinkTarget {
     File(File, PathBuf),
     Upload(Upload),
@@ -106,14 +120,15 @@ impl Staging {
         self.bucket.get_or_init(|| Bucket::connect(&self.target.path.to_string_lossy())).clone()
     }
 
-    /// Two calls for one file, as when a task is run again, do not disturb each other.
+    /// Starts the file for shard `number` in the subfolder `folder`, which is empty for the export's root.
+    /// Two calls for the same file, as when a cluster runs a task again, do not disturb each other.
     pub(super) fn create(&self, folder: &str, number: usize) -> Result<Sink> {
         let id = if self.folder.is_some() { String::new() } else { format!("-{:08x}", self.id) };
         let name = bucket::join(folder, &format!("part-{number:05}{id}.parquet"));
         let within =
             |root: &str| if self.target.is_folder { bucket::join(root, &name) } else { root.to_owned() };
         let shown = within(&self.target.path.to_string_lossy());
-        let stream = match &self.folder {
+        let target = match &self.folder {
             Some(staging) => {
                 let path = staging.join(format!("{:032x}.partial", fastrand::u128(..)));
                 SinkTarget::File(
@@ -121,22 +136,22 @@ impl Staging {
                     path,
                 )
             }
-            None => self
-                .bucket()
-                .and_then(|(bucket, key)| bucket.upload(&within(&key)))
-                .map(SinkTarget::Upload)?,
+            None => {
+                let (bucket, key) = self.bucket()?;
+                SinkTarget::Upload(bucket.upload(&within(&key))?)
+            }
         };
-        Ok(Sink { shown, name, stream })
+        Ok(Sink { shown, name, target })
     }
 }
 
 impl Sink {
     pub fn finish(self, rows: u64) -> Result<StagedFile> {
-        let held = match self.stream {
-            SinkTarget::File(file, path) => file
-                .sync_all()
-                .map(|()| StagedData::File(path))
-                .map_err(|cause| Error::io(self.shown, cause))?,
+        let held = match self.target {
+            SinkTarget::File(file, path) => {
+                file.sync_all().map_err(|cause| Error::io(self.shown, cause))?;
+                StagedData::File(path)
+            }
             SinkTarget::Upload(upload) => StagedData::Parts(upload.finish()?),
         };
         Ok(StagedFile { name: self.name, rows, held })
@@ -145,7 +160,7 @@ impl Sink {
 
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.stream {
+        match &mut self.target {
             SinkTarget::File(file, _) => file.write(bytes),
             SinkTarget::Upload(upload) => upload.write(bytes),
         }
@@ -160,34 +175,40 @@ impl Write for Sink {
 pub(crate) struct PendingExport {
     pub staging: Staging,
     pub written: Vec<StagedFile>,
-    hidden: Option<TempDir>,
+    /// Removes the staging folder when it is dropped. It is `None` for a bucket.
+    staging_folder: Option<TempDir>,
 }
 
 impl PendingExport {
+    /// Checks that the target may be written, and prepares a place to stage files.
     pub(super) fn begin(path: &Path, is_folder: bool, overwrite: bool) -> Result<Self> {
         let target = ExportTarget { path: path.to_owned(), is_folder, overwrite };
         if !is_folder && path.to_string_lossy().ends_with('/') {
             return Err(target.not_a_file());
         }
-        let hidden = (!is_url(&path.to_string_lossy())).then(|| local::begin(&target)).transpose()?;
-        let folder = hidden.as_ref().map(|hidden| hidden.path().to_owned());
+        let staging_folder =
+            if is_url(&path.to_string_lossy()) { None } else { Some(local::begin(&target)?) };
+        let folder = staging_folder.as_ref().map(|staging_folder| staging_folder.path().to_owned());
         let staging = Staging { target, folder, id: fastrand::u32(..), bucket: OnceLock::new() };
-        if hidden.is_none() {
+        if staging_folder.is_none() {
             let (bucket, key) = staging.bucket()?;
             bucket::check(&staging.target, &bucket, &key)?;
         }
-        Ok(Self { staging, written: Vec::new(), hidden })
+        Ok(Self { staging, written: Vec::new(), staging_folder })
     }
 
-    /// Returns the number of rows.
+    /// Makes the staged files the output, and returns their number of rows.
     pub(super) fn commit(mut self) -> Result<u64> {
-        match &self.hidden {
-            Some(hidden) => local::commit(&self.staging.target, hidden.path(), &self.written)?,
+        match &self.staging_folder {
+            Some(staging_folder) => {
+                local::commit(&self.staging.target, staging_folder.path(), &self.written)?
+            }
             None => {
                 let (bucket, key) = self.staging.bucket()?;
                 bucket::commit(&self.staging.target, &bucket, &key, &self.written)?;
             }
         }
+        // Draining the files keeps `drop` from discarding them.
         Ok(self.written.drain(..).map(|file| file.rows).sum())
     }
 }

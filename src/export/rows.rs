@@ -1,4 +1,4 @@
-//! Feeds a query's rows to an export on this machine, in the order that was asked for.
+//! Feeds a query's rows to an export that this process writes, in the query's order or shuffled.
 
 use std::sync::Arc;
 
@@ -14,8 +14,10 @@ use crate::exec::{cancel, progress_bar};
 use crate::loader::{CachedTable, RowOrder, Shuffle};
 use crate::query::{OutputForm, Query};
 
+/// The size of the batches that are gathered from a spooled table.
 const GATHER_BYTES: usize = 4 << 20;
 
+/// Writes the query's rows to staged files in `output`. With a `seed`, the rows are shuffled.
 pub(super) fn write(
     query: &Query,
     settings: &ExportSettings,
@@ -24,13 +26,15 @@ pub(super) fn write(
 ) -> Result<()> {
     let mut shards = Shards::new(query, settings, &output.staging, &mut output.written);
     let needs_count = settings.shards.is_some_and(|shards| shards > 1);
-    // A query that varies could give other rows after it has been counted.
-    let table =
-        (seed.is_some() || needs_count && !query.is_repeatable()).then(|| query.spool()).transpose()?;
-    let members = table.as_ref().map(|table| members(table, settings)).transpose()?;
-    shards.counts = match &members {
-        Some(members) => Some(members.iter().map(|(folder, rows)| (folder.clone(), rows.count)).collect()),
-        None => needs_count.then(|| count(query, settings)).transpose()?,
+    // The result is first spooled to a temporary file if it is to be shuffled, or if it has to be counted
+    // and a second run could give other rows.
+    let needs_spool = seed.is_some() || needs_count && !query.is_repeatable();
+    let table = if needs_spool { Some(query.spool()?) } else { None };
+    let folders = table.as_ref().map(|table| folder_rows(table, settings)).transpose()?;
+    shards.counts = match &folders {
+        Some(folders) => Some(folders.iter().map(|(folder, rows)| (folder.clone(), rows.count)).collect()),
+        None if needs_count => Some(count_by_folder(query, settings)?),
+        None => None,
     };
     let total = shards.counts.as_ref().map(|counts| counts.values().sum());
     let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&OutputForm::AsQueried)));
@@ -39,18 +43,24 @@ pub(super) fn write(
         progress.inc(batch.num_rows() as u64);
         shards.write(batch)
     };
-    match table.zip(members) {
+    match table.zip(folders) {
         None => query.batches().try_for_each(write)?,
-        Some((table, members)) => {
+        Some((table, folders)) => {
             let order = seed
                 .map_or(RowOrder::new(Shuffle::Off, 0, 0), |seed| RowOrder::new(Shuffle::Global, seed, 0));
-            let step = (GATHER_BYTES / bytes_per_row(query.schema().fields()).max(1)).clamp(1, 32 << 10);
-            let (pool, metrics) = (OutputPool::default(), Arc::default());
-            for FolderRows { count, rows: listed } in members.into_values() {
-                for start in (0..count).step_by(step) {
-                    let mut rows = order.rows(start..count.min(start + step as u64), count);
-                    rows.iter_mut()
-                        .for_each(|row| *row = listed.as_ref().map_or(*row, |listed| listed[*row as usize]));
+            let batch_rows =
+                (GATHER_BYTES / bytes_per_row(query.schema().fields()).max(1)).clamp(1, 32 << 10);
+            let pool = OutputPool::default();
+            let metrics = Arc::default();
+            for FolderRows { count, rows: listed } in folders.into_values() {
+                for start in (0..count).step_by(batch_rows) {
+                    let mut rows = order.rows(start..count.min(start + batch_rows as u64), count);
+                    // `order` counts within the folder, and `gather` takes row numbers in the table.
+                    if let Some(listed) = &listed {
+                        for row in &mut rows {
+                            *row = listed[*row as usize];
+                        }
+                    }
                     write(table.gather(&rows, &pool, &metrics))?;
                 }
             }
@@ -63,30 +73,32 @@ pub(super) fn write(
 #[derive(Default)]
 struct FolderRows {
     count: u64,
-    /// `None` for all of them.
+    /// The numbers of those rows in the table, or `None` if the folder gets every row.
     rows: Option<Vec<u64>>,
 }
 
-fn members(table: &CachedTable, settings: &ExportSettings) -> Result<ByFolder<FolderRows>> {
+fn folder_rows(table: &CachedTable, settings: &ExportSettings) -> Result<ByFolder<FolderRows>> {
     if !settings.by_split {
         return Ok([(Folder::new(), FolderRows { count: table.rows(), rows: None })].into());
     }
-    let (mut members, mut first_row) = (ByFolder::<FolderRows>::new(), 0);
+    let mut folders = ByFolder::<FolderRows>::new();
+    let mut first_row = 0;
     for batch in table.batches() {
         let batch = batch?;
         let split = settings.split_column(batch.schema_ref())?.expect("it is by split");
         for (folder, rows) in rows_by_folder(batch, split)? {
-            let members = members.entry(folder).or_default();
-            members.count += rows.len() as u64;
-            members.rows.get_or_insert_default().extend(rows.iter().map(|row| first_row + row));
+            let in_folder = folders.entry(folder).or_default();
+            in_folder.count += rows.len() as u64;
+            in_folder.rows.get_or_insert_default().extend(rows.iter().map(|row| first_row + row));
         }
         first_row += batch.num_rows() as u64;
-        check_splits(members.len())?;
+        check_splits(folders.len())?;
     }
-    Ok(members)
+    Ok(folders)
 }
 
-fn count(query: &Query, settings: &ExportSettings) -> Result<ByFolder<u64>> {
+/// Runs a query that counts the rows that each folder will get.
+fn count_by_folder(query: &Query, settings: &ExportSettings) -> Result<ByFolder<u64>> {
     if !settings.by_split {
         return Ok([(Folder::new(), query.count(None)?)].into());
     }

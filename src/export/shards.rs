@@ -14,16 +14,17 @@ use super::output::{StagedFile, Staging};
 use crate::error::{Error, Result};
 use crate::query::Query;
 
-/// Each has a file open, with row groups in memory.
+/// The splits are limited because each has a file open, with row groups in memory.
 const MAX_SPLITS: usize = 32;
 
-/// The folder of a split, or nothing if there are no such folders.
+/// The name of a split's subfolder. The empty name is the export's root, for an export that is not by split.
 pub(super) type Folder = String;
 
-/// Something for each folder.
+/// A value for each folder, in the order of the folders' names.
 pub(super) type ByFolder<T> = BTreeMap<Folder, T>;
 
-/// No value can climb out of the export, be taken for a hidden name, or share another's folder.
+/// The folder for a value of the column `split`. The value is escaped, so that it cannot climb out of the
+/// export, be taken for a hidden name, or share another value's folder.
 pub(super) fn folder_of(split: Option<&str>) -> Folder {
     const UNUSUAL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
     match split.map(|split| utf8_percent_encode(split, UNUSUAL).to_string()) {
@@ -44,31 +45,34 @@ pub(super) fn check_splits(splits: usize) -> Result<()> {
 
 /// The rows of `batch` that go to each folder.
 pub(super) fn rows_by_folder(batch: &RecordBatch, split: usize) -> Result<ByFolder<Vec<u64>>> {
-    let (splits, mut rows) = (cast(batch.column(split), &DataType::Utf8)?, BTreeMap::<_, Vec<u64>>::new());
+    let splits = cast(batch.column(split), &DataType::Utf8)?;
+    let mut rows = BTreeMap::<_, Vec<u64>>::new();
     for (split, row) in splits.as_string::<i32>().iter().zip(0..) {
         rows.entry(split).or_default().push(row);
     }
     Ok(rows.into_iter().map(|(split, rows)| (folder_of(split), rows)).collect())
 }
 
+/// How many of one folder's files are finished, and the file that is being written there.
 #[derive(Default)]
-struct Series {
+struct FolderFiles {
     finished: usize,
     open: Option<ParquetWriter>,
 }
 
-/// The files that one process writes.
+/// Writes one process's rows to staged files, and adds each finished file to `written`.
 pub(crate) struct Shards<'a> {
     query: &'a Query,
     settings: &'a ExportSettings,
     staging: &'a Staging,
     written: &'a mut Vec<StagedFile>,
-    /// Each folder's rows, if it is to have `settings.shards` files and not one.
+    /// How many rows each folder will get. With these counts, a folder's rows are spread evenly over
+    /// `settings.shards` files. Without them, each folder gets one file.
     pub(super) counts: Option<ByFolder<u64>>,
-    /// That of the first file in a folder.
+    /// The shard number of the first file in each folder. On a cluster, it is the task's number.
     pub number: usize,
     layout: Option<Arc<ParquetLayout>>,
-    series: ByFolder<Series>,
+    by_folder: ByFolder<FolderFiles>,
 }
 
 impl<'a> Shards<'a> {
@@ -86,7 +90,7 @@ impl<'a> Shards<'a> {
             counts: None,
             number: 0,
             layout: None,
-            series: ByFolder::new(),
+            by_folder: ByFolder::new(),
         }
     }
 
@@ -104,19 +108,19 @@ impl<'a> Shards<'a> {
         Ok(())
     }
 
-    fn shards(&self) -> usize {
+    fn shards_per_folder(&self) -> usize {
         self.settings.shards.filter(|_| self.counts.is_some()).unwrap_or(1)
     }
 
     fn write_to(&mut self, folder: &str, mut batch: RecordBatch) -> Result<()> {
         while batch.num_rows() > 0 {
-            let shard = self.series.get(folder).map_or(0, |series| series.finished) as u64;
-            let shards = self.shards() as u64;
+            let shard = self.by_folder.get(folder).map_or(0, |files| files.finished) as u64;
+            let shards = self.shards_per_folder() as u64;
             // The last shard takes whatever comes, so that no row can be lost to a wrong count.
             let count =
                 self.counts.as_ref().and_then(|counts| counts.get(folder)).filter(|_| shard + 1 < shards);
             let quota = count.map_or(u64::MAX, |rows| rows / shards + u64::from(shard < rows % shards));
-            let file = self.file(folder, batch.schema_ref())?;
+            let file = self.open_file(folder, batch.schema_ref())?;
             let taken = (quota - file.rows).min(batch.num_rows() as u64) as usize;
             file.write(batch.slice(0, taken))?;
             batch = batch.slice(taken, batch.num_rows() - taken);
@@ -127,36 +131,39 @@ impl<'a> Shards<'a> {
         Ok(())
     }
 
-    /// Types can widen until the first batch is there, so the first one decides the layout.
-    fn file(&mut self, folder: &str, schema: &SchemaRef) -> Result<&mut ParquetWriter> {
+    /// The folder's open file, which is started if there is none. Types can widen until the first batch has
+    /// arrived, so the `schema` of the first call decides the layout of all files.
+    fn open_file(&mut self, folder: &str, schema: &SchemaRef) -> Result<&mut ParquetWriter> {
         let layout = match &self.layout {
             Some(layout) => layout,
             None => self.layout.insert(Arc::new(ParquetLayout::new(self.query, schema, self.settings)?)),
         };
-        check_splits(self.series.len() + usize::from(!self.series.contains_key(folder)))?;
-        let series = self.series.entry(folder.to_owned()).or_default();
-        if series.open.is_none() {
-            let sink = self.staging.create(folder, self.number + series.finished)?;
-            series.open = Some(ParquetWriter::new(sink, layout, self.query.workers())?);
+        check_splits(self.by_folder.len() + usize::from(!self.by_folder.contains_key(folder)))?;
+        let files = self.by_folder.entry(folder.to_owned()).or_default();
+        if files.open.is_none() {
+            let sink = self.staging.create(folder, self.number + files.finished)?;
+            files.open = Some(ParquetWriter::new(sink, layout, self.query.workers())?);
         }
-        Ok(series.open.as_mut().expect("opened above"))
+        Ok(files.open.as_mut().expect("opened above"))
     }
 
     fn close(&mut self, folder: &str) -> Result<()> {
-        let series = self.series.get_mut(folder).expect("it has a file");
-        series.finished += 1;
-        self.written.push(series.open.take().expect("it has a file").finish()?);
+        let files = self.by_folder.get_mut(folder).expect("it has a file");
+        files.finished += 1;
+        self.written.push(files.open.take().expect("it has a file").finish()?);
         Ok(())
     }
 
     /// Closes the files, and writes the shards that have no rows. `even_if_empty` asks for a file
     /// with the schema when there was no row at all.
     pub fn finish(mut self, even_if_empty: bool) -> Result<()> {
-        let mut folders: Vec<Folder> = self.series.keys().cloned().collect();
-        folders.extend((folders.is_empty() && even_if_empty).then(Folder::new));
+        let mut folders: Vec<Folder> = self.by_folder.keys().cloned().collect();
+        if folders.is_empty() && even_if_empty {
+            folders.push(Folder::new());
+        }
         for folder in folders {
-            while self.series.get(&folder).is_none_or(|series| series.finished < self.shards()) {
-                self.file(&folder, &self.query.schema())?;
+            while self.by_folder.get(&folder).is_none_or(|files| files.finished < self.shards_per_folder()) {
+                self.open_file(&folder, &self.query.schema())?;
                 self.close(&folder)?;
             }
         }

@@ -1,4 +1,5 @@
-//! A run after a whole epoch, as one safetensors file. One file can be replaced in one step.
+//! Saves and loads the state of training after a whole epoch. A checkpoint is a single safetensors file, so
+//! that one rename replaces all of it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -19,14 +20,15 @@ use crate::source::TableData;
 
 const FORMAT_VERSION: &str = "1";
 const FILE_NAME: &str = "checkpoint.safetensors";
-/// Before the names of the best epoch's weights. The last epoch's have no prefix.
-const BEST: &str = "best.";
+/// The prefix of the names of the best epoch's weights. The last epoch's weights have no prefix.
+const BEST_PREFIX: &str = "best.";
 
 /// The part of a [`QuerySpec`] that a checkpoint stores beside its fit. Its fields are a stored format.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedQuery {
     pub sql: String,
-    /// Each table that it reads, by the name or path that it has there, and where that was.
+    /// Each table that the query reads: the name or quoted path that the SQL uses for it, and the path that
+    /// was read.
     pub tables: Vec<(String, PathBuf)>,
 }
 
@@ -44,9 +46,10 @@ impl SavedQuery {
     }
 }
 
-/// All of a checkpoint but its tensors.
+/// All of a checkpoint but its tensors. It is stored as JSON in the file's metadata.
 #[derive(Serialize, Deserialize)]
 pub struct CheckpointRecord {
+    /// The last epoch that was finished, counted from 1.
     pub epoch: u64,
     pub steps: u64,
     pub best_epoch: u64,
@@ -81,10 +84,12 @@ impl CheckpointRecord {
     }
 }
 
+/// All that it takes to resume training, or to predict.
 pub struct Checkpoint {
     pub record: CheckpointRecord,
     /// The last epoch's weights, and the optimizer's tensors.
     pub state: BTreeMap<String, Tensor>,
+    /// The weights of the epoch with the lowest loss.
     pub best: BTreeMap<String, Tensor>,
 }
 
@@ -94,7 +99,7 @@ impl Checkpoint {
     }
 
     pub fn save(&self, folder: &Path) -> CommandResult {
-        let best = self.best.iter().map(|(name, tensor)| (format!("{BEST}{name}"), tensor));
+        let best = self.best.iter().map(|(name, tensor)| (format!("{BEST_PREFIX}{name}"), tensor));
         let tensors: Vec<_> = (self.state.iter().map(|(name, tensor)| (name.clone(), tensor)).chain(best))
             .map(|(name, tensor)| (name, tensor.size(), bytes_of(tensor)))
             .collect();
@@ -133,7 +138,8 @@ impl Checkpoint {
     }
 
     fn parse(bytes: &[u8]) -> CommandResult<Self> {
-        let (file, header) = (SafeTensors::deserialize(bytes)?, SafeTensors::read_metadata(bytes)?.1);
+        let file = SafeTensors::deserialize(bytes)?;
+        let (_, header) = SafeTensors::read_metadata(bytes)?;
         let entry = |key: &str| {
             header
                 .metadata()
@@ -141,8 +147,9 @@ impl Checkpoint {
                 .and_then(|metadata| metadata.get(key))
                 .ok_or("colfeed did not write it")
         };
-        let (version, record, views) =
-            (entry("colfeed.format_version")?, entry("colfeed.record")?, file.tensors());
+        let version = entry("colfeed.format_version")?;
+        let record = entry("colfeed.record")?;
+        let views = file.tensors();
         if version != FORMAT_VERSION {
             return Err(
                 format!("it has format version {version}, and this colfeed reads {FORMAT_VERSION}").into()
@@ -156,7 +163,7 @@ impl Checkpoint {
         for (name, view) in views {
             let size: Vec<i64> = view.shape().iter().map(|side| *side as i64).collect();
             let tensor = Tensor::f_from_data_size(view.data(), &size, Kind::Float)?;
-            match name.strip_prefix(BEST) {
+            match name.strip_prefix(BEST_PREFIX) {
                 Some(name) => checkpoint.best.insert(name.to_owned(), tensor),
                 None => checkpoint.state.insert(name, tensor),
             };
@@ -186,7 +193,8 @@ fn bytes_of(tensor: &Tensor) -> Vec<u8> {
     bytes
 }
 
-/// A sum, so that the order of the tensors does not matter.
+/// A checksum of the record and the tensors. It adds up their hashes, so that the order of the tensors does
+/// not matter.
 fn checksum<'a>(record: &str, tensors: impl Iterator<Item = &'a [u8]>) -> String {
     format!("{:016x}", tensors.map(xxh3_64).fold(xxh3_64(record.as_bytes()), u64::wrapping_add))
 }

@@ -27,7 +27,8 @@ use crate::error::CommandResult;
 use crate::roles::Role;
 use crate::{Batch, Column, Dtype, Loader, Query};
 
-/// The choices that decide a run's weights, beside the loader's order.
+/// The choices that decide the trained weights, apart from the order of the loader's rows. Each field has the
+/// name of its flag, and is stored in checkpoints under that name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TrainingOptions {
     pub model: Model,
@@ -41,7 +42,7 @@ pub struct TrainingOptions {
     pub seed: u64,
 }
 
-/// Means over the rows of an epoch.
+/// The mean loss and accuracy over the rows that an epoch has seen so far.
 #[derive(Clone, Copy, Default)]
 pub struct Scores {
     pub rows: usize,
@@ -50,6 +51,7 @@ pub struct Scores {
 }
 
 impl Scores {
+    /// Takes the means of a batch of `rows` rows into the running means.
     fn add(&mut self, rows: usize, loss: f64, accuracy: Option<f64>) {
         self.rows += rows;
         let share = rows as f64 / self.rows as f64;
@@ -58,36 +60,47 @@ impl Scores {
     }
 }
 
+/// Where the elements of a tensor column come from, so that a message can name the one that is NaN.
+struct ElementSources {
+    column: &'static str,
+    sources: Vec<String>,
+}
+
+/// A network and its optimizer, which learn to predict a query's `label` from its `features`.
 pub struct Trainer {
     pub architecture: Architecture,
     pub task: LearningTask,
+    /// The optimizer's steps so far, over all epochs.
     pub steps: u64,
     seed: u64,
     /// The source of each element of the features and of the label.
-    sources: [(&'static str, Vec<String>); 2],
+    sources: [ElementSources; 2],
     weights: nn::VarStore,
     network: nn::SequentialT,
     optimizer: Optimizer,
 }
 
 impl Trainer {
-    pub fn new(query: &Query, recipe: &TrainingOptions, device: Device) -> CommandResult<Self> {
+    pub fn new(query: &Query, options: &TrainingOptions, device: Device) -> CommandResult<Self> {
         let (features, label) = features_and_label(query)?;
-        let task = LearningTask::choose(recipe.task, query, &label)?;
+        let task = LearningTask::choose(options.task, query, &label)?;
         let architecture = Architecture {
-            model: recipe.model,
+            model: options.model,
             shape: features.shape.iter().map(|side| *side as i64).collect(),
-            ids: if recipe.model == Model::Ngram { id_count(query, &features)? } else { 0 },
+            ids: if options.model == Model::Ngram { id_count(query, &features)? } else { 0 },
             outputs: task.outputs() as i64,
-            dropout: recipe.dropout,
-            conv_dropout: recipe.conv_dropout,
+            dropout: options.dropout,
+            conv_dropout: options.conv_dropout,
         };
-        tch::manual_seed(recipe.seed as i64);
+        tch::manual_seed(options.seed as i64);
         let weights = nn::VarStore::new(device);
         let network = architecture.build(&weights.root())?;
-        let optimizer = Optimizer::new(recipe.optimizer, recipe.lr, weights.variables());
-        let sources = [(Role::Features.name(), features.sources), (Role::Label.name(), label.sources)];
-        Ok(Self { architecture, task, steps: 0, seed: recipe.seed, sources, weights, network, optimizer })
+        let optimizer = Optimizer::new(options.optimizer, options.lr, weights.variables());
+        let sources = [
+            ElementSources { column: Role::Features.name(), sources: features.sources },
+            ElementSources { column: Role::Label.name(), sources: label.sources },
+        ];
+        Ok(Self { architecture, task, steps: 0, seed: options.seed, sources, weights, network, optimizer })
     }
 
     /// The weights by name. They share their memory with the network.
@@ -100,14 +113,15 @@ impl Trainer {
         self.weights().into_iter().chain(self.optimizer.state()).collect()
     }
 
-    /// `report` is called after each batch.
+    /// Trains on one epoch of `loader`. `report` is called after each batch, with the scores so far.
     pub fn train_epoch(
         &mut self,
         epoch: u64,
         loader: &mut Loader<Batch>,
         mut report: impl FnMut(&Batch, Scores, &Loader<Batch>),
     ) -> CommandResult<Scores> {
-        // The generator's state cannot be saved, so dropout starts afresh in each epoch.
+        // The state of libtorch's random generator cannot be saved. It is seeded for each epoch, so that
+        // dropout is the same after a resume.
         tch::manual_seed(xxhash_rust::xxh3::xxh3_64_with_seed(&epoch.to_le_bytes(), self.seed) as i64);
         let mut scores = Scores::default();
         for batch in loader.epoch() {
@@ -115,7 +129,7 @@ impl Trainer {
             self.steps += 1;
             let (outputs, target) = self.forward(&batch, true)?;
             let loss = self.task.loss(&outputs, &target)?;
-            scores.add(batch.rows(), self.finite(&loss, &batch, "at")?, None);
+            scores.add(batch.rows(), self.finite_loss(&loss, &batch, "at")?, None);
             self.optimizer.step(&loss, self.steps)?;
             report(&batch, scores, loader);
         }
@@ -129,19 +143,20 @@ impl Trainer {
         }
     }
 
-    /// `None` if there are no rows.
+    /// Scores one epoch of `loader` without training. Returns `None` if it has no rows.
     pub fn evaluate(&self, loader: &mut Loader<Batch>) -> CommandResult<Option<Scores>> {
         let _no_gradients = tch::no_grad_guard();
         let mut scores = Scores::default();
         for batch in loader.epoch() {
             let batch = batch?;
             let (outputs, target) = self.forward(&batch, false)?;
-            let loss = self.finite(&self.task.loss(&outputs, &target)?, &batch, "on 'valid' after")?;
+            let loss = self.finite_loss(&self.task.loss(&outputs, &target)?, &batch, "on 'valid' after")?;
             scores.add(batch.rows(), loss, self.task.accuracy(&outputs, &target));
         }
         Ok((scores.rows > 0).then_some(scores))
     }
 
+    /// Returns the network's outputs for a batch, and the target to compare them with.
     fn forward(&self, batch: &Batch, training: bool) -> CommandResult<(Tensor, Tensor)> {
         let device = self.weights.device();
         let features =
@@ -152,16 +167,23 @@ impl Trainer {
         ))
     }
 
-    fn finite(&self, loss: &Tensor, batch: &Batch, when: &str) -> CommandResult<f64> {
+    /// The value of `loss`. If that is NaN or infinite, the error names the likely cause. `when` is the words
+    /// before "step" in its message.
+    fn finite_loss(&self, loss: &Tensor, batch: &Batch, when: &str) -> CommandResult<f64> {
         let value = loss.f_double_value(&[])?;
         if value.is_finite() {
             return Ok(value);
         }
-        let culprit = |(name, sources): &(&str, Vec<String>)| {
+        let culprit = |ElementSources { column: name, sources }: &ElementSources| {
+            // `bad` has a pair of row and element for each value that is not finite.
             let bad = batch[name].view([batch.rows() as i64, -1]).isfinite().logical_not().nonzero();
-            let source = &sources[(bad.size()[0] > 0).then(|| bad.int64_value(&[0, 1]))? as usize];
+            if bad.size()[0] == 0 {
+                return None;
+            }
+            let source = &sources[bad.int64_value(&[0, 1]) as usize];
             Some(format!(
-                "{source} in {name} is NaN or infinite. Drop such rows with WHERE, or use impute() or tensor(..., fill => 0)"
+                "{source} in {name} is NaN or infinite. Drop such rows with WHERE, \
+                 or use impute() or tensor(..., fill => 0)"
             ))
         };
         let cause = self
@@ -173,6 +195,7 @@ impl Trainer {
     }
 }
 
+/// The query's columns `features` and `label`. Any other tensor is an error, since training would ignore it.
 fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
     let columns = query.loader().build_arrow()?.schema();
     let named = |name: &str| match columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)) {
@@ -195,14 +218,15 @@ fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
     }
 }
 
-/// One more than the largest id: from the vocabularies, or else from the data.
+/// The size of the embedding table, which is one more than the largest id. It comes from the vocabularies if
+/// they cover every element of the features, and otherwise from a pass over the data.
 fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
     const MAX_IDS: i64 = 10_000_000;
     if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());
     }
     let covered: usize = features.vocabularies.iter().map(|ids| ids.elements.len()).sum();
-    let (least, most) = if covered == features.sources.len() {
+    let (min_id, max_id) = if covered == features.sources.len() {
         (0, features.vocabularies.iter().map(|ids| ids.size as i64 - 1).max().unwrap_or(0))
     } else {
         let ids = "SELECT unnest(tensor(features, dtype => 'int64')) AS id FROM result";
@@ -212,10 +236,10 @@ fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
         let bound = |at: usize| bounds[0].column(at).as_primitive::<Int64Type>().value(0);
         (bound(0), bound(1))
     };
-    match least >= 0 && most < MAX_IDS {
-        true => Ok(most + 1),
+    match min_id >= 0 && max_id < MAX_IDS {
+        true => Ok(max_id + 1),
         false => Err(format!(
-            "ngram needs ids from 0 to below {MAX_IDS}, and these go from {least} to {most}. Use vocab()"
+            "ngram needs ids from 0 to below {MAX_IDS}, and these go from {min_id} to {max_id}. Use vocab()"
         )
         .into()),
     }

@@ -1,4 +1,4 @@
-//! The reference networks.
+//! The small networks that `colfeed train` offers.
 
 use std::fmt;
 
@@ -30,7 +30,7 @@ pub enum Model {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Architecture {
     pub model: Model,
-    /// Of one row of features.
+    /// The shape of one row of features.
     pub shape: Vec<i64>,
     /// For `Ngram`: one more than the largest id.
     pub ids: i64,
@@ -39,14 +39,15 @@ pub struct Architecture {
     pub conv_dropout: f64,
 }
 
-/// PyTorch's own initialisation. tch's default is about 2.4 times as wide.
-fn initial(inputs: i64) -> nn::Init {
+/// PyTorch's initialisation for a layer with this many inputs. tch's default range is about 2.4 times as
+/// wide.
+fn weight_init(inputs: i64) -> nn::Init {
     let bound = 1.0 / (inputs as f64).sqrt();
     nn::Init::Uniform { lo: -bound, up: bound }
 }
 
 fn linear(path: Path, inputs: i64, outputs: i64) -> nn::Linear {
-    nn::linear(path, inputs, outputs, nn::LinearConfig { ws_init: initial(inputs), ..Default::default() })
+    nn::linear(path, inputs, outputs, nn::LinearConfig { ws_init: weight_init(inputs), ..Default::default() })
 }
 
 impl Architecture {
@@ -55,6 +56,7 @@ impl Architecture {
         if self.model == Model::Ngram { Kind::Int64 } else { Kind::Float }
     }
 
+    /// Builds the network, and creates its weights under `weights`.
     pub fn build(&self, weights: &Path) -> CommandResult<SequentialT> {
         let inputs: i64 = self.shape.iter().product();
         let flat = || nn::seq_t().add_fn(move |rows| rows.view([-1, inputs]));
@@ -81,7 +83,7 @@ impl Architecture {
             .add(linear(weights / "output", HIDDEN_UNITS, self.outputs)))
     }
 
-    /// Also returns how many values come out for each row.
+    /// Builds the CNN's convolution stages. Also returns how many values they give for each row.
     fn convolutions(&self, weights: &Path) -> CommandResult<(SequentialT, i64)> {
         let (mut channels, mut sides) = match self.shape[..] {
             [height, width] => (1, [height, width]),
@@ -98,7 +100,7 @@ impl Architecture {
             let padding = if sides.iter().any(|side| *side <= KERNEL_SIDE) { KERNEL_SIDE / 2 } else { 0 };
             let config = nn::ConvConfig {
                 padding,
-                ws_init: initial(channels * KERNEL_SIDE * KERNEL_SIDE),
+                ws_init: weight_init(channels * KERNEL_SIDE * KERNEL_SIDE),
                 ..Default::default()
             };
             let dropout = self.conv_dropout;
@@ -107,7 +109,12 @@ impl Architecture {
                 .add_fn_t(move |maps, training| {
                     maps.max_pool2d(2, 2, 0, 1, true).relu().feature_dropout(dropout, training)
                 });
-            (channels, sides) = (outputs, sides.map(|side| (side + 2 * padding - KERNEL_SIDE + 2) / 2));
+            channels = outputs;
+            sides = sides.map(|side| {
+                let convolved = side + 2 * padding - KERNEL_SIDE + 1;
+                // Pooling halves a side, and rounds up.
+                (convolved + 1) / 2
+            });
         }
         Ok((network, channels * sides[0] * sides[1]))
     }

@@ -15,9 +15,10 @@ use super::{Architecture, Checkpoint, LearningTask};
 use crate::error::CommandResult;
 use crate::roles::Role;
 
-/// Bounds the network's working memory.
+/// The rows in one forward pass. This bounds the network's working memory.
 const ROWS_AT_ONCE: i64 = 512;
 
+/// A trained network, and what its outputs mean.
 pub struct Predictor {
     architecture: Architecture,
     task: LearningTask,
@@ -27,7 +28,8 @@ pub struct Predictor {
 
 impl Predictor {
     pub fn new(checkpoint: &Checkpoint, device: Device) -> CommandResult<Self> {
-        let (architecture, task) = (checkpoint.record.architecture.clone(), checkpoint.record.task.clone());
+        let architecture = checkpoint.record.architecture.clone();
+        let task = checkpoint.record.task.clone();
         let weights = nn::VarStore::new(device);
         let network = architecture.build(&weights.root())?;
         Checkpoint::restore(&checkpoint.best, weights.variables())?;
@@ -38,7 +40,7 @@ impl Predictor {
     pub fn score(&self, batch: &RecordBatch) -> CommandResult<RecordBatch> {
         let schema = batch.schema();
         let names = schema.fields().iter().map(|field| field.name().as_str());
-        let (features, ids): (Vec<_>, Vec<_>) =
+        let (features, other_columns): (Vec<_>, Vec<_>) =
             names.zip(batch.columns().iter().cloned()).partition(|(name, _)| Role::Features.is_role_of(name));
         let (inputs, complete) = self.inputs(&features.first().ok_or("the query has no features")?.1)?;
         let _no_gradients = tch::no_grad_guard();
@@ -48,8 +50,8 @@ impl Predictor {
             _ => Tensor::f_cat(&inputs.split(ROWS_AT_ONCE, 0).iter().map(forward).collect::<Vec<_>>(), 0)?,
         };
         let incomplete = is_null(&Int64Array::new(vec![0; complete.len()].into(), Some(complete)))?;
-        let mut columns = ids;
-        for (name, column) in self.columns(&outputs)? {
+        let mut columns = other_columns;
+        for (name, column) in self.prediction_columns(&outputs)? {
             columns.push((name, nullif(&column, &incomplete)?));
         }
         Ok(RecordBatch::try_from_iter_with_nullable(
@@ -57,7 +59,8 @@ impl Predictor {
         )?)
     }
 
-    /// The features as a tensor, and which rows have them all.
+    /// The features as a tensor, and a mask of the rows that can be scored. A row cannot be if one of its
+    /// features is null, not finite, or an id outside the embedding table.
     fn inputs(&self, features: &ArrayRef) -> CommandResult<(Tensor, NullBuffer)> {
         let width = self.architecture.shape.iter().product::<i64>() as usize;
         let item =
@@ -85,7 +88,9 @@ impl Predictor {
         Ok((flat.f_view([rows.len() as i64, width as i64])?, (0..rows.len()).map(is_complete).collect()))
     }
 
-    fn columns(&self, outputs: &Tensor) -> CommandResult<Vec<(&'static str, ArrayRef)>> {
+    /// Turns the network's outputs into named columns: `prediction` and, except in regression, `class` and
+    /// `probability`.
+    fn prediction_columns(&self, outputs: &Tensor) -> CommandResult<Vec<(&'static str, ArrayRef)>> {
         Ok(match &self.task {
             LearningTask::Regression { .. } => vec![("prediction", floats(outputs)?)],
             LearningTask::Classification { values, names } => {
@@ -125,7 +130,7 @@ impl Predictor {
     }
 }
 
-/// A `[rows, n]` tensor as a column: plain if n is 1.
+/// Turns a `[rows, n]` tensor into a column of floats if n is 1, and otherwise of fixed-size lists.
 fn floats(rows: &Tensor) -> CommandResult<ArrayRef> {
     let values = Arc::new(Float32Array::from(Vec::<f32>::try_from(rows.flatten(0, -1))?));
     Ok(match rows.size()[1] {

@@ -11,7 +11,7 @@ use tch::{Kind, Reduction, TchError, Tensor};
 use crate::error::CommandResult;
 use crate::{Column, Dtype, Query};
 
-/// `auto` takes an integer label with more values than this for a quantity.
+/// `--task auto` chooses regression for an integer label that has more distinct values than this.
 const MAX_CLASSES_BY_DEFAULT: usize = 1000;
 const MAX_CLASSES: usize = 1_000_000;
 
@@ -29,13 +29,14 @@ pub enum TaskChoice {
     Multilabel,
 }
 
+/// What the network learns to predict, as decided from a [`TaskChoice`] and the label.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LearningTask {
     Regression {
         outputs: usize,
     },
-    /// Each class has an integer in `values`, which are in order, and a name.
+    /// Class `i` stands for the label `values[i]`, and is called `names[i]`. `values` is in ascending order.
     Classification {
         values: Vec<i64>,
         names: Vec<String>,
@@ -46,6 +47,7 @@ pub enum LearningTask {
 }
 
 impl LearningTask {
+    /// Decides the task. This may run the query, to see the label's values.
     pub fn choose(choice: TaskChoice, query: &Query, label: &Column) -> CommandResult<Self> {
         let width = label.sources.len();
         // One-hot elements are named `source=class`.
@@ -57,18 +59,26 @@ impl LearningTask {
             (TaskChoice::Regression, _) => None,
             (TaskChoice::Multilabel, _) => Some(Self::Multilabel { names: element_names() }),
             (TaskChoice::Classification, _) if width > 1 => Some(by_position(element_names())),
-            (_, _) if width > 1 => match hot_elements(query)? {
-                Some(true) => Some(by_position(element_names())),
-                Some(false) => Some(Self::Multilabel { names: element_names() }),
-                None => None,
+            (_, _) if width > 1 => match label_pattern(query)? {
+                LabelPattern::OneHot => Some(by_position(element_names())),
+                LabelPattern::MultiHot => Some(Self::Multilabel { names: element_names() }),
+                LabelPattern::NotBinary => None,
             },
             (_, [ids]) if !ids.values.is_empty() => {
-                Some(by_position((0..ids.size).map(|id| ids.values.get(id).map_or("<unseen>", String::as_str).to_owned()).collect()))
+                let name = |id: usize| ids.values.get(id).map_or("<unseen>", String::as_str).to_owned();
+                Some(by_position((0..ids.size).map(name).collect()))
             }
             (TaskChoice::Auto, _) => integer_classes(query, label, MAX_CLASSES_BY_DEFAULT)?,
-            (TaskChoice::Classification, _) => Some(integer_classes(query, label, MAX_CLASSES)?.ok_or_else(|| {
-                format!("classification needs a one-hot label, or an integer with at most {MAX_CLASSES} values. Use CAST or vocab()")
-            })?),
+            (TaskChoice::Classification, _) => {
+                let Some(task) = integer_classes(query, label, MAX_CLASSES)? else {
+                    return Err(format!(
+                        "classification needs a one-hot label, or an integer with at most {MAX_CLASSES} \
+                         values. Use CAST or vocab()"
+                    )
+                    .into());
+                };
+                Some(task)
+            }
         };
         Ok(task.unwrap_or(Self::Regression { outputs: width }))
     }
@@ -80,12 +90,14 @@ impl LearningTask {
         }
     }
 
-    /// The label in the form that `loss` and `correct` take.
+    /// The label in the form that [`Self::loss`] and [`Self::accuracy`] take: class numbers for
+    /// classification on one integer, and otherwise rows of floats.
     pub fn target(&self, label: &Tensor) -> Result<Tensor, TchError> {
         let rows = label.f_view([label.size()[0], -1])?;
         match self {
             Self::Classification { values, .. } if rows.size()[1] == 1 => {
                 let ids = rows.f_view([-1])?.f_to_kind(Kind::Int64)?;
+                // If the values are 0, 1, 2 and so on, each is its own class number. Others are looked up.
                 match values.first() == Some(&0) && values.last() == Some(&(values.len() as i64 - 1)) {
                     true => Ok(ids),
                     false => {
@@ -121,8 +133,17 @@ impl LearningTask {
     }
 }
 
-/// If the label is all 0 and 1: whether each row has exactly one 1.
-fn hot_elements(query: &Query) -> CommandResult<Option<bool>> {
+/// What the rows of a label with several elements look like.
+enum LabelPattern {
+    /// Each row has exactly one 1, and is 0 elsewhere.
+    OneHot,
+    /// Every element is 0 or 1, but not every row has exactly one 1.
+    MultiHot,
+    /// Some element is neither 0 nor 1.
+    NotBinary,
+}
+
+fn label_pattern(query: &Query) -> CommandResult<LabelPattern> {
     let mut one_hot = true;
     for batch in query
         .sql("SELECT label FROM result WHERE label IS NOT NULL")?
@@ -136,26 +157,31 @@ fn hot_elements(query: &Query) -> CommandResult<Option<bool>> {
         let elements = cast(rows.values(), &DataType::Float64)?;
         let elements = elements.as_primitive::<Float64Type>().values();
         if elements.iter().any(|value| *value != 0.0 && *value != 1.0) {
-            return Ok(None);
+            return Ok(LabelPattern::NotBinary);
         }
         one_hot &= elements.chunks(rows.value_length() as usize).all(|row| row.iter().sum::<f64>() == 1.0);
     }
-    Ok(Some(one_hot))
+    Ok(if one_hot { LabelPattern::OneHot } else { LabelPattern::MultiHot })
 }
 
-/// `None` unless the label is an integer with at most `most` values.
-fn integer_classes(query: &Query, label: &Column, most: usize) -> CommandResult<Option<LearningTask>> {
+/// A classification with a class for each value of the label. Returns `None` unless the label is an integer
+/// with at most `max_classes` distinct values.
+fn integer_classes(query: &Query, label: &Column, max_classes: usize) -> CommandResult<Option<LearningTask>> {
     if !matches!(label.dtype, Some(Dtype::Bool | Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Ok(None);
     }
     let value = if label.shape.is_empty() { "label" } else { "label[1]" };
     let distinct = query
-        .sql(&format!("SELECT DISTINCT {value} FROM result WHERE label IS NOT NULL LIMIT {}", most + 1))?
+        .sql(&format!(
+            "SELECT DISTINCT {value} FROM result WHERE label IS NOT NULL LIMIT {}",
+            max_classes + 1
+        ))?
         .collect()?;
     let columns: Vec<&ArrayRef> = distinct.iter().map(|batch| batch.column(0)).collect();
-    // A late decimal shows that the label is no integer after all.
+    // A decimal late in the file may have widened the label's type, which shows that it is no integer after
+    // all.
     if columns.iter().any(|column| column.data_type().is_floating())
-        || columns.iter().map(|column| column.len()).sum::<usize>() > most
+        || columns.iter().map(|column| column.len()).sum::<usize>() > max_classes
     {
         return Ok(None);
     }
