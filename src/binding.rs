@@ -104,7 +104,7 @@ pub fn loader(
 }
 
 /// The epoch and position that `loader` has reached.
-pub fn place<B: 'static>(loader: &Loader<B>) -> EpochPosition {
+pub fn position<B: 'static>(loader: &Loader<B>) -> EpochPosition {
     loader.progress().current
 }
 

@@ -123,7 +123,7 @@ impl Loader {
     /// The loader's position, as the arguments of `move_to`.
     fn place(&self, py: Python) -> PyResult<(u64, u64, bool)> {
         let EpochPosition { epoch, position, begun } =
-            self.caller.call(py, &self.loader, |loader| Ok(binding::place(loader)))?;
+            self.caller.call(py, &self.loader, |loader| Ok(binding::position(loader)))?;
         Ok((epoch, position, begun))
     }
 

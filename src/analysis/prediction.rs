@@ -103,7 +103,7 @@ impl Plan {
             .tensors()
             .into_iter()
             .find_map(|at| self.provenance.get(at)?.as_ref())
-            .map(|origin| &origin.place);
+            .map(|origin| &origin.address);
         let locate = |(name, returns): (&str, DataType)| {
             let addresses = addresses.filter(|_| !has(name))?;
             let kernel = Locate { table: addresses.table.clone(), gives_file: name == "_file" };

@@ -64,8 +64,8 @@ pub(crate) fn export(
     // A query that is not repeatable is not divided: each task would have its own `now()`, and its own sample
     // of a table that all of them read.
     let divisible = query.plan_in(&OutputForm::AsQueried)?.divisible().filter(|_| query.is_repeatable());
-    let shares = match &divisible {
-        Some(divisible) => cluster.shares(divisible, settings.shards)?,
+    let assignments = match &divisible {
+        Some(divisible) => cluster.assignments(divisible, settings.shards)?,
         None => {
             query.warn(
                 "one executor runs all of this query. A cluster divides only what goes from files row by \
@@ -74,8 +74,11 @@ pub(crate) fn export(
             vec![ScanAssignment::new()]
         }
     };
-    let tasks: Vec<ClusterTask> =
-        shares.into_iter().enumerate().map(|(number, share)| ClusterTask::Write { number, share }).collect();
+    let tasks: Vec<ClusterTask> = assignments
+        .into_iter()
+        .enumerate()
+        .map(|(number, assignment)| ClusterTask::Write { number, assignment })
+        .collect();
     // If every task also reads some table in full, each counts that table's warnings, and a sum would be too
     // large. The largest count is then reported, as a lower bound.
     let is_exact = divisible.is_none_or(|divisible| !divisible.reads_more);
@@ -114,7 +117,7 @@ impl Cluster<'_> {
 
     /// Divides the input into a share for each task. The shares are consecutive runs of the input, of about
     /// equal size. Empty ones are left out, so there may be fewer than `shards`.
-    fn shares(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<ScanAssignment>> {
+    fn assignments(&self, divisible: &Divisible, shards: Option<usize>) -> Result<Vec<ScanAssignment>> {
         let total_bytes = bytes_of(&divisible.scans).max(1);
         let default_task_bytes = (total_bytes / MIN_TASKS).clamp(MIN_TASK_BYTES, TASK_BYTES);
         let default_tasks = total_bytes.div_ceil(default_task_bytes).min(MAX_TASKS);
@@ -125,29 +128,29 @@ impl Cluster<'_> {
         let segment_bytes = total_bytes.div_ceil(tasks * segments_per_task);
         let empty_share: ScanAssignment =
             divisible.scans.iter().map(|(scan, _)| (scan.clone(), Vec::new())).collect();
-        let mut shares = vec![empty_share; tasks as usize];
+        let mut assignments = vec![empty_share; tasks as usize];
         let mut bytes_before = 0;
         for (scan_index, (scan, table)) in divisible.scans.iter().enumerate() {
             // The executors find where rows start, so that the client need not read the text.
-            let cross_all = |stretches: &[ByteRange]| {
+            let scan_all = |ranges: &[ByteRange]| {
                 let task =
-                    |stretch: &ByteRange| ClusterTask::Cross { scan: scan.clone(), stretch: stretch.clone() };
-                let batches = stretches.chunks(MAX_TASKS as usize);
+                    |range: &ByteRange| ClusterTask::ScanRange { scan: scan.clone(), range: range.clone() };
+                let batches = ranges.chunks(MAX_TASKS as usize);
                 let replies =
                     batches.map(|some| self.run("finding rows", &some.iter().map(task).collect::<Vec<_>>()));
                 Ok(replies.collect::<Result<Vec<_>>>()?.concat())
             };
-            for (segment, bytes) in divide(&**table, segment_bytes, cross_all)? {
+            for (segment, bytes) in divide(&**table, segment_bytes, scan_all)? {
                 // A segment goes to the task in whose part of the input its middle lies.
                 let middle = bytes_before + bytes / 2;
                 let task = u128::from(middle) * u128::from(tasks) / u128::from(total_bytes);
-                let (_, segments) = &mut shares[task.min(u128::from(tasks - 1)) as usize][scan_index];
+                let (_, segments) = &mut assignments[task.min(u128::from(tasks - 1)) as usize][scan_index];
                 segments.push(segment);
                 bytes_before += bytes;
             }
         }
-        shares.retain(|share| share.iter().any(|(_, segments)| !segments.is_empty()));
-        Ok(shares)
+        assignments.retain(|assignment| assignment.iter().any(|(_, segments)| !segments.is_empty()));
+        Ok(assignments)
     }
 
     /// Runs `tasks` on the cluster, and returns their replies in the same order. `activity` labels the
@@ -206,12 +209,13 @@ impl Cluster<'_> {
             return Error::io_message(format!("the cluster at {}", self.url), shorten(failure, 600));
         };
         let on_executor = Error::io_message("on an executor", message);
-        let ClusterTask::Write { share, .. } = task else {
+        let ClusterTask::Write { assignment, .. } = task else {
             return on_executor;
         };
         let plan = || self.query.plan_in(&OutputForm::AsQueried).ok();
         let before = plan();
-        let request = RunRequest { share: Arc::new(share.clone()), ..RunRequest::new(OutputForm::AsQueried) };
+        let request =
+            RunRequest { assignment: Arc::new(assignment.clone()), ..RunRequest::new(OutputForm::AsQueried) };
         match self.query.start(request).find_map(Result::err) {
             Some(error) => error,
             None if plan().zip(before).is_some_and(|(now, before)| !Arc::ptr_eq(&now, &before)) => {

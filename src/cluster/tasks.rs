@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::exec::{ScanAssignment, WarningCount, WarningKind};
 use crate::export::{ExportSettings, Shards, StagedFile, Staging};
 use crate::query::{OutputForm, Query, QuerySpec, RunRequest, Session};
-use crate::source::{ByteRange, cross};
+use crate::source::{ByteRange, scan_range};
 
 /// The client and the executors must plan a query alike, so they must have the same version of colfeed.
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -33,9 +33,9 @@ pub(super) struct ExportJob {
 pub(super) enum ClusterTask {
     /// Finds where rows start in a range of a text file, so that the client can divide the file. The reply is
     /// a `ScannedRange`.
-    Cross { scan: String, stretch: ByteRange },
+    ScanRange { scan: String, range: ByteRange },
     /// Runs the query on `share`, and stages the rows as shard `number`. The reply is a [`TaskOutput`].
-    Write { number: usize, share: ScanAssignment },
+    Write { number: usize, assignment: ScanAssignment },
 }
 
 /// The reply to [`ClusterTask::Write`]: the files that the task staged, and the warnings that it counted.
@@ -123,13 +123,14 @@ impl TaskRunner {
                 .ok_or_else(|| Error::data("the query has another plan here than where it was started"))
         };
         match from_json(task.as_bytes())? {
-            ClusterTask::Cross { scan, stretch } => to_json(&cross(table(&scan)?, &stretch)?),
-            ClusterTask::Write { number, share } => {
+            ClusterTask::ScanRange { scan, range } => to_json(&scan_range(table(&scan)?, &range)?),
+            ClusterTask::Write { number, assignment } => {
                 // Each scan in the share must be one that this plan divides too.
-                for (scan, _) in &share {
+                for (scan, _) in &assignment {
                     table(scan)?;
                 }
-                let request = RunRequest { share: Arc::new(share), ..RunRequest::new(OutputForm::AsQueried) };
+                let request =
+                    RunRequest { assignment: Arc::new(assignment), ..RunRequest::new(OutputForm::AsQueried) };
                 let mut written = Vec::new();
                 let mut shards = Shards::new(query, settings, staging, &mut written);
                 shards.number = number;

@@ -221,7 +221,7 @@ impl From<colfeed_csv::Error> for Error {
 }
 
 /// The reason that is given when a file or object differs from the one that the query was planned on.
-pub(crate) const CHANGED: &str = "the file changed while the query was using it. Run the query again";
+pub(crate) const FILE_CHANGED: &str = "the file changed while the query was using it. Run the query again";
 
 /// The error for a thread or pool that could not be started.
 pub(crate) fn no_thread(cause: impl Into<BoxedError>) -> Error {

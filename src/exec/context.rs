@@ -24,7 +24,7 @@ pub(crate) struct RunContext {
     /// No scan gives more rows than this at once. Only tests lower it.
     pub max_batch_rows: usize,
     /// The part of the input to read. It is empty, which means all input, unless the run is a cluster's task.
-    pub share: Arc<ScanAssignment>,
+    pub assignment: Arc<ScanAssignment>,
     /// The warnings that the run has met so far.
     pub report: Arc<WarningCounts>,
     pub metrics: Arc<Metrics>,
@@ -37,7 +37,7 @@ impl RunContext {
             pool: OutputPool::default(),
             row_multiple: 1,
             max_batch_rows: usize::MAX,
-            share: Arc::default(),
+            assignment: Arc::default(),
             report: Arc::default(),
             metrics: Arc::default(),
         }
@@ -52,7 +52,7 @@ impl RunContext {
 
 impl fmt::Debug for RunContext {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Run")
+        f.write_str("RunContext")
     }
 }
 

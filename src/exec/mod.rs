@@ -17,6 +17,7 @@
 //! the spinner in `cluster::client` has indicatif start a thread, and libraries such as libtorch and Ballista
 //! start their own. docs/architecture.md shows which thread owns what.
 
+mod assignment;
 pub(crate) mod cancel;
 mod context;
 mod engine;
@@ -25,9 +26,9 @@ mod ordered;
 mod progress;
 mod report;
 mod runtime;
-mod share;
 mod task;
 
+pub(crate) use assignment::{ScanAssignment, Segment};
 pub(crate) use context::RunContext;
 pub(crate) use engine::Engine;
 pub(crate) use metrics::Metrics;
@@ -37,5 +38,4 @@ pub(crate) use progress::progress_bar;
 pub(crate) use report::WarningCount;
 pub(crate) use report::{WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
-pub(crate) use share::{ScanAssignment, Segment};
 pub(crate) use task::BackgroundTask;

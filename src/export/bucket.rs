@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::output::{ExportTarget, StagedData, StagedFile};
 use crate::error::Result;
 use crate::formats::export::UnfinishedMarker;
-use crate::store::{Bucket, Object, inside};
+use crate::store::{Bucket, Object, relative_key};
 
 /// Joins two parts of a key with a slash. Either part may be empty.
 pub(super) fn join(folder: &str, name: &str) -> String {
@@ -37,7 +37,7 @@ pub(super) fn check(target: &ExportTarget, bucket: &Arc<Bucket>, key: &str) -> R
     // An empty object is how some tools mark a folder.
     let objects: Vec<Object> =
         bucket.list(key)?.into_iter().filter(|object| object.version.bytes > 0).collect();
-    target.check_folder(objects.iter().map(|object| inside(key, &object.key))).map(|()| objects)
+    target.check_folder(objects.iter().map(|object| relative_key(key, &object.key))).map(|()| objects)
 }
 
 /// Checks the target again, completes the uploads of the staged files, and deletes the export that they
@@ -58,7 +58,7 @@ pub(super) fn commit(
         return bucket.complete(&parts);
     }
     let names = |objects: &[Object]| {
-        objects.iter().map(|object| inside(key, &object.key).to_owned()).collect::<Vec<_>>()
+        objects.iter().map(|object| relative_key(key, &object.key).to_owned()).collect::<Vec<_>>()
     };
     let old_names = names(&old);
     let new_names: Vec<_> = written.iter().map(|file| file.name.clone()).collect();
@@ -75,7 +75,7 @@ pub(super) fn commit(
 
     // The marker at the root lists the old export until every new file is there, and then the new export.
     // It is deleted last, so a reader finds a whole export wherever these steps are cut short.
-    mark("", names(&UnfinishedMarker::whole(key, old.clone())?))?;
+    mark("", names(&UnfinishedMarker::complete_files(key, old.clone())?))?;
     for folder in &folders {
         mark(folder, Vec::new())?;
     }

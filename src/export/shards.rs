@@ -142,7 +142,7 @@ impl<'a> Shards<'a> {
         let files = self.by_folder.entry(folder.to_owned()).or_default();
         if files.open.is_none() {
             let sink = self.staging.create(folder, self.number + files.finished)?;
-            files.open = Some(ParquetWriter::new(sink, layout, self.query.workers())?);
+            files.open = Some(ParquetWriter::new(sink, layout, self.query.thread_pool())?);
         }
         Ok(files.open.as_mut().expect("opened above"))
     }

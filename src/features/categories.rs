@@ -129,7 +129,7 @@ impl FunctionKernel for OneHot {
         let lists = as_lists(&input)?;
         let ids = cast(lists.as_ref().map_or(&input, ListArray::values).as_ref(), &DataType::Float64)?;
         let ids = ids.as_primitive::<Float64Type>();
-        let mut out = run.pool.block::<f32>(rows * classes)?;
+        let mut out = run.pool.buffer::<f32>(rows * classes)?;
         out.fill(0.0);
         for (row, out) in out.chunks_exact_mut(classes).enumerate() {
             let positions = lists.as_ref().map_or(row..row + 1, |lists| items_of(lists, row));

@@ -167,7 +167,7 @@ impl Elementwise {
     /// Folds the arguments into one buffer of elements, from left to right.
     fn compute<T: Arithmetic>(&self, args: &[ArrayRef], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let width = self.tensor.width();
-        let mut out = run.pool.block::<T>(rows * width)?;
+        let mut out = run.pool.buffer::<T>(rows * width)?;
         let mut fits = true;
         for (at, arg) in args.iter().enumerate() {
             let operand = Operand::<T>::new(arg, width)?;

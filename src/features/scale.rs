@@ -108,7 +108,7 @@ impl Scale {
         run: &RunContext,
     ) -> Result<ArrayRef> {
         let values = values.as_primitive::<S::Arrow>().values();
-        let mut out = run.pool.block::<T>(values.len())?;
+        let mut out = run.pool.buffer::<T>(values.len())?;
         let width = self.tensor.width();
         let rows = out.chunks_exact_mut(width).zip(values.chunks_exact(width));
         InstructionSet::best().vectorise(

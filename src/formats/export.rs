@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::from_json;
 use crate::error::{Error, Result};
-use crate::store::{Object, RangeReader, inside};
+use crate::store::{Object, RangeReader, relative_key};
 
 /// The key in a Parquet file's metadata that shows it to be an export. Its value is the format version.
 pub(crate) const VERSION_KEY: &str = "colfeed.format_version";
@@ -39,13 +39,13 @@ impl UnfinishedMarker {
     /// Those of a folder's `objects` that make a complete export. With no marker among them, that is all of
     /// them. With a marker in `folder` itself, it is those that the marker lists. With markers only in
     /// subfolders, it is none.
-    pub fn whole(folder: &str, mut objects: Vec<Object>) -> Result<Vec<Object>> {
+    pub fn complete_files(folder: &str, mut objects: Vec<Object>) -> Result<Vec<Object>> {
         let Some(marker) =
             objects.iter().filter(|object| Self::is_at(&object.key)).min_by_key(|object| object.key.len())
         else {
             return Ok(objects);
         };
-        if inside(folder, &marker.key) != Self::NAME {
+        if relative_key(folder, &marker.key) != Self::NAME {
             return Ok(Vec::new());
         }
         let mut json = String::new();
@@ -53,7 +53,7 @@ impl UnfinishedMarker {
         reader.read_to_string(&mut json).map_err(|cause| Error::io(marker.name(), cause))?;
         let whole: HashSet<_> =
             from_json::<Self>(&json, "marker", Self::VERSION)?.whole.into_iter().collect();
-        objects.retain(|object| whole.contains(inside(folder, &object.key)));
+        objects.retain(|object| whole.contains(relative_key(folder, &object.key)));
         Ok(objects)
     }
 }

@@ -142,7 +142,7 @@ fn gather_numbers(
 ) -> Result<ArrayRef> {
     let element = tensor.dtype.data_type();
     let size = tensor.width() * element.primitive_width().expect("a numeric type");
-    let mut block = pool.block::<u8>(picks.len() * size)?;
+    let mut block = pool.buffer::<u8>(picks.len() * size)?;
     let mut copy = |size: usize| {
         let source = |index: usize| {
             let (chunk, row) = picks[index];

@@ -212,7 +212,7 @@ impl<B: 'static> Epoch<B> {
         self.shared.progress.lock().fix_schema(schema)?;
         let is_large_copy = copies_rows && bytes >= MIN_BACKGROUND_BYTES;
         if !wait && (self.shared.delivery.stages_ahead() || is_large_copy) {
-            task.start_on(self.shared.query.workers());
+            task.start_on(self.shared.query.thread_pool());
         }
         // The steps in between belong to the rank's other workers.
         let next_position = ranks.skip(step_end, ranks.workers - 1, self.batch_size);
@@ -273,7 +273,7 @@ impl<B: 'static> Epoch<B> {
 
     /// Whether another batch may be planned. The queue is bounded both in batches and in bytes.
     fn has_room_ahead(&self) -> bool {
-        let max_batches = self.shared.query.workers().current_num_threads().min(8) + 3;
+        let max_batches = self.shared.query.thread_pool().current_num_threads().min(8) + 3;
         // The first batch is about to be taken, so it does not count as prefetched.
         let bytes: usize = self.ahead.iter().skip(1).map(|planned| planned.bytes).sum();
         self.ahead.len() < max_batches && bytes < self.shared.settings.prefetch_bytes

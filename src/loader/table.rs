@@ -66,7 +66,7 @@ impl CachedTable {
         self.starts[self.blocks.len()]
     }
 
-    fn block(&self, index: usize) -> Result<&RowChunk> {
+    fn buffer(&self, index: usize) -> Result<&RowChunk> {
         let load = || {
             Ok(RowChunk::new(
                 self.starts[index],
@@ -88,7 +88,7 @@ impl CachedTable {
     pub fn batches(&self) -> impl Iterator<Item = Result<&RecordBatch>> {
         (0..self.blocks.len()).map(|index| {
             self.check_file()?;
-            Ok(&self.block(index)?.batch)
+            Ok(&self.buffer(index)?.batch)
         })
     }
 
@@ -99,7 +99,7 @@ impl CachedTable {
             while self.starts[index + 1] <= *row {
                 index += 1;
             }
-            Ok((self.block(index)?, (row - self.starts[index]) as usize))
+            Ok((self.buffer(index)?, (row - self.starts[index]) as usize))
         };
         let picks: Vec<_> = metrics.read.time(|| {
             self.check_file()?;

@@ -117,7 +117,7 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
     )?));
 
     let mut learners: Vec<Learner> =
-        served.iter().map(|pending| Learner::new(pending.unfitted.recipe)).collect();
+        served.iter().map(|pending| Learner::new(pending.unfitted.method)).collect();
     let mut batches = pass.execute(run).await?;
     while let Some(batch) = batches.try_next().await? {
         let mut columns = batch.columns().iter();

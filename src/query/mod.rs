@@ -96,7 +96,7 @@ pub(crate) struct RunRequest {
     pub prefetch_bytes: usize,
     pub metrics: Arc<Metrics>,
     /// See [`RunContext::share`].
-    pub share: Arc<ScanAssignment>,
+    pub assignment: Arc<ScanAssignment>,
     /// Receives the run's warning counts, if the run reaches its end.
     pub report: Arc<WarningCounts>,
 }
@@ -109,7 +109,7 @@ impl RunRequest {
             row_multiple: 1,
             prefetch_bytes: PREFETCH_BYTES,
             metrics: Arc::default(),
-            share: Arc::default(),
+            assignment: Arc::default(),
             report: Arc::default(),
         }
     }
@@ -230,7 +230,7 @@ impl Query {
         &self.0.engine
     }
 
-    pub(crate) fn workers(&self) -> &Arc<ThreadPool> {
+    pub(crate) fn thread_pool(&self) -> &Arc<ThreadPool> {
         &self.0.engine.workers
     }
 

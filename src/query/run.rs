@@ -66,8 +66,8 @@ impl Query {
     /// If `plan` has guessed the length of a list, reads the first rows, which fail with the true length if
     /// the guess was wrong. Then gives the plan's warnings.
     async fn confirm_guessed_lengths(&self, plan: &Plan) -> Result<()> {
-        if plan.provisional {
-            plan.try_guessed_lengths(&RunContext::new(self.workers())).await?;
+        if plan.has_guessed_lengths {
+            plan.try_guessed_lengths(&RunContext::new(self.thread_pool())).await?;
         }
         for warning in &plan.warnings {
             self.0.warning_sink.remark(warning);
@@ -89,7 +89,7 @@ impl Query {
     ) -> Result<T> {
         self.0.engine.block_on(|| {
             let work_and_warn = async |plan: Arc<Plan>| {
-                let run = RunContext::new(self.workers());
+                let run = RunContext::new(self.thread_pool());
                 let result = work(&plan, &run).await?;
                 self.0.warning_sink.give(run.report.warnings(true));
                 Ok(result)
@@ -103,7 +103,7 @@ impl Query {
     pub(super) fn run_silently(&self) -> Result<()> {
         self.0.engine.block_on(|| {
             let read_all = async |plan: Arc<Plan>| {
-                let mut batches = plan.execute(&RunContext::new(self.workers())).await?;
+                let mut batches = plan.execute(&RunContext::new(self.thread_pool())).await?;
                 while let Some(batch) = batches.try_next().await? {
                     drop(batch);
                 }
@@ -120,8 +120,8 @@ impl Query {
     fn context_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
         let run = RunContext {
             metrics: request.metrics.clone(),
-            share: request.share.clone(),
-            ..RunContext::new(self.workers())
+            assignment: request.assignment.clone(),
+            ..RunContext::new(self.thread_pool())
         };
         match plan.is_row_by_row() {
             true => RunContext { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },

@@ -241,9 +241,10 @@ impl Script {
     ///
     /// With `bundle`, a long run of the result's columns may go through the plan as one struct column, a
     /// *bundle*. A wide query is then much quicker to plan, but nothing more can be planned on top of it.
-    pub fn plan(&self, bundle: bool) -> Result<Plan> {
+    pub fn plan(&self, may_bundle: bool) -> Result<Plan> {
         let for_prediction = self.fitting.lock().for_prediction;
-        let plan = self.plan_statement(&self.query, Purpose::Query { bundle: bundle && !for_prediction })?;
+        let plan =
+            self.plan_statement(&self.query, Purpose::Query { may_bundle: may_bundle && !for_prediction })?;
         let mut plan = checked(if for_prediction { plan.for_prediction()? } else { plan })?;
         if self.fitting.lock().is_applied_to_new_rows() {
             plan.warnings.extend(recomputed_statistic_warnings(&plan.logical));
@@ -271,9 +272,14 @@ impl Script {
         let is_query = purpose != Purpose::Statement;
         loop {
             let mut statement = statement.clone();
-            let bundle = purpose == Purpose::Query { bundle: true };
-            let mut bound =
-                Binder::bind(&self.catalog, &mut self.fitting.lock(), &self.views, &mut statement, bundle)?;
+            let may_bundle = purpose == Purpose::Query { may_bundle: true };
+            let mut bound = Binder::bind(
+                &self.catalog,
+                &mut self.fitting.lock(),
+                &self.views,
+                &mut statement,
+                may_bundle,
+            )?;
             if self.look_ahead(&bound.scans)? {
                 continue;
             }
@@ -332,7 +338,7 @@ enum Purpose {
     /// A statement that comes before the query, and runs once.
     Statement,
     /// The script's query. See [`Script::plan`] for `bundle`.
-    Query { bundle: bool },
+    Query { may_bundle: bool },
 }
 
 /// The statement as sqlparser has it, or `None` for one of DataFusion's extensions, such as its `EXPLAIN`.

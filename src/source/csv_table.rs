@@ -142,7 +142,7 @@ impl CsvTable {
                 sampled.push(None);
                 continue;
             };
-            warnings.extend(matched.layout.doubts.iter().cloned());
+            warnings.extend(matched.layout.warnings.iter().cloned());
             match &mut found {
                 Some((_, profiles)) => merge(profiles, sample, &matched),
                 None => found = Some((matched.layout.clone(), sample)),
@@ -240,7 +240,7 @@ impl CsvFiles {
             let Some(matched) = shared.matched(at, &buffers)? else {
                 return Ok(Box::new(std::iter::empty()));
             };
-            matched.layout.doubts.iter().for_each(|doubt| run.report.remark(doubt));
+            matched.layout.warnings.iter().for_each(|doubt| run.report.remark(doubt));
             let mut splitter = shared.form(&matched.layout).splitter(
                 &shared.files[at],
                 segment,

@@ -5,7 +5,7 @@
 //! row or the rest of a quoted cell, and only the text before it can tell which. So a text file is divided
 //! in three steps:
 //!
-//! 1. The file is cut into [`ByteRange`]s of equal size. Each is scanned on its own ([`cross`]), on the
+//! 1. The file is cut into [`ByteRange`]s of equal size. Each is scanned on its own ([`scan_range`]), on the
 //!    assumption that it starts outside quotes. The scan counts the lines, and finds whether the range ends
 //!    inside quotes.
 //! 2. If some range does end inside quotes, every range of that file is scanned again, on the assumption
@@ -36,7 +36,7 @@ use crate::exec::Segment;
 /// How far [`next_line_start`] searches. A file with a longer line than this at a cut is left whole.
 const MAX_SEARCH_BYTES: u64 = 16 << 20;
 
-/// A part of a text file for [`cross`] to scan. It covers the lines that start within `bytes`, so adjacent
+/// A part of a text file for [`scan_range`] to scan. It covers the lines that start within `bytes`, so adjacent
 /// ranges neither overlap nor leave a gap. A range that lies within one long line is empty.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ByteRange {
@@ -46,7 +46,7 @@ pub(crate) struct ByteRange {
     starts_in_quotes: bool,
 }
 
-/// What [`cross`] found in a [`ByteRange`]: the offset of its first line, and a summary of its text.
+/// What [`scan_range`] found in a [`ByteRange`]: the offset of its first line, and a summary of its text.
 /// `None` if the file cannot be cut there.
 pub(crate) type ScannedRange = Option<(u64, RangeSummary)>;
 
@@ -67,12 +67,12 @@ fn files(table: &dyn Table) -> &[InputFile] {
 /// Returns segments that cover the table's files in order, each with its size in bytes. That size is
 /// about `target_bytes` where a file can be cut.
 ///
-/// `cross_all` must call [`cross`] for each range, on any machine, and return the results in the same
+/// `scan_all` must call [`scan_range`] for each range, on any machine, and return the results in the same
 /// order. It is called twice, and may be given no ranges.
 pub(crate) fn divide(
     table: &dyn Table,
     target_bytes: u64,
-    mut cross_all: impl FnMut(&[ByteRange]) -> Result<Vec<ScannedRange>>,
+    mut scan_all: impl FnMut(&[ByteRange]) -> Result<Vec<ScannedRange>>,
 ) -> Result<Vec<(Segment, u64)>> {
     let files = files(table);
     // Each file is one segment until a way to cut it is found.
@@ -98,7 +98,7 @@ pub(crate) fn divide(
     }
 
     // Step 1: scan every range as if it started outside quotes.
-    let results = cross_all(&ranges)?;
+    let results = scan_all(&ranges)?;
     let first_scans: Vec<_> =
         ranges.into_iter().zip(results).map(|(range, found)| FirstScan { range, found }).collect();
     let by_file = || first_scans.chunk_by(|one, other| one.range.file == other.range.file);
@@ -109,7 +109,7 @@ pub(crate) fn divide(
         .flatten()
         .map(|scan| ByteRange { starts_in_quotes: true, ..scan.range.clone() })
         .collect();
-    let mut second_scans = cross_all(&quoted_ranges)?.into_iter();
+    let mut second_scans = scan_all(&quoted_ranges)?.into_iter();
 
     // Step 3: pick the true result for each range.
     for scans in by_file() {
@@ -178,7 +178,7 @@ fn cut_at_row_starts(
         // The offset and the line of the first row that starts in this range.
         let row_start = if in_quotes {
             // The range opens with the rest of an earlier row, which is skipped. If that row fills the
-            // range, there is no cut here. Its length includes the quote that `cross` put in front.
+            // range, there is no cut here. Its length includes the quote that `scan_range` put in front.
             summary.first_row.map(|(bytes, lines)| (range_start + (bytes - 1), line + lines))
         } else {
             Some((range_start, line))
@@ -205,7 +205,7 @@ fn cut_at_row_starts(
 
 /// Scans one range for its lines and quotes, without parsing any cell. It needs nothing from other ranges,
 /// so it can run on any executor.
-pub(crate) fn cross(table: &dyn Table, range: &ByteRange) -> Result<ScannedRange> {
+pub(crate) fn scan_range(table: &dyn Table, range: &ByteRange) -> Result<ScannedRange> {
     let file = &files(table)[range.file];
     let SplitPoints::Text(form) = table.split_points(range.file)? else {
         return Ok(None);
@@ -220,14 +220,14 @@ pub(crate) fn cross(table: &dyn Table, range: &ByteRange) -> Result<ScannedRange
         // The first range never starts inside quotes. It must reach past the title and header lines,
         // because only the segment at offset 0 skips them.
         let segment = Segment { range: 0..end, ..Segment::whole(range.file) };
-        let summary = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.cross()?;
+        let summary = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.summarize()?;
         return Ok((summary.lines > form.lines_before_data).then_some((start, summary)));
     }
     // A splitter starts outside quotes, so a quote in front of the text puts it inside a quoted cell.
     let opening_quote: &[u8] = if range.starts_in_quotes { b"\"" } else { b"" };
     let text = Box::new(opening_quote.chain(file.open_range(start..end)?));
-    let mut summary =
-        Splitter::new(text, &file.name, &form.dialect, ChunkSize::at_multiples_of(1), &buffers).cross()?;
+    let mut summary = Splitter::new(text, &file.name, &form.dialect, ChunkSize::at_multiples_of(1), &buffers)
+        .summarize()?;
     if start >= end {
         // In an empty range, the opening quote alone would count as a line.
         summary.lines = 0;

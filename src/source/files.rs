@@ -12,7 +12,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use crate::error::{CHANGED, Error, Result};
+use crate::error::{Error, FILE_CHANGED, Result};
 use crate::store::{Object, RangeReader};
 
 const STANDARD_INPUT_PATHS: [&str; 2] = ["-", "/dev/stdin"];
@@ -40,7 +40,7 @@ impl FileStamp {
     }
 
     fn check(self, file: &File) -> io::Result<()> {
-        if Self::of(&file.metadata()?) == self { Ok(()) } else { Err(io::Error::other(CHANGED)) }
+        if Self::of(&file.metadata()?) == self { Ok(()) } else { Err(io::Error::other(FILE_CHANGED)) }
     }
 }
 

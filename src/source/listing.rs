@@ -8,7 +8,7 @@ use colfeed_common::counted;
 use super::files::{InputFile, known_format};
 use crate::error::{Error, Result};
 use crate::formats::export::UnfinishedMarker;
-use crate::store::{Bucket, Object, inside, is_url};
+use crate::store::{Bucket, Object, is_url, relative_key};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 const MATCHING: glob::MatchOptions = glob::MatchOptions {
@@ -113,7 +113,7 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
             none if none.is_empty() => {
                 return Err(Error::io_message(url, "there is no such object or folder"));
             }
-            objects => data_files(url, objects, |object| inside(&key, &object.key).into(), warnings)?,
+            objects => data_files(url, objects, |object| relative_key(&key, &object.key).into(), warnings)?,
         },
     };
     objects.sort_by(|one, other| Path::new(&one.key).cmp(Path::new(&other.key)));
@@ -142,6 +142,6 @@ fn list_finished(
     };
     let unfinished =
         Error::io_message(marker.name(), "an export to this folder has not finished. Run it again");
-    let whole = UnfinishedMarker::whole(folder, objects)?;
+    let whole = UnfinishedMarker::complete_files(folder, objects)?;
     if whole.is_empty() { Err(unfinished) } else { Ok(whole) }
 }

@@ -47,7 +47,7 @@ pub(crate) use ambiguous::Ambiguous;
 pub(crate) use convert::Missing;
 pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
-pub(crate) use divide::{ByteRange, cross, divide};
+pub(crate) use divide::{ByteRange, divide, scan_range};
 use files::InputFile;
 pub(crate) use files::is_named_like_another_format;
 pub use inspect::Inspection;

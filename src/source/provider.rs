@@ -45,7 +45,7 @@ pub(crate) enum ScanOutput {
     /// Each row's line in its file.
     Line,
     /// Each row's [`RowAddress`], for errors that are raised later in the plan.
-    Place,
+    RowAddress,
 }
 
 /// One use of a table in a query.
@@ -80,7 +80,7 @@ impl ScanTable {
                 }
                 ScanOutput::File => DataType::Utf8,
                 ScanOutput::Line => DataType::Int64,
-                ScanOutput::Place => DataType::UInt64,
+                ScanOutput::RowAddress => DataType::UInt64,
             };
             Field::new(name, data_type, true)
         };
@@ -121,7 +121,7 @@ impl ScanTable {
                 ScanOutput::Cells(_) => arrays.next().expect("one array for each thing wanted"),
                 ScanOutput::File => Arc::new(StringArray::from(vec![file; rows])),
                 ScanOutput::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
-                ScanOutput::Place => Arc::new(UInt64Array::from_iter_values(
+                ScanOutput::RowAddress => Arc::new(UInt64Array::from_iter_values(
                     lines().map(|line| RowAddress::new(scanned.file, line).0),
                 )),
             }
@@ -153,7 +153,7 @@ impl ScanTable {
         let of_output = |output: &ScanOutput| match output {
             ScanOutput::Cells(projection) => vec![projection.clone()],
             ScanOutput::Bundle(columns) => columns.iter().copied().map(ScanProjection::Column).collect(),
-            ScanOutput::File | ScanOutput::Line | ScanOutput::Place => Vec::new(),
+            ScanOutput::File | ScanOutput::Line | ScanOutput::RowAddress => Vec::new(),
         };
         self.outputs.iter().flat_map(of_output).collect()
     }
@@ -197,7 +197,7 @@ impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = RunContext::of(context.session_config().options())?.clone();
         // A task of a cluster reads only the segments that are assigned to it.
-        let assigned = run.share.iter().find(|(scan, _)| *scan == self.name);
+        let assigned = run.assignment.iter().find(|(scan, _)| *scan == self.name);
         let reads_everything = assigned.is_none();
         let segments = assigned.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
         let scan = self.clone();

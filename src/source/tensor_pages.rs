@@ -33,7 +33,7 @@ pub(super) fn read_tensor(
         return Ok(None);
     }
     let mut block =
-        pool.block::<u8>(elements * element_bytes).map_err(|error| ParquetError::External(error.into()))?;
+        pool.buffer::<u8>(elements * element_bytes).map_err(|error| ParquetError::External(error.into()))?;
     let mut unfilled = &mut block[..];
     for page in SerializedPageReader::new(Arc::new(source.clone()), chunk, rows, None)? {
         let Page::DataPage {

@@ -42,7 +42,7 @@ pub(crate) fn is_url(path: &str) -> bool {
 }
 
 /// The path of `key` relative to `folder`. The key must lie under that folder.
-pub(crate) fn inside<'a>(folder: &str, key: &'a str) -> &'a str {
+pub(crate) fn relative_key<'a>(folder: &str, key: &'a str) -> &'a str {
     key[folder.len()..].trim_start_matches('/')
 }
 

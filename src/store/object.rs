@@ -9,7 +9,7 @@ use object_store::{GetOptions, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
 use super::{Bucket, PendingRequest};
-use crate::error::{CHANGED, Error, Result};
+use crate::error::{Error, FILE_CHANGED, Result};
 
 /// A range is fetched in *pieces* of this size, with one HTTP request each. A piece is large enough to pay
 /// for its request, and small enough to arrive within the client's 30 seconds on a slow line.
@@ -69,7 +69,7 @@ impl RangeRequest {
     pub fn wait(&self) -> Result<Bytes> {
         let wait = || {
             let bytes = self.pending.lock().expect("nothing panics with it").wait()?;
-            bytes.ok_or_else(|| Error::io_message(&self.name, CHANGED))
+            bytes.ok_or_else(|| Error::io_message(&self.name, FILE_CHANGED))
         };
         self.outcome.get_or_init(wait).clone()
     }

@@ -100,7 +100,7 @@ pub(crate) fn tensor_builder<'a>(
     Ok(with_element!(packing.dtype, T => Box::new(TensorColumn::<T> {
         selection,
         booleans,
-        values: pool.block(rows * selection.columns.len())?,
+        values: pool.buffer(rows * selection.columns.len())?,
         notes: packing.notes(),
     })))
 }
@@ -129,7 +129,7 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
             let written = step.index.cell(&step.index.rows[row], self.selection.columns[element]);
             if written.is_empty() {
                 out[at] =
-                    self.notes.settle(CellValue::Missing, (step.rows_before + row, element), String::new);
+                    self.notes.resolve(CellValue::Missing, (step.rows_before + row, element), String::new);
                 continue;
             }
             let cell = bare(written);
@@ -141,7 +141,7 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
                 CellValue::NotANumber => cell::mismatch_message(cell, "a number", step.dialect),
                 _ => excerpt(cell),
             };
-            out[at] = self.notes.settle(parsed, (step.rows_before + row, element), describe);
+            out[at] = self.notes.resolve(parsed, (step.rows_before + row, element), describe);
         }
         Ok(())
     }
@@ -172,7 +172,7 @@ impl<'a, T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<
     ) -> Result<Box<dyn ColumnBuilder + 'a>> {
         Ok(Box::new(Self {
             selection,
-            values: pool.block(rows)?,
+            values: pool.buffer(rows)?,
             present: BooleanBufferBuilder::new(rows),
             parse,
         }))

@@ -166,7 +166,7 @@ impl Decoder {
                 tensor_builder(selection, booleans, packing, rows, pool)
             }
             DecodeTarget::Hashed(selection, buckets) => {
-                let ids = pool.block(rows * selection.columns.len())?;
+                let ids = pool.buffer(rows * selection.columns.len())?;
                 Ok(Box::new(HashedColumn { selection, buckets: *buckets, ids }) as _)
             }
         };

@@ -23,7 +23,7 @@ pub struct FileLayout {
     /// The mean size of a row in the sample, or `None` if the file has no data.
     pub row_bytes: Option<f64>,
     /// Warnings for the user about guesses that may be wrong.
-    pub doubts: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// Why a line is reported as an [`OddLine`].

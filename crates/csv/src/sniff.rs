@@ -125,7 +125,7 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
         }
         _ => None,
     };
-    let mut doubts = Vec::new();
+    let mut warnings = Vec::new();
     let DelimiterGuess { delimiter, runner_up } = match options.delimiter.or(announced) {
         Some(delimiter) => DelimiterGuess { delimiter, runner_up: None },
         None => find_delimiter(&lines, options),
@@ -133,7 +133,7 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
     dialect.delimiter = delimiter;
     if let (Delimiter::Byte(taken), Some(Delimiter::Byte(other))) = (dialect.delimiter, runner_up) {
         let (taken, other) = (excerpt(&[taken]), excerpt(&[other]));
-        doubts.push(format!(
+        warnings.push(format!(
             "{file}: took {taken} as the delimiter. If it is {other}, use read_csv(..., delim => {other})"
         ));
     }
@@ -149,14 +149,14 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
     };
     dialect.decimal = mark;
     if may_group_thousands {
-        doubts.push(format!(
+        warnings.push(format!(
             "{file}: took '.' as the decimal mark, but three digits always follow it. If it groups thousands, \
              read those columns as VARCHAR and remove it with replace(). If not, use read_csv(..., decimal => '.')"
         ));
     }
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
     let mut layout = find_layout(&rows, &sample, file, dialect, options)?;
-    layout.doubts.append(&mut doubts);
+    layout.warnings.append(&mut warnings);
     drop(sample);
     let data = source.first_chunk(&layout.dialect, layout.lines_before_data, 1 << 20)?;
     layout.row_bytes = data.as_ref().map(|data| data.text.content().len() as f64 / data.rows as f64);
@@ -180,14 +180,14 @@ fn find_layout(
         return Err(too_many_columns().at(at(row)));
     }
 
-    let mut doubts = Vec::new();
+    let mut warnings = Vec::new();
     let start = match options.skip {
         Some(_) => 0,
         None => find_table_start(rows, &dialect).map_err(|error| error.at(at(&rows[0])))?,
     };
     let (first, body) = (&rows[start], &rows[start + 1..]);
     if start > 0 {
-        doubts.push(format!(
+        warnings.push(format!(
             "{file}: took the {} above line {} as a title, starting with {}. To choose where the \
              table starts, use read_csv(..., skip => {})",
             counted(start as u64, "row"),
@@ -202,7 +202,7 @@ fn find_layout(
             let guess = find_header(first, body, &dialect).map_err(|error| error.at(at(first)))?;
             if !guess.sure {
                 let (taken, other) = if guess.has_header { ("names", "data") } else { ("data", "names") };
-                doubts.push(format!(
+                warnings.push(format!(
                     "{}: took {} as {taken}. If it is {other}, use read_csv(..., header => {})",
                     at(first),
                     excerpt(first.text),
@@ -246,7 +246,7 @@ fn find_layout(
         skip_bad_rows: options.skip_bad_rows,
         row_bytes: None,
         dialect,
-        doubts,
+        warnings,
     })
 }
 

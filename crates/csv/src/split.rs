@@ -89,7 +89,7 @@ pub struct Splitter {
     pub rows_before: usize,
 }
 
-/// What [`Splitter::cross`] found in a range of whole lines. The summaries of consecutive ranges show where
+/// What [`Splitter::summarize`] found in a range of whole lines. The summaries of consecutive ranges show where
 /// a file can be divided between rows.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct RangeSummary {
@@ -207,7 +207,7 @@ impl Splitter {
 
     /// Reads all of the input and summarises it. The input may end inside quotes, which is not an error
     /// here.
-    pub fn cross(mut self) -> Result<RangeSummary> {
+    pub fn summarize(mut self) -> Result<RangeSummary> {
         let usual_size = self.chunk_size;
         let mut first_row = None;
         // With a size of zero, the first chunk ends at the first row end.

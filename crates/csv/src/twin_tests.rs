@@ -123,7 +123,7 @@ fn parse_as<T: Element>(
         repeatable_header: None,
         skip_bad_rows: false,
         row_bytes: None,
-        doubts: Vec::new(),
+        warnings: Vec::new(),
     };
     let types = vec![ColumnType { kind: ColumnKind::Float, basis: TypeBasis::Sampled }; width + 1];
     let projection = ScanProjection::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });

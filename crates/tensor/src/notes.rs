@@ -67,7 +67,7 @@ impl<T: Element> Notes<T> {
     /// element is stored as zero, and `describe` gives the text for its fault: the value if it does not
     /// fit, or the whole message if it is no number.
     #[inline]
-    pub fn settle(
+    pub fn resolve(
         &mut self,
         cell: CellValue<T>,
         (row, element): (usize, usize),

@@ -96,7 +96,7 @@ fn pack_as<T: Element>(
     pool: &OutputPool,
 ) -> Result<Packed> {
     let width: usize = inputs.iter().map(|(_, width)| width).sum();
-    let mut block = pool.block::<T>(rows * width)?;
+    let mut block = pool.buffer::<T>(rows * width)?;
     let mut converted = vec![Vec::new(); COLUMNS_PER_GROUP];
     let mut offset = 0;
     for group in inputs.chunks(COLUMNS_PER_GROUP) {
@@ -164,7 +164,7 @@ fn convert<T: Element>(
                     true => CellValue::Missing,
                     false => parse_number(text),
                 };
-                out.push(notes.settle(cell, position(at), || match cell {
+                out.push(notes.resolve(cell, position(at), || match cell {
                     CellValue::NotANumber => format!("{} is not a number", excerpt(text)),
                     _ => excerpt(text),
                 }));
@@ -197,7 +197,7 @@ fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     out.extend(input.values().iter().enumerate().map(|(at, value)| {
         match input.is_valid(at).then(|| to_cell(*value)) {
             Some(CellValue::Value(element)) => element,
-            odd => notes.settle(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
+            odd => notes.resolve(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
         }
     }));
 }

@@ -3,7 +3,7 @@
 //! Buffers are reused, because faulting in fresh pages costs as much as parsing. Their memory comes from
 //! the heap, or from an [`Allocator`], such as one of pinned memory for a GPU.
 //!
-//! [`OutputPool::block`] lends a [`Region`] of memory as an [`OutputBuffer`], which is written and then
+//! [`OutputPool::buffer`] lends a [`Region`] of memory as an [`OutputBuffer`], which is written and then
 //! frozen into an Arrow buffer with no copy. The loan is a [`Lease`], which ends when the last slice of
 //! that buffer is dropped.
 
@@ -135,13 +135,13 @@ impl OutputPool {
     /// A buffer of this pool that holds `values`.
     pub fn filled<T: ArrowNativeType>(&self, values: impl ExactSizeIterator<Item = T>) -> Result<Buffer> {
         let len = values.len();
-        let mut block = self.block(len)?;
+        let mut block = self.buffer(len)?;
         block.iter_mut().zip(values).for_each(|(slot, value)| *slot = value);
         Ok(block.freeze(len).into_inner())
     }
 
     /// A buffer with room for `len` values. It is not cleared, and may hold what its last user left there.
-    pub fn block<T: ArrowNativeType>(&self, len: usize) -> Result<OutputBuffer<T>> {
+    pub fn buffer<T: ArrowNativeType>(&self, len: usize) -> Result<OutputBuffer<T>> {
         const { assert!(align_of::<T>() <= 8) };
         let bytes = size_class(len * size_of::<T>());
         let region = match (self.reuse(bytes), &self.allocator) {
@@ -202,7 +202,7 @@ impl<T: ArrowNativeType> Deref for OutputBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: `OutputPool::block` checked size and alignment, and any bits are a valid `T`.
+        // SAFETY: `OutputPool::buffer` checked size and alignment, and any bits are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.lease.region().start.cast().as_ptr(), self.len) }
     }
 }
@@ -227,21 +227,21 @@ mod tests {
             // SAFETY: the vector is aligned to 8 and long enough, and only the region has it.
             Ok(unsafe { Region::new(start, bytes, used_before) })
         }));
-        assert_eq!(pool.block::<u64>(100).unwrap()[..], [0; 100]);
+        assert_eq!(pool.buffer::<u64>(100).unwrap()[..], [0; 100]);
     }
 
     #[test]
     fn memory_is_reused_only_after_its_last_slice_is_dropped() {
         let pool = OutputPool::default();
-        let whole = pool.block::<f32>(1000).unwrap().freeze(1000);
+        let whole = pool.buffer::<f32>(1000).unwrap().freeze(1000);
         let address = whole.as_ptr();
         let tail = whole.slice(990, 10);
         drop(whole);
         assert!(pool.lease_of(tail.inner()).is_some());
-        let other = pool.block::<f32>(1000).unwrap();
+        let other = pool.buffer::<f32>(1000).unwrap();
         assert_ne!(other.as_ptr(), address);
         drop(tail);
-        assert_eq!(pool.block::<f32>(1000).unwrap().as_ptr(), address);
+        assert_eq!(pool.buffer::<f32>(1000).unwrap().as_ptr(), address);
         assert!(pool.lease_of(&Buffer::from_vec(vec![1u8])).is_none());
     }
 }

@@ -14,7 +14,7 @@ use crate::features::FunctionKernel;
 pub(crate) struct Unfitted {
     /// The call's number in the script's [`FitState`](super::FitState).
     pub call: usize,
-    pub recipe: FitMethod,
+    pub method: FitMethod,
 }
 
 impl FunctionKernel for Unfitted {
