@@ -37,7 +37,7 @@ def oracle():
 @pytest.mark.parametrize("seed", range(QUERIES))
 def test_the_result_is_duckdbs(seed, oracle, monkeypatch):
     ours, theirs, is_ordered = query(seed)
-    monkeypatch.setattr("colfeed._source.MAX_BATCH_ROWS", [None, 7][seed // 5 % 2], raising=False)
+    monkeypatch.setattr("colfeed._source.MAX_BATCH_ROWS", [None, 7][seed // 5 % 2])
     bound = dict(TABLES)
     if seed // 10 % 2:
         for name, table in TABLES.items():

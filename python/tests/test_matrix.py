@@ -92,7 +92,7 @@ def outputs(names):
 class Case:
     def __init__(self, source, plan, consumer, monkeypatch):
         self.random = randomness.Random(f"{source} {plan} {consumer}")
-        monkeypatch.setattr("colfeed._source.MAX_BATCH_ROWS", self.random.choice([3, 7, 13]), raising=False)
+        monkeypatch.setattr("colfeed._source.MAX_BATCH_ROWS", self.random.choice([3, 7, 13]))
         data, self.names = SOURCES[source](self.random)
         if consumer != "query":
             # Planning two hundred columns takes seconds in a debug build, so only `query` gets them all.

@@ -1,5 +1,5 @@
-//! Finds the scans that a query can be divided by, so that a cluster's workers can each run it on a share
-//! of their rows.
+//! Finds the scans that a query can be divided by, so that a cluster's executors can each run it on a
+//! share of their rows.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -10,7 +10,7 @@
 //! of the channels wait in two queues that have the same order:
 //!
 //! 1. The consumer makes a channel, puts the receiver at the back of its own queue and the sender at the back
-//!    of [`JobQueue::senders`], and spawns a task on the pool. That task is not tied to any job or channel
+//!    of [`JobQueue::senders`], and spawns a task for a worker. That task is not tied to any job or channel
 //!    yet.
 //! 2. A task locks the iterator. While it holds that lock, it takes both the oldest sender and the next job.
 //!    So the nth job always gets the nth sender, whichever task runs first.
@@ -46,7 +46,7 @@ pub(crate) type Jobs<T> = Box<dyn Iterator<Item = Result<Job<T>>> + Send>;
 /// What a task sends to the consumer. `Ok(None)` means that there are no more jobs.
 type JobOutcome<T> = Result<Option<T>>;
 
-/// What the consumer shares with the tasks on the pool.
+/// What the consumer shares with the workers' tasks.
 struct JobQueue<T> {
     /// `None` once the iterator has ended or failed. This is the standard library's mutex because threads
     /// wait on it, and parking_lot's queues of waiting threads do not survive a fork.

@@ -1,4 +1,4 @@
-//! Work that a pool may do ahead of time, and that its owner does itself if the pool has not.
+//! Work that a worker may do ahead of time, and that its owner does itself if no worker has.
 
 use std::sync::{Arc, Mutex};
 

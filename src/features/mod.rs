@@ -104,7 +104,8 @@ pub(crate) fn is_tensor_call(expr: &Expr) -> bool {
     kernel_of::<pack::Pack>(expr).is_some() || kernel_of::<elementwise::Elementwise>(expr).is_some()
 }
 
-/// Whether `expr` applies a vocabulary or statistics.
+/// Whether `expr` applies a vocabulary or statistics. Every fitted kernel must be listed. Otherwise a
+/// loader's state could be restored under another fit, even where the fit chooses the rows.
 pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some() || kernel_of::<scale::Scale>(expr).is_some()
 }

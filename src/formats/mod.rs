@@ -1,5 +1,6 @@
 //! What the reader and the writer of a stored format have to agree on. Every later release must open
-//! what an earlier one stored, and `tests/formats` has a file of each format and version.
+//! what an earlier one stored, and `tests/formats` has a file of each format and version. The
+//! disk cache is the exception, because each release builds its own.
 
 pub(crate) mod export;
 mod versioned;

@@ -57,9 +57,8 @@
 //! - The query runs on other threads, up to `prefetch_bytes` ahead of the epoch.
 //! - The consumer's thread, which calls `next`, does all the planning.
 //! - A batch's task copies the rows and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
-//!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's thread
-//!   pool. The consumer's thread runs any task that the pool has not begun by the time that its batch is
-//!   needed.
+//!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's workers.
+//!   The consumer's thread runs any task that no worker has begun by the time that its batch is needed.
 //! - The task returns a [`Handover`], which always runs on the consumer's thread.
 
 use std::collections::VecDeque;
@@ -299,7 +298,7 @@ impl<B: 'static> Epoch<B> {
             }
         }
         let planned = self.ahead.pop_front().expect("planned above");
-        // While a pool thread is busy with this batch, work on later ones rather than wait. The pool takes
+        // While a worker is busy with this batch, work on later ones rather than wait. The workers take
         // tasks from the front of the queue, so this thread starts from the back.
         let mut later_batches = self.ahead.iter().rev();
         while !planned.task.run_if_free() {

@@ -239,7 +239,7 @@ impl Script {
 
     /// Plans the query with what is known so far.
     ///
-    /// With `bundle`, a long run of the result's columns may go through the plan as one struct column, a
+    /// With `may_bundle`, a long range of the result's columns may go through the plan as one struct, a
     /// *bundle*. A wide query is then much quicker to plan, but nothing more can be planned on top of it.
     pub fn plan(&self, may_bundle: bool) -> Result<Plan> {
         let for_prediction = self.fitting.lock().for_prediction;

@@ -12,7 +12,8 @@ use crate::features::fit::{Fit, FitState};
 use crate::source::{FileSnapshot, TableData, TableRegistry};
 use crate::sql::Catalog;
 
-/// All that a process needs to plan a query. Two processes with the same spec get the same rows.
+/// All that a process needs to plan a query. Two processes with the same spec and the same files get the
+/// same rows, unless the SQL calls `random()` or the like.
 ///
 /// Every query is planned from a spec: a [`crate::Session`] collects one, Python builds one from its
 /// arguments, a cluster sends one to the executors, and a checkpoint rebuilds one for prediction. The code

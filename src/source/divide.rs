@@ -36,8 +36,8 @@ use crate::exec::Segment;
 /// How far [`next_line_start`] searches. A file with a longer line than this at a cut is left whole.
 const MAX_SEARCH_BYTES: u64 = 16 << 20;
 
-/// A part of a text file for [`scan_range`] to scan. It covers the lines that start within `bytes`, so adjacent
-/// ranges neither overlap nor leave a gap. A range that lies within one long line is empty.
+/// A part of a text file for [`scan_range`] to scan. It covers the lines that start within `bytes`, so
+/// adjacent ranges neither overlap nor leave a gap. A range that lies within one long line is empty.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ByteRange {
     file: usize,

@@ -64,9 +64,9 @@ pub(crate) struct ByteBlock {
     pub separators: u64,
     /// Every CR and LF, in quotes or not.
     pub line_ends: u64,
-    /// The bytes that follow a quote which opens or closes a cell.
+    /// The bytes that follow a quote which opens or closes quoted text.
     pub after_quotes: u64,
-    /// Whether the block has a quote that opens or closes a cell.
+    /// Whether the block has a quote that opens or closes quoted text.
     pub has_quote: bool,
 }
 
@@ -80,7 +80,7 @@ pub(crate) struct BlockScanner {
     quoted: u64,
     /// Whether the byte before the next block is a delimiter or line end: 0 or 1.
     after_separator: u64,
-    /// Whether that byte is a quote that opened or closed a cell: 0 or 1.
+    /// Whether that byte is a quote that opened or closed quoted text: 0 or 1.
     after_quote: u64,
 }
 
@@ -171,7 +171,7 @@ impl BlockScanner {
         }
     }
 
-    /// Returns the quotes that open or close a cell, for a block where counting them is not enough: some
+    /// Returns the quotes that open or close quoted text, for a block where counting them is not enough: some
     /// quote has spaces before it, or stands in the middle of a cell. `text` ends with that block.
     #[cold]
     fn real_quotes(self, masks: Masks, text: &[u8]) -> u64 {

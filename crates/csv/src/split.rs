@@ -89,8 +89,8 @@ pub struct Splitter {
     pub rows_before: usize,
 }
 
-/// What [`Splitter::summarize`] found in a range of whole lines. The summaries of consecutive ranges show where
-/// a file can be divided between rows.
+/// What [`Splitter::summarize`] found in a range of whole lines. The summaries of consecutive ranges show
+/// where a file can be divided between rows.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct RangeSummary {
     /// The numbers of bytes and of lines up to the end of the first row, if a row ends in the range.

@@ -60,7 +60,10 @@ impl Learner {
         }
         let (values, width) = floats_of(column)?;
         let rows = rows.iter().copied().filter(|row| column.is_valid(*row));
-        let track_extremes = matches!(self.method, FitMethod::StandardizeByRange | FitMethod::MinMax);
+        let track_extremes = match self.method {
+            FitMethod::StandardizeByRange | FitMethod::MinMax => true,
+            FitMethod::Standardize | FitMethod::Impute | FitMethod::Vocabulary { .. } => false,
+        };
         match values.data_type() {
             DataType::Float32 => {
                 self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, track_extremes)
@@ -84,30 +87,34 @@ impl Learner {
         }
         self.moments.close_block();
         let Moments { count, mean, squares, min, max, .. } = self.moments;
-        let deviation = |at: usize| (squares[at] / count[at]).sqrt();
-        let spread = |at: usize| {
-            if self.method == FitMethod::Standardize { deviation(at) } else { max[at] - min[at] }
+        let elements = 0..count.len();
+        let deviations = || elements.clone().map(|at| (squares[at] / count[at]).sqrt()).collect();
+        let ranges = || elements.clone().map(|at| max[at] - min[at]).collect();
+        let (centers, spreads): (&[f64], Option<Vec<f64>>) = match self.method {
+            FitMethod::Standardize => (&mean, Some(deviations())),
+            FitMethod::StandardizeByRange => (&mean, Some(ranges())),
+            FitMethod::MinMax => (&min, Some(ranges())),
+            FitMethod::Impute => (&mean, None),
+            FitMethod::Vocabulary { .. } => unreachable!("a vocabulary was returned above"),
         };
-        let center = |at: usize| if self.method == FitMethod::MinMax { min[at] } else { mean[at] };
         let seen = |at: usize| count[at] > 0.0;
-        let finite =
-            |at: usize| mean[at].is_finite() && (self.method == FitMethod::Impute || spread(at).is_finite());
+        let finite = |at: usize| {
+            mean[at].is_finite() && spreads.as_ref().is_none_or(|spreads| spreads[at].is_finite())
+        };
         if let Some(at) = (0..count.len()).find(|at| seen(*at) && !finite(*at)) {
             return Err(Error::data(format!(
                 "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
                 at + 1
             )));
         }
-        let center = (0..count.len()).map(|at| if seen(at) { center(at) } else { 0.0 }).collect();
+        let center = elements.clone().map(|at| if seen(at) { centers[at] } else { 0.0 }).collect();
+        let Some(spreads) = spreads else {
+            return Ok(Learned::Fill(center));
+        };
         // As in scikit-learn, a constant is only shifted, which makes it 0.
-        let scale = (0..count.len())
-            .map(|at| if seen(at) && spread(at).is_normal() { spread(at) } else { 1.0 })
-            .collect();
-        Ok(if self.method == FitMethod::Impute {
-            Learned::Fill(center)
-        } else {
-            Learned::Scaling { center, scale }
-        })
+        let scale =
+            elements.map(|at| if seen(at) && spreads[at].is_normal() { spreads[at] } else { 1.0 }).collect();
+        Ok(Learned::Scaling { center, scale })
     }
 }
 

@@ -81,7 +81,7 @@ impl ExprBinder<'_, '_> {
                 self.expects_missing = outer;
                 bound?
             }
-            _ => {
+            "standardize" => {
                 let method =
                     arguments.option("scale", "'std' or 'range'", |value| match &*text_in(value)? {
                         "std" => Some(FitMethod::Standardize),
@@ -90,6 +90,7 @@ impl ExprBinder<'_, '_> {
                     })?;
                 self.fitted(method.unwrap_or(FitMethod::Standardize), &written, arguments)?
             }
+            _ => unreachable!("{name} is in the list above, and has no arm"),
         };
         Ok(Some(bound))
     }

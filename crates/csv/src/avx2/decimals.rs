@@ -4,7 +4,8 @@
 //!
 //! Each kernel takes a [`CellGroup`], and returns eight values and a mask of those that are valid. A valid
 //! value equals that of `str::parse` bit for bit. Any other cell is declined, and left to the slow path: an
-//! exponent, a `+`, too many digits, or a rounding too close to call.
+//! empty cell, an exponent, a `+`, too many digits, a rounding too close to call, or for float32 an integer
+//! from 2^24 on.
 //!
 //! [`parse_f32`] starts with the cheapest kernel. When a cell needs a more general one, it moves on to that
 //! for the rest of the call. [`parse_f64`] has the one kernel [`exact_f64`].
@@ -566,6 +567,7 @@ fn long_f32<const WORDS: usize>(cells: CellGroup, point: u8) -> ([f32; 8], __m25
     let dropped_bits = _mm256_and_si256(low_halves(first, second), _mm256_set1_epi32(2 * HALFWAY - 1));
     let doubtful = between(HALFWAY - SLACK, dropped_bits, HALFWAY + SLACK);
     let small = _mm256_cmp_ps::<_CMP_LT_OQ>(values, _mm256_set1_ps(EXACT_IN_F32 as f32));
+    // float32 may round a larger integer. That deserves a warning, which only the slow path can give.
     let no_lost_integer = _mm256_or_si256(parts.has_point, _mm256_castps_si256(small));
     let valid = _mm256_andnot_si256(doubtful, _mm256_and_si256(parts.valid, no_lost_integer));
     (parts.signed(values), valid)
