@@ -162,7 +162,7 @@ def test_ids_stay_apart_where_parquet_files_have_integers_and_floats():
     def read(*files):
         for at, values in enumerate(files):
             pq.write_table(column(values), f"{at}.parquet")
-        return pa.table(colfeed.query("SELECT v FROM '*.parquet'"))["v"]
+        return colfeed.query("SELECT v FROM '*.parquet'").to_arrow()["v"]
 
     ids = [9007199254740993, 9007199254740992]
     assert read([7.0, NAN], ids).to_pylist() == [7, None, *ids]

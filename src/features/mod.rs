@@ -163,6 +163,8 @@ impl Eq for Function {}
 impl Hash for Function {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.name.hash(state);
+        // The optimizer merges two calls if their names and their hashes agree, and does not ask `eq`.
+        self.kernel.is_strict().hash(state);
     }
 }
 
