@@ -37,6 +37,7 @@ mod export;
 mod features;
 mod formats;
 mod loader;
+mod pipeline;
 mod query;
 mod roles;
 mod source;

@@ -12,7 +12,7 @@ use colfeed_csv::{
     BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis,
     sniff,
 };
-use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection};
+use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex};
 
 /// Decodes `input` in chunks of about `bytes`. Returns each row's line number and the concatenated arrays,
 /// or `None` after any error.
@@ -54,7 +54,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let packing = Packing { dtype: Dtype::ALL[usize::from(flags >> 3) % Dtype::ALL.len()], fill: None };
     let columns = 0..profiles.len();
+    let vocabulary = Arc::new(VocabularyIndex::new(&["1", "a", "a b", "\""].map(str::to_owned)).unwrap());
     let packed = [
+        ScanProjection::LookedUp(vec![0], vec![vocabulary]),
         ScanProjection::Tensor(columns.clone().collect(), packing),
         ScanProjection::Hashed(columns.clone().take(3).collect(), Buckets::new(1000)),
     ];

@@ -48,6 +48,10 @@ class Stats:
     gather: float
     transfer: float
     _summary: str = field(repr=False)
+    query: float = 0.0
+    """Seconds in the SQL after the scan, added up over threads as those of the other stages are."""
+    serial: float = 0.0
+    """CPU seconds of the work that only one thread could do."""
 
     def __str__(self) -> str:
         return self._summary

@@ -23,7 +23,7 @@ from ._wrappers import refuse_second_sharding, second_batching_warning
 if TYPE_CHECKING:
     import torch
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 
 
 class _Share(NamedTuple):
@@ -74,8 +74,8 @@ class Loader:
         device: "cpu", "cuda", "cuda:N" or "auto".
         column_devices: Sends columns to devices of their own.
         transfer: How batches reach a GPU.
-        threads: How many threads parse. The default is one for each core.
-        memory_limit: Bytes for sorts, joins and aggregates.
+        threads: How many threads read and run the SQL. The default is this rank's share of the cores.
+        memory_limit: Bytes for sorts, joins, aggregates and fitting vocabularies.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class Loader:
         _check(self._settings)
         self._source = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit)
         # Where a native loader starts when it is first built in a process.
-        self._position: EpochPosition = (0, 0, False)
+        self._position: EpochPosition = (0, 0, False, False)
         # The rank and world size where this loader was pickled, for a worker that has no process group.
         self._ranks_of_parent: tuple[int, int] | None = None
         # The input files that planning found. Workers use this list, so that they all read the same files.
@@ -236,8 +236,8 @@ class Loader:
     @property
     def stats(self) -> Stats:
         """Counts and times in this process, of the current epoch or, between epochs, of the last one."""
-        counts, seconds, summary = self._build().loader.stats()
-        fields: list[Any] = [*counts, *seconds, summary]
+        counts, (*seconds, query, serial), summary = self._build().loader.stats()
+        fields: list[Any] = [*counts, *seconds, summary, query, serial]
         return Stats(*fields)
 
     @property
@@ -249,8 +249,7 @@ class Loader:
         """The keys and values of this dict are a stored format, of version `PICKLE_VERSION`."""
         if moved := self._coordinator.moved_by_workers():
             # How far the workers have got is unknown, so the copy starts with the next epoch.
-            epoch, _, _ = moved
-            self._position = (epoch + 1, 0, False)
+            self._position = (moved[0] + 1, 0, False, False)
         elif built := self._built_here():
             self._position = built.loader.place()
         shared_file = self._coordinator.for_copy()
@@ -266,10 +265,13 @@ class Loader:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != PICKLE_VERSION:
+        if state["version"] not in (1, PICKLE_VERSION):
             raise SettingError(f"the pickled loader has format version {state['version']}. Upgrade colfeed")
         self._source, self._settings = Source(**state["source"]), dict(state["settings"])
         self._position, self._ranks_of_parent = state["place"], state["ranks"]
+        if state["version"] == 1:
+            epoch, position, begun = state["place"]
+            self._position = (epoch, position, begun, True)
         self._coordinator = EpochCoordinator(state["board"])
         self._files = state.get("files")
         self._reset_process_state()
@@ -324,7 +326,7 @@ class Loader:
         if built and built.share == share:
             return built
         convert, allocate = _converter(self._settings, self._source.warn_once)
-        query = built.query if built else self._source.plan(self._files)
+        query = built.query if built else self._source.plan(self._files, **_fit_cache(self._settings))
         self._files = self._files or query.files()
         settings = self._settings | {"rank": share.rank, "world_size": share.world_size}
         worker = (share.worker, share.workers)
@@ -347,6 +349,11 @@ def _check(settings: Mapping[str, Any]) -> None:
         _devices(settings) - {"cpu", "auto"} or settings["transfer"] == "resident"
     ):
         raise SettingError(f"{settings['format']} batches are in main memory. Only tensors go to a device")
+
+
+def _fit_cache(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that tell `Source.plan` where another process may have left the query's fit."""
+    return {"uses_cache": settings["cache"] in ("auto", "disk"), "cache_dir": settings["cache_dir"]}
 
 
 def _devices(settings: Mapping[str, Any]) -> set[str]:

@@ -56,13 +56,17 @@ class Source:
         bound = {name: _table(name, table) for name, table in (tables or {}).items()}
         return Source(sql, bound, _fit(fit), settings)
 
-    def plan(self, files: str | None = None) -> _native.Query:
+    def plan(
+        self, files: str | None = None, uses_cache: bool = True, cache_dir: str | None = None
+    ) -> _native.Query:
         """Plans the query.
 
         `files` is what `Query.files` returned in a parent process. With it, this process reads the same files
-        as its parent, and does not list the paths again.
+        as its parent, and does not list the paths again. If `uses_cache`, a fit that is in the disk cache
+        is taken from there.
         """
         settings = self.settings | {"files": files, "max_batch_rows": MAX_BATCH_ROWS}
+        settings |= {"uses_cache": uses_cache, "cache_dir": cache_dir}
         query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once)
         # Keep the fit, so that copies of this source in other processes need not fit again.
         self.fit = self.fit or query.fit_for_copies()

@@ -17,8 +17,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-# The epoch, the position in it, and whether a pass over it has begun. Pickles store it as a plain tuple.
-EpochPosition: TypeAlias = tuple[int, int, bool]
+# The epoch, the position in it, whether a pass over it has begun, and whether its rows are in the order of
+# release 0.1.0. Pickles store it as a plain tuple.
+EpochPosition: TypeAlias = tuple[int, int, bool, bool]
 # How many recent passes the file remembers. It must cover those whose workers may still be starting.
 PASSES_KEPT = 8
 
@@ -119,9 +120,9 @@ class EpochCoordinator:
                 this_pass = {"crew": crew, "joined": [], "start": start}
                 passes = [*entry["passes"], this_pass][-PASSES_KEPT:]
                 # As in the native loader, a pass moves on to the next epoch if the last one was begun.
-                epoch, _, begun = position
+                epoch, _, begun, _ = position
                 this_epoch = epoch + 1 if begun else epoch
-                entry.update(place=(this_epoch, 0, True), moved=True, passes=passes)
+                entry.update(place=(this_epoch, 0, True, False), moved=True, passes=passes)
             this_pass["joined"].append(worker.id)
             start_position, start_batch_size = this_pass["start"]
             return tuple(start_position), start_batch_size

@@ -121,15 +121,15 @@ impl Loader {
     }
 
     /// The loader's position, as the arguments of `move_to`.
-    fn place(&self, py: Python) -> PyResult<(u64, u64, bool)> {
-        let EpochPosition { epoch, position, begun } =
+    fn place(&self, py: Python) -> PyResult<(u64, u64, bool, bool)> {
+        let EpochPosition { epoch, position, begun, old_order } =
             self.caller.call(py, &self.loader, |loader| Ok(binding::position(loader)))?;
-        Ok((epoch, position, begun))
+        Ok((epoch, position, begun, old_order))
     }
 
-    fn move_to(&self, py: Python, epoch: u64, position: u64, begun: bool) -> PyResult<()> {
+    fn move_to(&self, py: Python, epoch: u64, position: u64, begun: bool, old_order: bool) -> PyResult<()> {
         self.caller.call(py, &self.loader, |loader| {
-            binding::move_to(loader, EpochPosition { epoch, position, begun });
+            binding::move_to(loader, EpochPosition { epoch, position, begun, old_order });
             Ok(())
         })
     }
@@ -151,9 +151,18 @@ impl Loader {
     }
 
     /// The counts, the seconds and the summary, in the order of the package's `Stats`.
-    fn stats(&self, py: Python) -> PyResult<([u64; 4], [f64; 6], String)> {
+    fn stats(&self, py: Python) -> PyResult<([u64; 4], [f64; 8], String)> {
         let stats = self.caller.call(py, &self.loader, |loader| Ok(loader.stats()))?;
-        let times = [stats.waited, stats.worked, stats.read, stats.parse, stats.gather, stats.transfer];
+        let times = [
+            stats.waited,
+            stats.worked,
+            stats.read,
+            stats.parse,
+            stats.gather,
+            stats.transfer,
+            stats.query,
+            stats.serial,
+        ];
         let counts = [stats.rows, stats.batches, stats.skipped_rows, stats.left_out_rows];
         Ok((counts, times.map(|time| time.as_secs_f64()), stats.to_string()))
     }

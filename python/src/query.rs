@@ -128,6 +128,11 @@ impl Query {
         let session = Session::new()
             .given(settings.get("max_batch_rows")?, binding::with_max_batch_rows)
             .given(settings.get("threads")?, Session::threads);
+        let session = match (settings.get("uses_cache")?, settings.get::<PathBuf>("cache_dir")?) {
+            (Some(false), _) => session.fit_cache(None),
+            (_, Some(folder)) => session.fit_cache(Some(&folder)),
+            (_, None) => session,
+        };
         let (caller, session) = Caller::new(session, warn);
         let plan = |session: &mut Session| {
             let session = session.clone();

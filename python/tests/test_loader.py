@@ -161,7 +161,7 @@ def test_a_state_is_json_and_is_refused_for_other_data():
     loader = counter(20, batch_size=5)
     next(iter(loader))
     state = json.loads(json.dumps(loader.state_dict()))
-    assert (state["version"], state["position"]) == (2, 5)
+    assert (state["version"], state["position"]) == (3, 5)
     with pytest.raises(colfeed.SettingError, match="other data"):
         counter(21).load_state_dict(state)
 

@@ -125,7 +125,7 @@ def test_a_join_that_runs_out_of_memory_says_what_to_change():
         "SELECT * FROM t l JOIN t r USING (id)", {"t": counting(200_000)}, memory_limit=1 << 20
     )
     with pytest.raises(
-        colfeed.SettingError, match="limit of 1.00 MiB.*smaller table first, or raise memory_limit$"
+        colfeed.SettingError, match="limit of 1.00 MiB.*smaller side in memory.*, or raise memory_limit$"
     ):
         query.to_arrow()
 

@@ -11,10 +11,10 @@ pub struct SessionArgs {
     /// Bind a table name to a file, folder or pattern, or to standard input as -
     #[arg(long, value_name = "NAME=PATH", value_parser = table_binding)]
     pub table: Vec<(String, PathBuf)>,
-    /// Threads that parse [default: one for each core]
+    /// Threads that read and run the SQL [default: one for each core, shared among a machine's ranks]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Memory for sorts, joins and aggregates, such as 2GB
+    /// Memory for sorts, joins, aggregates and fitting vocabularies, such as 2GB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<u64>,
 }

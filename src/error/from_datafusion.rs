@@ -83,8 +83,8 @@ pub(crate) fn execution_error(error: DataFusionError, memory_limit: Option<usize
         DataFusionError::ResourcesExhausted(detail) if detail.contains("Join") => {
             advise(ErrorKind::Setting, &|setting| {
                 format!(
-                    "a join needs more than the memory limit of {limit}. It keeps its left table in \
-                     memory, so write the smaller table first, or raise {setting}"
+                    "a join needs more than the memory limit of {limit}. It keeps its smaller side in \
+                     memory, so take fewer rows or columns from that, or raise {setting}"
                 )
             })
         }

@@ -23,6 +23,9 @@ pub(crate) struct RunContext {
     pub row_multiple: usize,
     /// No scan gives more rows than this at once. Only tests lower it.
     pub max_batch_rows: usize,
+    /// Whether to give the rows in the order of release 0.1.0, in which older loader states count. A join then
+    /// streams its right side, all SQL runs on the query thread, and no batch has rows of two files.
+    pub old_order: bool,
     /// The part of the input to read. It is empty, which means all input, unless the run is a cluster's task.
     pub assignment: Arc<ScanAssignment>,
     /// The warnings that the run has met so far.
@@ -37,6 +40,7 @@ impl RunContext {
             pool: OutputPool::default(),
             row_multiple: 1,
             max_batch_rows: usize::MAX,
+            old_order: false,
             assignment: Arc::default(),
             report: Arc::default(),
             metrics: Arc::default(),

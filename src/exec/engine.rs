@@ -17,6 +17,8 @@ use crate::error::{Error, Result, no_thread};
 /// The stack is large because planning and evaluation recurse as deep as the SQL nests. The part of it that
 /// is never touched costs no memory.
 const STACK_BYTES: usize = 128 << 20;
+/// Workers evaluate expressions but plan nothing.
+const WORKER_STACK_BYTES: usize = STACK_BYTES / 4;
 const MAX_THREADS: usize = 1024;
 
 /// A pool of workers for CPU-bound jobs, and a tokio runtime for DataFusion. Each future that the engine is
@@ -24,7 +26,30 @@ const MAX_THREADS: usize = 1024;
 /// result.
 pub(crate) struct Engine {
     pub workers: Arc<ThreadPool>,
+    /// Whether `workers` are fewer than the cores because other ranks need the rest.
+    shares_cores: bool,
     runtime: IoRuntime,
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS)
+}
+
+/// How many processes of a distributed job run on this machine, as torchrun, accelerate or mpirun says.
+fn ranks_on_this_machine() -> usize {
+    let ranks = |name| std::env::var(name).ok()?.parse().ok().map(NonZero::<usize>::get);
+    ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"].into_iter().find_map(ranks).unwrap_or(1)
+}
+
+fn start_workers(threads: usize) -> Result<Arc<ThreadPool>> {
+    if !(1..=MAX_THREADS).contains(&threads) {
+        return Err(Error::setting(format!("threads must be from 1 to {MAX_THREADS}, not {threads}")));
+    }
+    let workers = ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .stack_size(WORKER_STACK_BYTES)
+        .thread_name(|index| format!("colfeed-{index}"));
+    Ok(Arc::new(workers.build().map_err(no_thread)?))
 }
 
 /// Wakes the query thread. A blocking call inside `poll` also parks that thread, and can consume the
@@ -42,18 +67,20 @@ impl Wake for QueryThreadWaker {
 }
 
 impl Engine {
-    /// `threads` is the number of workers. The default is one for each core.
+    /// `threads` is the number of workers. The default is this process's share of the cores.
     pub fn new(threads: Option<usize>) -> Result<Arc<Self>> {
-        let threads = threads.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get));
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::setting(format!("threads must be from 1 to {MAX_THREADS}, not {threads}")));
-        }
-        let workers =
-            ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("colfeed-{index}"));
+        let own_threads = threads.unwrap_or_else(|| cores().div_ceil(ranks_on_this_machine()));
         Ok(Arc::new(Self {
-            workers: Arc::new(workers.build().map_err(no_thread)?),
+            workers: start_workers(own_threads)?,
+            shares_cores: threads.is_none() && own_threads < cores(),
             runtime: IoRuntime::new(1, STACK_BYTES)?,
         }))
+    }
+
+    /// The workers for a job that the other ranks on this machine are waiting for, which leaves their cores
+    /// free.
+    pub fn workers_while_others_wait(&self) -> Result<Arc<ThreadPool>> {
+        if self.shares_cores { start_workers(cores()) } else { Ok(self.workers.clone()) }
     }
 
     /// Polls `work` on this thread until it ends or `token` is cancelled.

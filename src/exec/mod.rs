@@ -6,7 +6,8 @@
 //!
 //! The threads and pools that colfeed builds itself are all built by code in this module:
 //!
-//! - Each [`Engine`] has a rayon pool of *workers* (`colfeed-N`), which parse, gather and encode.
+//! - Each [`Engine`] has a rayon pool of *workers* (`colfeed-N`), which read, parse, run the SQL
+//!   that goes row by row, fit, gather and encode.
 //! - An engine starts a *query thread* (`colfeed-query`) for each future that it is given, such as planning
 //!   or a run.
 //! - Each [`IoRuntime`] has tokio's threads (`colfeed-io`). An engine owns one such runtime. So does each
@@ -31,11 +32,9 @@ mod task;
 pub(crate) use assignment::{ScanAssignment, Segment};
 pub(crate) use context::RunContext;
 pub(crate) use engine::Engine;
-pub(crate) use metrics::Metrics;
-pub(crate) use ordered::{Job, Jobs, in_order};
+pub(crate) use metrics::{Metrics, untimed};
+pub(crate) use ordered::{Job, Jobs, Parts, in_order, map_jobs, opened_later};
 pub(crate) use progress::progress_bar;
-#[cfg(feature = "cluster")]
-pub(crate) use report::WarningCount;
-pub(crate) use report::{WarningCounts, WarningKind, WarningSink};
+pub(crate) use report::{WarningCount, WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
-pub(crate) use task::BackgroundTask;
+pub(crate) use task::{BackgroundTask, TaskQueue};

@@ -1,107 +1,317 @@
 //! Runs jobs in parallel, and yields their results in the jobs' order.
 //!
-//! A *job* is a closure that needs no other job, such as one that parses a piece of a CSV file. Jobs come
-//! from an iterator, and making one reads its input, so they are made one at a time. They then run side by
-//! side, and can finish in any order.
+//! A *job* is a closure that makes one *morsel* of a result, such as the rows of one piece of a CSV file. Jobs
+//! come in *parts*. A part is an iterator of jobs, which only one worker at a time can advance, and which
+//! does whatever has to be done in order, such as decompressing one file. Different parts can be advanced at
+//! the same time.
 //!
-//! # How the results come back in order
+//! # Which job is next
 //!
-//! Nothing is numbered or sorted. Each result travels through a one-shot channel of its own, and the two ends
-//! of the channels wait in two queues that have the same order:
+//! A worker takes the first part that has not ended and that no other worker is advancing. It makes that
+//! part's next job, reserves a place for the result, lets go of the part, and runs the job. One thread does
+//! both, so that the input is still in its CPU cache.
 //!
-//! 1. The consumer makes a channel, puts the receiver at the back of its own queue and the sender at the back
-//!    of [`JobQueue::senders`], and spawns a task for a worker. That task is not tied to any job or channel
-//!    yet.
-//! 2. A task locks the iterator. While it holds that lock, it takes both the oldest sender and the next job.
-//!    So the nth job always gets the nth sender, whichever task runs first.
-//! 3. The task releases the lock, runs the job, and sends the result.
-//! 4. The consumer awaits only its oldest receiver. A result that is ready early waits in its channel.
+//! A job is *in line* if every part before its own has ended, and is *early* otherwise. Only a few jobs may be
+//! in line at once, which is enough to keep the workers busy while a part is quick to advance. Early jobs give
+//! them something to do when it is slow. Each kind is also bounded by the bytes of its finished results, so
+//! memory stays flat, and no worker ever waits for a slow consumer.
 //!
-//! An error is a result like any other, so it arrives after the results of all earlier jobs, and ends the
-//! stream. The end of the iterator arrives in the same way, as `Ok(None)`.
-//!
-//! The consumer adds channels only when it is asked for an item, and only up to a fixed number. That bounds
-//! the results in memory, and no worker ever waits for a slow consumer.
+//! An error is a result like any other: it arrives after the results of all earlier jobs, and ends the stream.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
 
 use futures::Stream;
-use futures::channel::oneshot;
-use parking_lot::Mutex;
+use rayon::ThreadPool;
 
-use super::RunContext;
-use crate::error::{Error, Result, catch_panic};
+use super::{Metrics, RunContext};
+use crate::error::{Result, catch_panic};
 
-/// The most jobs that may be ahead of the consumer. This bounds memory on a machine with many cores, where
-/// more jobs would gain little, because reading is serial and becomes the limit first.
-const MAX_IN_FLIGHT: usize = 24;
+/// For each worker, the bytes of finished results of each kind from which no more such jobs are started.
+const WAITING_BYTES_PER_WORKER: usize = 8 << 20;
+/// A result counts as at least this large, which bounds their number too.
+const MIN_RESULT_BYTES: usize = 32 << 10;
 
-/// A piece of work that can run on any thread.
+/// A piece of work that can run on any thread. Once it has been made it must be run or dropped at once,
+/// because other jobs may wait for it.
 pub(crate) type Job<T> = Box<dyn FnOnce() -> Result<T> + Send>;
 
-/// Jobs, in the order of their results. `next` reads a job's input, and is called by one thread at a time.
+/// One part: jobs in the order of their results. `next` may block on I/O.
 pub(crate) type Jobs<T> = Box<dyn Iterator<Item = Result<Job<T>>> + Send>;
 
-/// What a task sends to the consumer. `Ok(None)` means that there are no more jobs.
-type JobOutcome<T> = Result<Option<T>>;
+/// Parts in the order of their results. `next` must be quick, and leaves all I/O to the part.
+pub(crate) type Parts<T> = Box<dyn Iterator<Item = Jobs<T>> + Send>;
 
-/// What the consumer shares with the workers' tasks.
-struct JobQueue<T> {
-    /// `None` once the iterator has ended or failed. This is the standard library's mutex because threads
-    /// wait on it, and parking_lot's queues of waiting threads do not survive a fork.
-    jobs: std::sync::Mutex<Option<Jobs<T>>>,
-    /// One sender for each task that has not taken a job yet, in the order in which the consumer awaits them.
-    senders: Mutex<VecDeque<oneshot::Sender<JobOutcome<T>>>>,
+/// A part that calls `open` when it is first advanced, and then has the jobs that this gives.
+pub(crate) fn opened_later<T: 'static>(open: impl FnOnce() -> Result<Jobs<T>> + Send + 'static) -> Jobs<T> {
+    Box::new(
+        std::iter::once_with(open)
+            .flat_map(|jobs| jobs.unwrap_or_else(|error| Box::new([Err(error)].into_iter()))),
+    )
 }
 
-/// Runs `jobs` on the run's workers, and returns their results as a stream, in order.
-///
-/// Jobs are started only a few ahead of the consumer, and none is started after the stream is dropped.
+/// Extends each job by `then`, which gets its result.
+pub(crate) fn map_jobs<T: 'static, U: 'static>(
+    parts: Parts<T>,
+    then: impl Fn(T) -> Result<U> + Send + Sync + 'static,
+) -> Parts<U> {
+    let then = Arc::new(then);
+    Box::new(parts.map(move |jobs| -> Jobs<U> {
+        let then = then.clone();
+        Box::new(jobs.map(move |job| {
+            let (job, then) = (job?, then.clone());
+            Ok(Box::new(move || then(job()?)) as Job<U>)
+        }))
+    }))
+}
+
+enum PartState<T> {
+    Idle(Jobs<T>),
+    /// A worker is making the part's next job.
+    Advancing,
+    Ended,
+}
+
+/// The place of one job's result.
+struct ResultSlot<T> {
+    is_early: bool,
+    /// The result and its size, once the job has run.
+    outcome: Option<(Result<T>, usize)>,
+}
+
+struct Part<T> {
+    state: PartState<T>,
+    results: VecDeque<ResultSlot<T>>,
+    /// How many results the consumer has taken, which is the number of the first in `results`.
+    taken: usize,
+}
+
+/// The results of one kind that the consumer has not taken.
+#[derive(Default)]
+struct Waiting {
+    /// Unfinished ones count too.
+    results: usize,
+    bytes: usize,
+}
+
+/// What the consumer and the workers change.
+struct Schedule<T> {
+    /// `None` once there are no more, or none are needed.
+    unopened: Option<Parts<T>>,
+    parts: VecDeque<Part<T>>,
+    /// How many parts the consumer is done with, which is the number of the first in `parts`.
+    finished_parts: usize,
+    in_line: Waiting,
+    early: Waiting,
+    /// How many calls of [`Scheduler::work`] are queued or running.
+    tasks: usize,
+    consumer: Option<Waker>,
+}
+
+/// A part that a worker may advance.
+struct Choice {
+    /// The index in `Schedule::parts`. One past the end stands for the next unopened part.
+    index: usize,
+    is_early: bool,
+}
+
+struct Scheduler<T> {
+    /// This is the standard library's mutex because threads wait on it, and parking_lot's queues of waiting
+    /// threads do not survive a fork.
+    schedule: Mutex<Schedule<T>>,
+    workers: Arc<ThreadPool>,
+    metrics: Arc<Metrics>,
+    bytes_of: fn(&T) -> usize,
+}
+
+/// The stream of [`in_order`].
+struct OrderedResults<T>(Arc<Scheduler<T>>);
+
+/// Runs the jobs of `parts` on the run's workers, and returns their results as a stream, in order. `bytes_of`
+/// tells about how much memory a result holds. No job is started after the stream is dropped.
 pub(crate) fn in_order<T: Send + 'static>(
-    jobs: Jobs<T>,
+    parts: Parts<T>,
     run: &RunContext,
-) -> impl Stream<Item = Result<T>> + Send + use<T> {
-    let queue = Arc::new(JobQueue { jobs: Some(jobs).into(), senders: Mutex::default() });
-    let in_flight = (2 * run.workers.current_num_threads() + 2).min(MAX_IN_FLIGHT);
-    let run = run.clone();
-    futures::stream::try_unfold(VecDeque::new(), move |mut receivers| {
-        while receivers.len() < in_flight {
-            let (sender, receiver) = oneshot::channel();
-            queue.senders.lock().push_back(sender);
-            receivers.push_back(receiver);
-            let (queue, metrics) = (queue.clone(), run.metrics.clone());
-            run.workers.spawn_fifo(move || queue.run_next_job(&metrics));
-        }
-        async move {
-            let oldest = receivers.pop_front().expect("filled above");
-            let outcome = oldest.await.map_err(|_| Error::data("a worker thread stopped"))?;
-            Ok(outcome?.map(|item| (item, receivers)))
-        }
-    })
+    bytes_of: fn(&T) -> usize,
+) -> impl Stream<Item = Result<T>> + Send + Unpin + use<T> {
+    let schedule = Schedule {
+        unopened: Some(parts),
+        parts: VecDeque::new(),
+        finished_parts: 0,
+        in_line: Waiting::default(),
+        early: Waiting::default(),
+        tasks: 0,
+        consumer: None,
+    };
+    let (workers, metrics) = (run.workers.clone(), run.metrics.clone());
+    OrderedResults(Arc::new(Scheduler { schedule: schedule.into(), workers, metrics, bytes_of }))
 }
 
-impl<T> JobQueue<T> {
-    /// Makes the next job, runs it, and sends its result. One thread does both the making and the running,
-    /// so that the input is still in that thread's CPU cache.
-    fn run_next_job(&self, metrics: &super::Metrics) {
-        // The order of the results depends on taking the sender and the job under this one lock.
-        let mut jobs = self.jobs.lock().expect("panics are caught");
-        let Some(sender) = self.senders.lock().pop_front().filter(|sender| !sender.is_canceled()) else {
-            // The stream has been dropped.
-            return;
-        };
-        let job = metrics.read.time(|| catch_panic(|| jobs.as_mut().and_then(Iterator::next).transpose()));
-        if !matches!(job, Ok(Some(_))) {
-            *jobs = None;
+impl<T> Schedule<T> {
+    fn waiting(&mut self, is_early: bool) -> &mut Waiting {
+        if is_early { &mut self.early } else { &mut self.in_line }
+    }
+
+    /// The part to advance next, unless there is none or its results would pass their bound.
+    fn choose(&self, workers: usize) -> Option<Choice> {
+        let idle = self.parts.iter().position(|part| matches!(part.state, PartState::Idle(_)));
+        let index = idle.or(self.unopened.is_some().then_some(self.parts.len()))?;
+        let is_early = self.parts.range(..index).any(|part| matches!(part.state, PartState::Advancing));
+        let waiting = if is_early { &self.early } else { &self.in_line };
+        let has_room = waiting.bytes < workers * WAITING_BYTES_PER_WORKER
+            && (is_early || waiting.results < 2 * workers + 2);
+        has_room.then_some(Choice { index, is_early })
+    }
+
+    /// Takes the chosen part's jobs. Returns `None` if it was to be a new part, and there is no more.
+    fn take_jobs(&mut self, index: usize) -> Option<Jobs<T>> {
+        if let Some(part) = self.parts.get_mut(index) {
+            let PartState::Idle(jobs) = std::mem::replace(&mut part.state, PartState::Advancing) else {
+                unreachable!("only an idle part is chosen")
+            };
+            return Some(jobs);
         }
-        drop(jobs);
-        let outcome = match job {
-            Ok(Some(job)) => metrics.parse.time(|| catch_panic(job)).map(Some),
-            Ok(None) => Ok(None),
-            Err(error) => Err(error),
+        let jobs = self.unopened.as_mut().and_then(Iterator::next);
+        match jobs {
+            Some(_) => {
+                self.parts.push_back(Part { state: PartState::Advancing, results: VecDeque::new(), taken: 0 })
+            }
+            None => self.unopened = None,
+        }
+        jobs
+    }
+
+    /// The part with this number, or `None` if the stream has ended since a worker took it.
+    fn part(&mut self, number: usize) -> Option<&mut Part<T>> {
+        self.parts.get_mut(number - self.finished_parts)
+    }
+
+    /// The consumer's waker, if it is waiting and its next poll would give it a result or the end.
+    fn consumer_to_wake(&mut self) -> Option<Waker> {
+        let is_spent = |part: &&Part<T>| matches!(part.state, PartState::Ended) && part.results.is_empty();
+        let has_news = match self.parts.iter().find(|part| !is_spent(part)) {
+            Some(part) => part.results.front().is_some_and(|slot| slot.outcome.is_some()),
+            None => self.unopened.is_none(),
         };
-        // An error here means only that the consumer has gone.
-        let _ = sender.send(outcome);
+        self.consumer.take_if(|_| has_news)
+    }
+
+    /// Returns the next result, or `Ready(None)` at the end.
+    fn take_result(&mut self) -> Poll<Option<Result<T>>> {
+        while let Some(part) = self.parts.front_mut() {
+            if let Some(slot) = part.results.pop_front_if(|slot| slot.outcome.is_some()) {
+                part.taken += 1;
+                let (result, bytes) = slot.outcome.expect("checked above");
+                let waiting = self.waiting(slot.is_early);
+                waiting.results -= 1;
+                waiting.bytes -= bytes;
+                return Poll::Ready(Some(result));
+            }
+            if !matches!(part.state, PartState::Ended) || !part.results.is_empty() {
+                return Poll::Pending;
+            }
+            self.parts.pop_front();
+            self.finished_parts += 1;
+        }
+        if self.unopened.is_none() { Poll::Ready(None) } else { Poll::Pending }
+    }
+}
+
+impl<T> Scheduler<T> {
+    fn lock(&self) -> MutexGuard<'_, Schedule<T>> {
+        self.schedule.lock().expect("no job runs under this lock")
+    }
+
+    /// Drops all that is waiting. The jobs that are running find their parts gone, and drop their results.
+    fn stop(&self) {
+        let mut schedule = self.lock();
+        let waiting = (schedule.unopened.take(), std::mem::take(&mut schedule.parts));
+        // Freeing a batch can take Python's lock, so it must not happen under ours.
+        drop(schedule);
+        drop(waiting);
+    }
+}
+
+impl<T: Send + 'static> Scheduler<T> {
+    /// Releases the lock after a change, and then wakes whoever has something to do now. One more worker is
+    /// enough, because that worker does the same once it has taken a part.
+    fn release(self: &Arc<Self>, mut schedule: MutexGuard<'_, Schedule<T>>) {
+        let workers = self.workers.current_num_threads();
+        let needs_task = schedule.tasks < workers && schedule.choose(workers).is_some();
+        schedule.tasks += usize::from(needs_task);
+        let consumer = schedule.consumer_to_wake();
+        drop(schedule);
+        if needs_task {
+            let scheduler = self.clone();
+            self.workers.spawn_fifo(move || scheduler.work());
+        }
+        if let Some(consumer) = consumer {
+            consumer.wake();
+        }
+    }
+
+    /// Makes and runs at most one job. Each job is a task of its own, so that other work on the same pool, such
+    /// as gathering a batch, gets its turn.
+    fn work(self: Arc<Self>) {
+        self.run_next_job();
+        let mut schedule = self.lock();
+        schedule.tasks -= 1;
+        self.release(schedule);
+    }
+
+    fn run_next_job(self: &Arc<Self>) -> Option<()> {
+        let mut schedule = self.lock();
+        let Choice { index, is_early } = schedule.choose(self.workers.current_num_threads())?;
+        let mut jobs = schedule.take_jobs(index)?;
+        let part_number = schedule.finished_parts + index;
+        self.release(schedule);
+
+        let mut advance = || self.metrics.read.time(|| catch_panic(|| jobs.next().transpose()));
+        // No other thread could make the job that is next in line any sooner.
+        let job =
+            if is_early { advance() } else { self.metrics.serial_read.time_on_cpu(advance) }.transpose();
+
+        let mut schedule = self.lock();
+        let part = schedule.part(part_number)?;
+        part.state = if let Some(Ok(_)) = job { PartState::Idle(jobs) } else { PartState::Ended };
+        let job = job?;
+        let result_number = part.taken + part.results.len();
+        part.results.push_back(ResultSlot { is_early, outcome: None });
+        schedule.waiting(is_early).results += 1;
+        self.release(schedule);
+
+        let result = job.and_then(|job| self.metrics.parse.time(|| catch_panic(job)));
+        let bytes = result.as_ref().map_or(0, self.bytes_of).max(MIN_RESULT_BYTES);
+
+        let mut schedule = self.lock();
+        let part = schedule.part(part_number)?;
+        part.results[result_number - part.taken].outcome = Some((result, bytes));
+        schedule.waiting(is_early).bytes += bytes;
+        Some(())
+    }
+}
+
+impl<T: Send + 'static> Stream for OrderedResults<T> {
+    type Item = Result<T>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
+        let mut schedule = self.0.lock();
+        let next = schedule.take_result();
+        schedule.consumer = next.is_pending().then(|| context.waker().clone());
+        if let Poll::Ready(Some(Err(_))) = next {
+            drop(schedule);
+            self.0.stop();
+        } else {
+            self.0.release(schedule);
+        }
+        next
+    }
+}
+
+impl<T> Drop for OrderedResults<T> {
+    fn drop(&mut self) {
+        self.0.stop();
     }
 }

@@ -1,11 +1,14 @@
 //! Counts warnings while a query runs ([`WarningCounts`]), and gives each to the user once ([`WarningSink`]).
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use colfeed_common::counted;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, catch_panic};
 
 /// What a warning is about. Occurrences of the same kind are counted together, and become one warning.
 ///
@@ -39,7 +42,19 @@ pub(crate) struct WarningCount {
 #[derive(Default)]
 pub(crate) struct WarningCounts(Mutex<BTreeMap<WarningKind, WarningCount>>);
 
+// While this is set, it takes the warnings that this thread counts. See `WarningCounts::held_back`.
+thread_local!(static HELD_BACK: RefCell<Option<WarningCounts>> = const { RefCell::new(None) });
+
 impl WarningCounts {
+    /// Runs `work`, and returns the warnings that it counts instead of recording them. Workers run in any
+    /// order and ahead of need, so what they find is [absorbed](Self::absorb) when their rows are used.
+    pub fn held_back<T>(work: impl FnOnce() -> Result<T>) -> (Result<T>, Vec<(WarningKind, WarningCount)>) {
+        let outer = HELD_BACK.replace(Some(Self::default()));
+        let result = catch_panic(work);
+        let held = HELD_BACK.replace(outer).expect("set above");
+        (result, held.0.into_inner().into_iter().collect())
+    }
+
     pub fn remark(&self, warning: &str) {
         self.count(WarningKind::Remark(warning.to_owned()), 1, String::new);
     }
@@ -48,12 +63,14 @@ impl WarningCounts {
     /// kind has enough examples.
     pub fn count(&self, kind: WarningKind, count: u64, example: impl FnOnce() -> String) {
         let max_examples = kind.max_examples();
-        let mut counts = self.0.lock();
-        let seen = counts.entry(kind).or_default();
-        seen.count += count;
-        if seen.examples.len() < max_examples {
-            seen.examples.push(example());
-        }
+        HELD_BACK.with_borrow(|held_back| {
+            let mut counts = held_back.as_ref().unwrap_or(self).0.lock();
+            let seen = counts.entry(kind).or_default();
+            seen.count += count;
+            if seen.examples.len() < max_examples {
+                seen.examples.push(example());
+            }
+        });
     }
 
     /// A copy of the counts, which [`Self::absorb`] can merge into others.

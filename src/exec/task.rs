@@ -1,5 +1,6 @@
 //! Work that a worker may do ahead of time, and that its owner does itself if no worker has.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use rayon::ThreadPool;
@@ -60,5 +61,31 @@ impl<T: Send + 'static> BackgroundTask<T> {
     /// Returns the job's result. It runs the job here if no thread has begun it, and waits if one has.
     pub fn finish(self) -> Result<T> {
         self.0.lock().expect("panics are caught").take_result().expect("only the owner takes the result")
+    }
+}
+
+/// Runs jobs on the workers as one thread supplies them, and gives that thread their results in order.
+pub(crate) struct TaskQueue<'w, T> {
+    workers: &'w ThreadPool,
+    tasks: VecDeque<BackgroundTask<T>>,
+}
+
+impl<'w, T: Send + 'static> TaskQueue<'w, T> {
+    pub fn new(workers: &'w ThreadPool) -> Self {
+        Self { workers, tasks: VecDeque::new() }
+    }
+
+    /// Starts `job`. Once there are enough to keep the workers busy, it also returns the oldest one's result,
+    /// so that the memory that the jobs hold is bounded.
+    pub fn push(&mut self, job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<Option<T>> {
+        let task = BackgroundTask::new(job);
+        task.start_on(self.workers);
+        self.tasks.push_back(task);
+        if self.tasks.len() > 2 * self.workers.current_num_threads() + 2 { self.pop() } else { Ok(None) }
+    }
+
+    /// The result of the oldest job, or `None` if there is no job.
+    pub fn pop(&mut self) -> Result<Option<T>> {
+        self.tasks.pop_front().map(BackgroundTask::finish).transpose()
     }
 }

@@ -1,21 +1,20 @@
 //! Functions of categories: `vocab` and `hash_bucket` turn texts into ids, `one_hot` turns ids into a
 //! tensor, and `split` assigns rows to splits by a key.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use colfeed_common::excerpt;
-use colfeed_tensor::{Buckets, Dtype, TensorType, as_lists, list_item, primitive};
+use colfeed_tensor::{Buckets, Dtype, TensorType, VocabularyIndex, as_lists, list_item, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 use serde_json::json;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::texts::{Texts, items_of};
-use super::{ElementOrigin, FunctionKernel, IdSpace, call, kernel_of};
+use super::{ElementOrigin, FunctionKernel, IdSpace, Vocabulary, call, kernel_of};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
@@ -34,15 +33,18 @@ pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
 /// the ids are a label: see [`IdSpace::refuses_unseen`].
 pub(super) struct Vocab {
     ids: Arc<IdSpace>,
-    by_text: HashMap<String, i64>,
+    index: Arc<VocabularyIndex>,
 }
 
-pub(crate) fn vocab(input: Expr, input_type: &DataType, values: Arc<[String]>) -> Result<Expr> {
-    let name = format!("vocab<{} texts, {:x}>", values.len(), xxh3_64(values.join("\0").as_bytes()));
-    let by_text = values.iter().cloned().zip(0..).collect();
-    let ids = Arc::new(IdSpace { values, buckets: None, refuses_unseen: AtomicBool::new(false) });
-    Ok(call(name, Texts::id_type("vocab", input_type)?, Vocab { ids, by_text }, vec![input]))
+pub(crate) fn vocab(input: Expr, input_type: &DataType, vocabulary: &Vocabulary) -> Result<Expr> {
+    let name = format!("vocab<{} texts, {:x}>", vocabulary.texts.len(), vocabulary.digest);
+    let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary), index: vocabulary.index.clone() };
+    Ok(call(name, Texts::id_type("vocab", input_type)?, kernel, vec![input]))
 }
+
+/// What to do about a label that is not in its vocabulary.
+pub(super) const UNSEEN_LABEL_ADVICE: &str =
+    "List every class with vocab(..., values => [...]), or drop such rows with WHERE";
 
 impl FunctionKernel for Vocab {
     fn is_strict(&self) -> bool {
@@ -50,31 +52,30 @@ impl FunctionKernel for Vocab {
     }
 
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
-        let refuses_unseen = self.ids.refuses_unseen.load(Ordering::Relaxed);
-        Texts::of(&args[0].to_array(rows)?)?.ids(|text| match text.and_then(|text| self.by_text.get(text)) {
-            Some(id) => Ok(*id),
-            None if !refuses_unseen => Ok(self.ids.values.len() as i64),
-            None => Err(Error::data(match text {
-                Some(text) => format!(
-                    "the label {} is not in its vocabulary. List every class with vocab(..., values => [...]), or drop such rows with WHERE",
-                    excerpt(text.as_bytes())
-                ),
-                None => "a label is missing, so it has no class in its vocabulary. Drop such rows with WHERE".to_owned(),
-            })),
-        })
+        let texts = Texts::of(&args[0].to_array(rows)?)?;
+        let mut ids = vec![0; texts.all().len()];
+        self.index.ids_of_array(texts.all(), &mut ids);
+        if self.is_strict()
+            && let Some(at) =
+                (0..rows).flat_map(|row| texts.positions(row)).find(|at| self.ids.refuses(ids[*at]))
+        {
+            return Err(Error::data(match texts.all().is_valid(at) {
+                true => {
+                    let text = excerpt(texts.all().value(at).as_bytes());
+                    format!("the label {text} is not in its vocabulary. {UNSEEN_LABEL_ADVICE}")
+                }
+                false => {
+                    "a label is missing, so it has no class in its vocabulary. Drop such rows with WHERE"
+                        .to_owned()
+                }
+            }));
+        }
+        texts.shaped(ids)
     }
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        with_ids(args.swap_remove(0), &self.ids)
+        args.swap_remove(0).into_iter().map(|text| text.with_ids(&self.ids)).collect()
     }
-}
-
-/// Marks each element as holding ids from `ids`.
-fn with_ids(texts: Vec<ElementOrigin>, ids: &Arc<IdSpace>) -> Vec<ElementOrigin> {
-    texts
-        .into_iter()
-        .map(|element| ElementOrigin { ids: Some(ids.clone()), whole: true, ..element })
-        .collect()
 }
 
 /// The kernel of `hash_bucket()`. Null is hashed as the empty text.
@@ -87,24 +88,14 @@ pub(crate) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) 
 
 impl FunctionKernel for HashBucket {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
-        Texts::of(&args[0].to_array(rows)?)?.ids(
-            #[inline(always)]
-            |text| Ok(self.0.id(text.unwrap_or_default().as_bytes())),
-        )
+        let texts = Texts::of(&args[0].to_array(rows)?)?;
+        texts.shaped(texts.all().iter().map(|text| self.0.id(text.unwrap_or_default().as_bytes())).collect())
     }
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        hashed_into(args.swap_remove(0), self.0)
+        let ids = IdSpace::of_buckets(self.0);
+        args.swap_remove(0).into_iter().map(|text| text.with_ids(&ids)).collect()
     }
-}
-
-/// Marks each element as holding the id of one of `buckets`.
-pub(super) fn hashed_into(texts: Vec<ElementOrigin>, buckets: Buckets) -> Vec<ElementOrigin> {
-    let buckets = Some(buckets.count() as usize);
-    with_ids(
-        texts,
-        &Arc::new(IdSpace { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) }),
-    )
 }
 
 /// The kernel of `one_hot()`, with the type of its result. A list of ids sets a 1 for each of them.

@@ -4,6 +4,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use colfeed_tensor::Buckets;
+
+use super::Vocabulary;
+
 /// The ids that one call of `vocab` or `hash_bucket` gives.
 #[derive(Debug)]
 pub(crate) struct IdSpace {
@@ -17,6 +21,24 @@ pub(crate) struct IdSpace {
 }
 
 impl IdSpace {
+    pub fn of_vocabulary(vocabulary: &Vocabulary) -> Arc<Self> {
+        Arc::new(Self {
+            values: vocabulary.texts.clone(),
+            buckets: None,
+            refuses_unseen: AtomicBool::new(false),
+        })
+    }
+
+    pub fn of_buckets(buckets: Buckets) -> Arc<Self> {
+        let buckets = Some(buckets.count() as usize);
+        Arc::new(Self { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) })
+    }
+
+    /// Whether `id` is that of unseen text, where such text is an error.
+    pub fn refuses(&self, id: i64) -> bool {
+        id as usize == self.values.len() && self.refuses_unseen.load(Ordering::Relaxed)
+    }
+
     /// One more than the largest id.
     pub fn size(&self) -> usize {
         self.buckets.unwrap_or(self.values.len() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
@@ -39,6 +61,11 @@ pub(crate) struct ElementOrigin {
 impl ElementOrigin {
     pub fn named(name: impl Into<String>, column: Option<&str>) -> Self {
         Self { name: name.into(), column: column.map(str::to_owned), ids: None, whole: true }
+    }
+
+    /// The element as an id from `ids`.
+    pub fn with_ids(self, ids: &Arc<IdSpace>) -> Self {
+        Self { ids: Some(ids.clone()), whole: true, ..self }
     }
 
     /// The element after arithmetic, which means that it is not an id.

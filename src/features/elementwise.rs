@@ -3,7 +3,9 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
-use colfeed_tensor::{Dtype, Element, Packing, RowNote, TensorType, elements_of, pack, primitive};
+use colfeed_tensor::{
+    Dtype, Element, InstructionSet, Packing, RowNote, TensorType, elements_of, pack, primitive,
+};
 use datafusion::common::DFSchema;
 use datafusion::functions::{core, math};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
@@ -120,13 +122,20 @@ pub(super) struct Elementwise {
 
 /// An argument, cast to the type that the arithmetic is done in.
 struct Operand<T: Element> {
-    /// One value for each element of a tensor, or one for each row of a plain number.
+    /// One value for each element of a tensor, one for each row of a plain number, or just one for a
+    /// constant.
     values: ScalarBuffer<T>,
 }
 
 impl FunctionKernel for Elementwise {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
-        let args: Vec<ArrayRef> = args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?;
+        // A constant number is given one row, and not one for each row of the batch.
+        let length_of = |arg: &ColumnarValue| match arg {
+            ColumnarValue::Scalar(value) if !value.is_null() && value.data_type().is_numeric() => rows.min(1),
+            _ => rows,
+        };
+        let args: Vec<ArrayRef> =
+            args.iter().map(|arg| arg.to_array(length_of(arg))).collect::<Result<_, _>>()?;
         let nulls = args
             .iter()
             .fold(None, |nulls, arg| NullBuffer::union(nulls.as_ref(), arg.logical_nulls().as_ref()));
@@ -174,7 +183,9 @@ impl Elementwise {
             fits &= match self.operation {
                 Negate => operand.apply(&mut out, |_, value| value.negate()),
                 Abs => operand.apply(&mut out, |_, value| value.magnitude()),
-                Ln | Exp | Sqrt => operand.apply(&mut out, |_, value| value.function(self.operation)),
+                Ln => operand.apply(&mut out, |_, value| value.function(Ln)),
+                Exp => operand.apply(&mut out, |_, value| value.function(Exp)),
+                Sqrt => operand.apply(&mut out, |_, value| value.function(Sqrt)),
                 _ if at == 0 => operand.apply(&mut out, |_, value| Some(value)),
                 Add => operand.apply(&mut out, T::add),
                 Subtract => operand.apply(&mut out, T::subtract),
@@ -226,14 +237,19 @@ impl<T: Element> Operand<T> {
             Some(result) => *slot = result,
             None => fits = false,
         };
-        if out.len() == self.values.len() {
-            out.iter_mut().zip(&self.values).for_each(|(slot, value)| put(slot, *value));
-        } else {
-            let width = out.len() / self.values.len();
-            for (row, value) in out.chunks_exact_mut(width).zip(&self.values) {
-                row.iter_mut().for_each(|slot| put(slot, *value));
-            }
-        }
+        InstructionSet::best().vectorise(
+            #[inline(always)]
+            || {
+                if out.len() == self.values.len() {
+                    out.iter_mut().zip(&self.values).for_each(|(slot, value)| put(slot, *value));
+                } else {
+                    let width = out.len() / self.values.len();
+                    for (row, value) in out.chunks_exact_mut(width).zip(&self.values) {
+                        row.iter_mut().for_each(|slot| put(slot, *value));
+                    }
+                }
+            },
+        );
         fits
     }
 }

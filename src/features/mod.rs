@@ -25,8 +25,10 @@ mod pack;
 mod scale;
 mod sequences;
 mod texts;
+mod vocabulary;
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -42,10 +44,11 @@ pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, on
 pub(crate) use element_origin::{ElementOrigin, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
-pub(crate) use pack::{PackSpec, PartInput, TensorPart};
+pub(crate) use pack::{CellIds, PackSpec, PartInput, TensorPart};
 pub(crate) use scale::{floats_of, scale, scaled_type};
 pub(crate) use sequences::{HistoryWindow, Ngrams, ngrams};
 pub(crate) use texts::Texts;
+pub(crate) use vocabulary::Vocabulary;
 
 use crate::error::Result;
 use crate::exec::RunContext;
@@ -107,7 +110,9 @@ pub(crate) fn is_tensor_call(expr: &Expr) -> bool {
 /// Whether `expr` applies a vocabulary or statistics. Every fitted kernel must be listed. Otherwise a
 /// loader's state could be restored under another fit, even where the fit chooses the rows.
 pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
-    kernel_of::<categories::Vocab>(expr).is_some() || kernel_of::<scale::Scale>(expr).is_some()
+    kernel_of::<categories::Vocab>(expr).is_some()
+        || kernel_of::<scale::Scale>(expr).is_some()
+        || kernel_of::<pack::Pack>(expr).is_some_and(pack::Pack::has_vocabulary)
 }
 
 /// The kernel of `expr`, if `expr` is a call whose kernel has the type `K`.
@@ -182,11 +187,11 @@ impl ScalarUDFImpl for Function {
     }
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {
-        let mut run = RunContext::of(&args.config_options)?.clone();
+        let mut run = Cow::Borrowed(RunContext::of(&args.config_options)?);
         // The result for constant arguments is kept for the whole run. It must not come from the run's
         // pool, or it would be taken for a buffer that belongs to a single batch.
         if args.args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
-            run.pool = OutputPool::default();
+            run.to_mut().pool = OutputPool::default();
         }
         Ok(self.kernel.evaluate(&args.args, args.number_rows, &run)?.into())
     }

@@ -6,20 +6,23 @@
 //! warnings and errors.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{Int64Type, UInt64Type};
 use colfeed_common::{as_sql, counted};
 use colfeed_csv::Caveat;
 use colfeed_tensor::{
-    Buckets, Flattened, Packing, RowNote, TensorType, also_null, elements_of, flatten, innermost,
-    is_packable, list_item, pack, primitive,
+    Buckets, Flattened, Packing, RowNote, ScanProjection, TensorType, also_null, elements_of, flatten,
+    innermost, is_packable, list_item, pack, primitive,
 };
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
-use super::categories::hashed_into;
-use super::{ElementOrigin, FunctionKernel, ListSite, ListWidths, UnknownListWidth, call};
+use super::categories::UNSEEN_LABEL_ADVICE;
+use super::{
+    ElementOrigin, FunctionKernel, IdSpace, ListSite, ListWidths, UnknownListWidth, Vocabulary, call,
+};
 use crate::error::{Error, Result, type_name};
 use crate::exec::{RunContext, WarningKind};
 use crate::source::{RowAddress, Table};
@@ -27,11 +30,56 @@ use crate::source::{RowAddress, Table};
 /// What one part of a tensor is made from.
 #[derive(Clone)]
 pub(crate) enum PartInput {
-    /// The positions of columns in the part's table. The scan has packed them or, if there are buckets,
-    /// hashed them. The argument is a struct of the elements and the rows' notes.
-    Cells(Arc<[usize]>, Option<Buckets>),
+    /// The positions of columns in the part's table. The scan has packed them, or turned them into
+    /// ids. The argument is a struct of the elements and the rows' notes.
+    Cells(Arc<[usize]>, Option<CellIds>),
     /// An expression that gives a value or a list, with its name or text for messages.
     Value(String, ListSite),
+}
+
+/// How a scan turns a run of text columns into ids.
+#[derive(Clone)]
+pub(crate) enum CellIds {
+    Hashed(Buckets),
+    /// For each column, its vocabulary and the description of its ids.
+    LookedUp(Vec<(Vocabulary, Arc<IdSpace>)>),
+}
+
+impl CellIds {
+    pub fn looked_up(vocabulary: Vocabulary) -> Self {
+        let ids = IdSpace::of_vocabulary(&vocabulary);
+        Self::LookedUp(vec![(vocabulary, ids)])
+    }
+
+    /// Extends the run by the columns of `next`, and returns whether the two are alike enough for that.
+    pub fn join(&mut self, next: &Self) -> bool {
+        match (self, next) {
+            (Self::Hashed(own), Self::Hashed(other)) => own == other,
+            (Self::LookedUp(own), Self::LookedUp(other)) => {
+                own.extend_from_slice(other);
+                true
+            }
+            _ => false,
+        }
+    }
+
+    pub fn projection(&self, columns: Vec<usize>) -> ScanProjection {
+        match self {
+            Self::Hashed(buckets) => ScanProjection::Hashed(columns, *buckets),
+            Self::LookedUp(own) => ScanProjection::LookedUp(
+                columns,
+                own.iter().map(|(vocabulary, _)| vocabulary.index.clone()).collect(),
+            ),
+        }
+    }
+
+    /// The id of a missing cell in the run's column number `element`.
+    fn missing(&self, element: usize) -> i64 {
+        match self {
+            Self::Hashed(buckets) => buckets.id(b""),
+            Self::LookedUp(own) => own[element].0.index.unseen_id(),
+        }
+    }
 }
 
 /// One part of a tensor, and the table to name in messages about it.
@@ -111,6 +159,16 @@ struct PackBatch<'a> {
     run: &'a RunContext,
 }
 
+impl Pack {
+    /// Whether a scan applies a vocabulary for this tensor.
+    pub(super) fn has_vocabulary(&self) -> bool {
+        self.spec
+            .parts
+            .iter()
+            .any(|part| matches!(part.source, PartInput::Cells(_, Some(CellIds::LookedUp(_)))))
+    }
+}
+
 impl FunctionKernel for Pack {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let args = args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?;
@@ -132,7 +190,8 @@ impl FunctionKernel for Pack {
         };
 
         let mut offset = 0;
-        for (part, (_, width)) in inputs.iter().enumerate() {
+        for (part, (elements, width)) in inputs.iter().enumerate() {
+            batch.refuse_unseen_labels(part, elements, offset)?;
             if from_scan(part) {
                 let packed = batch.args[part].as_struct();
                 batch.report(
@@ -154,8 +213,14 @@ impl FunctionKernel for Pack {
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         let describe = |((elements, width), part): ((_, &Option<usize>), &TensorPart)| {
             let elements = ElementOrigin::spread(elements, width.unwrap_or(1));
-            match part.source {
-                PartInput::Cells(_, Some(buckets)) => hashed_into(elements, buckets),
+            match &part.source {
+                PartInput::Cells(_, Some(CellIds::Hashed(buckets))) => {
+                    let ids = IdSpace::of_buckets(*buckets);
+                    elements.into_iter().map(|text| text.with_ids(&ids)).collect()
+                }
+                PartInput::Cells(_, Some(CellIds::LookedUp(own))) => {
+                    elements.into_iter().zip(own).map(|(text, (_, ids))| text.with_ids(ids)).collect()
+                }
                 _ => elements,
             }
         };
@@ -169,13 +234,13 @@ impl PackBatch<'_> {
         let (arg, planned) = (&self.args[part], self.pack.widths[part]);
         let (label, site) = match &self.pack.spec.parts[part].source {
             PartInput::Value(label, site) => (label, site),
-            PartInput::Cells(cells, buckets) => {
+            PartInput::Cells(cells, cell_ids) => {
                 // An outer join makes whole rows null.
                 let nulls = arg.nulls().map(|nulls| nulls.expand(cells.len()));
                 let mut elements = also_null(elements_of(arg.as_struct().column(0)), nulls)?;
-                if let Some(buckets) = buckets.filter(|_| elements.null_count() > 0) {
-                    let missing = buckets.id(b"");
-                    let ids = elements.as_primitive::<Int64Type>().iter().map(|id| id.unwrap_or(missing));
+                if let Some(cell_ids) = cell_ids.as_ref().filter(|_| elements.null_count() > 0) {
+                    let ids = elements.as_primitive::<Int64Type>().iter().enumerate();
+                    let ids = ids.map(|(at, id)| id.unwrap_or_else(|| cell_ids.missing(at % cells.len())));
                     elements = primitive::<i64>(self.run.pool.filled(ids)?.into());
                 }
                 return Ok((elements, cells.len()));
@@ -206,6 +271,23 @@ impl PackBatch<'_> {
             counted(length as u64, "item")
         );
         Err(self.error(row, part, label, &message))
+    }
+
+    /// Does for the vocabularies that a scan has applied what `vocab()` does itself when its ids are a label.
+    /// The part's first element is element `offset` of the tensor.
+    fn refuse_unseen_labels(&self, part: usize, elements: &ArrayRef, offset: usize) -> Result<()> {
+        let PartInput::Cells(_, Some(CellIds::LookedUp(own))) = &self.pack.spec.parts[part].source else {
+            return Ok(());
+        };
+        if !own.iter().any(|(_, ids)| ids.refuses_unseen.load(Ordering::Relaxed)) {
+            return Ok(());
+        }
+        let mut ids = elements.as_primitive::<Int64Type>().values().iter().zip(own.iter().cycle());
+        let Some(at) = ids.position(|(id, (_, space))| space.refuses(*id)) else {
+            return Ok(());
+        };
+        let message = format!("the label is missing, or is not in its vocabulary. {UNSEEN_LABEL_ADVICE}");
+        Err(self.error(at / own.len(), part, &self.column(offset + at % own.len()).1, &message))
     }
 
     /// Turns the notes of a batch into warnings, or into an error for the first fault. Element 0 in a note

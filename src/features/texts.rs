@@ -22,7 +22,7 @@ pub(crate) struct Texts {
 }
 
 impl Texts {
-    /// The type that [`Self::ids`] gives for a column of the type `input`. `function` is named in the
+    /// The type that [`Self::shaped`] gives for a column of the type `input`. `function` is named in the
     /// error.
     pub fn id_type(function: &str, input: &DataType) -> Result<DataType> {
         let item = Field::new_list_field(DataType::Int64, true).into();
@@ -48,27 +48,32 @@ impl Texts {
         })
     }
 
-    pub fn in_row(&self, row: usize) -> impl Iterator<Item = Option<&str>> {
-        let positions = self.lists.as_ref().map_or(row..row + 1, |lists| items_of(lists, row));
-        positions.map(|at| self.texts.is_valid(at).then(|| self.texts.value(at)))
+    /// The texts of all the rows. Under lists, some may belong to no row.
+    pub fn all(&self) -> &StringArray {
+        &self.texts
     }
 
-    /// Maps each text to an id. The result has the shape of the column: one id for each row, or a list of
-    /// ids.
-    pub fn ids(&self, id: impl Fn(Option<&str>) -> Result<i64>) -> Result<ArrayRef> {
+    /// Whether each row has exactly one text, at its own position.
+    pub fn is_plain(&self) -> bool {
+        self.lists.is_none()
+    }
+
+    /// Where a row's texts are in [`Self::all`].
+    #[inline]
+    pub fn positions(&self, row: usize) -> Range<usize> {
+        self.lists.as_ref().map_or(row..row + 1, |lists| items_of(lists, row))
+    }
+
+    pub fn in_row(&self, row: usize) -> impl Iterator<Item = Option<&str>> {
+        self.positions(row).map(|at| self.texts.is_valid(at).then(|| self.texts.value(at)))
+    }
+
+    /// Gives `ids`, which has one for each of [`Self::all`], the shape of the column: one id for each row, or
+    /// a list of ids.
+    pub fn shaped(&self, ids: Vec<i64>) -> Result<ArrayRef> {
         let Some(lists) = &self.lists else {
-            let mut ids = vec![0; self.texts.len()];
-            for (slot, text) in ids.iter_mut().zip(&self.texts) {
-                *slot = id(text)?;
-            }
             return Ok(Arc::new(Int64Array::from(ids)));
         };
-        let mut ids = vec![0; self.texts.len()];
-        for row in 0..lists.len() {
-            for (at, text) in items_of(lists, row).zip(self.in_row(row)) {
-                ids[at] = id(text)?;
-            }
-        }
         let item = Arc::new(Field::new_list_field(DataType::Int64, true));
         let ids = ListArray::try_new(
             item.clone(),

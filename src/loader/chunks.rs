@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::Buffer;
-use arrow::compute::{cast, interleave};
+use arrow::compute::{cast, concat, interleave};
 use arrow::datatypes::FieldRef;
-use colfeed_tensor::{OutputPool, TensorType, elements_of, prefetch};
+use colfeed_tensor::{OutputBuffer, OutputPool, TensorType, elements_of, prefetch};
 
 use crate::error::Result;
 
@@ -104,6 +104,41 @@ pub(super) fn gather_consecutive(
     gather(&rows.iter().map(locate).collect::<Vec<_>>(), pool)
 }
 
+/// Copies all the rows of `chunks` into a new batch.
+pub(super) fn concatenate(chunks: &[Arc<RowChunk>], pool: &OutputPool) -> Result<RecordBatch> {
+    let schema = chunks[0].batch.schema();
+    let column = |(index, field): (usize, &FieldRef)| -> Result<ArrayRef> {
+        let numbers: Option<Vec<&Buffer>> = chunks.iter().map(|chunk| chunk.bytes[index].as_ref()).collect();
+        if let Some((tensor, parts)) = TensorType::of_any_rank(field.data_type()).zip(numbers) {
+            let mut block = pool.buffer::<u8>(parts.iter().map(|part| part.len()).sum())?;
+            let mut rest = &mut block[..];
+            for part in parts {
+                rest.split_off_mut(..part.len()).expect("there is room for all").copy_from_slice(part);
+            }
+            return Ok(cast(&as_tensor(&tensor, block)?, field.data_type())?);
+        }
+        match chunks {
+            // `concat` would return the chunk's own memory, which another column may share.
+            [only] => gather_others(
+                index,
+                &(0..only.batch.num_rows()).map(|row| (&**only, row)).collect::<Vec<_>>(),
+            ),
+            _ => Ok(concat(&chunks.iter().map(|chunk| &**chunk.batch.column(index)).collect::<Vec<_>>())?),
+        }
+    };
+    let columns = schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?;
+    Ok(RecordBatch::try_new(schema, columns)?)
+}
+
+/// A column over the bytes of its elements.
+fn as_tensor(tensor: &TensorType, block: OutputBuffer<u8>) -> Result<ArrayRef> {
+    let (element, bytes) = (tensor.dtype.data_type(), block.len());
+    let length = bytes / element.primitive_width().expect("a numeric type");
+    let elements =
+        ArrayData::builder(element).len(length).add_buffer(block.freeze(bytes).into_inner()).build()?;
+    Ok(tensor.array(make_array(elements), None))
+}
+
 /// Copies the rows that `picks` names into a new batch. Each pick is a chunk and the index of a row within
 /// it. There must be at least one.
 pub(super) fn gather(picks: &[(&RowChunk, usize)], pool: &OutputPool) -> Result<RecordBatch> {
@@ -140,8 +175,7 @@ fn gather_numbers(
     picks: &[(&RowChunk, usize)],
     pool: &OutputPool,
 ) -> Result<ArrayRef> {
-    let element = tensor.dtype.data_type();
-    let size = tensor.width() * element.primitive_width().expect("a numeric type");
+    let size = tensor.width() * tensor.dtype.data_type().primitive_width().expect("a numeric type");
     let mut block = pool.buffer::<u8>(picks.len() * size)?;
     let mut copy = |size: usize| {
         let source = |index: usize| {
@@ -162,7 +196,5 @@ fn gather_numbers(
         8 => copy(8),
         _ => copy(size),
     }
-    let bytes = block.freeze(picks.len() * size).into_inner();
-    let elements = ArrayData::builder(element).len(picks.len() * tensor.width()).add_buffer(bytes).build()?;
-    Ok(tensor.array(make_array(elements), None))
+    as_tensor(tensor, block)
 }

@@ -54,7 +54,8 @@
 //!
 //! # Threads
 //!
-//! - The query runs on other threads, up to `prefetch_bytes` ahead of the epoch.
+//! - The query runs on other threads, up to `prefetch_bytes` ahead of the epoch. With a shuffle window, it runs
+//!   that far past the end of the next window.
 //! - The consumer's thread, which calls `next`, does all the planning.
 //! - A batch's task copies the rows and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
 //!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's workers.
@@ -69,7 +70,7 @@ use std::time::Instant;
 use arrow::datatypes::SchemaRef;
 use colfeed_tensor::bytes_per_row;
 
-use super::chunks::gather_consecutive;
+use super::chunks::{concatenate, gather_consecutive};
 use super::order::RowOrder;
 use super::stats::Clock;
 use super::stored::StoredRows;
@@ -97,6 +98,8 @@ struct PlannedBatch<B> {
     bytes: usize,
     /// The position at which this worker's next step starts.
     next_position: u64,
+    /// Whether a worker could do the task just as well as the consumer's thread.
+    is_worth_offering: bool,
     task: BackgroundTask<Handover<B>>,
 }
 
@@ -131,6 +134,8 @@ pub struct Epoch<B> {
     /// The loader's generation when this pass began. The pass is over once the loader has another.
     generation: u64,
     order: RowOrder,
+    /// See [`super::EpochPosition::old_order`].
+    old_order: bool,
     source: RowSource<B>,
     /// The position at which the step of the consumer's next batch starts.
     position: u64,
@@ -148,12 +153,13 @@ impl<B: 'static> Epoch<B> {
         progress.begin_pass();
         let order = RowOrder::new(shared.settings.shuffle, shared.settings.seed, progress.current.epoch);
         let generation = progress.generation;
+        let old_order = progress.current.old_order;
         let batch_size = progress.batch_size;
         let ranks = shared.settings.ranks;
         // Worker `n` starts `n` steps after the loader's position.
         let position = ranks.skip(progress.current.position, ranks.worker, batch_size);
         drop(progress);
-        let clock = Clock::start(&shared.metrics);
+        let clock = Clock::start(&shared.metrics, shared.query.thread_pool().current_num_threads());
         let source = if shared.cache == CacheMode::Off {
             let mut rows = StreamedRows::new(shared.query.start(RunRequest {
                 pool: shared.delivery.pool().clone(),
@@ -161,6 +167,7 @@ impl<B: 'static> Epoch<B> {
                 row_multiple: if order.is_sequential() { batch_size } else { 1 },
                 prefetch_bytes: shared.settings.prefetch_bytes,
                 metrics: shared.metrics.clone(),
+                old_order,
                 ..RunRequest::new(shared.form.clone())
             }));
             rows.release_before(order.oldest_row(position));
@@ -168,7 +175,17 @@ impl<B: 'static> Epoch<B> {
         } else {
             RowSource::Stored(None)
         };
-        Self { shared, generation, order, source, position, batch_size, ahead: VecDeque::new(), clock }
+        Self {
+            shared,
+            generation,
+            order,
+            old_order,
+            source,
+            position,
+            batch_size,
+            ahead: VecDeque::new(),
+            clock,
+        }
     }
 
     /// How many positions the epoch is known to have. That is either its whole length, or enough to serve the
@@ -181,7 +198,7 @@ impl<B: 'static> Epoch<B> {
             RowSource::Stored(stored) => {
                 let stored = match stored {
                     Some(stored) => stored,
-                    None => stored.insert(self.shared.stored()?),
+                    None => stored.insert(self.shared.stored(self.old_order)?),
                 };
                 Ok(Some(self.shared.settings.epoch_rows.unwrap_or(stored.rows)))
             }
@@ -210,12 +227,13 @@ impl<B: 'static> Epoch<B> {
         let bytes = rows * bytes_per_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
         let is_large_copy = copies_rows && bytes >= MIN_BACKGROUND_BYTES;
-        if !wait && (self.shared.delivery.stages_ahead() || is_large_copy) {
+        let is_worth_offering = self.shared.delivery.stages_ahead() || is_large_copy;
+        if !wait && is_worth_offering {
             task.start_on(self.shared.query.thread_pool());
         }
         // The steps in between belong to the rank's other workers.
         let next_position = ranks.skip(step_end, ranks.workers - 1, self.batch_size);
-        self.ahead.push_back(PlannedBatch { rows, bytes, next_position, task });
+        self.ahead.push_back(PlannedBatch { rows, bytes, next_position, is_worth_offering, task });
         Ok(PlanOutcome::Planned)
     }
 
@@ -244,6 +262,9 @@ impl<B: 'static> Epoch<B> {
                 let work = move || {
                     let batch = match lent {
                         Some(batch) => batch,
+                        None if order.is_sequential() => {
+                            metrics.gather.time(|| concatenate(&chunks, delivery.pool()))?
+                        }
                         None => metrics.gather.time(|| {
                             gather_consecutive(&chunks, &order.rows(positions, known_length), delivery.pool())
                         })?,
@@ -278,9 +299,8 @@ impl<B: 'static> Epoch<B> {
         self.ahead.len() < max_batches && bytes < self.shared.settings.prefetch_bytes
     }
 
-    /// Tops up the queue, finishes its first batch and moves the loader past it. Returns `None` at the
-    /// end of the epoch.
-    fn advance(&mut self) -> Result<Option<FinishedBatch<B>>> {
+    /// Tops up the queue, and takes its first batch. Returns `None` at the end of the epoch.
+    fn next_planned(&mut self) -> Result<Option<PlannedBatch<B>>> {
         if self.ahead.is_empty()
             && let PlanOutcome::End { left_out_rows } = self.plan(true)?
         {
@@ -297,9 +317,19 @@ impl<B: 'static> Epoch<B> {
                 PlanOutcome::NotYet | PlanOutcome::End { .. } => break,
             }
         }
-        let planned = self.ahead.pop_front().expect("planned above");
-        // While a worker is busy with this batch, work on later ones rather than wait. The workers take
-        // tasks from the front of the queue, so this thread starts from the back.
+        if let RowSource::Streamed(rows) = &mut self.source
+            && !self.order.is_sequential()
+        {
+            // Taking in what has arrived of the next window lets the query go on to fill it.
+            let next_window = self.order.rows_needed(self.position.saturating_add(1)).saturating_add(1);
+            rows.read_until(self.order.rows_needed(next_window), false)?;
+        }
+        Ok(self.ahead.pop_front())
+    }
+
+    /// Makes sure that `planned` has been made. While a worker is busy with it, this thread works on later
+    /// batches rather than wait. The workers take tasks from the front of the queue, so it starts from the back.
+    fn help_with(&self, planned: &PlannedBatch<B>) {
         let mut later_batches = self.ahead.iter().rev();
         while !planned.task.run_if_free() {
             let Some(later) = later_batches.next() else {
@@ -307,6 +337,10 @@ impl<B: 'static> Epoch<B> {
             };
             later.task.run_if_free();
         }
+    }
+
+    /// Finishes `planned`, and moves the loader past it.
+    fn hand_over(&mut self, planned: PlannedBatch<B>) -> Result<FinishedBatch<B>> {
         let handover = planned.task.finish()?;
         let batch = handover()?;
         self.position = planned.next_position;
@@ -314,7 +348,19 @@ impl<B: 'static> Epoch<B> {
         if let RowSource::Streamed(rows) = &mut self.source {
             rows.release_before(self.order.oldest_row(self.position));
         }
-        Ok(Some(FinishedBatch { batch, rows: planned.rows }))
+        Ok(FinishedBatch { batch, rows: planned.rows })
+    }
+
+    /// Returns the next batch, or `None` at the end of the epoch.
+    fn advance(&mut self) -> Result<Option<FinishedBatch<B>>> {
+        let metrics = self.shared.metrics.clone();
+        let Some(planned) = metrics.serial_gather.time_on_cpu(|| self.next_planned())? else {
+            return Ok(None);
+        };
+        if planned.is_worth_offering {
+            self.help_with(&planned);
+        }
+        metrics.serial_gather.time_on_cpu(|| self.hand_over(planned)).map(Some)
     }
 
     fn warn_of_empty_split(&self, split: &str) {

@@ -7,14 +7,14 @@ use arrow::array::RecordBatch;
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{Fields, Schema};
 use colfeed_tensor::{bytes_per_row, map_dictionaries};
+use rayon::ThreadPool;
 use serde_json::json;
-
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::cache::{CacheContents, CacheWriter, DiskCache, FORMAT_VERSION};
 use super::table::CachedTable;
 use crate::error::Result;
-use crate::exec::{Metrics, progress_bar};
+use crate::exec::{Metrics, TaskQueue, progress_bar};
 use crate::query::{OutputForm, Query, RunRequest, restarting};
 
 /// Batches smaller than this, such as a selective filter gives, are joined into one block of the table.
@@ -33,9 +33,12 @@ impl Query {
             form: &OutputForm::AsQueried,
             schema: &self.schema(),
             metrics: &Arc::default(),
+            old_order: false,
         };
         let cache = DiskCache::from_env()?;
-        Ok(CachedTable::on_disk(cache.entry(None, |writer| preload.write(writer, &cache))?))
+        Ok(CachedTable::on_disk(
+            cache.entry(None, |writer| preload.write(writer, &cache, self.thread_pool(), None))?,
+        ))
     }
 }
 
@@ -46,14 +49,16 @@ pub(super) struct Preload<'a> {
     /// The expected schema, used only to estimate the table's size.
     pub schema: &'a Schema,
     pub metrics: &'a Arc<Metrics>,
+    /// See [`RunRequest::old_order`].
+    pub old_order: bool,
 }
 
 impl Preload<'_> {
     pub fn into_memory(self) -> Result<CachedTable> {
         restarting(|| {
             let mut blocks = Vec::new();
-            self.run(&self.request(), |block| {
-                blocks.push(block);
+            self.run(&self.request(), |batches| {
+                blocks.push(as_block(batches)?);
                 Ok(())
             })?;
             Ok(CachedTable::in_memory(blocks))
@@ -64,31 +69,63 @@ impl Preload<'_> {
     /// key gets a temporary file of its own.
     pub fn onto_disk(self, cache: &DiskCache) -> Result<CachedTable> {
         let key = self.query.cache_key()?.map(|query| {
-            let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, query]);
+            let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, self.old_order, query]);
             xxh3_128(key.to_string().as_bytes())
         });
-        let file = cache.entry(key, |writer| self.write(writer, cache))?;
+        let fit_file = self.query.fit_file_name()?;
+        let file = cache.entry(key, |writer| {
+            // Other ranks wait for an entry with a key, and build their own of one with none.
+            let workers = match key {
+                Some(_) => self.query.engine().workers_while_others_wait()?,
+                None => self.query.thread_pool().clone(),
+            };
+            self.write(writer, cache, &workers, fit_file.clone())
+        })?;
+        if let Some(name) = fit_file {
+            self.query.cache_fit(&cache.folder().join(name));
+        }
         self.query.repeat_warnings(&file.contents.warnings);
         self.metrics.skipped_rows.store(file.contents.skipped_rows, Ordering::Relaxed);
         Ok(CachedTable::on_disk(file))
     }
 
     /// Runs the query into a cache file. The run starts again if a column's type is widened on the way.
-    fn write(&self, mut writer: CacheWriter, cache: &DiskCache) -> Result<()> {
+    fn write(
+        &self,
+        writer: CacheWriter,
+        cache: &DiskCache,
+        workers: &Arc<ThreadPool>,
+        fit_file: Option<String>,
+    ) -> Result<()> {
         if let Some(rows) = self.query.estimated_rows(self.form) {
             let bytes = bytes_per_row(self.schema.fields());
             // Fail early if the table clearly cannot fit. The estimate comes from the first rows only, so ask
             // for three quarters of it, and leave a close call to the check on each block.
             cache.make_room(rows.saturating_mul(bytes as u64) / 4 * 3)?;
         }
-        let request = self.request();
-        restarting(|| {
-            writer.reset()?;
-            self.run(&request, |block| self.metrics.gather.time(|| writer.write(&block)))
-        })?;
+        let request = RunRequest { workers: Some(workers.clone()), ..self.request() };
+        let blocks = restarting(|| {
+            let sink = writer.start()?;
+            let mut writes = TaskQueue::new(workers);
+            let mut blocks = Vec::new();
+            let outcome = self.run(&request, |batches| {
+                let (sink, metrics) = (sink.clone(), self.metrics.clone());
+                blocks.extend(writes.push(move || metrics.gather.time(|| sink.write(&as_block(batches)?)))?);
+                Ok(())
+            });
+            // Even after an error, no write may still be running when the file is started again.
+            while let Some(block) = writes.pop()? {
+                blocks.push(block);
+            }
+            outcome.map(|()| (sink, blocks))
+        });
+        let (sink, blocks) = blocks?;
         let warnings = request.report.warnings(true);
         let skipped_rows = self.metrics.skipped_rows.load(Ordering::Relaxed);
-        writer.finish(CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows))
+        sink.finish(
+            blocks,
+            CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows, fit_file),
+        )
     }
 
     fn request(&self) -> RunRequest {
@@ -96,18 +133,18 @@ impl Preload<'_> {
         RunRequest {
             metrics: self.metrics.clone(),
             prefetch_bytes: 4 << 20,
+            old_order: self.old_order,
             ..RunRequest::new(self.form.clone())
         }
     }
 
-    /// Runs the query once, joins its batches into blocks, and passes each block to `keep`.
-    fn run(&self, request: &RunRequest, mut keep: impl FnMut(RecordBatch) -> Result<()>) -> Result<()> {
+    /// Runs the query once, and passes `keep` the batches that are to make up each block.
+    fn run(&self, request: &RunRequest, mut keep: impl FnMut(Vec<RecordBatch>) -> Result<()>) -> Result<()> {
         let progress = progress_bar("caching", self.query.estimated_rows(self.form));
         let mut batches = self.query.start(request.clone()).peekable();
         let mut pending: Vec<RecordBatch> = Vec::new();
         while let Some(batch) = batches.next().transpose()? {
             progress.inc(batch.num_rows() as u64);
-            let batch = without_dictionaries(batch)?;
             let schema = batch.schema();
             pending.push(batch);
             let rows: usize = pending.iter().map(RecordBatch::num_rows).sum();
@@ -115,11 +152,17 @@ impl Preload<'_> {
             let min_bytes = MIN_BLOCK_BYTES.max(MIN_COLUMN_BYTES * schema.fields().len());
             let is_full = bytes >= min_bytes || pending.len() >= 64 || rows >= self.query.max_batch_rows();
             if is_full || batches.peek().is_none() {
-                keep(concat_batches(&schema, &std::mem::take(&mut pending))?)?;
+                keep(std::mem::take(&mut pending))?;
             }
         }
         Ok(())
     }
+}
+
+/// Joins batches, of which there is at least one.
+fn as_block(batches: Vec<RecordBatch>) -> Result<RecordBatch> {
+    let batches: Vec<RecordBatch> = batches.into_iter().map(without_dictionaries).collect::<Result<_>>()?;
+    Ok(concat_batches(batches[0].schema_ref(), &batches)?)
 }
 
 /// Replaces each dictionary column by its plain values. A cache file is read one block at a time, and a

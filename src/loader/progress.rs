@@ -14,12 +14,14 @@ pub struct EpochPosition {
     pub position: u64,
     /// Whether a pass over `epoch` has begun. If so, the next pass starts the following epoch.
     pub begun: bool,
+    /// Whether `epoch` is in the row order of release 0.1.0, because it was restored from a state of that time.
+    pub old_order: bool,
 }
 
 impl EpochPosition {
     /// The point from which the next pass will run `epoch`, starting at `position`.
     pub(super) fn before(epoch: u64, position: u64) -> Self {
-        Self { epoch, position, begun: false }
+        Self { epoch, position, begun: false, old_order: false }
     }
 }
 

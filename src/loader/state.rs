@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::formats::from_json;
 use crate::query::OrderFactors;
 
-const FORMAT_VERSION: u64 = 2;
+const FORMAT_VERSION: u64 = 3;
 
 /// The stored form of a state. Its position counts over all ranks, so it means the same at any world size or
 /// batch size.
@@ -19,6 +19,9 @@ struct SavedState {
     version: u64,
     epoch: u64,
     position: u64,
+    /// See [`EpochPosition::old_order`]. It is implied before version 3.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    old_order: bool,
     #[serde(flatten)]
     order: OrderIdentity,
     /// A state of version 1 has none of these.
@@ -63,11 +66,12 @@ impl<B: 'static> Loader<B> {
     /// [`Io`](crate::ErrorKind::Io) if an input file cannot be read for its fingerprint, or has changed.
     pub fn state(&self) -> Result<String> {
         let order = self.order_identity()?;
-        let EpochPosition { epoch, position, .. } = self.progress().current;
+        let EpochPosition { epoch, position, old_order, .. } = self.progress().current;
         let state = SavedState {
             version: FORMAT_VERSION,
             epoch,
             position,
+            old_order: old_order && self.shared.query.has_fragile_order(),
             order,
             factors: self.shared.query.order_factors(),
         };
@@ -101,7 +105,9 @@ impl<B: 'static> Loader<B> {
         if state.position > 0 {
             self.check_factors(&state)?;
         }
-        self.progress().move_to(EpochPosition::before(state.epoch, state.position));
+        let old_order = state.old_order || state.version < 3;
+        self.progress()
+            .move_to(EpochPosition { old_order, ..EpochPosition::before(state.epoch, state.position) });
         Ok(())
     }
 

@@ -8,6 +8,8 @@ use colfeed_common::counted;
 
 use crate::exec::Metrics;
 
+const STAGES: usize = 5;
+
 /// Counts and times of one epoch. Its `Display` form is a one-line summary.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -24,14 +26,21 @@ pub struct Stats {
     pub waited: Duration,
     /// Time that the consumer spent between batches.
     pub worked: Duration,
-    /// Time spent reading files or the cache, decompressing, and finding rows.
+    /// Time spent reading files or the cache, decompressing, and finding rows, added up over threads.
     pub read: Duration,
     /// Time spent parsing, added up over threads.
     pub parse: Duration,
+    /// Time spent in the SQL after the scan, added up over threads.
+    pub query: Duration,
     /// Time spent copying rows into batches, added up over threads.
     pub gather: Duration,
     /// Time spent making tensors and starting their transfer, added up over threads.
     pub transfer: Duration,
+    /// The CPU time of the work that only one thread could do. More threads cannot make an epoch quicker than
+    /// its largest part. It leaves out planning and fitting, which come before the epoch.
+    pub serial: Duration,
+    /// The index in `stages` of the one that holds the epoch back most.
+    slowest: usize,
 }
 
 impl Stats {
@@ -40,13 +49,20 @@ impl Stats {
         self.waited.as_secs_f64() / (self.waited + self.worked).as_secs_f64().max(f64::MIN_POSITIVE)
     }
 
-    /// The stage that took the most time: `read`, `parse`, `gather` or `transfer`.
+    /// The stage that holds the epoch back most: `read`, `parse`, `query`, `gather` or `transfer`. Time that
+    /// only one thread could spend counts in full, and the rest is divided by the number of threads.
     pub fn slowest_stage(&self) -> &'static str {
-        self.stages().into_iter().max_by_key(|(_, time)| *time).map_or("read", |(stage, _)| stage)
+        self.stages()[self.slowest].0
     }
 
-    fn stages(&self) -> [(&'static str, Duration); 4] {
-        [("read", self.read), ("parse", self.parse), ("gather", self.gather), ("transfer", self.transfer)]
+    fn stages(&self) -> [(&'static str, Duration); STAGES] {
+        [
+            ("read", self.read),
+            ("parse", self.parse),
+            ("query", self.query),
+            ("gather", self.gather),
+            ("transfer", self.transfer),
+        ]
     }
 }
 
@@ -55,12 +71,13 @@ impl fmt::Display for Stats {
         let stages = self.stages().map(|(stage, time)| format!("{stage} {:.3} s", time.as_secs_f64()));
         write!(
             f,
-            "waited {:.3} s for data ({:.1}%), worked {:.3} s; slowest stage: {} ({})",
+            "waited {:.3} s for data ({:.1}%), worked {:.3} s; slowest stage: {} ({}); serial {:.3} s",
             self.waited.as_secs_f64(),
             100.0 * self.wait_share(),
             self.worked.as_secs_f64(),
             self.slowest_stage(),
-            stages.join(", ")
+            stages.join(", "),
+            self.serial.as_secs_f64()
         )?;
         for (rows, what) in [(self.skipped_rows, "skipped"), (self.left_out_rows, "left out")] {
             if rows > 0 {
@@ -75,17 +92,33 @@ impl fmt::Display for Stats {
 pub(super) struct Clock {
     /// When the consumer last got control.
     returned: Instant,
-    /// The time of each stage when the epoch began. [`Metrics`] adds up over all of a loader's epochs.
-    before: [Duration; 4],
+    /// The times when the epoch began. [`Metrics`] adds up over all of a loader's epochs.
+    before: StageTimes,
+    threads: u32,
 }
 
-fn totals(metrics: &Metrics) -> [Duration; 4] {
-    [&metrics.read, &metrics.parse, &metrics.gather, &metrics.transfer].map(|stage| stage.total())
+/// The times of the stages, in the order of `Stats::stages`.
+struct StageTimes {
+    total: [Duration; STAGES],
+    serial: [Duration; STAGES],
+}
+
+impl StageTimes {
+    fn of(metrics: &Metrics) -> Self {
+        let Metrics {
+            read, parse, query, gather, transfer, serial_read, serial_query, serial_gather, ..
+        } = metrics;
+        let none = Duration::ZERO;
+        Self {
+            total: [read, parse, query, gather, transfer].map(|stage| stage.total()),
+            serial: [serial_read.total(), none, serial_query.total(), serial_gather.total(), none],
+        }
+    }
 }
 
 impl Clock {
-    pub fn start(metrics: &Metrics) -> Self {
-        Self { returned: Instant::now(), before: totals(metrics) }
+    pub fn start(metrics: &Metrics, threads: usize) -> Self {
+        Self { returned: Instant::now(), before: StageTimes::of(metrics), threads: threads as u32 }
     }
 
     /// Records a call of `next` that began at `asked` and returns now. `rows` is the size of its batch, or
@@ -97,8 +130,15 @@ impl Clock {
         stats.rows += rows.unwrap_or(0) as u64;
         stats.batches += u64::from(rows.is_some());
         stats.skipped_rows = metrics.skipped_rows.load(Ordering::Relaxed);
-        let now = totals(metrics);
-        [stats.read, stats.parse, stats.gather, stats.transfer] =
-            std::array::from_fn(|stage| now[stage] - self.before[stage]);
+        let now = StageTimes::of(metrics);
+        let total: [Duration; STAGES] =
+            std::array::from_fn(|stage| now.total[stage] - self.before.total[stage]);
+        let serial: [Duration; STAGES] =
+            std::array::from_fn(|stage| now.serial[stage] - self.before.serial[stage]);
+        [stats.read, stats.parse, stats.query, stats.gather, stats.transfer] = total;
+        stats.serial = serial.iter().sum();
+        let delay =
+            |stage: &usize| serial[*stage] + total[*stage].saturating_sub(serial[*stage]) / self.threads;
+        stats.slowest = (0..STAGES).max_by_key(delay).unwrap_or(0);
     }
 }

@@ -34,6 +34,7 @@ impl<B> BatchGatherer<B> for FromHost<B> {
 /// All of a loader's rows, ready for any epoch to take batches from.
 pub(super) struct StoredRows<B> {
     pub rows: u64,
+    old_order: bool,
     /// The schema of the stored batches, or `None` if there are no rows.
     pub schema: Option<SchemaRef>,
     /// Set if the loader draws its rows by sampling.
@@ -43,9 +44,11 @@ pub(super) struct StoredRows<B> {
 
 impl<B: 'static> LoaderShared<B> {
     /// Returns the stored rows. The first call runs the query to its end, or opens its entry in the disk
-    /// cache.
-    pub(super) fn stored(&self) -> Result<Arc<StoredRows<B>>> {
+    /// cache. So does the first call after `old_order` has changed.
+    pub(super) fn stored(&self, old_order: bool) -> Result<Arc<StoredRows<B>>> {
         let mut stored = self.stored.lock();
+        let old_order = old_order && self.query.has_fragile_order();
+        stored.take_if(|stored| stored.old_order != old_order);
         if let Some(stored) = &*stored {
             return Ok(stored.clone());
         }
@@ -54,6 +57,7 @@ impl<B: 'static> LoaderShared<B> {
             form: &self.form,
             schema: &self.plan.schema,
             metrics: &self.metrics,
+            old_order,
         };
         let table = Arc::new(match (self.cache, &self.settings.disk_cache) {
             (CacheMode::Memory, _) => preload.into_memory()?,
@@ -66,6 +70,6 @@ impl<B: 'static> LoaderShared<B> {
         let resident = self.metrics.transfer.time(|| self.delivery.clone().reside(&table))?;
         let gatherer =
             resident.unwrap_or_else(|| Box::new(FromHost { table, delivery: self.delivery.clone() }));
-        Ok(stored.insert(Arc::new(StoredRows { rows, schema, weights, gatherer })).clone())
+        Ok(stored.insert(Arc::new(StoredRows { rows, old_order, schema, weights, gatherer })).clone())
     }
 }

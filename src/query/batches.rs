@@ -3,7 +3,8 @@
 //! The channel itself has no bound. A semaphore has one permit for each byte that may wait, and each batch
 //! holds permits for its size until the consumer takes it.
 
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::task::{Context, Poll};
@@ -16,6 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Query, RunRequest};
 use crate::error::{Error, Result};
+use crate::exec::Metrics;
 use crate::exec::cancel::{CancellationToken, receive};
 
 /// What the query thread sends to the consumer.
@@ -62,7 +64,10 @@ impl Query {
                 let permits = queue.clone().acquire_many_owned(bytes).await.expect("never closed");
                 send_batch(Message::Batch(batch, permits));
             };
-            query.drive(&request, emit).await
+            let mut running = pin!(query.drive(&request, emit));
+            let Metrics { query: query_time, serial_query, .. } = &*request.metrics;
+            poll_fn(|context| query_time.time(|| serial_query.time_on_cpu(|| running.as_mut().poll(context))))
+                .await
         };
         let (running, ended) = mpsc::channel();
         let end = move |outcome| {

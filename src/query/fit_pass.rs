@@ -10,13 +10,14 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Expr, LogicalPlan, Projection, cast, ident};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, cast, ident, lit};
 use futures::TryStreamExt;
 use parking_lot::Mutex;
+use rayon::prelude::*;
 
-use crate::error::{Error, Result};
-use crate::exec::RunContext;
-use crate::features::fit::{FitState, Learner, Unfitted};
+use crate::error::{Error, ErrorKind, Result};
+use crate::exec::{RunContext, TaskQueue};
+use crate::features::fit::{FitMethod, FitState, Learned, Learner, Lesson, LessonResult, Unfitted};
 use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
 use crate::sql::{Plan, carry_up};
@@ -67,13 +68,26 @@ impl<'p> PendingFit<'p> {
         self.args.len() > 1
     }
 
-    /// The call's arguments as columns of the pass, under unique names. The split is cast to text.
+    /// The call's arguments as columns of the pass, under unique names. The split becomes whether a row is for
+    /// training.
     fn columns(&self) -> Vec<Expr> {
         let column = |(index, arg): (usize, &Expr)| {
-            let arg = if index == 0 { arg.clone() } else { cast(arg.clone(), DataType::Utf8) };
+            let arg =
+                if index == 0 { arg.clone() } else { cast(arg.clone(), DataType::Utf8).eq(lit(TRAIN_SPLIT)) };
             arg.alias(format!("#fit{}_{index}", self.unfitted.call))
         };
         self.args.iter().enumerate().map(column).collect()
+    }
+
+    /// Whether this call's input is just the call `inner`, an `impute` on the same rows, whose statistics are
+    /// enough for both.
+    fn follows(&self, inner: &Self) -> bool {
+        let input_type = inner.args[0].get_type(inner.node.inputs()[0].schema());
+        inner.unfitted.method == FitMethod::Impute
+            && kernel_of::<Unfitted>(&self.args[0]).is_some_and(|input| input.call == inner.unfitted.call)
+            && std::ptr::eq(self.input_plan(), inner.input_plan())
+            && self.args[1..] == inner.args[1..]
+            && input_type.is_ok_and(|input| self.unfitted.method.can_follow_impute(&input))
     }
 
     /// Whether the call's input depends on no other unfitted call. If there are such calls below it, the
@@ -90,9 +104,15 @@ impl<'p> PendingFit<'p> {
 /// Fits some of the plan's unfitted calls. Returns false if there were none.
 pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunContext) -> Result<bool> {
     let mut ready = Vec::new();
-    for pending in pending_fits(&plan.logical).into_values() {
-        if pending.is_ready(plan, run)? {
-            ready.push(pending);
+    // The calls that wait for an `impute` which is their whole input, by that call's number.
+    let mut followers: BTreeMap<usize, Vec<Unfitted>> = BTreeMap::new();
+    let all_pending = pending_fits(&plan.logical);
+    for pending in all_pending.values() {
+        let inner = kernel_of::<Unfitted>(&pending.args[0]).and_then(|inner| all_pending.get(&inner.call));
+        if let Some(inner) = inner.filter(|inner| pending.follows(inner)) {
+            followers.entry(inner.unfitted.call).or_default().push(pending.unfitted);
+        } else if pending.is_ready(plan, run)? {
+            ready.push(pending.clone());
         }
     }
     // The call that is highest in the plan has the most `SELECT`s under it, whose calls can share its pass.
@@ -116,36 +136,79 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
         Arc::new(carried),
     )?));
 
-    let mut learners: Vec<Learner> =
-        served.iter().map(|pending| Learner::new(pending.unfitted.method)).collect();
-    let mut batches = pass.execute(run).await?;
-    while let Some(batch) = batches.try_next().await? {
-        let mut columns = batch.columns().iter();
-        for (learner, pending) in learners.iter_mut().zip(&served) {
-            let input = columns.next().expect("carried above");
-            let split = if pending.has_split() { columns.next() } else { None };
-            let rows: Vec<usize> = match split {
-                Some(split) => (0..)
-                    .zip(split.as_string::<i32>())
-                    .filter(|(_, name)| *name == Some(TRAIN_SPLIT))
-                    .map(|(row, _)| row)
-                    .collect(),
-                None => (0..batch.num_rows()).collect(),
-            };
-            learner.add(input, &rows)?;
-        }
-    }
-    let mut fitting = fitting.lock();
-    for (learner, pending) in learners.into_iter().zip(served) {
-        let call = pending.unfitted.call;
-        let learned = match (learner.rows, pending.has_split()) {
+    let followers_of =
+        |pending: &PendingFit| followers.get(&pending.unfitted.call).map_or(&[][..], Vec::as_slice);
+    let is_vocabulary =
+        |pending: &&&PendingFit| matches!(pending.unfitted.method, FitMethod::Vocabulary { .. });
+    let memory_each =
+        plan.memory_limit().map(|bytes| bytes / served.iter().filter(is_vocabulary).count().max(1));
+    let new_learner = |pending: &&PendingFit| {
+        let methods: Vec<FitMethod> = followers_of(pending).iter().map(|follower| follower.method).collect();
+        Learner::new(pending.unfitted.method, &methods, run.workers.current_num_threads(), memory_each)
+    };
+    let mut learners: Vec<Learner> = served.iter().map(new_learner).collect();
+    teach(&pass, &served, &mut learners, run).await?;
+
+    let finish = |(learner, pending): (&Learner, &&PendingFit)| {
+        let own = match (learner.rows, pending.has_split()) {
             (0, true) => Err(Error::data("the train split is empty: no row has the split 'train'")),
             (0, false) => Err(Error::data("there are no rows")),
             _ => learner.finish(),
         };
-        let learned =
-            learned.map_err(|cause| Error::data(format!("cannot fit {}: {cause}", fitting.name_of(call))))?;
+        let of_follower = |follower: &Unfitted| (follower.call, learner.finish_after_impute(follower.method));
+        [(pending.unfitted.call, own)]
+            .into_iter()
+            .chain(followers_of(pending).iter().map(of_follower))
+            .collect()
+    };
+    let finished: Vec<Vec<(usize, Result<Learned>)>> =
+        run.workers.install(|| learners.par_iter().zip(&served).map(finish).collect());
+    let mut fitting = fitting.lock();
+    for (call, learned) in finished.into_iter().flatten() {
+        let learned = learned.map_err(|cause| match cause.kind() {
+            ErrorKind::Data => Error::data(format!("cannot fit {}: {cause}", fitting.name_of(call))),
+            _ => cause,
+        })?;
         fitting.learn(call, learned);
     }
     Ok(true)
+}
+
+/// Runs `pass`, whose columns are the arguments of `served`, and has the workers study its rows. There is one
+/// learner for each call.
+async fn teach(
+    pass: &Plan,
+    served: &[&PendingFit<'_>],
+    learners: &mut [Learner],
+    run: &RunContext,
+) -> Result<()> {
+    // Lessons and their results travel with the index of their learner. Those of one batch make one job.
+    let study = |lessons: Vec<(usize, Lesson)>| {
+        move || lessons.into_iter().map(|(at, lesson)| Ok((at, lesson.study()?))).collect()
+    };
+    let absorb = |learners: &mut [Learner], results: Vec<(usize, LessonResult)>| {
+        results.into_iter().for_each(|(at, result)| learners[at].absorb(result));
+    };
+    let mut jobs = TaskQueue::new(&run.workers);
+    let mut batches = pass.execute(run).await?;
+    while let Some(batch) = batches.try_next().await? {
+        let mut columns = batch.columns().iter();
+        let mut lessons = Vec::new();
+        for (at, pending) in served.iter().enumerate() {
+            let input = columns.next().expect("the pass has each argument");
+            let is_training = if pending.has_split() { columns.next() } else { None };
+            let own = learners[at].add(input, is_training.map(AsArray::as_boolean))?;
+            lessons.extend(own.into_iter().map(|lesson| (at, lesson)));
+        }
+        if !lessons.is_empty() {
+            absorb(learners, jobs.push(study(lessons))?.unwrap_or_default());
+        }
+    }
+    let last = learners.iter_mut().enumerate().filter_map(|(at, learner)| Some((at, learner.close_block()?)));
+    let results = jobs.push(study(last.collect()))?;
+    absorb(learners, results.unwrap_or_default());
+    while let Some(results) = jobs.pop()? {
+        absorb(learners, results);
+    }
+    Ok(())
 }

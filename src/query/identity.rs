@@ -70,7 +70,7 @@ impl Query {
         Ok(files.map(|files| json!([sql, files, fit, for_prediction, memory_limit])))
     }
 
-    fn has_fragile_order(&self) -> bool {
+    pub(crate) fn has_fragile_order(&self) -> bool {
         self.0.script.history.has_fragile_order || self.0.plan.lock().has_fragile_order()
     }
 

@@ -9,6 +9,7 @@
 //! (`replan`).
 
 mod batches;
+mod fit_cache;
 mod fit_pass;
 mod identity;
 mod replan;
@@ -29,6 +30,7 @@ use rayon::ThreadPool;
 use serde::Serialize;
 
 pub use batches::{Batches, QueryStream};
+pub(crate) use fit_cache::{FIT_EXTENSION, default_cache_folder};
 pub(crate) use identity::OrderFactors;
 pub(crate) use replan::restarting;
 use script::Script;
@@ -95,7 +97,11 @@ pub(crate) struct RunRequest {
     /// How many bytes of batches may wait for the consumer before the run pauses.
     pub prefetch_bytes: usize,
     pub metrics: Arc<Metrics>,
-    /// See [`RunContext::share`].
+    /// Whether to give the rows in the order of release 0.1.0. See [`RunContext::old_order`].
+    pub old_order: bool,
+    /// The workers to use in place of the query's own.
+    pub workers: Option<Arc<ThreadPool>>,
+    /// See [`RunContext::assignment`].
     pub assignment: Arc<ScanAssignment>,
     /// Receives the run's warning counts, if the run reaches its end.
     pub report: Arc<WarningCounts>,
@@ -109,6 +115,8 @@ impl RunRequest {
             row_multiple: 1,
             prefetch_bytes: PREFETCH_BYTES,
             metrics: Arc::default(),
+            old_order: false,
+            workers: None,
             assignment: Arc::default(),
             report: Arc::default(),
         }
@@ -125,7 +133,7 @@ impl Query {
     pub fn sql(&self, sql: &str) -> Result<Self> {
         let QueryShared { spec, engine, warning_sink, script, .. } = &*self.0;
         let run = RunContext::new(&engine.workers);
-        Self::of_script(spec.clone(), engine, warning_sink.clone(), &run, || {
+        Self::of_script(spec.clone(), engine, warning_sink.clone(), None, &run, || {
             script.followed_by("result", sql, &run)
         })
     }
@@ -136,6 +144,7 @@ impl Query {
         spec: Arc<QuerySpec>,
         engine: &Arc<Engine>,
         warning_sink: Arc<WarningSink>,
+        fit_cache: Option<&Path>,
         run: &RunContext,
         script: impl FnOnce() -> F + Send,
     ) -> Result<Self>
@@ -145,7 +154,7 @@ impl Query {
         engine.block_on(|| async {
             let script = script().await?;
             warning_sink.give(run.report.warnings(true));
-            let plan = Mutex::new(script.first_plan(run).await?);
+            let plan = Mutex::new(script.first_plan(fit_cache, run).await?);
             let query = Self(Arc::new(QueryShared {
                 spec,
                 engine: engine.clone(),
@@ -225,7 +234,6 @@ impl Query {
         self.0.engine.block_on(|| self.settled_plan(form))
     }
 
-    #[cfg(feature = "cluster")]
     pub(crate) fn engine(&self) -> &Engine {
         &self.0.engine
     }

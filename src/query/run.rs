@@ -121,7 +121,8 @@ impl Query {
         let run = RunContext {
             metrics: request.metrics.clone(),
             assignment: request.assignment.clone(),
-            ..RunContext::new(self.thread_pool())
+            old_order: request.old_order && plan.has_fragile_order(),
+            ..RunContext::new(request.workers.as_ref().unwrap_or(self.thread_pool()))
         };
         match plan.is_row_by_row() {
             true => RunContext { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },

@@ -3,7 +3,8 @@
 //! The earlier statements run once, when the script is made. The query is kept as syntax, so that it can be
 //! planned again whenever a guess about the data is corrected.
 
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use colfeed_common::shorten;
 use datafusion::common::SchemaError;
@@ -17,6 +18,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
+use super::fit_cache::FitOrigin;
 use super::fit_pass::fit_pass;
 use super::replan::replanning;
 use crate::analysis::{blame_dirty_cell, checked, recomputed_statistic_warnings, usages};
@@ -35,6 +37,8 @@ pub(crate) struct Script {
     pub history: ScriptHistory,
     /// What the fitted functions have learned so far.
     pub fitting: Mutex<FitState>,
+    /// Set once the query has been fitted, unless its fit cannot be cached.
+    pub(super) fit_origin: OnceLock<FitOrigin>,
     /// The lengths of the lists that have been seen so far.
     pub list_widths: Arc<ListWidths>,
     /// The threads that read ahead in a table, to choose column types while a statement is planned.
@@ -127,6 +131,7 @@ impl Script {
             query,
             history,
             fitting: Mutex::new(fitting),
+            fit_origin: OnceLock::new(),
             list_widths: Arc::new(list_widths),
             workers: run.workers.clone(),
         };
@@ -145,9 +150,25 @@ impl Script {
         Ok(script)
     }
 
-    /// Plans the query for the first time, and fits its functions.
-    pub async fn first_plan(&self, run: &RunContext) -> Result<Arc<Plan>> {
-        let plan = self.with_fitted_plan(|| self.plan(true), run, async |plan| Ok(plan)).await?;
+    /// Plans the query for the first time, and fits its functions unless `fit_cache` has their values.
+    pub async fn first_plan(&self, fit_cache: Option<&Path>, run: &RunContext) -> Result<Arc<Plan>> {
+        let unfitted = self.plan(true)?;
+        let needs_fit = self.fitting.lock().has_unfitted_calls();
+        let is_cached = match fit_cache {
+            Some(folder) if needs_fit => self.adopt_cached_fit(&unfitted, folder)?,
+            _ => false,
+        };
+        let types_of = |plan: &Plan| -> Vec<_> {
+            plan.tables.iter().map(|table| table.guessed_types().map(<[_]>::to_vec)).collect()
+        };
+        let guessed_types = types_of(&unfitted);
+        let unused_plan = Mutex::new((!is_cached).then_some(unfitted));
+        let make_plan = || unused_plan.lock().take().map_or_else(|| self.plan(true), Ok);
+        let plan = self.with_fitted_plan(make_plan, run, async |plan| Ok(plan)).await?;
+        // A process that skipped a fit pass which has widened a type would go on with the narrower one.
+        if needs_fit && types_of(&plan) == guessed_types {
+            self.fit_origin.get_or_init(|| if is_cached { FitOrigin::Cache } else { FitOrigin::Data });
+        }
         let mut fitting = self.fitting.lock();
         fitting.training_only = plan.training_only_columns();
         fitting.check_repeated_calls().map(|()| plan)
@@ -231,7 +252,10 @@ impl Script {
             // A statement such as `SET` has to change the shared settings. Any other needs the run's context,
             // so it gets a session of its own that shares only the catalog.
             LogicalPlan::Statement(_) => self.catalog.context.clone(),
-            _ => SessionContext::new_with_state(plan.state(run)),
+            // Its rows may become a table, which is made before a loader can be given an older state.
+            _ => SessionContext::new_with_state(
+                plan.state(&RunContext { old_order: plan.has_fragile_order(), ..run.clone() }),
+            ),
         };
         let outcome = async { context.execute_logical_plan(plan.logical.clone()).await?.collect().await };
         outcome.await.map(drop).map_err(|error| execution_error(error, self.catalog.memory_limit))

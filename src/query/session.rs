@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
-use super::{Query, QuerySpec};
+use super::{Query, QuerySpec, default_cache_folder};
 use crate::error::{Error, Result};
 use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::Fit;
@@ -32,6 +32,7 @@ pub struct Session {
     threads: Option<usize>,
     /// Lowered by tests, so that a small input crosses every boundary between batches.
     pub(crate) max_batch_rows: usize,
+    fit_cache: Option<PathBuf>,
     on_warning: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -48,6 +49,7 @@ impl Session {
             spec: QuerySpec::default(),
             threads: None,
             max_batch_rows: usize::MAX,
+            fit_cache: default_cache_folder(),
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
         }
     }
@@ -84,6 +86,13 @@ impl Session {
     /// refused.
     pub fn fit(mut self, fit: Fit) -> Self {
         self.spec.fit = Some(fit);
+        self
+    }
+
+    /// The folder in which to look for the fit that a loader has left with its disk cache, in place of that of
+    /// [`DiskCache::from_env`](crate::DiskCache::from_env). With `None`, queries are always fitted on their data.
+    pub fn fit_cache(mut self, folder: Option<&Path>) -> Self {
+        self.fit_cache = folder.map(Path::to_owned);
         self
     }
 
@@ -124,7 +133,8 @@ impl Session {
 
     /// Plans `spec` in place of the session's own tables, fit and memory limit.
     pub(crate) fn plan(&self, spec: QuerySpec) -> Result<Query> {
-        spec.plan(&Engine::new(self.threads)?, WarningSink::new(self.on_warning.clone()), self.max_batch_rows)
+        let warning_sink = WarningSink::new(self.on_warning.clone());
+        spec.plan(&Engine::new(self.threads)?, warning_sink, self.max_batch_rows, self.fit_cache.as_deref())
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.
@@ -137,7 +147,7 @@ impl Session {
         let engine = Engine::new(self.threads)?;
         let path = path.as_ref();
         let mut tables = OpenTables::default();
-        let table = tables.open(path, TableReader::ByExtension)?;
+        let table = tables.open(path, TableReader::ByExtension, &engine.workers)?;
         for warning in &tables.warnings {
             (self.on_warning)(warning);
         }

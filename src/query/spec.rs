@@ -1,5 +1,6 @@
 //! The description that a query is planned from, which holds everything that decides its result.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -52,16 +53,20 @@ impl QuerySpec {
         engine: &Arc<Engine>,
         warning_sink: WarningSink,
         max_batch_rows: usize,
+        fit_cache: Option<&Path>,
     ) -> Result<Query> {
         let spec = Arc::new(self);
         let Self { sql, tables, files, fit, for_prediction, memory_limit } = &*spec;
         let listed = files.clone().map(FileSnapshot::restore).transpose()?.unwrap_or_default();
-        let catalog =
-            Catalog::new(TableRegistry::new(tables.clone(), listed), *memory_limit, max_batch_rows)?;
+        let catalog = Catalog::new(
+            TableRegistry::new(tables.clone(), listed, engine.workers.clone()),
+            *memory_limit,
+            max_batch_rows,
+        )?;
         let fitting = FitState::new(fit.clone(), *for_prediction);
         let run = RunContext::new(&engine.workers);
         let script = || Script::start(Arc::new(catalog), fitting, sql, &run);
-        Query::of_script(spec.clone(), engine, Arc::new(warning_sink), &run, script)
+        Query::of_script(spec.clone(), engine, Arc::new(warning_sink), fit_cache, &run, script)
     }
 }
 

@@ -15,11 +15,11 @@ use super::files::{FileFormat, InputFile};
 use super::ipc::IpcFile;
 use super::parquet::ParquetFile;
 use super::{
-    FILES_AHEAD, FileColumns, Inspection, ScannedRows, SplitPoints, Table, TableOrigin, each_segment,
-    match_columns,
+    FILES_AHEAD, FileColumns, Inspection, ScannedMorsel, ScannedRows, SplitPoints, Table, TableOrigin,
+    match_columns, prefetch_files,
 };
 use crate::error::{Error, Location, Result, catch_expected_panic};
-use crate::exec::{Job, Jobs, RunContext, Segment};
+use crate::exec::{Job, Jobs, Parts, RunContext, Segment, opened_later};
 
 /// The size that a scan aims at for each batch. A file with many columns needs enough rows in a batch to
 /// pay for each column's bookkeeping.
@@ -258,7 +258,9 @@ impl ColumnarTable {
                 let packed = pack(&inputs, batch.num_rows(), packing, &run.pool)?;
                 Ok(packed.into_column(&TensorType::flat(packing.dtype, columns.len())))
             }
-            ScanProjection::Hashed(..) => unreachable!("`can_hash` is false"),
+            ScanProjection::Hashed(..) | ScanProjection::LookedUp(..) => {
+                unreachable!("`can_make_ids` is false")
+            }
         };
         projections.iter().map(assemble).collect()
     }
@@ -366,7 +368,7 @@ impl Table for ColumnarTable {
         projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows> {
+    ) -> Parts<ScannedMorsel> {
         let mut columns: Vec<usize> = projections.iter().flat_map(ScanProjection::columns).copied().collect();
         columns.sort_unstable();
         columns.dedup();
@@ -381,7 +383,10 @@ impl Table for ColumnarTable {
             ColumnarData::Files(files) => files.clone(),
             ColumnarData::Memory(..) => Arc::default(),
         };
-        each_segment(files, segments, move |segment| {
+        let parts = 0..segments.len();
+        let open = Arc::new(move |at: usize| -> Result<Jobs<ScannedMorsel>> {
+            prefetch_files(&files, &segments[at..]);
+            let segment = &segments[at];
             let OpenSegment { batches, positions } =
                 self.open_segment(segment, &columns, batch_rows, &run)?;
             let mut position_of = vec![0; self.names.len()];
@@ -392,7 +397,7 @@ impl Table for ColumnarTable {
             let (table, projections, run) = (self.clone(), projections.clone(), run.clone());
             let file = segment.file;
             let mut next_line = segment.first_line;
-            Ok(Box::new(batches.map(move |batch| -> Result<Job<ScannedRows>> {
+            Ok(Box::new(batches.map(move |batch| -> Result<Job<ScannedMorsel>> {
                 let (table, projections, run) = (table.clone(), projections.clone(), run.clone());
                 let position_of = position_of.clone();
                 let PendingBatch { rows, decode } = batch?;
@@ -401,10 +406,15 @@ impl Table for ColumnarTable {
                 Ok(Box::new(move || {
                     let arrays =
                         table.assemble(&decode()?, file, lines.start, &position_of, &projections, &run)?;
-                    Ok(ScannedRows { file, arrays, lines: lines.collect(), odd_lines: Vec::new() })
+                    let lines = lines.collect();
+                    Ok(vec![ScannedRows { file, arrays, lines, odd_lines: Vec::new(), doubts: Vec::new() }])
                 }))
             })))
-        })
+        });
+        Box::new(parts.map(move |at| {
+            let open = open.clone();
+            opened_later(move || open(at))
+        }))
     }
 
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {

@@ -15,23 +15,23 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use colfeed_common::{find_name, suggestion};
 use colfeed_csv::{
-    BufferPool, Caveat, ChunkSize, ColumnKind, ColumnProfile, ColumnType, CsvOptions, DecodeError, Decoder,
-    FileLayout, SniffInput, TextChunk, TypeBasis, profile_chunk, profile_columns, sniff,
+    BufferPool, Caveat, ColumnKind, ColumnProfile, ColumnType, CsvOptions, DecodeError, Decoder, FileLayout,
+    TextChunk, TypeBasis, profile_chunk, profile_columns,
 };
 use colfeed_tensor::{InstructionSet, ScanProjection};
 use futures::executor::block_on_stream;
 use parking_lot::Mutex;
+use rayon::ThreadPool;
 
+use super::csv_sample::{MatchedFile, Sample, match_later_file, sample_files};
 use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
-use super::{
-    FileColumns, ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment, match_columns,
-};
+use super::text_form::TextInput;
+use super::text_jobs::{OpenText, text_jobs};
+use super::{ScannedMorsel, ScannedRows, SplitPoints, Table, TableOrigin, TextForm};
 use crate::error::{Error, Result};
-use crate::exec::{Job, Jobs, RunContext, Segment, in_order};
+use crate::exec::{Parts, RunContext, Segment, in_order};
 
-/// How many files are sampled for the types. The others are first opened when the scan reaches them.
-const FILES_SAMPLED: usize = 8;
 /// Each widening costs a restart, so after this many the whole input is surveyed in one pass.
 const WIDENINGS_BEFORE_A_SURVEY: usize = 2;
 /// How much `inspect` reads: about a quarter of a gigabyte, which takes a few seconds.
@@ -39,14 +39,6 @@ const CHUNKS_INSPECTED: usize = 512;
 /// How far planning looks for the first value of a column, about 128 MB. A column can be empty to its
 /// end, and the first batch must not wait for all of a huge input.
 const CHUNKS_LOOKED_AHEAD: usize = 256;
-
-/// A file's layout, and where it has each of the table's columns.
-#[derive(Clone)]
-struct MatchedFile {
-    layout: Arc<FileLayout>,
-    /// For each column of the table, its position in this file's rows.
-    positions: Arc<[usize]>,
-}
 
 /// What every version of a CSV table shares: the files, their layouts and the evidence about types.
 struct CsvFiles {
@@ -127,30 +119,11 @@ impl CsvTable {
         files: Arc<[InputFile]>,
         options: CsvOptions,
         fixed: Option<Vec<ColumnType>>,
+        workers: &ThreadPool,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
-        let buffers = BufferPool::default();
-        let mut sampled: Vec<Option<MatchedFile>> = Vec::new();
-        let mut found: Option<(Arc<FileLayout>, Vec<ColumnProfile>)> = None;
-        for file in files.iter() {
-            if found.is_some() && sampled.len() >= FILES_SAMPLED {
-                break;
-            }
-            let first = found.as_ref().map(|(first, _)| &**first);
-            let Some((matched, sample)) = sniff_file(file, &options, first, &buffers)? else {
-                sampled.push(None);
-                continue;
-            };
-            warnings.extend(matched.layout.warnings.iter().cloned());
-            match &mut found {
-                Some((_, profiles)) => merge(profiles, sample, &matched),
-                None => found = Some((matched.layout.clone(), sample)),
-            }
-            sampled.push(Some(matched));
-        }
-        let (first, profiles) =
-            found.ok_or_else(|| Error::data(format!("{}: the file is empty", files[0].name)))?;
+        let Sample { first, files: sampled, profiles } = sample_files(&files, &options, workers)?;
+        warnings.extend(sampled.iter().flatten().flat_map(|matched| matched.layout.warnings.iter().cloned()));
         let shared = CsvFiles {
             declared: declared_kinds(&options, &first)?,
             evidence: Mutex::new(TypeEvidence { profiles, widenings: 0, looked_for: HashSet::new() }),
@@ -182,31 +155,22 @@ impl CsvTable {
     /// A decoder for one file. The file may have its columns in another order than the table, so the types
     /// and the projections are translated to the file's positions.
     fn decoder(&self, matched: &MatchedFile, projections: &[ScanProjection]) -> Decoder {
-        let at = |column: &usize| matched.positions[*column];
         let mut types = self.types.clone();
         for (position, column_type) in matched.positions.iter().zip(&self.types) {
             types[*position] = *column_type;
         }
-        let in_file = projections.iter().map(|projection| match projection {
-            ScanProjection::Column(column) => ScanProjection::Column(at(column)),
-            ScanProjection::Tensor(columns, packing) => {
-                ScanProjection::Tensor(columns.iter().map(at).collect(), packing.clone())
-            }
-            ScanProjection::Hashed(columns, buckets) => {
-                ScanProjection::Hashed(columns.iter().map(at).collect(), *buckets)
-            }
-        });
+        let in_file =
+            projections.iter().map(|projection| projection.moved(|column| matched.positions[column]));
         Decoder::new(matched.layout.clone(), types, in_file.collect())
     }
 }
 
 impl CsvFiles {
     /// The layout of a file, which is sniffed here unless it was sampled. `None` for an empty file.
-    fn matched(&self, file: usize, buffers: &BufferPool) -> Result<Option<MatchedFile>> {
+    fn matched(&self, file: usize, input: &TextInput, buffers: &BufferPool) -> Result<Option<MatchedFile>> {
         match self.sampled.get(file) {
             Some(matched) => Ok(matched.clone()),
-            None => Ok(sniff_file(&self.files[file], &self.options, Some(&self.first), buffers)?
-                .map(|(matched, _)| matched)),
+            None => match_later_file(input, &self.options, &self.first, buffers),
         }
     }
 
@@ -218,96 +182,68 @@ impl CsvFiles {
         }
     }
 
-    /// Makes one job for each chunk of `segments`. `prepare` is called once for each segment, with the
-    /// file's index and layout, and returns the function that the jobs apply to that segment's chunks.
+    /// Makes the jobs that read `segments`. `prepare` is called once for each segment, with the file's index
+    /// and layout, and returns the function that the jobs apply to that segment's chunks.
     fn jobs<T, W>(
         self: &Arc<Self>,
         segments: Vec<Segment>,
         run: &RunContext,
-        prepare: impl Fn(usize, MatchedFile) -> W + Send + 'static,
-    ) -> Jobs<T>
+        prepare: impl Fn(usize, MatchedFile) -> W + Send + Sync + 'static,
+    ) -> Parts<Vec<T>>
     where
         T: 'static,
         W: Fn(TextChunk) -> Result<T> + Send + Sync + 'static,
     {
-        let (shared, run) = (self.clone(), run.clone());
-        let buffers = BufferPool::default();
-        // The count runs on from one segment to the next, so that chunks end at multiples of
-        // `run.row_multiple` rows of the whole scan.
-        let rows_before = Arc::new(Mutex::new(0));
-        each_segment(self.files.clone(), segments, move |segment| {
-            let at = segment.file;
-            let Some(matched) = shared.matched(at, &buffers)? else {
-                return Ok(Box::new(std::iter::empty()));
-            };
-            matched.layout.warnings.iter().for_each(|doubt| run.report.remark(doubt));
-            let mut splitter = shared.form(&matched.layout).splitter(
-                &shared.files[at],
-                segment,
-                ChunkSize::at_multiples_of(run.row_multiple).at_most(run.max_batch_rows),
-                &buffers,
-            )?;
-            splitter.rows_before = *rows_before.lock();
-            let work = Arc::new(prepare(at, matched));
-            let rows_before = rows_before.clone();
-            Ok(Box::new(std::iter::from_fn(move || {
-                let chunk = splitter.next_chunk().map_err(Error::from).transpose()?;
-                *rows_before.lock() = splitter.rows_before;
-                let work = work.clone();
-                Some(chunk.map(|chunk| Box::new(move || work(chunk)) as Job<T>))
-            })))
+        let shared = self.clone();
+        text_jobs(self.files.clone(), segments, run, move |file, input, buffers| {
+            Ok(shared.matched(file, input, buffers)?.map(|matched| OpenText {
+                form: shared.form(&matched.layout),
+                // With no row to measure, assume a short number in each cell.
+                row_bytes: matched.layout.row_bytes.unwrap_or(8.0 * matched.positions.len() as f64),
+                work: prepare(file, matched),
+            }))
+        })
+    }
+
+    /// Applies the functions that `prepare` gives to every chunk of the table, as [`Self::jobs`] does, and
+    /// returns their results in order. Each has a profile for up to all of the columns.
+    fn profiles<T, W>(
+        self: &Arc<Self>,
+        run: &RunContext,
+        prepare: impl Fn(MatchedFile) -> W + Send + Sync + 'static,
+    ) -> impl Iterator<Item = Result<(Vec<ColumnProfile>, T)>>
+    where
+        T: Send + 'static,
+        W: Fn(TextChunk) -> Result<(Vec<ColumnProfile>, T)> + Send + Sync + 'static,
+    {
+        let jobs = self.jobs(TableOrigin::Files(&self.files).everything(), run, move |_, file| prepare(file));
+        let results =
+            in_order(jobs, run, |chunks| chunks.iter().map(|chunk| size_of_val(&chunk.0[..])).sum());
+        block_on_stream(results).flat_map(|morsel| match morsel {
+            Ok(chunks) => chunks.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
         })
     }
 
     /// Profiles every cell of the first `max_chunks` chunks. A row of the wrong shape is an error if
     /// `strict`, and is skipped otherwise.
     fn survey(self: &Arc<Self>, max_chunks: usize, strict: bool, run: &RunContext) -> Result<Survey> {
-        let jobs = self.jobs(TableOrigin::Files(&self.files).everything(), run, move |_, matched| {
-            move |chunk| Ok((profile_chunk(&chunk, &matched.layout, strict)?, matched.clone()))
+        let mut chunks = self.profiles(run, move |matched| {
+            move |chunk| {
+                let (profiles, rows) = profile_chunk(&chunk, &matched.layout, strict)?;
+                Ok((matched.in_table_order(profiles), rows))
+            }
         });
-        let mut chunks = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
         let mut profiles = vec![ColumnProfile::default(); self.first.names.len()];
         let mut rows = 0;
         for chunk in chunks.by_ref().take(max_chunks) {
             crate::exec::cancel::check()?;
-            let ((tallies, more_rows), matched) = chunk?;
-            merge(&mut profiles, tallies, &matched);
+            let (tallies, more_rows) = chunk?;
+            profiles.iter_mut().zip(tallies).for_each(|(profile, tally)| profile.merge(tally));
             rows += more_rows;
         }
         Ok(Survey { profiles, rows, is_complete: chunks.next().is_none() })
     }
-}
-
-/// Adds the profiles of one file, which are in that file's column order, to those of the table.
-fn merge(profiles: &mut [ColumnProfile], mut of_file: Vec<ColumnProfile>, matched: &MatchedFile) {
-    for (profile, position) in profiles.iter_mut().zip(&*matched.positions) {
-        profile.merge(std::mem::take(&mut of_file[*position]));
-    }
-}
-
-/// Detects the layout of a file, matches its columns with those of the `first` file, and profiles its first
-/// rows. `None` for an empty file.
-fn sniff_file(
-    file: &InputFile,
-    options: &CsvOptions,
-    first: Option<&FileLayout>,
-    buffers: &BufferPool,
-) -> Result<Option<(MatchedFile, Vec<ColumnProfile>)>> {
-    let mut options = options.clone();
-    // If the first file has a header, the others are taken to have one too.
-    options.header = options.header.or(first.and_then(|first| first.has_header.then_some(true)));
-    let open = || file.open_text(options.encoding, Segment::EVERYTHING).map_err(std::io::Error::other);
-    let Some((layout, profiles)) = sniff(&SniffInput { name: &file.name, open: &open, buffers }, &options)?
-    else {
-        return Ok(None);
-    };
-    let first = first.unwrap_or(&layout);
-    let positions = match_columns(
-        FileColumns { file: &first.file, names: &first.names },
-        FileColumns { file: &layout.file, names: &layout.names },
-    )?
-    .into();
-    Ok(Some((MatchedFile { layout: Arc::new(layout), positions }, profiles)))
 }
 
 /// For each column, the type that the options `types` and `all_text` give it, if any.
@@ -370,7 +306,7 @@ impl Table for CsvTable {
         }
     }
 
-    fn can_hash(&self, column: usize) -> bool {
+    fn can_make_ids(&self, column: usize) -> bool {
         // Numbers are hashed by their value, and not as they are written.
         self.types[column].kind == ColumnKind::Text
     }
@@ -378,7 +314,7 @@ impl Table for CsvTable {
     fn split_points(&self, file: usize) -> Result<SplitPoints> {
         Ok(self
             .shared
-            .matched(file, &BufferPool::default())?
+            .matched(file, &TextInput::new(&self.shared.files[file]), &BufferPool::default())?
             .map_or(SplitPoints::None, |matched| SplitPoints::Text(self.shared.form(&matched.layout))))
     }
 
@@ -391,7 +327,7 @@ impl Table for CsvTable {
         projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows> {
+    ) -> Parts<ScannedMorsel> {
         let own_run = run.clone();
         self.shared.clone().jobs(segments, run, move |file, matched| {
             let decoder = self.decoder(&matched, &projections);
@@ -402,6 +338,7 @@ impl Table for CsvTable {
                     arrays: decoded.arrays,
                     lines: decoded.lines,
                     odd_lines: decoded.odd_lines,
+                    doubts: matched.layout.warnings.clone(),
                 }),
                 Err(DecodeError { error, unfit_cell: None }) => Err(error.into()),
                 Err(DecodeError { error, unfit_cell: Some(unfit) }) => {
@@ -429,15 +366,13 @@ impl Table for CsvTable {
             return Ok(false);
         }
         let sought = blank.clone();
-        let jobs = self.shared.jobs(self.origin().everything(), run, move |_, matched| {
+        let chunks = self.shared.profiles(run, move |matched| {
             let positions: Vec<usize> = sought.iter().map(|column| matched.positions[*column]).collect();
-            move |chunk| Ok(profile_columns(&chunk, &matched.layout, &positions)?)
+            move |chunk| Ok((profile_columns(&chunk, &matched.layout, &positions)?, ()))
         });
         let mut found = 0;
         // An error in the input is left for the scan, which may end before it.
-        for tallies in
-            block_on_stream(Box::pin(in_order(jobs, run))).take(CHUNKS_LOOKED_AHEAD).map_while(Result::ok)
-        {
+        for (tallies, ()) in chunks.take(CHUNKS_LOOKED_AHEAD).map_while(Result::ok) {
             crate::exec::cancel::check()?;
             let profiles = &mut self.shared.evidence.lock().profiles;
             for (column, tally) in blank.iter().zip(tallies).filter(|(_, tally)| !tally.is_blank()) {

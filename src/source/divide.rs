@@ -29,7 +29,8 @@ use colfeed_csv::{BufferPool, ChunkSize, RangeSummary, Splitter};
 use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
-use super::{RowGroupSize, SplitPoints, Table, TableOrigin, TextForm};
+use super::text_form::TextInput;
+use super::{RowGroupSize, SplitPoints, Table, TableOrigin};
 use crate::error::{Error, Result};
 use crate::exec::Segment;
 
@@ -84,7 +85,7 @@ pub(crate) fn divide(
             SplitPoints::RowGroups(groups) if !groups.is_empty() => {
                 segments_by_file[at] = cut_between_row_groups(at, &groups, target_bytes)
             }
-            SplitPoints::Text(form) if is_plain_utf8(file, &form)? => {
+            SplitPoints::Text(form) if form.plain_text_start(file)?.is_some() => {
                 for start in (0..file.bytes()).step_by(target_bytes as usize) {
                     ranges.push(ByteRange {
                         file: at,
@@ -149,15 +150,6 @@ fn cut_between_row_groups(file: usize, groups: &[RowGroupSize], target_bytes: u6
     segments
 }
 
-/// Whether the file is uncompressed UTF-8, the only text that can be read from the middle. A byte-order
-/// mark overrides the encoding that the query names.
-fn is_plain_utf8(file: &InputFile, form: &TextForm) -> Result<bool> {
-    let mut start = Vec::new();
-    file.open_range(0..3)?.read_to_end(&mut start).map_err(|cause| Error::io(&file.name, cause))?;
-    let encoding = encoding_rs::Encoding::for_bom(&start).map(|(encoding, _)| encoding).or(form.encoding);
-    Ok(!file.is_compressed() && encoding.is_none_or(|encoding| encoding == encoding_rs::UTF_8))
-}
-
 /// Cuts one file at the first true start of a row in each of its ranges, and returns each segment with
 /// its size. `None` if some range cannot be cut, so that the file has to stay whole.
 ///
@@ -220,7 +212,9 @@ pub(crate) fn scan_range(table: &dyn Table, range: &ByteRange) -> Result<Scanned
         // The first range never starts inside quotes. It must reach past the title and header lines,
         // because only the segment at offset 0 skips them.
         let segment = Segment { range: 0..end, ..Segment::whole(range.file) };
-        let summary = form.splitter(file, &segment, ChunkSize::at_multiples_of(1), &buffers)?.summarize()?;
+        let summary = form
+            .splitter(&TextInput::new(file), &segment, ChunkSize::at_multiples_of(1), &buffers)?
+            .summarize()?;
         return Ok((summary.lines > form.lines_before_data).then_some((start, summary)));
     }
     // A splitter starts outside quotes, so a quote in front of the text puts it inside a quoted cell.

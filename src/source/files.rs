@@ -4,9 +4,12 @@
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use colfeed_csv::ReadAt;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
@@ -182,9 +185,29 @@ impl InputFile {
     ) -> Result<Box<dyn Read + Send>> {
         let from_start = range.start == 0;
         let file = self.open_range(range)?;
-        if !from_start {
-            return Ok(file);
-        }
+        if from_start { self.decode_text(file, encoding) } else { Ok(file) }
+    }
+
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self.content, FileContent::Local(_))
+    }
+
+    /// A local file for several threads to read at once. `None` for a remote one.
+    pub(super) fn open_shared(&self) -> Result<Option<Arc<dyn ReadAt>>> {
+        let FileContent::Local(local) = &self.content else {
+            return Ok(None);
+        };
+        // Each read checks the stamp, so opening need not.
+        let file = File::open(&local.path).map_err(|cause| Error::io(&self.name, cause))?;
+        Ok(Some(Arc::new(CheckedFile { file, stamp: local.stamp })))
+    }
+
+    /// Turns the file's stored bytes, from its start, into text as [`Self::open_text`] does.
+    pub(super) fn decode_text(
+        &self,
+        file: Box<dyn Read + Send>,
+        encoding: Option<&'static Encoding>,
+    ) -> Result<Box<dyn Read + Send>> {
         let bytes: Box<dyn Read + Send> = match extension(Path::new(&self.name)).as_str() {
             "gz" | "gzip" => Box::new(flate2::read::MultiGzDecoder::new(file)),
             "zst" | "zstd" => {
@@ -215,6 +238,13 @@ struct CheckedFile {
 impl Read for CheckedFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.file.read(buffer)?;
+        self.stamp.check(&self.file).map(|()| read)
+    }
+}
+
+impl ReadAt for CheckedFile {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let read = self.file.read_at(buffer, offset)?;
         self.stamp.check(&self.file).map(|()| read)
     }
 }

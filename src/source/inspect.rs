@@ -10,7 +10,7 @@ use futures::executor::block_on_stream;
 
 use super::Table;
 use crate::error::Result;
-use crate::exec::{RunContext, in_order};
+use crate::exec::{RunContext, in_order, map_jobs};
 
 /// A *run* is a group of adjacent columns that the summary shows on one line. This many runs fit a screen,
 /// with the lines around them.
@@ -82,15 +82,19 @@ impl Inspection {
             table.origin().everything(),
             run,
         );
-        let mut results = block_on_stream(Box::pin(in_order(jobs, run))).fuse();
+        // A worker counts the nulls, so that the rows need not be kept.
+        let counts = map_jobs(jobs, move |morsel| {
+            let nulls = |at: usize| morsel.iter().map(|own| own.arrays[at].logical_null_count() as u64).sum();
+            let rows: u64 = morsel.iter().map(|scanned| scanned.lines.len() as u64).sum();
+            Ok((rows, (0..width).map(nulls).collect::<Vec<u64>>()))
+        });
+        let mut results = block_on_stream(in_order(counts, run, |(_, nulls)| size_of_val(&nulls[..])));
         let mut rows = 0;
         let mut missing = vec![0; width];
-        for scanned in results.by_ref().take(JOBS_INSPECTED) {
-            let scanned = scanned?;
-            rows += scanned.lines.len() as u64;
-            for (missing, array) in missing.iter_mut().zip(&scanned.arrays) {
-                *missing += array.logical_null_count() as u64;
-            }
+        for counted in results.by_ref().take(JOBS_INSPECTED) {
+            let (more_rows, nulls) = counted?;
+            rows += more_rows;
+            missing.iter_mut().zip(nulls).for_each(|(missing, nulls)| *missing += nulls);
         }
         let columns = (0..width).map(|column| ColumnFacts::of(&*table, column, missing[column])).collect();
         Ok(Self::new(&*table, None, rows, results.next().is_none(), columns))

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use colfeed_common::counted;
+use rayon::ThreadPool;
+use rayon::prelude::*;
 
 use super::files::{InputFile, known_format};
 use crate::error::{Error, Result};
@@ -19,33 +21,36 @@ const MATCHING: glob::MatchOptions = glob::MatchOptions {
 
 /// The files that a path, folder, pattern or URL stands for, in order of name. The list is never empty. A
 /// file that exists is taken by its name, even if that looks like a pattern or a URL.
-pub(super) fn list(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
+pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
     let written = path.to_string_lossy();
     if let Some(local) = written.strip_prefix("file://") {
-        return list(Path::new(local), warnings);
+        return list(Path::new(local), workers, warnings);
     }
     if is_url(&written) && !path.exists() {
         return list_remote(&written, warnings);
     }
     let mut paths = if path.is_dir() {
-        let paths =
-            matching_files(&format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))))?;
+        let paths = matching_files(
+            &format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))),
+            workers,
+        )?;
         let depth = path.components().filter(|part| part.as_os_str() != ".").count();
         let relative_path = |path: &PathBuf| path.iter().filter(|part| *part != ".").skip(depth).collect();
         data_files(&written, paths, relative_path, warnings)?
     } else if !path.exists() && written.contains(WILDCARDS) {
-        require_match(&written, matching_files(&written)?)?
+        require_match(&written, matching_files(&written, workers)?)?
     } else {
-        vec![path.to_owned()]
+        return Ok(vec![InputFile::at(path)?]);
     };
     paths.sort();
-    paths.iter().map(|path| InputFile::at(path)).collect()
+    let files: Vec<_> = workers.install(|| paths.par_iter().map(|path| InputFile::at(path)).collect());
+    files.into_iter().collect()
 }
 
-fn matching_files(pattern: &str) -> Result<Vec<PathBuf>> {
+fn matching_files(pattern: &str, workers: &ThreadPool) -> Result<Vec<PathBuf>> {
     let paths = glob::glob_with(pattern, MATCHING).map_err(|cause| Error::io(pattern, cause))?;
-    let paths = paths.filter(|path| !path.as_ref().is_ok_and(|path| path.is_dir()));
-    paths.collect::<Result<_, _>>().map_err(|cause| Error::io(pattern, cause))
+    let paths: Vec<PathBuf> = paths.collect::<Result<_, _>>().map_err(|cause| Error::io(pattern, cause))?;
+    Ok(workers.install(|| paths.into_par_iter().filter(|path| !path.is_dir()).collect()))
 }
 
 fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {

@@ -14,6 +14,7 @@
 mod ambiguous;
 mod columnar;
 mod convert;
+mod csv_sample;
 mod csv_table;
 #[cfg(feature = "cluster")]
 mod divide;
@@ -26,12 +27,14 @@ mod observations;
 mod padded;
 mod parquet;
 mod provider;
+mod ranged;
 mod registry;
 mod retyped;
 mod snapshot;
 mod tables;
 mod tensor_pages;
 mod text_form;
+mod text_jobs;
 mod text_table;
 
 use std::collections::HashMap;
@@ -40,7 +43,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
 use colfeed_csv::{Caveat, ColumnType, OddLine};
-use colfeed_tensor::ScanProjection;
+use colfeed_tensor::{ScanProjection, bytes_per_row};
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use ambiguous::Ambiguous;
@@ -48,12 +51,12 @@ pub(crate) use convert::Missing;
 pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{ByteRange, divide, scan_range};
-use files::InputFile;
 pub(crate) use files::is_named_like_another_format;
+use files::{FileFormat, InputFile};
 pub use inspect::Inspection;
 pub(crate) use observations::{Observations, Observed};
 pub(crate) use padded::Padded;
-pub(crate) use provider::{ScanOutput, ScanTable};
+pub(crate) use provider::{ScanFindings, ScanOutput, ScanTable, ScannedBatch};
 pub(crate) use registry::TableRegistry;
 pub(crate) use retyped::{Conversion, Retyped};
 pub use snapshot::FileSnapshot;
@@ -62,9 +65,9 @@ pub(crate) use tables::{OpenTables, TableReader};
 use text_form::TextForm;
 
 use crate::error::{Error, Location, Result};
-use crate::exec::{Jobs, RunContext, Segment};
+use crate::exec::{Parts, RunContext, Segment};
 
-/// The result of one job of [`Table::read`]: consecutive rows of one file.
+/// Consecutive rows of one file.
 pub(crate) struct ScannedRows {
     /// The file's index in the table's [`TableOrigin`].
     pub file: usize,
@@ -75,7 +78,13 @@ pub(crate) struct ScannedRows {
     pub lines: Vec<u64>,
     /// Lines that were skipped or that look suspicious. The scan turns them into warnings.
     pub odd_lines: Vec<OddLine>,
+    /// Warnings about guesses that were made for the file.
+    pub doubts: Vec<String>,
 }
+
+/// The result of one job of [`Table::read`]. It has one entry as a rule, but a job may read several small
+/// files, or find that nothing is left for it.
+pub(crate) type ScannedMorsel = Vec<ScannedRows>;
 
 /// A fixed set of files, or of batches in memory, that can be read as rows with one schema.
 ///
@@ -133,13 +142,12 @@ pub(crate) trait Table: Send + Sync {
     fn can_pack(&self, column: usize) -> bool;
     /// Returns the jobs that read `segments`, in the order of their rows.
     ///
-    /// Workers advance the iterator one at a time, and run the jobs in parallel and in any order. So the
-    /// iterator should do only the serial work, such as reading the next bytes, and leave decoding to the
-    /// job. This call itself should read nothing. The first error, of the iterator or of a job, ends the
-    /// scan.
+    /// Only one worker at a time advances a part, while jobs run in parallel and in any order. So a part should
+    /// do only the serial work, such as decompressing the next bytes, and leave the rest to its jobs. This call
+    /// itself should read nothing. The first error, of a part or of a job, ends the scan.
     ///
-    /// - `projections` may be empty, as for `count(*)`, and may name a column more than once. A tensor or
-    ///   hashed projection gives a [`colfeed_tensor::Packed`] column, with its elements in `run.pool`.
+    /// - `projections` may be empty, as for `count(*)`, and may name a column more than once. Any but a
+    ///   plain column gives a [`colfeed_tensor::Packed`] column, with its elements in `run.pool`.
     /// - Each of `segments` is a whole file, or a part that was cut at [`Self::split_points`]. Its lines
     ///   are numbered from its `first_line`.
     /// - A job should give at most `run.max_batch_rows` rows. Where it can, it should end at a multiple of
@@ -149,11 +157,12 @@ pub(crate) trait Table: Send + Sync {
         projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows>;
+    ) -> Parts<ScannedMorsel>;
 
-    /// Whether [`Self::read`] accepts this column in a [`ScanProjection::Hashed`], and so applies
-    /// `hash_bucket` itself. The ids must equal those that the function gives for the plain column.
-    fn can_hash(&self, _column: usize) -> bool {
+    /// Whether [`Self::read`] accepts this column in a [`ScanProjection::Hashed`] or a
+    /// [`ScanProjection::LookedUp`], and so applies `hash_bucket` and `vocab` itself. The ids must equal those
+    /// that the functions give for the plain column.
+    fn can_make_ids(&self, _column: usize) -> bool {
         false
     }
 
@@ -258,6 +267,22 @@ impl<'a> TableOrigin<'a> {
         (0..self.count()).map(Segment::whole).collect()
     }
 
+    /// A size by which tables can be compared, which depends on the data alone. Compressed data counts for a
+    /// typical multiple of its size.
+    pub fn comparable_bytes(self) -> u64 {
+        const COMPRESSION_RATIO: u64 = 4;
+        let of_file = |file: &InputFile| {
+            let is_compressed = file.is_compressed() || file.format() == FileFormat::Parquet;
+            file.bytes() * if is_compressed { COMPRESSION_RATIO } else { 1 }
+        };
+        let of_batch =
+            |batch: &RecordBatch| (batch.num_rows() * bytes_per_row(batch.schema_ref().fields())) as u64;
+        match self {
+            Self::Files(files) => files.iter().map(of_file).sum(),
+            Self::Memory(_, batches) => batches.iter().map(of_batch).sum(),
+        }
+    }
+
     /// A file's name as messages show it. For a table in memory, the table's name.
     pub fn name(self, file: usize) -> &'a str {
         match self {
@@ -343,21 +368,9 @@ fn match_columns(first: FileColumns, other: FileColumns) -> Result<Vec<usize>> {
 /// How many remote files have their first bytes requested ahead of time, the one being read included.
 const FILES_AHEAD: usize = 16;
 
-/// Chains the jobs of all `segments`. `open` is called for a segment only when the jobs of the one before
-/// it have all been taken. `files` is used only for prefetching, and is empty for a table in memory.
-fn each_segment<T: 'static>(
-    files: Arc<[InputFile]>,
-    segments: Vec<Segment>,
-    mut open: impl FnMut(&Segment) -> Result<Jobs<T>> + Send + 'static,
-) -> Jobs<T> {
-    Box::new((0..segments.len()).flat_map(move |at| {
-        for upcoming in segments[at..].iter().take(FILES_AHEAD) {
-            if upcoming.range.start == 0
-                && let Some(file) = files.get(upcoming.file)
-            {
-                file.prefetch();
-            }
-        }
-        open(&segments[at]).unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
-    }))
+/// Starts to fetch the remote files that the first of `upcoming` begin with. `files` is empty for a table in
+/// memory.
+fn prefetch_files(files: &[InputFile], upcoming: &[Segment]) {
+    let from_start = upcoming.iter().take(FILES_AHEAD).filter(|segment| segment.range.start == 0);
+    from_start.filter_map(|segment| files.get(segment.file)).for_each(InputFile::prefetch);
 }

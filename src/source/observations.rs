@@ -27,18 +27,25 @@ impl Observations {
         self.0.lock().get(&column).copied().unwrap_or_default()
     }
 
-    /// Records one batch of a scan. `arrays` has one entry for each of `projections`.
-    pub(super) fn add(&self, projections: &[ScanProjection], arrays: &[ArrayRef]) {
+    /// The float columns of one batch of a scan that have a null or a NaN. `arrays` has one entry for each of
+    /// `projections`.
+    pub(super) fn gaps_in(projections: &[ScanProjection], arrays: &[ArrayRef]) -> Vec<(usize, Observed)> {
+        let floats = projections.iter().zip(arrays).filter(|(_, array)| array.data_type().is_floating());
+        let observed = floats.map(|(projection, array)| {
+            let seen =
+                Observed { has_null: array.null_count() > 0, has_nan: has_nan(array), is_complete: false };
+            (projection.columns()[0], seen)
+        });
+        observed.filter(|(_, seen)| seen.has_null || seen.has_nan).collect()
+    }
+
+    /// Records what [`Self::gaps_in`] has found.
+    pub(super) fn add(&self, gaps: &[(usize, Observed)]) {
         let mut columns = self.0.lock();
-        for (projection, array) in projections.iter().zip(arrays) {
-            if !array.data_type().is_floating() {
-                continue;
-            }
-            let observed = columns.entry(projection.columns()[0]).or_default();
-            if !observed.is_complete {
-                observed.has_null |= array.null_count() > 0;
-                observed.has_nan = observed.has_nan || has_nan(array);
-            }
+        for (column, seen) in gaps {
+            let observed = columns.entry(*column).or_default();
+            observed.has_null |= seen.has_null;
+            observed.has_nan |= seen.has_nan;
         }
     }
 

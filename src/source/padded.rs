@@ -8,9 +8,9 @@ use arrow::datatypes::DataType;
 use colfeed_csv::Caveat;
 use colfeed_tensor::ScanProjection;
 
-use super::{Inspection, ScannedRows, Table, TableOrigin};
+use super::{Inspection, ScannedMorsel, Table, TableOrigin};
 use crate::error::Result;
-use crate::exec::{Job, Jobs, RunContext, Segment};
+use crate::exec::{Parts, RunContext, Segment, map_jobs};
 
 /// Wraps a table, and adds columns of nulls after the table's own.
 pub(crate) struct Padded {
@@ -53,8 +53,8 @@ impl Table for Padded {
         self.is_real(column) && self.inner.can_pack(column)
     }
 
-    fn can_hash(&self, column: usize) -> bool {
-        self.is_real(column) && self.inner.can_hash(column)
+    fn can_make_ids(&self, column: usize) -> bool {
+        self.is_real(column) && self.inner.can_make_ids(column)
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
@@ -71,24 +71,21 @@ impl Table for Padded {
         mut projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows> {
+    ) -> Parts<ScannedMorsel> {
         // An added column is never packed or hashed, so a projection is either all real or one added
         // column.
         let is_real = |projection: &ScanProjection| self.is_real(projection.columns()[0]);
-        let absent: Arc<[usize]> = (0..projections.len()).filter(|at| !is_real(&projections[*at])).collect();
+        let absent: Vec<usize> = (0..projections.len()).filter(|at| !is_real(&projections[*at])).collect();
         projections.retain(is_real);
-        let pad = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
-            let absent = absent.clone();
-            Box::new(move || {
-                let mut scanned = job()?;
+        map_jobs(self.inner.clone().read(projections, segments, run), move |mut morsel| {
+            for scanned in &mut morsel {
                 let nulls: ArrayRef = Arc::new(NullArray::new(scanned.lines.len()));
-                for &at in absent.iter() {
+                for &at in &absent {
                     scanned.arrays.insert(at, nulls.clone());
                 }
-                Ok(scanned)
-            })
-        };
-        Box::new(self.inner.clone().read(projections, segments, run).map(move |job| job.map(&pad)))
+            }
+            Ok(morsel)
+        })
     }
 
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {

@@ -11,10 +11,12 @@ use std::task::{Poll, ready};
 use arrow::array::{
     ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringArray, StructArray, UInt64Array,
 };
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use colfeed_common::shorten;
-use colfeed_csv::OddLineReason;
+use colfeed_csv::{OddLine, OddLineReason};
 use colfeed_tensor::{Packed, ScanProjection};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Statistics;
@@ -30,8 +32,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayFormatType, ExecutionPlan};
 use futures::StreamExt;
 
-use super::{Observations, RowAddress, ScannedRows, Table};
-use crate::exec::{RunContext, WarningKind, in_order};
+use super::{Observations, Observed, RowAddress, ScannedMorsel, Table};
+use crate::exec::{Parts, RunContext, Segment, WarningKind, in_order, map_jobs};
 
 /// One column of a scan, as DataFusion sees it.
 #[derive(Clone)]
@@ -58,6 +60,23 @@ pub(crate) struct ScanTable {
     /// What has been seen in the columns. Every scan of the table shares it.
     pub observations: Arc<Observations>,
     schema: SchemaRef,
+}
+
+/// The result of one job of a scan.
+pub(crate) struct ScannedBatch {
+    /// It has the scan's schema, and may be empty.
+    pub batch: RecordBatch,
+    pub findings: ScanFindings,
+}
+
+/// What a job has noticed beside its rows. Jobs run ahead of need and in any order, so this counts only once
+/// it is given to [`ScanTable::record`].
+#[derive(Default)]
+pub(crate) struct ScanFindings {
+    /// Each has the index of its file.
+    odd_lines: Vec<(usize, OddLine)>,
+    doubts: Vec<String>,
+    gaps: Vec<(usize, Observed)>,
 }
 
 impl ScanTable {
@@ -101,11 +120,40 @@ impl ScanTable {
         self.projections().into_iter().filter_map(plain).collect()
     }
 
-    /// Arranges the result of one job as a batch with the scan's schema.
-    fn batch(&self, scanned: ScannedRows, file: &str) -> Result<RecordBatch> {
-        let rows = scanned.lines.len();
-        let lines = || scanned.lines.iter().copied();
-        let mut arrays = scanned.arrays.into_iter();
+    /// The segments that are assigned to this scan, if the run is a cluster's task and the scan is divided.
+    fn assigned<'r>(&self, run: &'r RunContext) -> Option<&'r [Segment]> {
+        run.assignment.iter().find(|(scan, _)| *scan == self.name).map(|(_, own)| &own[..])
+    }
+
+    /// The jobs that read the scan's rows. Give the findings of each to [`Self::record`] in order, and call
+    /// [`Self::record_end`] after the last.
+    pub fn jobs(&self, run: &RunContext) -> Parts<ScannedBatch> {
+        let segments = self.assigned(run).map_or_else(|| self.table.origin().everything(), <[_]>::to_vec);
+        let (scan, projections) = (self.clone(), self.projections());
+        let jobs = self.table.clone().read(projections.clone(), segments, run);
+        map_jobs(jobs, move |morsel| Ok(scan.join_files(morsel, &projections)?))
+    }
+
+    fn join_files(&self, morsel: ScannedMorsel, projections: &[ScanProjection]) -> Result<ScannedBatch> {
+        let mut findings = ScanFindings::default();
+        let mut batches = Vec::new();
+        for scanned in morsel {
+            findings.odd_lines.extend(scanned.odd_lines.into_iter().map(|odd| (scanned.file, odd)));
+            findings.doubts.extend(scanned.doubts);
+            findings.gaps.extend(Observations::gaps_in(projections, &scanned.arrays));
+            batches.push(self.batch(scanned.file, scanned.arrays, scanned.lines.into())?);
+        }
+        let batch = match <[RecordBatch; 1]>::try_from(batches) {
+            Ok([only]) => only,
+            Err(batches) => concat_batches(&self.schema, &batches)?,
+        };
+        Ok(ScannedBatch { batch, findings })
+    }
+
+    /// Arranges rows of one file as a batch with the scan's schema.
+    fn batch(&self, file: usize, arrays: Vec<ArrayRef>, lines: ScalarBuffer<u64>) -> Result<RecordBatch> {
+        let rows = lines.len();
+        let mut arrays = arrays.into_iter();
         let column = |(output, field): (&ScanOutput, &FieldRef)| -> ArrayRef {
             match output {
                 ScanOutput::Bundle(columns) => {
@@ -119,10 +167,12 @@ impl ScanTable {
                     ))
                 }
                 ScanOutput::Cells(_) => arrays.next().expect("one array for each thing wanted"),
-                ScanOutput::File => Arc::new(StringArray::from(vec![file; rows])),
-                ScanOutput::Line => Arc::new(Int64Array::from_iter_values(lines().map(|line| line as i64))),
+                ScanOutput::File => Arc::new(StringArray::new_repeated(self.table.origin().name(file), rows)),
+                ScanOutput::Line => Arc::new(Int64Array::new(lines.inner().clone().into(), None)),
+                // In the first file, a row's address is its line.
+                ScanOutput::RowAddress if file == 0 => Arc::new(UInt64Array::new(lines.clone(), None)),
                 ScanOutput::RowAddress => Arc::new(UInt64Array::from_iter_values(
-                    lines().map(|line| RowAddress::new(scanned.file, line).0),
+                    lines.iter().map(|line| RowAddress::new(file, *line).0),
                 )),
             }
         };
@@ -131,8 +181,18 @@ impl ScanTable {
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
 
-    fn report_odd_lines(&self, scanned: &ScannedRows, file: &str, run: &RunContext) {
-        for odd in &scanned.odd_lines {
+    /// Records that the scan has given all of its rows.
+    pub fn record_end(&self, run: &RunContext) {
+        if self.assigned(run).is_none() {
+            self.observations.complete(&self.projections());
+        }
+    }
+
+    pub fn record(&self, findings: &ScanFindings, run: &RunContext) {
+        findings.doubts.iter().for_each(|doubt| run.report.remark(doubt));
+        self.observations.add(&findings.gaps);
+        for (file, odd) in &findings.odd_lines {
+            let file = self.table.origin().name(*file);
             let scan = self.name.clone();
             let at = || format!("{file}, line {}", odd.line);
             match &odd.reason {
@@ -192,32 +252,24 @@ impl TableProvider for ScanTable {
 }
 
 /// A scan has one partition, because DataFusion merges several in no fixed order. The parallelism comes
-/// from running the jobs of [`Table::read`] on the workers.
+/// from running its jobs on the workers. As a rule a pipeline does that, and `open` is not called.
 impl DataSource for ScanTable {
     fn open(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let run = RunContext::of(context.session_config().options())?.clone();
-        // A task of a cluster reads only the segments that are assigned to it.
-        let assigned = run.assignment.iter().find(|(scan, _)| *scan == self.name);
-        let reads_everything = assigned.is_none();
-        let segments = assigned.map_or_else(|| self.table.origin().everything(), |(_, own)| own.clone());
         let scan = self.clone();
-        let projections = self.projections();
-        let jobs = self.table.clone().read(projections.clone(), segments, &run);
-        let mut results = Box::pin(in_order(jobs, &run).fuse());
+        let mut results = in_order(self.jobs(&run), &run, |scanned| scanned.batch.get_array_memory_size());
         let mut has_failed = false;
         let batches = futures::stream::poll_fn(move |context| {
             let Some(scanned) = ready!(results.poll_next_unpin(context)) else {
-                if reads_everything && !has_failed {
-                    scan.observations.complete(&projections);
+                if !has_failed {
+                    scan.record_end(&run);
                 }
                 return Poll::Ready(None);
             };
             has_failed |= scanned.is_err();
-            let scanned = scanned?;
-            let file = scan.table.origin().name(scanned.file);
-            scan.report_odd_lines(&scanned, file, &run);
-            scan.observations.add(&projections, &scanned.arrays);
-            Poll::Ready(Some(scan.batch(scanned, file)))
+            let ScannedBatch { batch, findings } = scanned?;
+            scan.record(&findings, &run);
+            Poll::Ready(Some(Ok(batch)))
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches)))
     }
@@ -228,7 +280,11 @@ impl DataSource for ScanTable {
         for projection in &self.projections() {
             let cells = projection.columns();
             let (first, last) = (&names[cells[0]], &names[cells[cells.len() - 1]]);
-            let function = if let ScanProjection::Hashed(..) = projection { "hash_bucket" } else { "tensor" };
+            let function = match projection {
+                ScanProjection::Hashed(..) => "hash_bucket",
+                ScanProjection::LookedUp(..) => "vocab",
+                ScanProjection::Column(_) | ScanProjection::Tensor(..) => "tensor",
+            };
             match projection.packed_type() {
                 Some(tensor) => fused.push(format!("{function}({first} .. {last}) {tensor}")),
                 None => columns.push(first.as_str()),

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rayon::ThreadPool;
 
 use super::{OpenTables, Table, TableData, TableReader};
 use crate::error::{Error, Result};
@@ -14,11 +15,13 @@ pub(crate) struct TableRegistry {
     pub tables: Mutex<OpenTables>,
     /// Each name or quoted path that has been read, and the path behind it.
     pub sources: Mutex<Vec<(String, PathBuf)>>,
+    /// The threads that list and sample files.
+    workers: Arc<ThreadPool>,
 }
 
 impl TableRegistry {
-    pub fn new(bindings: Vec<(String, TableData)>, tables: OpenTables) -> Self {
-        Self { bindings, tables: Mutex::new(tables), sources: Mutex::default() }
+    pub fn new(bindings: Vec<(String, TableData)>, tables: OpenTables, workers: Arc<ThreadPool>) -> Self {
+        Self { bindings, tables: Mutex::new(tables), sources: Mutex::default(), workers }
     }
 
     /// Opens the table that `name` is bound to. A name that is not bound is taken as a path.
@@ -37,6 +40,6 @@ impl TableRegistry {
         if sources.iter().all(|(known, _)| known != name) {
             sources.push((name.to_owned(), path.to_owned()));
         }
-        self.tables.lock().open(path, reader)
+        self.tables.lock().open(path, reader, &self.workers)
     }
 }

@@ -10,9 +10,9 @@ use colfeed_tensor::ScanProjection;
 
 use super::Ambiguous;
 use super::convert::{Converted, Missing, convert, with_missing_as};
-use super::{Inspection, ScannedRows, Table, TableOrigin};
+use super::{Inspection, ScannedMorsel, ScannedRows, Table, TableOrigin};
 use crate::error::{Error, Location, Result};
-use crate::exec::{Job, Jobs, RunContext, Segment};
+use crate::exec::{Parts, RunContext, Segment, map_jobs};
 
 /// What happens to one column after it has been read.
 #[derive(Clone)]
@@ -85,8 +85,8 @@ impl Table for Retyped {
         self.inner.can_pack(column)
     }
 
-    fn can_hash(&self, column: usize) -> bool {
-        self.is_unchanged(column) && self.inner.can_hash(column)
+    fn can_make_ids(&self, column: usize) -> bool {
+        self.is_unchanged(column) && self.inner.can_make_ids(column)
     }
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
@@ -123,25 +123,21 @@ impl Table for Retyped {
         projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows> {
+    ) -> Parts<ScannedMorsel> {
         // For each array to convert: its position among the projections, and its column in the table.
         let to_convert = projections.iter().enumerate().filter_map(|(at, projection)| match projection {
             ScanProjection::Column(column) if self.conversions.contains_key(column) => Some((at, *column)),
             _ => None,
         });
-        let to_convert: Arc<[(usize, usize)]> = to_convert.collect();
-        let jobs = self.inner.clone().read(projections, segments, run);
-        let then_convert = move |job: Job<ScannedRows>| -> Job<ScannedRows> {
-            let (table, to_convert) = (self.clone(), to_convert.clone());
-            Box::new(move || {
-                let mut scanned = job()?;
-                for &(at, column) in &*to_convert {
-                    scanned.arrays[at] = table.converted(&scanned.arrays[at], column, &scanned)?;
+        let to_convert: Vec<(usize, usize)> = to_convert.collect();
+        map_jobs(self.inner.clone().read(projections, segments, run), move |mut morsel| {
+            for scanned in &mut morsel {
+                for &(at, column) in &to_convert {
+                    scanned.arrays[at] = self.converted(&scanned.arrays[at], column, scanned)?;
                 }
-                Ok(scanned)
-            })
-        };
-        Box::new(jobs.map(move |job| job.map(&then_convert)))
+            }
+            Ok(morsel)
+        })
     }
 
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection> {

@@ -8,6 +8,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use colfeed_csv::{ColumnType, CsvOptions};
 use encoding_rs::Encoding;
+use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
 use super::Table;
@@ -60,26 +61,30 @@ impl OpenTables {
     }
 
     /// The table at `path`. If it is open already, it comes with any types that have been widened since.
-    pub fn open(&mut self, path: &Path, reader: TableReader) -> Result<Arc<dyn Table>> {
+    pub fn open(&mut self, path: &Path, reader: TableReader, workers: &ThreadPool) -> Result<Arc<dyn Table>> {
         let key = (path.to_owned(), reader);
         if let Some(table) = self.opened.get(&key) {
             return Ok(table.widened().unwrap_or_else(|| table.clone()));
         }
         let files = match self.listed.get(path) {
             Some(files) => files.clone(),
-            None => list(path, &mut self.warnings)?.into(),
+            None => list(path, workers, &mut self.warnings)?.into(),
         };
         self.listed.insert(path.to_owned(), files.clone());
         let fixed = self.fixed.get(&key).cloned();
         let table: Arc<dyn Table> = match &key.1 {
             TableReader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
             TableReader::Csv(options) => {
-                Arc::new(CsvTable::open(files, options.clone(), fixed, &mut self.warnings)?)
+                Arc::new(CsvTable::open(files, options.clone(), fixed, workers, &mut self.warnings)?)
             }
             TableReader::ByExtension => match common_format(&files)? {
-                FileFormat::Csv => {
-                    Arc::new(CsvTable::open(files, CsvOptions::default(), fixed, &mut self.warnings)?)
-                }
+                FileFormat::Csv => Arc::new(CsvTable::open(
+                    files,
+                    CsvOptions::default(),
+                    fixed,
+                    workers,
+                    &mut self.warnings,
+                )?),
                 FileFormat::Parquet | FileFormat::Ipc => Arc::new(ColumnarTable::open(files)?),
             },
         };

@@ -5,14 +5,18 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 use colfeed_common::excerpt;
-use colfeed_csv::{BufferPool, ChunkSize, Delimiter, Dialect, TextChunk};
+use colfeed_csv::{Delimiter, Dialect, TextChunk};
 use colfeed_tensor::ScanProjection;
 use encoding_rs::Encoding;
 
 use super::files::InputFile;
-use super::{Inspection, ScannedRows, SplitPoints, Table, TableOrigin, TextForm, each_segment};
+use super::text_jobs::{OpenText, text_jobs};
+use super::{Inspection, ScannedMorsel, ScannedRows, SplitPoints, Table, TableOrigin, TextForm};
 use crate::error::{Error, Location, Result};
-use crate::exec::{Job, Jobs, RunContext, Segment};
+use crate::exec::{Parts, RunContext, Segment};
+
+/// Only the first guesses of where chunks lie depend on this.
+const TYPICAL_LINE_BYTES: f64 = 100.0;
 
 /// Text files as a table with the single column `line`.
 pub(super) struct TextTable {
@@ -46,6 +50,7 @@ impl TextTable {
             lines: (chunk.first_line..).take(texts.len()).collect(),
             arrays: vec![Arc::new(StringArray::from(texts)) as ArrayRef; copies],
             odd_lines: Vec::new(),
+            doubts: Vec::new(),
         })
     }
 }
@@ -80,23 +85,12 @@ impl Table for TextTable {
         projections: Vec<ScanProjection>,
         segments: Vec<Segment>,
         run: &RunContext,
-    ) -> Jobs<ScannedRows> {
-        let chunk_size = ChunkSize::at_multiples_of(1).at_most(run.max_batch_rows);
+    ) -> Parts<ScannedMorsel> {
         let copies = projections.len();
-        let buffers = BufferPool::default();
-        each_segment(self.files.clone(), segments, move |segment| {
+        text_jobs(self.files.clone(), segments, run, move |file, _, _| {
             let table = self.clone();
-            let file = segment.file;
-            let mut splitter = self.form().splitter(&self.files[file], segment, chunk_size, &buffers)?;
-            Ok(Box::new(std::iter::from_fn(move || {
-                let chunk = splitter.next_chunk().map_err(Error::from).transpose()?;
-                let table = table.clone();
-                Some(
-                    chunk.map(|chunk| {
-                        Box::new(move || table.decode(file, &chunk, copies)) as Job<ScannedRows>
-                    }),
-                )
-            })))
+            let work = move |chunk| table.decode(file, &chunk, copies);
+            Ok(Some(OpenText { form: self.form(), row_bytes: TYPICAL_LINE_BYTES, work }))
         })
     }
 

@@ -109,7 +109,7 @@ fn a_state_follows_a_copy_of_the_data_and_nothing_else() {
         (copy.loader("SELECT id FROM t WHERE b > 0"), &state, "another query"),
         (same().seed(1), &state, "with seed 0, and this loader has 1"),
         (same().shuffle(Shuffle::Global), &state, "with shuffle \"off\""),
-        (same(), &state.replace("\"version\":2", "\"version\":9"), "format version 9"),
+        (same(), &state.replace("\"version\":3", "\"version\":9"), "format version 9"),
         (same(), &state[..40], "not a loader state"),
     ] {
         assert_has(restore(builder, state).unwrap_err(), &[part]);

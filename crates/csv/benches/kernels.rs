@@ -21,9 +21,15 @@ struct Workload {
     cell: fn(u64) -> String,
 }
 
-const WORKLOADS: [Workload; 6] = [
+const WORKLOADS: [Workload; 8] = [
     Workload { name: "decimals, wide", columns: 1600, cell: decimal },
     Workload { name: "decimals, narrow", columns: 4, cell: decimal },
+    Workload {
+        name: "integers, wide",
+        columns: 1600,
+        cell: |random| (random % 10u64.pow(1 + (random >> 24) as u32 % 6)).to_string(),
+    },
+    Workload { name: "long ids", columns: 4, cell: |random| (random * 1_234_567_891).to_string() },
     Workload { name: "pixels", columns: 784, cell: |random| (random % 256).to_string() },
     Workload { name: "quoted decimals", columns: 1600, cell: |random| format!("\"{}\"", decimal(random)) },
     Workload { name: "exponents", columns: 1600, cell: |random| format!("{:.18e}", random as f64 / 1e9) },
@@ -54,8 +60,12 @@ fn text_of(workload: &Workload) -> Arc<[u8]> {
     text.into_bytes().into()
 }
 
-/// The best of a few times to turn all of `text` into one float32 tensor a chunk.
-fn best_time(text: &Arc<[u8]>, instruction_set: InstructionSet) -> Result<Duration, colfeed_csv::Error> {
+/// The best of a few times to turn all of `text` into one tensor a chunk.
+fn best_time(
+    text: &Arc<[u8]>,
+    dtype: Dtype,
+    instruction_set: InstructionSet,
+) -> Result<Duration, colfeed_csv::Error> {
     let open = || Box::new(Cursor::new(text.clone())) as Box<dyn Read + Send>;
     let (buffers, pool) = (BufferPool::default(), OutputPool::default());
     let options = CsvOptions { header: Some(false), ..CsvOptions::default() };
@@ -63,8 +73,7 @@ fn best_time(text: &Arc<[u8]>, instruction_set: InstructionSet) -> Result<Durati
     let (layout, profiles) = sniff(&input, &options)?.expect("the text has rows");
     let types =
         profiles.iter().map(|profile| ColumnType { kind: profile.kind(false), basis: TypeBasis::Sampled });
-    let tensor =
-        ScanProjection::Tensor((0..profiles.len()).collect(), Packing { dtype: Dtype::Float32, fill: None });
+    let tensor = ScanProjection::Tensor((0..profiles.len()).collect(), Packing { dtype, fill: None });
     let mut decoder = Decoder::new(Arc::new(layout), types.collect(), vec![tensor]);
     decoder.instruction_set = instruction_set;
 
@@ -87,9 +96,10 @@ fn main() -> Result<(), colfeed_csv::Error> {
     println!("{:18} {:>13} {:>13} {:>7}", "cells", "portable", best.name(), "ratio");
     for workload in &WORKLOADS {
         let text = text_of(workload);
+        let dtype = if workload.name == "long ids" { Dtype::Int64 } else { Dtype::Float32 };
         let gigabytes = text.len() as f64 / 1e9;
-        let slow = gigabytes / best_time(&text, InstructionSet::Portable)?.as_secs_f64();
-        let fast = gigabytes / best_time(&text, best)?.as_secs_f64();
+        let slow = gigabytes / best_time(&text, dtype, InstructionSet::Portable)?.as_secs_f64();
+        let fast = gigabytes / best_time(&text, dtype, best)?.as_secs_f64();
         println!("{:18} {slow:8.2} GB/s {fast:8.2} GB/s {:6.1}x", workload.name, fast / slow);
     }
     Ok(())

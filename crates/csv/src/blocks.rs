@@ -42,9 +42,9 @@
 //!
 //! # What must change with this file
 //!
-//! `split.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
+//! `cut.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
 //! are stated on [`Dialect`](crate::Dialect), and written twice more as scalar code: `CommentScanner` in
-//! `split.rs` tracks quotes to recognise comment lines, and `cell.rs` removes them from a cell. A new
+//! `comments.rs` tracks quotes to recognise comment lines, and `cell.rs` removes them from a cell. A new
 //! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs` and `avx2/mod.rs`.
 //!
 //! # Tests
@@ -55,7 +55,7 @@
 
 use crate::Delimiter;
 use crate::simd::{Masks, Simd, set_bits};
-use crate::text::{MARGIN, PaddedText};
+use crate::text::PaddedText;
 
 /// What the scanner found in one block. Bit `i` of each mask stands for the byte at `start + i`.
 pub(crate) struct ByteBlock {
@@ -64,10 +64,16 @@ pub(crate) struct ByteBlock {
     pub separators: u64,
     /// Every CR and LF, in quotes or not.
     pub line_ends: u64,
+    /// The last byte of each line end, in quotes or not. That leaves out only the CR of a CRLF.
+    pub line_breaks: u64,
+    /// The CR or LF that follows the last cell of a row. An empty line has none.
+    pub row_terminators: u64,
     /// The bytes that follow a quote which opens or closes quoted text.
     pub after_quotes: u64,
     /// Whether the block has a quote that opens or closes quoted text.
     pub has_quote: bool,
+    /// Whether some cell may have a quote that is neither its first byte nor the one that closes it.
+    pub has_inner_quote: bool,
 }
 
 /// A position in the text, with the state that one block passes on to the next.
@@ -82,12 +88,14 @@ pub(crate) struct BlockScanner {
     after_separator: u64,
     /// Whether that byte is a quote that opened or closed quoted text: 0 or 1.
     after_quote: u64,
+    /// Whether that byte is a line end outside quotes: 0 or 1.
+    after_row: u64,
 }
 
 impl BlockScanner {
-    /// Makes a scanner for text that begins at the start of a row.
-    pub fn new(delimiter: Delimiter) -> Self {
-        Self { delimiter, next: MARGIN, quoted: 0, after_separator: 1, after_quote: 0 }
+    /// Makes a scanner that begins at offset `row_start`, where a row starts.
+    pub fn new(delimiter: Delimiter, row_start: usize) -> Self {
+        Self { delimiter, next: row_start, quoted: 0, after_separator: 1, after_quote: 0, after_row: 1 }
     }
 
     pub fn in_quotes(&self) -> bool {
@@ -122,7 +130,7 @@ impl BlockScanner {
             visit(slot, separators);
         }
         if next > self.next {
-            (self.next, self.after_quote) = (next, 0);
+            (self.next, self.after_quote, self.after_row) = (next, 0, 0);
             self.after_separator = u64::from(text.padded()[next - 1] == delimiter);
         }
     }
@@ -138,15 +146,18 @@ impl BlockScanner {
             let present = (1 << (text.end() - start)) - 1;
             masks.delimiter &= present;
             masks.line_end &= present;
+            masks.line_feed &= present;
             masks.quote &= present;
         }
         let separating = masks.delimiter | masks.line_end;
         let after_separator = separating << 1 | self.after_separator;
         let mut quoted = self.quoted;
         let mut quotes = 0;
+        let mut has_inner_quote = false;
         if masks.quote != 0 && self.delimiter != Delimiter::None {
             quotes = masks.quote;
             let opening = quotes & (simd.prefix_xor(quotes) ^ quoted);
+            has_inner_quote = opening & !after_separator != 0;
             if opening & !(after_separator | quotes << 1 | self.after_quote) != 0 {
                 quotes = self.real_quotes(masks, &text.padded()[..start + 64]);
             }
@@ -157,7 +168,12 @@ impl BlockScanner {
             masks.delimiter &= !after_separator;
         }
         let after_quotes = quotes << 1 | self.after_quote;
+        let between_rows = masks.line_end & !quoted;
+        let row_terminators = between_rows & !(between_rows << 1 | self.after_row);
+        let next_is_line_feed = u64::from(text.padded().get(start + 64) == Some(&b'\n'));
+        let before_line_feed = masks.line_feed >> 1 | next_is_line_feed << 63;
         self.next += 64;
+        self.after_row = between_rows >> 63;
         // The arithmetic shift copies the top bit into all 64.
         self.quoted = ((quoted as i64) >> 63) as u64;
         self.after_separator = separating >> 63;
@@ -166,8 +182,11 @@ impl BlockScanner {
             start,
             separators: (masks.delimiter | masks.line_end) & !quoted,
             line_ends: masks.line_end,
+            line_breaks: masks.line_feed | masks.line_end & !before_line_feed,
+            row_terminators,
             after_quotes,
             has_quote: quotes != 0,
+            has_inner_quote,
         }
     }
 

@@ -23,14 +23,6 @@ pub(crate) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// A quick test that [`unquote`] would change nothing. Spaces and tabs come before the quote in ASCII, so
-/// one comparison at each end is enough. It may be false for a cell that needs no work, such as an empty
-/// one.
-#[inline(always)]
-pub(crate) fn has_no_wrapping(written: &[u8]) -> bool {
-    written.first().zip(written.last()).is_some_and(|(first, last)| *first > b'"' && *last > b'"')
-}
-
 /// The text of a quoted cell.
 struct Unescaped {
     text: Vec<u8>,
@@ -113,6 +105,22 @@ pub(crate) fn date(cell: &[u8]) -> Option<i32> {
     let year = value(year.first_chunk::<4>().filter(|_| year.len() == 4)?)?;
     let date = NaiveDate::from_ymd_opt(year as i32, value(&[*m1, *m2])?, value(&[*d1, *d2])?)?;
     Some((date - DateTime::UNIX_EPOCH.date_naive()).num_days() as i32)
+}
+
+/// Parses the usual form of a time, `2024-01-31 12:00:00`, into seconds since 1970. It is several times as
+/// fast as [`timestamp`], which has to read whatever this declines.
+#[inline]
+pub(crate) fn whole_seconds(cell: &[u8]) -> Option<i64> {
+    let (day, time) = cell.split_first_chunk::<10>()?;
+    let [b' ' | b'T', h1, h2, b':', m1, m2, b':', s1, s2] = *time else {
+        return None;
+    };
+    let two_digits = |tens: u8, ones: u8, limit: i64| {
+        let value = char::from(tens).to_digit(10)? * 10 + char::from(ones).to_digit(10)?;
+        Some(i64::from(value)).filter(|value| *value < limit)
+    };
+    let hours = i64::from(date(day)?) * 24 + two_digits(h1, h2, 24)?;
+    Some((hours * 60 + two_digits(m1, m2, 60)?) * 60 + two_digits(s1, s2, 60)?)
 }
 
 /// Parses an ISO date, or date and time. A time with an offset is moved to UTC.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow_array::builder::{BooleanBuilder, PrimitiveBuilder};
 use arrow_array::types::{ArrowPrimitiveType, Date32Type, TimestampMicrosecondType, TimestampNanosecondType};
 use arrow_array::{ArrayRef, PrimitiveArray, new_null_array};
-use arrow_buffer::{BooleanBufferBuilder, NullBuffer};
+use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, NullBuffer};
 use colfeed_common::excerpt;
 use colfeed_tensor::{
     CellValue, Notes, OutputBuffer, OutputPool, Packed, Packing, TensorType, parse_integer, primitive,
@@ -14,18 +14,10 @@ use colfeed_tensor::{
 
 use crate::cell::{self, bare};
 use crate::error::Result;
-use crate::index::CellIndex;
+use crate::grid::CellGrid;
 use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::text_column::TextColumn;
 use crate::{ColumnKind, ColumnType, Dialect, TypeBasis};
-
-/// The rows of one step, with what a builder needs to read them.
-pub(crate) struct IndexedRows<'a> {
-    pub index: &'a CellIndex<'a>,
-    pub dialect: &'a Dialect,
-    /// The number of the chunk's rows that earlier steps have appended.
-    pub rows_before: usize,
-}
 
 /// A cell that is not of its column's type. The derived order is that of the file.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -39,9 +31,14 @@ pub(crate) struct TypeMismatch {
 /// Builds one output array of a chunk. The decoder calls `append` for each step in order, and then
 /// `finish`.
 pub(crate) trait ColumnBuilder {
-    /// Appends every row of `step`, each of which has a cell for every column. Fails with the first cell
-    /// that does not fit, and the builder must then not be used again.
-    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch>;
+    /// Appends every row of `grid`. Fails with the first cell that does not fit, and the builder must then
+    /// not be used again.
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        numbers: &mut NumberParser,
+    ) -> Result<(), TypeMismatch>;
     /// Returns the array. `rows` is the number of rows that were appended.
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef;
 }
@@ -78,6 +75,9 @@ pub(crate) fn column_builder<'a>(
         }
         ColumnKind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
         ColumnKind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
+            if let Some(seconds) = cell::whole_seconds(cell) {
+                return Some(seconds * 1_000_000);
+            }
             let time = cell::timestamp(cell)?;
             (time.timestamp_subsec_nanos() % 1000 == 0).then(|| time.timestamp_micros())
         }),
@@ -115,10 +115,17 @@ struct TensorColumn<'a, T> {
 }
 
 impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
-    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch> {
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        numbers: &mut NumberParser,
+    ) -> Result<(), TypeMismatch> {
         let width = self.selection.columns.len();
-        let out = &mut self.values[step.rows_before * width..][..step.index.rows.len() * width];
-        numbers.parse(step.index, self.selection, out);
+        let out = &mut self.values[grid.rows_before * width..][..grid.rows * width];
+        let gap = self.notes.gap();
+        numbers.parse(grid, self.selection, gap, out);
+        let mut has_gaps = numbers.has_gaps;
         // The declined positions are in order, so their rows can be found without a division.
         let mut row = 0;
         for at in numbers.declined.iter().map(|at| *at as usize) {
@@ -126,22 +133,25 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
                 row += 1;
             }
             let element = at - row * width;
-            let written = step.index.cell(&step.index.rows[row], self.selection.columns[element]);
-            if written.is_empty() {
-                out[at] =
-                    self.notes.resolve(CellValue::Missing, (step.rows_before + row, element), String::new);
-                continue;
-            }
-            let cell = bare(written);
-            let mut parsed = cell::number(cell, step.dialect);
+            let cell = bare(grid.cell(row, self.selection.columns[element]));
+            let mut parsed = cell::number(cell, dialect);
             if parsed == CellValue::NotANumber && self.booleans[element] {
                 parsed = cell::boolean(cell).map_or(parsed, |truth| T::from_integer(truth.into()));
             }
             let describe = || match parsed {
-                CellValue::NotANumber => cell::mismatch_message(cell, "a number", step.dialect),
+                CellValue::NotANumber => cell::mismatch_message(cell, "a number", dialect),
                 _ => excerpt(cell),
             };
-            out[at] = self.notes.resolve(parsed, (step.rows_before + row, element), describe);
+            out[at] = match (parsed, gap) {
+                (CellValue::Missing, Some(gap)) => {
+                    has_gaps = true;
+                    gap
+                }
+                _ => self.notes.resolve(parsed, (grid.rows_before + row, element), describe),
+            };
+        }
+        if has_gaps {
+            self.notes.note_gaps(out, grid.rows_before, width);
         }
         Ok(())
     }
@@ -180,18 +190,27 @@ impl<'a, T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T> + 'a> NumberColumn<
 }
 
 impl<T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T>> ColumnBuilder for NumberColumn<'_, T, F> {
-    fn append(&mut self, step: &IndexedRows, numbers: &mut NumberParser) -> Result<(), TypeMismatch> {
-        let out = &mut self.values[step.rows_before..][..step.index.rows.len()];
-        numbers.parse(step.index, self.selection, out);
-        self.present.append_n(out.len(), true);
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        numbers: &mut NumberParser,
+    ) -> Result<(), TypeMismatch> {
+        let out = &mut self.values[grid.rows_before..][..grid.rows];
+        numbers.parse(grid, self.selection, Some(T::default()), out);
+        if numbers.has_gaps {
+            self.present.append_buffer(&BooleanBuffer::collect_bool(grid.rows, |row| !numbers.is_gap(row)));
+        } else {
+            self.present.append_n(grid.rows, true);
+        }
         let column = self.selection.columns[0];
         for row in numbers.declined.iter().map(|row| *row as usize) {
-            let cell = bare(step.index.cell(&step.index.rows[row], column));
-            out[row] = if step.dialect.is_null(cell) {
-                self.present.set_bit(step.rows_before + row, false);
+            let cell = bare(grid.cell(row, column));
+            out[row] = if dialect.is_null(cell) {
+                self.present.set_bit(grid.rows_before + row, false);
                 T::default()
             } else {
-                (self.parse)(cell, step.dialect).ok_or(TypeMismatch { row, column })?
+                (self.parse)(cell, dialect).ok_or(TypeMismatch { row, column })?
             };
         }
         Ok(())
@@ -206,16 +225,17 @@ impl<T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T>> ColumnBuilder for Numb
 /// Passes each cell of `column` to `append`: parsed, or as `None` if it is missing. A cell that `parse`
 /// refuses is a mismatch.
 fn each_cell<T>(
-    step: &IndexedRows,
+    grid: &CellGrid,
+    dialect: &Dialect,
     column: usize,
     parse: impl Fn(&[u8]) -> Option<T>,
     mut append: impl FnMut(Option<T>),
 ) -> Result<(), TypeMismatch> {
-    for (at, row) in step.index.rows.iter().enumerate() {
-        let cell = bare(step.index.cell(row, column));
-        append(match step.dialect.is_null(cell) {
+    for row in 0..grid.rows {
+        let cell = bare(grid.cell(row, column));
+        append(match dialect.is_null(cell) {
             true => None,
-            false => Some(parse(cell).ok_or(TypeMismatch { row: at, column })?),
+            false => Some(parse(cell).ok_or(TypeMismatch { row, column })?),
         });
     }
     Ok(())
@@ -228,8 +248,13 @@ struct BlankColumn {
 }
 
 impl ColumnBuilder for BlankColumn {
-    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
-        each_cell(step, self.column, |_| None::<()>, drop)
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        _: &mut NumberParser,
+    ) -> Result<(), TypeMismatch> {
+        each_cell(grid, dialect, self.column, |_| None::<()>, drop)
     }
 
     fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
@@ -244,12 +269,17 @@ struct BooleanColumn {
 }
 
 impl ColumnBuilder for BooleanColumn {
-    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        _: &mut NumberParser,
+    ) -> Result<(), TypeMismatch> {
         let parse = |cell: &[u8]| match cell {
             b"0" | b"1" => Some(cell == b"1"),
             _ => cell::boolean(cell),
         };
-        each_cell(step, self.column, parse, |value| self.values.append_option(value))
+        each_cell(grid, dialect, self.column, parse, |value| self.values.append_option(value))
     }
 
     fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {
@@ -272,8 +302,13 @@ impl<T: ArrowPrimitiveType> TimeColumn<T> {
 }
 
 impl<T: ArrowPrimitiveType> ColumnBuilder for TimeColumn<T> {
-    fn append(&mut self, step: &IndexedRows, _: &mut NumberParser) -> Result<(), TypeMismatch> {
-        each_cell(step, self.column, self.parse, |value| self.values.append_option(value))
+    fn append(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        _: &mut NumberParser,
+    ) -> Result<(), TypeMismatch> {
+        each_cell(grid, dialect, self.column, self.parse, |value| self.values.append_option(value))
     }
 
     fn finish(mut self: Box<Self>, _: usize) -> ArrayRef {

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use arrow_array::ArrayRef;
 use colfeed_common::{Location, excerpt};
-use colfeed_tensor::{Buckets, CellValue, InstructionSet, OutputPool, Packing, ScanProjection};
+use colfeed_tensor::{
+    Buckets, CellValue, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::cell::{self, bare};
-use crate::columns::{ColumnBuilder, IndexedRows, TypeMismatch, column_builder, tensor_builder};
+use crate::columns::{ColumnBuilder, TypeMismatch, column_builder, tensor_builder};
 use crate::error::{Error, Result};
-use crate::hashed::HashedColumn;
-use crate::index::CellIndex;
+use crate::grid::TableRows;
+use crate::ids::{IdColumn, IdMapping};
 use crate::numbers::{ColumnSelection, NumberParser};
 use crate::profile::CellClass;
 use crate::{ColumnKind, ColumnProfile, FileLayout, OddLine, OddLineReason, TextChunk};
@@ -75,7 +77,8 @@ enum DecodeTarget {
         booleans: Vec<bool>,
         packing: Packing,
     },
-    Hashed(ColumnSelection, Buckets),
+    Hashed(Vec<usize>, Buckets),
+    LookedUp(Vec<usize>, Vec<Arc<VocabularyIndex>>),
 }
 
 /// The columns whose cells decide whether `on_bad_row => 'skip'` drops a row.
@@ -105,9 +108,8 @@ impl Decoder {
                 let booleans = columns.iter().map(|at| types[*at].kind == ColumnKind::Boolean).collect();
                 DecodeTarget::Tensor { selection: ColumnSelection::new(columns), booleans, packing }
             }
-            ScanProjection::Hashed(columns, buckets) => {
-                DecodeTarget::Hashed(ColumnSelection::new(columns), buckets)
-            }
+            ScanProjection::Hashed(columns, buckets) => DecodeTarget::Hashed(columns, buckets),
+            ScanProjection::LookedUp(columns, vocabularies) => DecodeTarget::LookedUp(columns, vocabularies),
         };
         // Every typed column is checked, projected or not, so that all queries see the same rows.
         let row_checks = layout.skip_bad_rows.then(|| {
@@ -135,23 +137,20 @@ impl Decoder {
         let max_rows = chunk.rows.min(chunk.text.content().len() / self.types.len());
         let mut builders = self.builders(max_rows, pool)?;
         let mut numbers = NumberParser::new(dialect, self.instruction_set);
-        let mut index = CellIndex::new(chunk, dialect.delimiter, self.instruction_set);
-        let (mut lines, mut odd_lines) = (Vec::with_capacity(max_rows), Vec::new());
-        while index.step() {
-            let shape_result = self.layout.retain_table_rows(&mut index, &mut odd_lines);
-            self.drop_bad_rows(&mut index, &mut numbers, &mut odd_lines);
-            let step = IndexedRows { index: &index, dialect, rows_before: lines.len() };
+        let mut rows = TableRows::new(chunk, &self.layout, self.instruction_set);
+        while let Some(shape_result) = rows.step() {
+            self.drop_bad_rows(&mut rows, &mut numbers);
+            let grid = rows.grid();
             let mismatches =
-                builders.iter_mut().filter_map(|builder| builder.append(&step, &mut numbers).err());
+                builders.iter_mut().filter_map(|builder| builder.append(&grid, dialect, &mut numbers).err());
             if let Some(TypeMismatch { row, column }) = mismatches.min() {
-                let row = &index.rows[row];
-                return Err(self.type_mismatch(bare(index.cell(row, column)), row.line, column));
+                return Err(self.type_mismatch(bare(grid.cell(row, column)), rows.line(row), column));
             }
             // A malformed row is reported only after the rows above it are parsed, so that the error is the
             // first one in the file.
             shape_result?;
-            lines.extend(index.rows.iter().map(|row| row.line));
         }
+        let TableRows { lines, mut odd_lines, .. } = rows;
         odd_lines.sort_by_key(|odd| odd.line);
         let arrays = builders.into_iter().map(|builder| builder.finish(lines.len())).collect();
         Ok(Decoded { arrays, lines, odd_lines })
@@ -165,37 +164,42 @@ impl Decoder {
             DecodeTarget::Tensor { selection, booleans, packing } => {
                 tensor_builder(selection, booleans, packing, rows, pool)
             }
-            DecodeTarget::Hashed(selection, buckets) => {
-                let ids = pool.buffer(rows * selection.columns.len())?;
-                Ok(Box::new(HashedColumn { selection, buckets: *buckets, ids }) as _)
+            DecodeTarget::Hashed(columns, buckets) => {
+                IdColumn::boxed(columns, IdMapping::Hashed(*buckets), rows, pool)
+            }
+            DecodeTarget::LookedUp(columns, vocabularies) => {
+                IdColumn::boxed(columns, IdMapping::LookedUp(vocabularies), rows, pool)
             }
         };
         self.outputs.iter().map(builder).collect()
     }
 
-    /// With `on_bad_row => 'skip'`, moves the rows that have a bad cell from `index.rows` to `odd_lines`.
-    fn drop_bad_rows(&self, index: &mut CellIndex, numbers: &mut NumberParser, odd_lines: &mut Vec<OddLine>) {
+    /// With `on_bad_row => 'skip'`, turns the step's rows that have a bad cell into odd lines.
+    fn drop_bad_rows(&self, rows: &mut TableRows, numbers: &mut NumberParser) {
         let Some(RowChecks { numeric, others }) = &self.row_checks else {
             return;
         };
-        let (rows, width) = (index.rows.len(), numeric.columns.len());
-        numbers.parse(index, numeric, &mut vec![0f32; rows * width]);
+        let (grid, width) = (rows.grid(), numeric.columns.len());
+        numbers.parse(&grid, numeric, Some(0.0), &mut vec![0f32; grid.rows * width]);
         let declined = numbers.declined.iter().map(|at| *at as usize);
         let suspects = (declined.map(|at| (at / width, numeric.columns[at % width])))
-            .chain((0..rows).flat_map(|row| others.iter().map(move |column| (row, *column))));
-        let mut bad = vec![false; rows];
-        for (at, column) in suspects {
-            let cell = bare(index.cell(&index.rows[at], column));
-            if !bad[at] && self.is_bad(cell, self.types[column]) {
-                bad[at] = true;
+            .chain((0..grid.rows).flat_map(|row| others.iter().map(move |column| (row, *column))));
+        let mut bad = vec![false; grid.rows];
+        let mut bad_lines = Vec::new();
+        for (row, column) in suspects {
+            let cell = bare(grid.cell(row, column));
+            if !bad[row] && self.is_bad(cell, self.types[column]) {
+                bad[row] = true;
                 let (name, expected) = (&self.layout.names[column], self.types[column].kind.noun());
                 let reason =
                     OddLineReason::Bad(format!("{} in column {name} is not {expected}", excerpt(cell)));
-                odd_lines.push(OddLine { line: index.rows[at].line, reason });
+                bad_lines.push(OddLine { line: rows.line(row), reason });
             }
         }
-        let mut bad = bad.into_iter();
-        index.rows.retain(|_| bad.next() == Some(false));
+        if !bad_lines.is_empty() {
+            rows.odd_lines.append(&mut bad_lines);
+            rows.drop_rows(&bad);
+        }
     }
 
     /// Whether the cell fits neither the column's type nor any type, other than text, that it may widen to.

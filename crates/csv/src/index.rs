@@ -5,8 +5,9 @@ use std::ops::Range;
 use colfeed_tensor::InstructionSet;
 
 use crate::blocks::{BlockScanner, ends_line};
+use crate::cut::SHORT_ROW_BYTES;
 use crate::simd::{Kernels, SCRATCH, Simd, TextPass, set_bits};
-use crate::text::{MARGIN, PaddedText};
+use crate::text::PaddedText;
 use crate::{Delimiter, MAX_COLUMNS, TextChunk};
 
 /// The blocks of 64 bytes that are scanned at a time. They are few enough that the offsets, and the text
@@ -25,19 +26,58 @@ pub(crate) struct RowSpan {
     pub last_line: u64,
 }
 
+/// A step in which each line is a row, and all rows have the same number of cells. Row `n` then has its
+/// first separator at `n * stride`, so the rows need not be listed.
+#[derive(Clone, Copy)]
+pub(crate) struct RegularRows {
+    pub rows: usize,
+    cells: usize,
+    /// One more than `cells` if lines end in CRLF, because both of those bytes are separators.
+    pub stride: usize,
+    pub first_line: u64,
+}
+
+impl RegularRows {
+    #[inline]
+    pub fn row(&self, at: usize) -> RowSpan {
+        let line = self.first_line + at as u64;
+        RowSpan { first: at * self.stride, cells: self.cells, line, last_line: line }
+    }
+}
+
+/// A block that has a CR or an LF.
+#[derive(Clone, Copy, Default)]
+struct LineEndBlock {
+    start: u32,
+    /// The index in `CellIndex::separators` of the block's first separator.
+    first: u32,
+    line_ends: u64,
+    separators: u64,
+}
+
 /// A cursor over a chunk, which holds the rows and cell boundaries of the current step. A [`RowSpan`] is
-/// valid only until the next call of [`Self::step`].
+/// valid only until the next step.
+///
+/// [`Self::step`] lists every row. Where that would cost too much, call [`Self::scan`], and then either
+/// [`Self::list_rows`] or [`Self::pass_over`].
 pub(crate) struct CellIndex<'a> {
     text: &'a PaddedText,
     instruction_set: InstructionSet,
     blocks: BlockScanner,
     /// The offsets in the text of the delimiters and line ends that end a cell. Only the first `found` are
-    /// valid. Entry 0 is the line end before the first row, which for a new chunk is in the margin.
+    /// valid. Entry 0 is the line end before the first row, which for a new chunk is before its text.
     separators: Vec<u32>,
     found: usize,
     /// Each block's separators. Collecting the masks first, and turning them into offsets in a second loop,
     /// is faster than doing both in one.
     masks: Vec<u64>,
+    has_short_rows: bool,
+    /// Only the first `blocks_with_ends` are of the current step.
+    line_end_blocks: Vec<LineEndBlock>,
+    blocks_with_ends: usize,
+    /// How many CRs and LFs the current step has, and how many of them are outside quotes.
+    line_ends: usize,
+    unquoted_line_ends: usize,
     /// The row that has begun and not yet ended, and the offset of its first byte.
     open: RowSpan,
     open_start: usize,
@@ -45,6 +85,8 @@ pub(crate) struct CellIndex<'a> {
     pub rows: Vec<RowSpan>,
     /// Whether any quoted cell has been seen in the chunk so far.
     pub has_quotes: bool,
+    /// Whether some cell so far may have a quote between its first byte and its closing quote.
+    pub has_inner_quotes: bool,
     /// An upper bound on the number of cells so far that do not end with a closing quote.
     unquoted_cells: usize,
 }
@@ -54,36 +96,128 @@ impl<'a> CellIndex<'a> {
         Self {
             text: &chunk.text,
             instruction_set,
-            blocks: BlockScanner::new(delimiter),
-            separators: vec![MARGIN as u32 - 1],
+            blocks: BlockScanner::new(delimiter, chunk.text.start()),
+            separators: vec![chunk.text.start() as u32 - 1],
             found: 1,
             masks: vec![0; BLOCKS_PER_STEP],
-            open_start: MARGIN,
+            has_short_rows: chunk.bytes() < SHORT_ROW_BYTES * chunk.rows,
+            line_end_blocks: Vec::new(),
+            blocks_with_ends: 0,
+            line_ends: 0,
+            unquoted_line_ends: 0,
+            open_start: chunk.text.start(),
             open: RowSpan { first: 0, cells: 0, line: chunk.first_line, last_line: chunk.first_line },
             rows: Vec::new(),
             has_quotes: false,
+            has_inner_quotes: false,
             unquoted_cells: 0,
         }
     }
 
-    /// Replaces `rows` with those of the next step. Returns false when there are no more.
-    ///
-    /// A row with more than `MAX_COLUMNS` cells is cut short just past that, and is the last.
+    /// Replaces `rows` with those of the next step that has any. Returns false when there are no more.
     pub fn step(&mut self) -> bool {
+        while self.scan() {
+            self.list_rows();
+            if !self.rows.is_empty() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Finds the separators of the next step, and empties `rows`. Returns false at the end of the chunk.
+    pub fn scan(&mut self) -> bool {
         // Keep only the separators of the unfinished row.
         self.separators.copy_within(self.open.first..self.found, 0);
         self.found -= self.open.first;
         self.open.first = 0;
         self.rows.clear();
-        while self.rows.is_empty() && self.blocks.next < self.text.end() {
+        (self.blocks_with_ends, self.line_ends, self.unquoted_line_ends) = (0, 0, 0);
+        let has_text = self.blocks.next < self.text.end();
+        while self.unquoted_line_ends == 0 && self.blocks.next < self.text.end() && !self.is_too_wide() {
             self.instruction_set.run(&mut *self);
-            let cells = self.found - 1 - self.open.first;
-            if cells > MAX_COLUMNS {
-                self.rows.push(RowSpan { cells, ..self.open });
-                self.blocks.next = self.text.end();
+        }
+        has_text
+    }
+
+    fn is_too_wide(&self) -> bool {
+        self.found - 1 - self.open.first > MAX_COLUMNS
+    }
+
+    /// Fills `rows` for the step that has been scanned.
+    ///
+    /// A row with more than `MAX_COLUMNS` cells is cut short just past that, and is the last.
+    pub fn list_rows(&mut self) {
+        let open = &mut self.open;
+        for block in &self.line_end_blocks[..self.blocks_with_ends] {
+            for bit in set_bits(block.line_ends) {
+                let at = block.start as usize + bit;
+                let next_line = open.last_line + u64::from(ends_line(self.text.padded(), at));
+                if block.separators >> bit & 1 == 1 {
+                    let last = (block.first + (block.separators & ((1 << bit) - 1)).count_ones()) as usize;
+                    // The LF of a CRLF looks like an empty line here.
+                    if at > self.open_start {
+                        self.rows.push(RowSpan { cells: last - open.first, ..*open });
+                    }
+                    (open.first, open.line, self.open_start) = (last, next_line, at + 1);
+                }
+                open.last_line = next_line;
             }
         }
-        !self.rows.is_empty()
+        if self.is_too_wide() {
+            self.rows.push(RowSpan { cells: self.found - 1 - self.open.first, ..self.open });
+            self.blocks.next = self.text.end();
+        }
+    }
+
+    /// The rows of the step that has been scanned, if each of its lines has `cells` cells, and `accepts` that
+    /// row. `accepts` is asked only about a row whose first byte is not marked in `usual_starts`.
+    #[inline]
+    pub fn regular_rows(
+        &self,
+        cells: usize,
+        usual_starts: &[bool; 256],
+        accepts: impl Fn(&RowSpan) -> bool,
+    ) -> Option<RegularRows> {
+        let (text, separators) = (self.text(), self.separators());
+        let has_crlf = text[*separators.get(cells)? as usize] == b'\r';
+        let stride = cells + usize::from(has_crlf);
+        let rows = self.line_ends >> usize::from(has_crlf);
+        let are_all_row_ends = self.unquoted_line_ends == self.line_ends
+            && rows << usize::from(has_crlf) == self.line_ends
+            && self.open.line == self.open.last_line;
+        if rows == 0 || !are_all_row_ends || rows * stride >= separators.len() {
+            return None;
+        }
+        // If each row ends where it should, all of the step's line ends are accounted for, and so no row
+        // has another in its middle.
+        let (mut all_fit, mut all_usual) = (true, true);
+        let mut before = separators[0] as usize;
+        for row in separators[1..=rows * stride].chunks_exact(stride) {
+            let end = row[stride - 1] as usize;
+            all_fit &= (text[end] == b'\n') & (!has_crlf | (text[end - 1] == b'\r'));
+            all_usual &= usual_starts[usize::from(text[before + 1])];
+            before = end;
+        }
+        let regular = RegularRows { rows, cells, stride, first_line: self.open.line };
+        let is_accepted = |at: usize| {
+            let first_byte = text[separators[at * stride] as usize + 1];
+            usual_starts[usize::from(first_byte)]
+                || !matches!(first_byte, b'\r' | b'\n') && accepts(&regular.row(at))
+        };
+        (all_fit && (all_usual || (0..rows).all(is_accepted))).then_some(regular)
+    }
+
+    /// Ends a step whose rows are regular, without listing them.
+    pub fn pass_over(&mut self, regular: RegularRows) {
+        self.open = regular.row(regular.rows);
+        self.open_start = self.separators[self.open.first] as usize + 1;
+    }
+
+    /// The offsets of all the separators of the current step.
+    #[inline]
+    pub fn separators(&self) -> &[u32] {
+        &self.separators[..self.found]
     }
 
     /// True only if each cell so far has both an opening and a closing quote.
@@ -106,14 +240,7 @@ impl<'a> CellIndex<'a> {
     /// A cell as it is written, with any quotes and padding.
     #[inline(always)]
     pub fn cell(&self, row: &RowSpan, column: usize) -> &'a [u8] {
-        &self.text()[self.span(row, column)]
-    }
-
-    /// The range of [`Self::cell`] in the text.
-    #[inline]
-    pub fn span(&self, row: &RowSpan, column: usize) -> Range<usize> {
-        let bounds = self.bounds(row);
-        bounds[column] as usize + 1..bounds[column + 1] as usize
+        self.joined_cells(row, &(column..column + 1))
     }
 
     pub fn cells(&self, row: &RowSpan) -> impl Iterator<Item = &'a [u8]> {
@@ -134,17 +261,25 @@ impl<'a> CellIndex<'a> {
     }
 }
 
-/// Scans up to `BLOCKS_PER_STEP` more blocks, and appends their separators and the rows that end in them.
+/// Scans up to `BLOCKS_PER_STEP` more blocks, and appends their separators and line ends.
 impl TextPass for &mut CellIndex<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run(self, simd: impl Simd) {
         let (text, mut masks) = (self.text, &mut self.masks[..]);
-        let (mut blocks, mut found, mut open) = (self.blocks, self.found, self.open);
+        let (mut blocks, mut found, mut with_ends) = (self.blocks, self.found, self.blocks_with_ends);
         let start = blocks.next;
         let limit = text.end().min(start + 64 * BLOCKS_PER_STEP);
-        let (mut expect_plain, mut has_quotes, mut quoted_cells, mut empty_lines) = (true, false, 0, 0);
+        let most_with_ends = with_ends + (limit - start).div_ceil(64);
+        if self.line_end_blocks.len() < most_with_ends {
+            self.line_end_blocks.resize(most_with_ends, LineEndBlock::default());
+        }
+        let line_end_blocks = &mut self.line_end_blocks[..];
+        let has_long_rows = !self.has_short_rows;
+        let mut expect_plain = has_long_rows;
+        let (mut has_quotes, mut has_inner_quotes) = (false, false);
+        let (mut line_ends, mut unquoted_line_ends, mut rows, mut quoted_cells) = (0, 0, 0, 0);
         loop {
             if expect_plain {
                 let (before, slots) = (blocks.next, masks.iter_mut());
@@ -159,22 +294,21 @@ impl TextPass for &mut CellIndex<'_> {
             }
             let block = blocks.advance(simd, text);
             *masks.split_off_first_mut().expect("`limit` leaves room") = block.separators;
-            (expect_plain, has_quotes) = (!block.has_quote, has_quotes | block.has_quote);
+            expect_plain = has_long_rows && !block.has_quote;
+            has_quotes |= block.has_quote;
+            has_inner_quotes |= block.has_inner_quote;
             quoted_cells += (block.separators & block.after_quotes).count_ones() as usize;
-            for bit in set_bits(block.line_ends) {
-                let at = block.start + bit;
-                let next_line = open.last_line + u64::from(ends_line(text.padded(), at));
-                if block.separators >> bit & 1 == 1 {
-                    let last = found + (block.separators & ((1 << bit) - 1)).count_ones() as usize;
-                    // The LF of a CRLF also counts as an empty line here.
-                    match at > self.open_start {
-                        true => self.rows.push(RowSpan { cells: last - open.first, ..open }),
-                        false => empty_lines += 1,
-                    }
-                    (open.first, open.line, self.open_start) = (last, next_line, at + 1);
-                }
-                open.last_line = next_line;
-            }
+            // Line ends come at random, so every block is written, and only one that has some is kept.
+            line_end_blocks[with_ends] = LineEndBlock {
+                start: block.start as u32,
+                first: found as u32,
+                line_ends: block.line_ends,
+                separators: block.separators,
+            };
+            with_ends += usize::from(block.line_ends != 0);
+            line_ends += block.line_ends.count_ones() as usize;
+            unquoted_line_ends += (block.line_ends & block.separators).count_ones() as usize;
+            rows += block.row_terminators.count_ones() as usize;
             found += block.separators.count_ones() as usize;
         }
         if self.separators.len() < found + SCRATCH {
@@ -182,8 +316,12 @@ impl TextPass for &mut CellIndex<'_> {
         }
         let masks = &self.masks[..(blocks.next - start) / 64];
         simd.positions(masks, start as u32, &mut self.separators[self.found..found + SCRATCH]);
+        let empty_lines = unquoted_line_ends - rows;
         self.unquoted_cells += found - self.found - empty_lines - quoted_cells;
-        (self.blocks, self.found, self.open) = (blocks, found, open);
+        (self.blocks, self.found, self.blocks_with_ends) = (blocks, found, with_ends);
+        self.line_ends += line_ends;
+        self.unquoted_line_ends += unquoted_line_ends;
         self.has_quotes |= has_quotes;
+        self.has_inner_quotes |= has_inner_quotes;
     }
 }

@@ -11,9 +11,10 @@
 //!   so. The decoder finds a step's cells and then parses them while they are still in the CPU's cache.
 //! - A **kernel** is an inner loop written for one instruction set, such as AVX2. Some kernels find
 //!   delimiters, quotes and line ends in a **block** of 64 bytes. Others parse eight numbers at once.
-//! - A cell is **declined** when a number kernel leaves it unparsed, because it is empty, is not a plain
+//! - A cell is **declined** when a number kernel leaves it unparsed, because it is not an ordinary
 //!   decimal, or might not come out exact. That is not an error: the **slow path** then reads that one cell
 //!   with scalar code. The portable number kernels decline every cell.
+//! - A **gap** is an empty cell. Gaps are filled in bulk, and do not take the slow path.
 //!
 //! This crate is a part of `colfeed`, and has no stable API of its own.
 
@@ -22,16 +23,20 @@ mod avx2;
 mod blocks;
 mod cell;
 mod columns;
+mod comments;
+mod cut;
 mod decode;
 mod delimiter;
 mod dialect;
 mod error;
-mod hashed;
+mod grid;
 mod header;
+mod ids;
 mod index;
 mod lookalike;
 mod numbers;
 mod profile;
+mod read_ahead;
 mod rows;
 mod simd;
 mod sniff;
@@ -41,14 +46,16 @@ mod text_column;
 #[cfg(test)]
 mod twin_tests;
 
+pub use cut::ChunkSize;
 pub use decode::{ColumnType, DecodeError, Decoded, Decoder, TypeBasis, UnfitCell};
 pub use dialect::{CsvOptions, Delimiter, Dialect};
 pub use error::{Error, Result};
 pub use lookalike::date_conversion;
 pub use profile::{Caveat, ColumnKind, ColumnProfile, profile_chunk, profile_columns};
+pub use read_ahead::{RangeSplitter, RangedText, ReadAt, Window};
 pub use rows::{FileLayout, OddLine, OddLineReason};
-pub use sniff::{SniffInput, sniff};
-pub use split::{ChunkSize, RangeSummary, Splitter, TextChunk};
+pub use sniff::{SniffInput, sniff, sniff_like};
+pub use split::{RangeSummary, Splitter, TextChunk};
 pub use text::BufferPool;
 
 /// The longest row. Without a bound, an unclosed quote would take in the rest of the file.

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use colfeed_tensor::{CellValue, Dtype, Element, InstructionSet, parse_number, round_to_half};
+use colfeed_tensor::{CellValue, Dtype, Element, InstructionSet, round_to_half};
 
-use crate::index::CellIndex;
-use crate::simd::{CellSpans, Kernels};
-use crate::{Delimiter, Dialect};
+use crate::grid::CellGrid;
+use crate::simd::{CellSpans, Kernels, Unparsed, set_bits};
+use crate::{Delimiter, Dialect, cell};
 
 /// The positions of the file's columns that make up one output, in the order of the output's elements.
 #[derive(Clone, Debug)]
@@ -28,104 +28,148 @@ impl ColumnSelection {
 /// bounds of all cells into one list.
 const LONG_RUN: usize = 128;
 
+/// Below this mean length of a run, bounds are copied a column at a time, which saves the calls of `memcpy`.
+const SHORT_RUN: usize = 6;
+
 /// Calls the number kernels, and holds their scratch buffers.
 pub(crate) struct KernelParser {
     instruction_set: InstructionSet,
     /// The decimal mark.
     point: u8,
     doubles: Vec<f64>,
-    /// The positions that the latest call of a kernel declined, in order.
-    declined: Vec<u32>,
+    /// What the latest call of a kernel left over.
+    unparsed: Unparsed,
 }
 
 /// Parses selected columns of a step in bulk. All the outputs of a chunk share one, to reuse its buffers.
-pub(crate) struct NumberParser {
+pub(crate) struct NumberParser<'d> {
     parser: KernelParser,
-    /// Whether runs of spaces separate the cells, so that any cell may start with spaces.
-    space_delimited: bool,
-    /// The cell bounds that `gather` has collected, as in [`CellSpans`].
+    dialect: &'d Dialect,
+    /// The cell bounds that `gather` has collected, and whether each cell is in quotes, as in [`CellSpans`].
     before: Vec<u32>,
     after: Vec<u32>,
+    quoted: bool,
     /// The positions in `out` that the latest call of `parse` declined, in order.
     pub declined: Vec<u32>,
+    /// Whether that call may have met an empty cell.
+    pub has_gaps: bool,
 }
 
-impl NumberParser {
-    pub fn new(dialect: &Dialect, instruction_set: InstructionSet) -> Self {
-        // The kernels would take a null spelling such as -999 for a number. The portable ones decline every
-        // cell, and so leave it to the slow path.
-        let numeric_null = (dialect.nulls.iter().flatten()).any(|null| {
-            parse_number::<f64>(null.replace(',', ".").as_bytes()) != CellValue::NotANumber
-                && null.contains(|c: char| c.is_ascii_digit())
-        });
-        let instruction_set = if numeric_null { InstructionSet::Portable } else { instruction_set };
+impl<'d> NumberParser<'d> {
+    pub fn new(dialect: &'d Dialect, instruction_set: InstructionSet) -> Self {
         Self {
             parser: KernelParser {
                 instruction_set,
                 point: dialect.decimal,
                 doubles: Vec::new(),
-                declined: Vec::new(),
+                unparsed: Unparsed::default(),
             },
-            space_delimited: dialect.delimiter == Delimiter::Spaces,
+            dialect,
             before: Vec::new(),
             after: Vec::new(),
+            quoted: false,
             declined: Vec::new(),
+            has_gaps: false,
         }
     }
 
-    /// Parses the selected cells of the current step into `out`, row by row. The positions that it lists in
-    /// `self.declined` hold arbitrary values, and the caller must fill them by the slow path.
-    pub fn parse<T: ParseInBulk>(&mut self, index: &CellIndex, selection: &ColumnSelection, out: &mut [T]) {
+    /// Parses the selected cells of `grid` into `out`, row by row. An empty cell gets `gap` or is declined,
+    /// and with no `gap` it is always declined. The positions in `self.declined` hold arbitrary values, and
+    /// the caller must fill them by the slow path.
+    pub fn parse<T: ParseInBulk>(
+        &mut self,
+        grid: &CellGrid,
+        selection: &ColumnSelection,
+        gap: Option<T>,
+        out: &mut [T],
+    ) {
         self.declined.clear();
-        let Some((row, column)) = index.rows.last().zip(selection.columns.last()) else {
+        self.has_gaps = false;
+        let Some((row, column)) = grid.rows.checked_sub(1).zip(selection.columns.last()) else {
             return;
         };
-        let (text, padded) =
-            (index.text(), self.space_delimited || index.cell(row, *column).starts_with(b" "));
+        let text = grid.text;
+        let padded = self.dialect.delimiter == Delimiter::Spaces || grid.cell(row, *column).starts_with(b" ");
         // `quoted` must be certain, since the kernels then skip each cell's first and last bytes unchecked.
-        let quoted = index.is_all_quoted() && !padded;
+        let quoted = grid.is_all_quoted && !padded;
+        self.quoted = quoted;
         // `some_quoted` is a guess from one row. The kernels decline a cell with a quote in it, so a wrong
         // guess only costs time.
-        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', index.joined_cells(row, run)).is_some();
-        let some_quoted = !quoted && index.has_quotes && selection.runs.iter().any(has_quote);
+        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', grid.joined_cells(row, run)).is_some();
+        let some_quoted = !quoted && grid.has_quotes && selection.runs.iter().any(has_quote);
         if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
-            self.gather(index, selection, padded, some_quoted);
+            self.gather(grid, selection, padded, some_quoted);
             let cells = CellSpans { text, before: &self.before, after: &self.after, quoted };
-            return self.parser.parse(cells, out, 0, &mut self.declined);
+            self.has_gaps = self.parser.parse(cells, gap, out, 0, &mut self.declined);
+        } else {
+            let mut done = 0;
+            for bounds in (0..grid.rows).map(|row| &grid.bounds[row * grid.stride..]) {
+                for run in &selection.runs {
+                    let (before, after) = (&bounds[run.clone()], &bounds[run.start + 1..=run.end]);
+                    let (cells, out) =
+                        (CellSpans { text, before, after, quoted }, &mut out[done..][..run.len()]);
+                    self.has_gaps |= self.parser.parse(cells, gap, out, done, &mut self.declined);
+                    done += run.len();
+                }
+            }
         }
-        let mut done = 0;
-        for bounds in index.rows.iter().map(|row| index.bounds(row)) {
-            for run in &selection.runs {
-                let cells = CellSpans {
-                    text,
-                    before: &bounds[run.clone()],
-                    after: &bounds[run.start + 1..=run.end],
-                    quoted,
-                };
-                self.parser.parse(cells, &mut out[done..][..run.len()], done, &mut self.declined);
-                done += run.len();
+        self.decline_numeric_nulls(out);
+        if !self.declined.is_sorted_by(|one, other| one < other) {
+            self.declined.sort();
+            self.declined.dedup();
+        }
+    }
+
+    /// Whether the cell in `row` was empty, after a call of `parse` for a single column.
+    #[inline]
+    pub fn is_gap(&self, row: usize) -> bool {
+        self.after[row] - self.before[row] == empty_span(self.quoted)
+    }
+
+    /// The kernels take a null spelling such as -999 for a number. So each cell that has the value of such a
+    /// spelling is declined, and the slow path compares its text.
+    fn decline_numeric_nulls<T: Element>(&mut self, out: &[T]) {
+        let Some(nulls) = &self.dialect.nulls else {
+            return;
+        };
+        let without_nulls = Dialect { nulls: Some(Vec::new()), comment: None, ..*self.dialect };
+        for null in nulls {
+            if let CellValue::Value(value) | CellValue::Rounded(value) =
+                cell::number::<T>(null.as_bytes(), &without_nulls)
+            {
+                self.parser.instruction_set.vectorise(
+                    #[inline(always)]
+                    || list_equal(out, value, &mut self.declined),
+                );
             }
         }
     }
 
     /// Copies the bounds of the selected cells into `before` and `after`. The bounds are moved inward past
     /// leading spaces if `padded`, and past enclosing quotes if `some_quoted`.
-    fn gather(&mut self, index: &CellIndex, selection: &ColumnSelection, padded: bool, some_quoted: bool) {
-        self.before.clear();
-        self.after.clear();
-        for row in &index.rows {
-            let bounds = index.bounds(row);
-            for run in &selection.runs {
-                if run.len() == 1 {
-                    self.before.push(bounds[run.start]);
-                    self.after.push(bounds[run.end]);
-                } else {
-                    self.before.extend_from_slice(&bounds[run.clone()]);
-                    self.after.extend_from_slice(&bounds[run.start + 1..=run.end]);
+    fn gather(&mut self, grid: &CellGrid, selection: &ColumnSelection, padded: bool, some_quoted: bool) {
+        let width = selection.columns.len();
+        self.before.resize(grid.rows * width, 0);
+        self.after.resize(grid.rows * width, 0);
+        if width < SHORT_RUN * selection.runs.len() {
+            for (element, column) in selection.columns.iter().enumerate() {
+                let slots =
+                    self.before[element..].chunks_mut(width).zip(self.after[element..].chunks_mut(width));
+                for ((before, after), bounds) in slots.zip(grid.column(*column)) {
+                    (before[0], after[0]) = bounds;
+                }
+            }
+        } else {
+            let mut done = 0;
+            for bounds in (0..grid.rows).map(|row| &grid.bounds[row * grid.stride..]) {
+                for run in &selection.runs {
+                    self.before[done..][..run.len()].copy_from_slice(&bounds[run.clone()]);
+                    self.after[done..][..run.len()].copy_from_slice(&bounds[run.start + 1..=run.end]);
+                    done += run.len();
                 }
             }
         }
-        let text = index.text();
+        let text = grid.text;
         if padded {
             for (before, after) in self.before.iter_mut().zip(&self.after) {
                 while *before + 1 < *after && text[*before as usize + 1] == b' ' {
@@ -144,22 +188,41 @@ impl NumberParser {
     }
 }
 
+/// The distance between the separators around an empty cell.
+#[inline]
+fn empty_span(quoted: bool) -> u32 {
+    1 + 2 * u32::from(quoted)
+}
+
+/// Appends the positions of `values` that equal `sought`. Matches come at random, so they are collected in
+/// a mask first.
+#[inline(always)]
+fn list_equal<T: Element>(values: &[T], sought: T, positions: &mut Vec<u32>) {
+    for (values, first) in values.chunks(32).zip((0..).step_by(32)) {
+        let matches =
+            values.iter().zip(0..).fold(0, |mask, (value, at)| mask | u32::from(*value == sought) << at);
+        positions.extend(set_bits(matches.into()).map(|at| first + at as u32));
+    }
+}
+
 impl KernelParser {
-    /// Parses `cells` into `out`, and appends `first` plus the position of each declined cell to
-    /// `declined`.
+    /// Parses `cells` into `out`, and appends `first` plus the position of each declined cell to `declined`,
+    /// in any order. `gap` is as for [`NumberParser::parse`]. Returns whether it may have been used.
     fn parse<T: ParseInBulk>(
         &mut self,
         cells: CellSpans,
+        gap: Option<T>,
         out: &mut [T],
         first: usize,
         declined: &mut Vec<u32>,
-    ) {
+    ) -> bool {
         // The kernels take eight cells at a time. Any remainder is parsed in a second call, on the last
         // eight cells, and only the results from `new_from` on are used.
         let grouped = if out.len() < 8 { out.len() } else { out.len() / 8 * 8 };
         let last = (grouped < out.len()).then(|| (out.len() - 8..out.len(), grouped));
+        self.unparsed.has_gaps = false;
         for (range, new_from) in [(0..grouped, 0)].into_iter().chain(last) {
-            self.declined.clear();
+            self.unparsed.declined.clear();
             let spans = CellSpans {
                 before: &cells.before[range.clone()],
                 after: &cells.after[range.clone()],
@@ -172,9 +235,27 @@ impl KernelParser {
                 T::parse(self, spans, &mut last_group);
                 out[new_from..].copy_from_slice(&last_group[new_from - range.start..]);
             }
-            let positions = self.declined.iter().map(|at| range.start + *at as usize);
+            let positions = self.unparsed.declined.iter().map(|at| range.start + *at as usize);
             declined.extend(positions.filter(|at| *at >= new_from).map(|at| (first + at) as u32));
         }
+        if !self.unparsed.has_gaps {
+            return false;
+        }
+        let empty = empty_span(cells.quoted);
+        let are_empty =
+            cells.before.iter().zip(cells.after).map(move |(before, after)| after - before == empty);
+        match gap {
+            Some(gap) => self.instruction_set.vectorise(
+                #[inline(always)]
+                || {
+                    for (slot, is_empty) in out.iter_mut().zip(are_empty) {
+                        *slot = std::hint::select_unpredictable(is_empty, gap, *slot);
+                    }
+                },
+            ),
+            None => declined.extend((first as u32..).zip(are_empty).filter(|cell| cell.1).map(|cell| cell.0)),
+        }
+        true
     }
 
     /// Parses as float64 and converts with `narrow`, for the types that have no kernel of their own. A
@@ -187,28 +268,20 @@ impl KernelParser {
     ) {
         self.doubles.resize(out.len(), 0.0);
         let point = T::DTYPE.is_float().then_some(self.point);
-        self.instruction_set.parse_f64(cells, point, &mut self.doubles, &mut self.declined);
-        // A declined position holds an arbitrary double. Zero fits every type, so the loop below will not
-        // decline the position a second time.
-        for at in &self.declined {
-            self.doubles[*at as usize] = 0.0;
-        }
-        let declined_by_kernel = self.declined.len();
+        self.instruction_set.parse_f64(cells, point, &mut self.doubles, &mut self.unparsed);
+        // A declined or empty cell has an arbitrary double. At worst, it is declined here once more.
         for (at, (slot, double)) in out.iter_mut().zip(&self.doubles).enumerate() {
             match narrow(*double) {
                 Some(value) => *slot = value,
-                None => self.declined.push(at as u32),
+                None => self.unparsed.declined.push(at as u32),
             }
-        }
-        if self.declined.len() > declined_by_kernel {
-            self.declined.sort_unstable();
         }
     }
 }
 
 /// An element type that the number kernels can produce.
 pub(crate) trait ParseInBulk: Element {
-    /// Parses `cells` into `out`, and lists the declined positions in `parser.declined`, in order. Every
+    /// Parses `cells` into `out`, and records those that it leaves in `parser.unparsed`. Every
     /// other value must be the one that the slow path would give.
     fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
         parser.through_f64(cells, out, |double| match Self::from_float(double) {
@@ -227,17 +300,22 @@ pub(crate) trait ParseInBulk: Element {
 
 impl ParseInBulk for u8 {}
 impl ParseInBulk for i32 {}
-impl ParseInBulk for i64 {}
 impl ParseInBulk for half::f16 {}
+
+impl ParseInBulk for i64 {
+    fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
+        parser.instruction_set.parse_i64(cells, out, &mut parser.unparsed);
+    }
+}
 
 impl ParseInBulk for f32 {
     fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
-        parser.instruction_set.parse_f32(cells, parser.point, out, &mut parser.declined);
+        parser.instruction_set.parse_f32(cells, parser.point, out, &mut parser.unparsed);
     }
 }
 
 impl ParseInBulk for f64 {
     fn parse(parser: &mut KernelParser, cells: CellSpans, out: &mut [Self]) {
-        parser.instruction_set.parse_f64(cells, Some(parser.point), out, &mut parser.declined);
+        parser.instruction_set.parse_f64(cells, Some(parser.point), out, &mut parser.unparsed);
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cell::{self, bare};
 use crate::error::Result;
-use crate::index::CellIndex;
+use crate::grid::TableRows;
 use crate::numbers::{ColumnSelection, NumberParser};
 use crate::{Dialect, FileLayout, TextChunk};
 
@@ -323,33 +323,38 @@ pub fn profile_chunk(
     strict: bool,
 ) -> Result<(Vec<ColumnProfile>, u64)> {
     let mut profiles = vec![ColumnProfile::default(); layout.names.len()];
-    let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
-    let lenient = if strict { None } else { Some(FileLayout { skip_bad_rows: true, ..layout.clone() }) };
+    let shape = FileLayout { skip_bad_rows: layout.skip_bad_rows || !strict, ..layout.clone() };
+    let mut table_rows = TableRows::new(chunk, &shape, InstructionSet::best());
     let width = profiles.len();
     let every_column = ColumnSelection::new((0..width).collect());
     let mut numbers = NumberParser::new(&layout.dialect, InstructionSet::best());
-    let mut rows = 0;
     let mut scratch = Vec::new();
     let mut has_fraction = vec![false; width];
-    while index.step() {
-        lenient.as_ref().unwrap_or(layout).retain_table_rows(&mut index, &mut Vec::new())?;
-        rows += index.rows.len() as u64;
-        // A cell that the kernels do not decline is a plain number, so all that matters is whether it has a
-        // decimal mark. Such cells are counted at the end, as the rows that are not accounted for.
-        scratch.resize(index.rows.len() * width, 0f32);
-        numbers.parse(&index, &every_column, &mut scratch);
+    let marks_float = |text: &[u8]| memchr::memchr3(layout.dialect.decimal, b'e', b'E', text).is_some();
+    while let Some(shape_result) = table_rows.step() {
+        shape_result?;
+        let grid = table_rows.grid();
+        // A cell that the kernels do not decline is an ordinary number, so all that matters is whether it has
+        // a decimal mark or an exponent. Such cells are counted at the end, as the rows that are left over.
+        scratch.resize(grid.rows * width, 0f32);
+        numbers.parse(&grid, &every_column, None, &mut scratch);
         let mut declined = numbers.declined.iter().map(|at| *at as usize).peekable();
-        for (row, first) in index.rows.iter().zip((0..).step_by(width)) {
-            let any_fraction = memchr::memchr(layout.dialect.decimal, index.line(row)).is_some();
+        for row in 0..grid.rows {
+            let any_fraction = marks_float(grid.joined_cells(row, &(0..width)));
+            if !any_fraction && declined.peek().is_none_or(|at| *at >= (row + 1) * width) {
+                continue;
+            }
             for (column, has_fraction) in has_fraction.iter_mut().enumerate() {
-                if declined.next_if_eq(&(first + column)).is_some() {
-                    profiles[column].add(bare(index.cell(row, column)), layout, row.line, column);
+                if declined.next_if_eq(&(row * width + column)).is_some() {
+                    profiles[column].add(bare(grid.cell(row, column)), layout, table_rows.line(row), column);
                 } else if any_fraction && !*has_fraction {
-                    *has_fraction = index.cell(row, column).contains(&layout.dialect.decimal);
+                    let is_mark = |byte: &u8| *byte == layout.dialect.decimal || *byte | 0x20 == b'e';
+                    *has_fraction = grid.cell(row, column).iter().any(is_mark);
                 }
             }
         }
     }
+    let rows = table_rows.lines.len() as u64;
     for (profile, has_fraction) in profiles.iter_mut().zip(has_fraction) {
         let plain = rows - profile.present - profile.empty - profile.spelled_missing;
         let kind = (plain > 0).then_some(if has_fraction { ColumnKind::Float } else { ColumnKind::Integer });
@@ -367,13 +372,14 @@ pub fn profile_columns(
     columns: &[usize],
 ) -> Result<Vec<ColumnProfile>> {
     let mut profiles = vec![ColumnProfile::default(); columns.len()];
-    let mut index = CellIndex::new(chunk, layout.dialect.delimiter, InstructionSet::best());
     let lenient = FileLayout { skip_bad_rows: true, ..layout.clone() };
-    while index.step() {
-        lenient.retain_table_rows(&mut index, &mut Vec::new())?;
-        for row in &index.rows {
+    let mut table_rows = TableRows::new(chunk, &lenient, InstructionSet::best());
+    while let Some(shape_result) = table_rows.step() {
+        shape_result?;
+        let grid = table_rows.grid();
+        for row in 0..grid.rows {
             for (profile, &column) in profiles.iter_mut().zip(columns) {
-                profile.add(bare(index.cell(row, column)), layout, row.line, column);
+                profile.add(bare(grid.cell(row, column)), layout, table_rows.line(row), column);
             }
         }
     }

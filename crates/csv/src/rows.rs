@@ -1,5 +1,7 @@
 //! Separates the table's rows from a file's other lines: comments, repeated headers and malformed rows.
 
+use std::sync::Arc;
+
 use colfeed_common::{Location, counted, excerpt};
 
 use crate::cell::{bare, is_runaway, unquote};
@@ -15,10 +17,13 @@ pub struct FileLayout {
     pub dialect: Dialect,
     /// The number of lines above the first row of data: skipped lines, titles and the header.
     pub lines_before_data: u64,
-    pub names: Vec<String>,
+    pub names: Arc<[String]>,
     pub has_header: bool,
     /// The header's cells, if a later row that equals them can safely be dropped as a repeated header.
-    pub(crate) repeatable_header: Option<Vec<Vec<u8>>>,
+    pub(crate) repeatable_header: Option<Arc<[Vec<u8>]>>,
+    /// The first line without its line end, if that is a header that left nothing to doubt. Another file that
+    /// starts with the same line has the same layout.
+    pub(crate) plain_header: Option<Arc<[u8]>>,
     pub skip_bad_rows: bool,
     /// The mean size of a row in the sample, or `None` if the file has no data.
     pub row_bytes: Option<f64>,
@@ -92,13 +97,32 @@ impl FileLayout {
         Ok(())
     }
 
+    /// Whether a row of the right width is certainly one of the table's, with nothing to report.
+    pub(crate) fn is_ordinary(&self, index: &CellIndex, row: &RowSpan) -> bool {
+        Some(index.line(row)[0]) != self.dialect.comment
+            && !index.cells(row).all(|cell| bare(cell).is_empty())
+            && !self.repeats_header(index, row)
+            && !is_total(bare(index.cell(row, 0)))
+    }
+
+    /// For each byte, whether every row that starts with it passes [`Self::is_ordinary`].
+    pub(crate) fn usual_starts(&self) -> [bool; 256] {
+        let mut usual = std::array::from_fn(|byte| matches!(byte as u8, b'+'..=b'z'));
+        let totals = TOTALS.iter().flat_map(|word| [word[0], word[0].to_ascii_uppercase()]);
+        let header = self.repeatable_header.as_ref().and_then(|header| header[0].first().copied());
+        for byte in totals.chain(header).chain(self.dialect.comment).chain(self.dialect.delimiter.bytes()) {
+            usual[usize::from(byte)] = false;
+        }
+        usual
+    }
+
     #[inline]
     fn repeats_header(&self, index: &CellIndex, row: &RowSpan) -> bool {
         self.repeatable_header.as_ref().is_some_and(|header| {
             // Files joined with `cat` bring their byte-order marks along.
             let cells = index.cells(row).map(|cell| cell.strip_prefix(b"\xef\xbb\xbf").unwrap_or(cell));
             row.cells >= header.len()
-                && cells.zip(header).all(|(cell, name)| unquote(cell).trim_ascii() == name)
+                && cells.zip(header.iter()).all(|(cell, name)| unquote(cell).trim_ascii() == name)
         })
     }
 
@@ -146,12 +170,12 @@ impl FileLayout {
     }
 }
 
+const TOTALS: [&[u8]; 4] = [b"total", b"totals", b"subtotal", b"grand total"];
+
 #[inline]
 fn is_total(first_cell: &[u8]) -> bool {
     let word = first_cell.strip_suffix(b":").unwrap_or(first_cell);
-    [&b"total"[..], b"totals", b"subtotal", b"grand total"]
-        .iter()
-        .any(|total| word.eq_ignore_ascii_case(total))
+    TOTALS.iter().any(|total| word.eq_ignore_ascii_case(total))
 }
 
 pub(crate) fn too_many_columns() -> Error {

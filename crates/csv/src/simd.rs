@@ -9,7 +9,9 @@ use crate::avx2;
 #[derive(Clone, Copy)]
 pub(crate) struct Masks {
     pub delimiter: u64,
+    /// Each CR and each LF.
     pub line_end: u64,
+    pub line_feed: u64,
     pub quote: u64,
 }
 
@@ -24,6 +26,16 @@ pub(crate) struct CellSpans<'a> {
     pub after: &'a [u32],
     /// Whether every cell is in quotes. The kernels then skip each cell's first and last bytes unchecked.
     pub quoted: bool,
+}
+
+/// The cells that a call of a number kernel has left without a value.
+#[derive(Default)]
+pub(crate) struct Unparsed {
+    /// The positions of the declined cells, in order.
+    pub declined: Vec<u32>,
+    /// Whether there may be empty cells that `declined` does not list. They are common, and it is cheaper to
+    /// fill them all in a pass of their own.
+    pub has_gaps: bool,
 }
 
 /// The spare slots that [`Simd::positions`] needs at the end of its output: enough for one more block. They
@@ -78,7 +90,12 @@ impl Simd for Portable {
             let gather = |word: &[u8; 8]| u64::from_le_bytes(*word).wrapping_mul(0x0102_0408_1020_4080) >> 56;
             (hits.as_chunks().0.iter().rev()).fold(0, |mask, word| mask << 8 | gather(word))
         };
-        Masks { delimiter: either(delimiters), line_end: either(*b"\r\n"), quote: either([b'"'; 2]) }
+        Masks {
+            delimiter: either(delimiters),
+            line_end: either(*b"\r\n"),
+            line_feed: either([b'\n'; 2]),
+            quote: either([b'"'; 2]),
+        }
     }
 
     #[inline(always)]
@@ -105,16 +122,19 @@ pub(crate) trait Kernels {
     /// Runs `pass` with this instruction set's CPU features enabled.
     fn run<P: TextPass>(self, pass: P) -> P::Output;
 
-    /// Parses the cells that are plain decimals into `out`, with the same result as `str::parse`. `point`
+    /// Parses the cells that are ordinary decimals into `out`, with the same result as `str::parse`. `point`
     /// is the decimal mark.
     ///
-    /// The positions of all other cells are appended to `declined` in order, and their slots of `out` hold
-    /// arbitrary values. A kernel may decline any cell, and must decline an integer that float32 cannot
-    /// hold exactly, so that the slow path can report it.
-    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>);
+    /// All other cells are recorded in `unparsed`, and their slots of `out` hold arbitrary values. A kernel
+    /// may decline any cell, and must decline an integer that float32 cannot hold exactly, so that the slow
+    /// path can report it.
+    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], unparsed: &mut Unparsed);
 
     /// Like [`Self::parse_f32`], for float64. If `point` is `None`, only integers are parsed.
-    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>);
+    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], unparsed: &mut Unparsed);
+
+    /// Like [`Self::parse_f32`], for cells that are digits after an optional minus.
+    fn parse_i64(self, cells: CellSpans, out: &mut [i64], unparsed: &mut Unparsed);
 }
 
 impl Kernels for InstructionSet {
@@ -129,21 +149,30 @@ impl Kernels for InstructionSet {
         }
     }
 
-    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>) {
+    fn parse_f32(self, cells: CellSpans, point: u8, out: &mut [f32], unparsed: &mut Unparsed) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => avx2::parse_f32(proof, cells, point, out, declined),
+            Self::Avx2(proof) => avx2::parse_f32(proof, cells, point, out, unparsed),
         };
-        declined.extend(done as u32..out.len() as u32);
+        unparsed.declined.extend(done as u32..out.len() as u32);
     }
 
-    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], declined: &mut Vec<u32>) {
+    fn parse_f64(self, cells: CellSpans, point: Option<u8>, out: &mut [f64], unparsed: &mut Unparsed) {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => avx2::parse_f64(proof, cells, point, out, declined),
+            Self::Avx2(proof) => avx2::parse_f64(proof, cells, point, out, unparsed),
         };
-        declined.extend(done as u32..out.len() as u32);
+        unparsed.declined.extend(done as u32..out.len() as u32);
+    }
+
+    fn parse_i64(self, cells: CellSpans, out: &mut [i64], unparsed: &mut Unparsed) {
+        let done = match self {
+            Self::Portable => 0,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(proof) => avx2::parse_i64(proof, cells, out, unparsed),
+        };
+        unparsed.declined.extend(done as u32..out.len() as u32);
     }
 }

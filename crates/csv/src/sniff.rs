@@ -17,6 +17,8 @@ use crate::{
     Splitter, TextChunk, profile_chunk,
 };
 
+/// About how much text the types are judged on.
+const SAMPLE_BYTES: usize = 1 << 20;
 /// How many rows the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
 /// Sampling of rows stops at this many cells, so that a wide file does not delay the first batch.
@@ -84,6 +86,16 @@ pub struct SniffInput<'a> {
 }
 
 impl SniffInput<'_> {
+    fn starts_with_line(&self, line: Option<&[u8]>) -> Result<bool> {
+        let Some(line) = line else {
+            return Ok(false);
+        };
+        let mut start = Vec::with_capacity(line.len() + 1);
+        let read = (self.open)().and_then(|input| input.take(line.len() as u64 + 1).read_to_end(&mut start));
+        read.map_err(|cause| Error::read(self.name, cause))?;
+        Ok(matches!(start.strip_prefix(line), Some(b"\r" | b"\n")))
+    }
+
     /// The first chunk after `skip` lines that has a row in it.
     fn first_chunk(&self, dialect: &Dialect, skip: u64, bytes: usize) -> Result<Option<TextChunk>> {
         let chunk_size = ChunkSize { bytes, rows: usize::MAX, ..ChunkSize::at_multiples_of(MIN_ROWS) };
@@ -102,6 +114,53 @@ impl SniffInput<'_> {
 /// Guesses whatever `options` leaves unset, and profiles each column on about the first MiB of data.
 /// Returns `None` for a file with no rows and no header.
 pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLayout, Vec<ColumnProfile>)>> {
+    let Some(mut layout) = guess_layout(source, options)? else {
+        return Ok(None);
+    };
+    let data = source.first_chunk(&layout.dialect, layout.lines_before_data, SAMPLE_BYTES)?;
+    layout.row_bytes = data.as_ref().map(|data| data.bytes() as f64 / data.rows as f64);
+    let profiles = match data {
+        Some(data) => profile_chunk(&data, &layout, false)?.0,
+        None => vec![ColumnProfile::default(); layout.names.len()],
+    };
+    Ok(Some((layout, profiles)))
+}
+
+/// Finds the layout of another file of the table that begins with `first`. It reads no more than it needs,
+/// which for a file with the same header and commas is that one line. Its rows are taken to be as long as
+/// those of `first`.
+pub fn sniff_like(
+    first: &FileLayout,
+    source: &SniffInput,
+    options: &CsvOptions,
+) -> Result<Option<FileLayout>> {
+    if !source.starts_with_line(first.plain_header.as_deref())? {
+        let layout = guess_layout(source, options)?;
+        return Ok(layout.map(|layout| FileLayout { row_bytes: first.row_bytes, ..layout }));
+    }
+    let mut layout = FileLayout { file: source.name.to_owned(), ..first.clone() };
+    if options.decimal.is_none()
+        && layout.dialect.delimiter != Delimiter::Byte(b',')
+        && let Some(sample) = source.first_chunk(&layout.dialect, 0, SAMPLE_BYTES)?
+    {
+        layout.dialect.decimal =
+            guess_decimal_mark(&sample, &layout.dialect, source.name, &mut layout.warnings);
+    }
+    Ok(Some(layout))
+}
+
+fn guess_decimal_mark(sample: &TextChunk, dialect: &Dialect, file: &str, warnings: &mut Vec<String>) -> u8 {
+    let DecimalMarkGuess { mark, may_group_thousands } = find_decimal_mark(sample, dialect.delimiter);
+    if may_group_thousands {
+        warnings.push(format!(
+            "{file}: took '.' as the decimal mark, but three digits always follow it. If it groups thousands, \
+             read those columns as VARCHAR and remove it with replace(). If not, use read_csv(..., decimal => '.')"
+        ));
+    }
+    mark
+}
+
+fn guess_layout(source: &SniffInput, options: &CsvOptions) -> Result<Option<FileLayout>> {
     let file = source.name;
     let mut dialect =
         Dialect { comment: options.comment, nulls: options.nulls.clone(), ..Dialect::new(Delimiter::None) };
@@ -140,31 +199,22 @@ pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLa
 
     // Dropping a sample returns its buffer to the pool, for the next sample to use.
     drop(lines);
-    let Some(sample) = source.first_chunk(&dialect, skip, 1 << 20)? else {
+    let Some(sample) = source.first_chunk(&dialect, skip, SAMPLE_BYTES)? else {
         return Ok(None);
     };
-    let DecimalMarkGuess { mark, may_group_thousands } = match options.decimal {
-        Some(mark) => DecimalMarkGuess { mark, may_group_thousands: false },
-        None => find_decimal_mark(&sample, dialect.delimiter),
-    };
-    dialect.decimal = mark;
-    if may_group_thousands {
-        warnings.push(format!(
-            "{file}: took '.' as the decimal mark, but three digits always follow it. If it groups thousands, \
-             read those columns as VARCHAR and remove it with replace(). If not, use read_csv(..., decimal => '.')"
-        ));
-    }
+    dialect.decimal =
+        options.decimal.unwrap_or_else(|| guess_decimal_mark(&sample, &dialect, file, &mut warnings));
     let rows = sample_rows(&sample, &dialect, LAYOUT_ROWS);
     let mut layout = find_layout(&rows, &sample, file, dialect, options)?;
     layout.warnings.append(&mut warnings);
-    drop(sample);
-    let data = source.first_chunk(&layout.dialect, layout.lines_before_data, 1 << 20)?;
-    layout.row_bytes = data.as_ref().map(|data| data.text.content().len() as f64 / data.rows as f64);
-    let profiles = match data {
-        Some(data) => profile_chunk(&data, &layout, false)?.0,
-        None => vec![ColumnProfile::default(); layout.names.len()],
-    };
-    Ok(Some((layout, profiles)))
+    let width = layout.names.len();
+    if layout.has_header && layout.lines_before_data == 1 && layout.warnings.is_empty() {
+        // The number of columns must follow from the header alone, and not from the cells under it.
+        let header = &rows[0];
+        layout.plain_header =
+            (width > 1 && header.filled() == header.cells.len()).then(|| header.text.into());
+    }
+    Ok(Some(layout))
 }
 
 /// Finds the titles, the header and the columns' names. `rows` are the first rows of `sample`.
@@ -240,9 +290,10 @@ fn find_layout(
     Ok(FileLayout {
         file: file.to_owned(),
         lines_before_data: if has_header { first.last_line } else { first.line - 1 },
-        names: distinct_names(&names.collect::<Result<Vec<_>>>()?),
+        names: distinct_names(&names.collect::<Result<Vec<_>>>()?).into(),
         has_header,
-        repeatable_header: repeatable.then_some(header),
+        repeatable_header: repeatable.then(|| header.into()),
+        plain_header: None,
         skip_bad_rows: options.skip_bad_rows,
         row_bytes: None,
         dialect,

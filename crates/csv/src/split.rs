@@ -1,17 +1,18 @@
 //! Cuts a stream of text into chunks of whole rows.
 //!
-//! This is the one stage that must go through a file in order, because only the text before a line end can
-//! tell whether it is inside quotes. The cuts depend on the text alone, and not on how reads divide it.
+//! Only the text before a line end can tell whether it is inside quotes, so a file has to be cut in order.
+//! The cuts depend on the text alone, and not on how reads divide it. `read_ahead.rs` makes the same cuts
+//! while it leaves nearly all of the work to other threads.
 
 use std::io::Read;
-use std::iter::repeat;
 
 use colfeed_common::{Location, excerpt};
 use colfeed_tensor::InstructionSet;
 
-use crate::blocks::{BlockScanner, ends_line, starts_cell};
+use crate::blocks::ends_line;
+use crate::comments::CommentScanner;
+use crate::cut::{ChunkSize, CutSearch, RowStart};
 use crate::error::{Error, Result};
-use crate::simd::{Kernels, Simd, TextPass, set_bits};
 use crate::text::{BufferPool, MARGIN, PaddedText};
 use crate::{Delimiter, Dialect, MAX_ROW_BYTES};
 
@@ -20,30 +21,6 @@ const MAX_READ_BYTES: usize = 256 << 10;
 /// The smallest read. Reads shrink near the likely end of a chunk, because what is read past the end has to
 /// be copied into the next chunk.
 const MIN_READ_BYTES: usize = 16 << 10;
-
-/// The rule for ending a chunk. A chunk ends at the first row end where it has reached `bytes` or `rows`
-/// and the row count fits `row_multiple`, or where it has reached `max_bytes`.
-#[derive(Clone, Copy, Debug)]
-pub struct ChunkSize {
-    pub bytes: usize,
-    pub rows: usize,
-    /// The number of rows up to the cut, with those of earlier chunks, should be a multiple of this.
-    pub row_multiple: usize,
-    /// From this size on, `row_multiple` is ignored.
-    pub max_bytes: usize,
-}
-
-impl ChunkSize {
-    /// The default sizes, with the given `row_multiple`.
-    pub fn at_multiples_of(row_multiple: usize) -> Self {
-        Self { bytes: 512 << 10, rows: 32 << 10, row_multiple, max_bytes: 4 << 20 }
-    }
-
-    /// Ends every chunk after `rows` rows, if that is sooner than it would end otherwise.
-    pub fn at_most(self, rows: usize) -> Self {
-        if rows < self.rows { Self { rows, row_multiple: 1, ..self } } else { self }
-    }
-}
 
 /// A piece of text that holds only whole rows. The last row has a line end too.
 pub struct TextChunk {
@@ -54,6 +31,10 @@ pub struct TextChunk {
 }
 
 impl TextChunk {
+    pub fn bytes(&self) -> usize {
+        self.text.content().len()
+    }
+
     /// Each line without its line end.
     pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.text.content();
@@ -99,17 +80,6 @@ pub struct RangeSummary {
     pub ends_in_quotes: bool,
 }
 
-/// How far the search for the next cut has come.
-struct CutSearch {
-    blocks: BlockScanner,
-    /// The offset just after the last complete row.
-    row_start: usize,
-    rows: usize,
-    lines: u64,
-    /// The lines before `row_start`. `lines` also counts the quoted line ends after it.
-    lines_before_row: u64,
-}
-
 impl Splitter {
     pub fn new(
         input: Box<dyn Read + Send>,
@@ -136,10 +106,11 @@ impl Splitter {
         }
     }
 
-    /// Discards lines as an editor counts them, whatever quotes they hold.
-    pub fn skip_lines(&mut self, lines: u64) -> Result<()> {
+    /// Discards lines as an editor counts them, whatever quotes they hold. Returns their size in bytes.
+    pub fn skip_lines(&mut self, lines: u64) -> Result<u64> {
         let until = self.line.saturating_add(lines);
         let mut at = MARGIN;
+        let mut skipped = 0;
         while self.line < until {
             // The last byte waits for the next read, which may bring the LF of a CRLF.
             let end = (self.text.end() - usize::from(!self.ended)).max(at);
@@ -151,13 +122,14 @@ impl Splitter {
                 None if self.ended => break,
                 None => {
                     self.text = self.text.split_off(end, &self.carry_buffers);
+                    skipped += end - MARGIN;
                     at = MARGIN;
                     self.read(MIN_READ_BYTES)?;
                 }
             }
         }
         self.text = self.text.split_off(at, &self.carry_buffers);
-        Ok(())
+        Ok((skipped + at - MARGIN) as u64)
     }
 
     /// Returns `None` at the end of the input. An unclosed quote or an overlong row is an error.
@@ -165,23 +137,38 @@ impl Splitter {
         // Threads take turns to call this. Moving the carried text lets each one read into a buffer that is
         // already in its own cache.
         self.text = self.text.split_off(MARGIN, &self.buffers);
-        let mut search = CutSearch {
-            blocks: BlockScanner::new(self.delimiter),
-            row_start: MARGIN,
-            rows: 0,
-            lines: 0,
-            lines_before_row: 0,
+        let Some(cut) = self.find_cut(&[])? else {
+            return Ok(None);
         };
+        let rest = self.text.split_off(cut.offset, &self.carry_buffers);
+        Ok(Some(self.hand_out(cut, rest)))
+    }
+
+    /// Returns the first chunk of `text` followed by the input, and discards what lies after that chunk.
+    /// `text` starts with a row, and `marks` are its likely row starts.
+    pub(crate) fn only_chunk(&mut self, text: PaddedText, marks: &[RowStart]) -> Result<Option<TextChunk>> {
+        self.likely_bytes = text.content().len();
+        self.text = text;
+        let Some(cut) = self.find_cut(marks)? else {
+            return Ok(None);
+        };
+        self.text.truncate(cut.offset);
+        Ok(Some(self.hand_out(cut, PaddedText::new(&self.carry_buffers))))
+    }
+
+    /// Reads until the chunk that starts `text` has an end. Returns `None` if there is no more text.
+    fn find_cut(&mut self, marks: &[RowStart]) -> Result<Option<RowStart>> {
+        let mut search = CutSearch::new(&self.text, self.delimiter, self.chunk_size, self.rows_before, marks);
         let mut comments = CommentScanner::default();
         loop {
             if let Some(mark) = self.comment {
                 comments.blank_quotes(self.text.content_mut(), mark, self.delimiter);
             }
-            if self.instruction_set.run(FindCut { splitter: self, search: &mut search }) {
+            if search.run(&self.text, self.ended, self.instruction_set) {
                 break;
             }
-            let too_long = self.text.end() - search.row_start > MAX_ROW_BYTES + MAX_READ_BYTES;
-            if too_long || self.ended && search.blocks.in_quotes() {
+            let too_long = self.text.end() - search.latest.offset > MAX_ROW_BYTES + MAX_READ_BYTES;
+            if too_long || self.ended && search.in_quotes() {
                 return Err(self.unfinished_row_error(&search, too_long));
             }
             if self.ended {
@@ -190,19 +177,17 @@ impl Splitter {
             let to_likely_end = self.likely_bytes.abs_diff(self.text.content().len());
             self.read(to_likely_end.clamp(MIN_READ_BYTES, MAX_READ_BYTES))?;
         }
-        if search.row_start == MARGIN {
-            return Ok(None);
-        }
-        let rest = self.text.split_off(search.row_start, &self.carry_buffers);
-        let chunk = TextChunk {
-            text: std::mem::replace(&mut self.text, rest),
-            first_line: self.line,
-            rows: search.rows,
-        };
-        self.likely_bytes = chunk.text.content().len();
-        self.line += search.lines_before_row;
-        self.rows_before += search.rows;
-        Ok(Some(chunk))
+        Ok((search.latest.offset > self.text.start()).then_some(search.latest))
+    }
+
+    /// Turns `text`, which has been ended at `cut`, into a chunk, and goes on with `rest`.
+    fn hand_out(&mut self, cut: RowStart, rest: PaddedText) -> TextChunk {
+        let text = std::mem::replace(&mut self.text, rest);
+        let chunk = TextChunk { text, first_line: self.line, rows: cut.rows };
+        self.likely_bytes = chunk.bytes();
+        self.line += cut.lines;
+        self.rows_before += cut.rows;
+        chunk
     }
 
     /// Reads all of the input and summarises it. The input may end inside quotes, which is not an error
@@ -240,109 +225,15 @@ impl Splitter {
     }
 
     fn unfinished_row_error(&self, search: &CutSearch, too_long: bool) -> Error {
-        let row = excerpt(&self.text.padded()[search.row_start..self.text.end()]);
+        let row = excerpt(&self.text.padded()[search.latest.offset..self.text.end()]);
         let limit = format!("the limit of {} MiB a row", MAX_ROW_BYTES >> 20);
-        let message = match (search.blocks.in_quotes(), too_long) {
+        let message = match (search.in_quotes(), too_long) {
             (true, false) => format!("a quote in the row {row} is never closed. Close it or remove it"),
             (true, true) => {
                 format!("a quote in the row {row} is not closed within {limit}. Close it or remove it")
             }
             (false, _) => format!("the row {row} is longer than {limit}"),
         };
-        Error::data(message).at(Location::new(&self.file, self.line + search.lines_before_row, None))
-    }
-}
-
-/// Searches the text read so far for the end of the chunk. The output is whether it was found, in which
-/// case it is at `search.row_start`.
-struct FindCut<'a> {
-    splitter: &'a Splitter,
-    search: &'a mut CutSearch,
-}
-
-impl TextPass for FindCut<'_> {
-    type Output = bool;
-
-    #[inline(always)]
-    fn run(self, simd: impl Simd) -> bool {
-        let Self { splitter, search } = self;
-        let (text, chunk_size) = (&splitter.text, splitter.chunk_size);
-        // Until the input ends, a block needs one byte after it, to tell CR from CRLF.
-        let limit = text.end() - if splitter.ended { 0 } else { 64 };
-        let mut blocks = search.blocks;
-        let mut expect_plain = true;
-        loop {
-            if expect_plain {
-                blocks.advance_while_plain(simd, text, limit, repeat(()), |(), _| {});
-            }
-            if blocks.next >= limit {
-                break;
-            }
-            let block = blocks.advance(simd, text);
-            expect_plain = !block.has_quote;
-            for bit in set_bits(block.line_ends) {
-                let at = block.start + bit;
-                if !ends_line(text.padded(), at) {
-                    continue;
-                }
-                search.lines += 1;
-                if block.separators >> bit & 1 == 0 {
-                    continue;
-                }
-                search.rows += usize::from(!matches!(text.padded()[search.row_start], b'\r' | b'\n'));
-                search.row_start = at + 1;
-                search.lines_before_row = search.lines;
-                let bytes = search.row_start - MARGIN;
-                if (bytes >= chunk_size.bytes || search.rows >= chunk_size.rows)
-                    && (splitter.rows_before + search.rows).is_multiple_of(chunk_size.row_multiple)
-                    || bytes >= chunk_size.max_bytes
-                {
-                    return true;
-                }
-            }
-        }
-        search.blocks = blocks;
-        false
-    }
-}
-
-/// Replaces the quotes in comment lines with spaces, so that the block scanner need not know about
-/// comments. It follows the same rules for quotes as `blocks.rs`, because a line inside a quoted cell is no
-/// comment.
-#[derive(Default)]
-struct CommentScanner {
-    /// The offset up to which the text has been handled.
-    scanned: usize,
-    in_quotes: bool,
-    in_comment: bool,
-    /// The offset just after the last closing quote.
-    after_quote: usize,
-}
-
-impl CommentScanner {
-    /// Handles what has been added to `text` since the last call. `mark` is the byte that starts a comment.
-    fn blank_quotes(&mut self, text: &mut [u8], mark: u8, delimiter: Delimiter) {
-        loop {
-            let rest = &text[self.scanned..];
-            let found = match self.in_comment {
-                true => memchr::memchr3(b'"', b'\r', b'\n', rest),
-                false => memchr::memchr2(b'"', mark, rest),
-            };
-            let Some(at) = found.map(|found| self.scanned + found) else {
-                self.scanned = text.len();
-                return;
-            };
-            self.scanned = at + 1;
-            match text[at] {
-                b'"' if self.in_comment => text[at] = b' ',
-                b'"' if self.in_quotes => (self.in_quotes, self.after_quote) = (false, at + 1),
-                b'"' => self.in_quotes = at == self.after_quote || starts_cell(&text[..at], delimiter),
-                _ if self.in_comment => self.in_comment = false,
-                _ => {
-                    self.in_comment =
-                        !self.in_quotes && matches!(text[..at].last(), None | Some(b'\r' | b'\n'))
-                }
-            }
-        }
+        Error::data(message).at(Location::new(&self.file, self.line + search.latest.lines, None))
     }
 }

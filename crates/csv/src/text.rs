@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
-/// The size of each margin. Offsets count from the start of the front margin, so the text begins at
+/// The size of each margin. Offsets count from the start of the front margin, so a new text begins at
 /// `MARGIN`. The front margin is filled with LFs, so that the first row follows a line end like any other.
 pub(crate) const MARGIN: usize = 64;
 
@@ -39,6 +39,7 @@ impl BufferPool {
 pub(crate) struct PaddedText {
     /// Always at least `end + MARGIN` long. Past `end` it holds stale bytes.
     bytes: Vec<u8>,
+    start: usize,
     end: usize,
     buffers: BufferPool,
 }
@@ -48,6 +49,7 @@ impl PaddedText {
         let spare = buffers.take();
         Self {
             bytes: spare.unwrap_or_else(|| vec![b'\n'; 2 * MARGIN]),
+            start: MARGIN,
             end: MARGIN,
             buffers: buffers.clone(),
         }
@@ -60,11 +62,27 @@ impl PaddedText {
     }
 
     pub fn content(&self) -> &[u8] {
-        &self.bytes[MARGIN..self.end]
+        &self.bytes[self.start..self.end]
     }
 
     pub fn content_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[MARGIN..self.end]
+        &mut self.bytes[self.start..self.end]
+    }
+
+    /// The offset of the first byte of text.
+    #[inline]
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// Leaves out the text before offset `at`, which must follow a line end or be the start.
+    pub fn skip_to(&mut self, at: usize) {
+        self.start = at;
+    }
+
+    /// Leaves out the text from offset `at` on.
+    pub fn truncate(&mut self, at: usize) {
+        self.end = at;
     }
 
     /// The offset just after the last byte of text.

@@ -12,6 +12,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::cell::unquote;
+use crate::grid::TableRows;
 use crate::index::CellIndex;
 use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::*;
@@ -104,6 +105,33 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
     Some(rows)
 }
 
+/// The layout of `width` columns with commas between them.
+fn layout(width: usize) -> FileLayout {
+    FileLayout {
+        file: "test".into(),
+        dialect: Dialect::new(Delimiter::Byte(b',')),
+        lines_before_data: 0,
+        names: vec![String::new(); width].into(),
+        has_header: false,
+        repeatable_header: None,
+        plain_header: None,
+        skip_bad_rows: false,
+        row_bytes: None,
+        warnings: Vec::new(),
+    }
+}
+
+/// Parses `columns` of the one row in `text` with the best kernels. Returns the values and the declined positions.
+fn parse_in_bulk<T: ParseInBulk>(text: &str, layout: &FileLayout, columns: Vec<usize>) -> (Vec<T>, Vec<u32>) {
+    let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
+    let mut rows = TableRows::new(&chunk, layout, InstructionSet::best());
+    rows.step().unwrap().unwrap();
+    let mut numbers = NumberParser::new(&layout.dialect, InstructionSet::best());
+    let mut found = vec![T::default(); columns.len()];
+    numbers.parse(&rows.grid(), &ColumnSelection::new(columns), Some(T::default()), &mut found);
+    (found, numbers.declined)
+}
+
 /// Parses `cells` into a tensor, in rows of `width`. A row is `None` if one of its cells does not fit `T`.
 fn parse_as<T: Element>(
     cells: &[String],
@@ -114,20 +142,9 @@ fn parse_as<T: Element>(
     let first = |row: &[String]| if row[0].contains('"') { "\"x\"" } else { "x" };
     let text: String =
         cells.chunks_exact(width).map(|row| format!("{},{}\r\n", first(row), row.join(","))).collect();
-    let layout = FileLayout {
-        file: "test".into(),
-        dialect: Dialect::new(Delimiter::Byte(b',')),
-        lines_before_data: 0,
-        names: vec![String::new(); width + 1],
-        has_header: false,
-        repeatable_header: None,
-        skip_bad_rows: false,
-        row_bytes: None,
-        warnings: Vec::new(),
-    };
     let types = vec![ColumnType { kind: ColumnKind::Float, basis: TypeBasis::Sampled }; width + 1];
     let projection = ScanProjection::Tensor((1..=width).collect(), Packing { dtype: T::DTYPE, fill: None });
-    let mut decoder = Decoder::new(Arc::new(layout), types, vec![projection]);
+    let mut decoder = Decoder::new(Arc::new(layout(width + 1)), types, vec![projection]);
     decoder.instruction_set = instruction_set;
     let mut rows = Vec::new();
     for chunk in chunks(text.as_bytes(), 3000, instruction_set).unwrap() {
@@ -170,6 +187,13 @@ fn near_halfway() -> impl Strategy<Value = String> {
     })
 }
 
+fn near_halfway_with_exponent() -> impl Strategy<Value = String> {
+    (1..f32::MAX.to_bits(), 6..22usize).prop_map(|(bits, digits)| {
+        let low = f32::from_bits(bits);
+        format!("{:.digits$e}", (f64::from(low) + f64::from(low.next_up())) / 2.0)
+    })
+}
+
 /// Cells that are mostly of one pattern, with a few of any pattern. A uniform mix would test only the most
 /// general kernel, because the parser never goes back to a cheaper one.
 fn number_cells() -> impl Strategy<Value = Vec<String>> {
@@ -186,10 +210,17 @@ fn number_cells() -> impl Strategy<Value = Vec<String>> {
         pattern("-?[0-9]{1,3}\\.[0-9]{10,22}"),
         pattern("[-+]?[0-9]{1,26}"),
         pattern("-?[0-9]\\.[0-9]{1,17}[eE][-+]?[0-9]{1,2}"),
+        pattern("-?[0-9]\\.[0-9]{18}e[-+][0-4][0-9]"),
+        pattern("-?[0-9]{0,9}\\.?[0-9]{0,7}([eE][-+]?[0-2]?[0-9])?"),
+        pattern("\"-?(0|[0-9]\\.[0-9]{6})e[-+]?[0-9]{1,3}\""),
+        pattern("[-+0-9.eE]{0,7}"),
+        pattern("-?(92[0-3][0-9]{16}|[0-9]{17,19}|922337203685477580[6-9])"),
+        pattern("3\\.402823[0-9]{0,9}e38|1\\.17549[0-9]{0,9}e-38"),
         pattern("\"-?[0-9]{0,9}(\\.[0-9]{1,9})?\""),
         pattern("[-0-9.:/]{0,26}"),
         pattern("1677721[4-9]|900719925474099[1-4]"),
         near_halfway().boxed(),
+        near_halfway_with_exponent().boxed(),
     ];
     let any = proptest::strategy::Union::new(kinds.clone()).boxed();
     (prop::sample::select(kinds), prop_oneof![Just(40), Just(400)]).prop_flat_map(move |(kind, odds)| {
@@ -238,16 +269,11 @@ proptest! {
         first in 0..34usize,
     ) {
         let text = cells.iter().map(u32::to_string).collect::<Vec<_>>().join(",") + "\n";
-        let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
-        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
-        index.step();
-        let selection = ColumnSelection::new(columns.iter().map(|column| first + column).collect());
-        let mut numbers = NumberParser::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
-        let mut found = vec![0f32; columns.len()];
-        numbers.parse(&index, &selection, &mut found);
-        prop_assert!(found.len() < 8 || numbers.declined.len() < found.len());
-        for at in (0..found.len()).filter(|at| !numbers.declined.contains(&(*at as u32))) {
-            prop_assert_eq!(found[at], cells[selection.columns[at]] as f32);
+        let columns: Vec<usize> = columns.iter().map(|column| first + column).collect();
+        let (found, declined) = parse_in_bulk::<f32>(&text, &layout(40), columns.clone());
+        prop_assert!(found.len() < 8 || declined.len() < found.len());
+        for at in (0..found.len()).filter(|at| !declined.contains(&(*at as u32))) {
+            prop_assert_eq!(found[at], cells[columns[at]] as f32);
         }
     }
 
@@ -275,18 +301,144 @@ proptest! {
 #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
 fn vector_kernels_take_ordinary_numbers_themselves() {
     fn declined<T: ParseInBulk>(cell: &str) -> usize {
-        let text = format!("{}\r\n", [cell; 64].join(","));
-        let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
-        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), InstructionSet::best());
-        index.step();
-        let mut numbers = NumberParser::new(&Dialect::new(Delimiter::Byte(b',')), InstructionSet::best());
-        numbers.parse(&index, &ColumnSelection::new((0..64).collect()), &mut [T::default(); 64]);
-        numbers.declined.len()
+        let text = format!("1,{}\r\n", [cell; 64].join(","));
+        parse_in_bulk::<T>(&text, &layout(65), (1..65).collect()).1.len()
     }
-    for cell in ["7", "123456", "-123.4567", "\"42\"", " 42", "12345.678901", "-0.0012345678901234567"] {
+    let plain = ["7", "123456", "-123.4567", "\"42\"", " 42", "12345.678901", "-0.0012345678901234567", ""];
+    let with_exponents = ["-1.234567890123456789e-01", "1e5", "2.5E+10", "7e-3", "0.000000e+00", "1.5e12"];
+    for cell in plain.into_iter().chain(with_exponents) {
         assert_eq!(declined::<f32>(cell), 0, "{cell}");
     }
-    assert_eq!(declined::<f64>("-12345.678901"), 0);
-    assert_eq!(declined::<f64>("\"-12345.678901\""), 0);
-    assert_eq!(declined::<i64>("-123456789012"), 0);
+    for cell in ["-12345.678901", "\"-12345.678901\"", "1.234567e-08", ""] {
+        assert_eq!(declined::<f64>(cell), 0, "{cell}");
+    }
+    for cell in ["7", "-123456789012", "1234567890123456789", "-9199999999999999999", ""] {
+        assert_eq!(declined::<i64>(cell), 0, "{cell}");
+    }
+}
+
+#[test]
+#[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+fn a_numeric_null_leaves_the_other_cells_to_the_kernels() {
+    let mut layout = layout(16);
+    layout.dialect.nulls = Some(vec!["-999".to_owned()]);
+    let (found, declined) =
+        parse_in_bulk::<f32>("0,1,-999,3,-999.0,5,6,7,8,9,10,11,12,13,14,-999\n", &layout, (0..16).collect());
+    assert_eq!((declined, found[14]), (vec![2, 4, 15], 14.0));
+}
+
+/// What a chunk is made of: its first line, its number of rows and its text.
+type ChunkFacts = (u64, usize, Vec<u8>);
+
+/// The chunks of `next`, and then the message of any error.
+fn facts_of(mut next: impl FnMut() -> crate::Result<Option<TextChunk>>) -> (Vec<ChunkFacts>, Option<String>) {
+    let mut facts = Vec::new();
+    loop {
+        match next() {
+            Ok(Some(chunk)) => facts.push((chunk.first_line, chunk.rows, chunk.text.content().to_vec())),
+            end => return (facts, end.err().map(|error| error.to_string())),
+        }
+    }
+}
+
+/// Cuts `text` in order, and again from the windows that `window_for` gives for each chunk's true start.
+fn check_windows(text: &[u8], size: ChunkSize, mut window_for: impl FnMut(u64) -> std::ops::Range<u64>) {
+    let dialect = Dialect::new(Delimiter::Byte(b','));
+    let buffers = BufferPool::default();
+    let mut in_order = Splitter::new(Box::new(Cursor::new(text.to_vec())), "test", &dialect, size, &buffers);
+    let expected = facts_of(|| in_order.next_chunk());
+    let source = Arc::new(RangedText {
+        input: Arc::new(text.to_vec()),
+        file: "test".to_owned(),
+        delimiter: dialect.delimiter,
+        buffers,
+        instruction_set: InstructionSet::best(),
+    });
+    let mut ranged = RangeSplitter::new(source.clone(), 0..text.len() as u64, size, 10.0);
+    let mut start = 0;
+    let found = facts_of(|| {
+        let window = window_for(start);
+        let chunk =
+            ranged.next_chunk(source.read_window(window.start..window.end.min(text.len() as u64))?)?;
+        start += chunk.as_ref().map_or(0, TextChunk::bytes) as u64;
+        Ok(chunk)
+    });
+    assert!(found == expected);
+}
+
+/// Rows whose quoted cells hold text that looks like more rows, so that a window which starts in one is misled.
+fn misleading_rows(rows: usize) -> Vec<u8> {
+    let row = |id: usize| match id % 5 {
+        0 => format!("{id},\"\n{id},\"\"a\"\"\r\n,\"\n"),
+        1 => format!("{id},\",\n\"\r\n\r\n"),
+        2 => format!("{id},5\" nail\r"),
+        _ => format!("{id},plain\n"),
+    };
+    (0..rows).flat_map(|id| row(id).into_bytes()).collect()
+}
+
+#[test]
+fn a_window_may_start_at_any_byte() {
+    let text = misleading_rows(1500);
+    for row_multiple in [1, 7] {
+        let size = ChunkSize { bytes: 9000, ..ChunkSize::at_multiples_of(row_multiple) };
+        for early in 0..200 {
+            check_windows(&text, size, |start| start.saturating_sub(early)..start + 8950 + early);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(config(150))]
+
+    #[test]
+    fn any_windows_give_the_chunks_of_reading_in_order(
+        pieces in prop::collection::vec(prop_oneof![
+            8 => "[a1]{0,30},[a1]{0,30}(\n|\r\n|\r|\n\n)",
+            2 => "\"([a,\n\r]|\"\"){0,90}\"(,|\n)",
+            1 => "[a1,\"\r\n]{0,9}",
+        ], 1..12),
+        repeats in 1..400usize,
+        (bytes, rows, row_multiple) in (1..12_000usize, 1..2000usize, prop_oneof![Just(1), 1..300usize]),
+        errors in prop::collection::vec((-3000..300i64, 0..20_000u64), 1..5),
+    ) {
+        let size = ChunkSize { bytes, rows, row_multiple, max_bytes: 15_000 };
+        let mut errors = errors.into_iter().cycle();
+        check_windows(pieces.concat().repeat(repeats).as_bytes(), size, |start| {
+            let (early, length) = errors.next().unwrap();
+            start.saturating_add_signed(early)..start.saturating_add_signed(early) + length
+        });
+    }
+
+    /// The grid of a regular step is checked in bulk. Its twin examines every row.
+    #[test]
+    fn regular_steps_keep_the_rows_that_a_look_at_each_would(
+        usual in "[1a\"t ]{0,2}(,[1a]{0,2}){0,2}(\n|\r\n)",
+        odd in prop_oneof!["[1,\r\n]{0,4}\n", "(total|id|,|#| )(,[1a]?){0,2}(\n|\r\n)", "\"a\n\",1\n"],
+        before in 0..9000usize,
+    ) {
+        let usual = usual.replace('"', "\"q\"");
+        let text = usual.repeat(before) + &odd + &usual.repeat(100);
+        let mut layout = FileLayout { skip_bad_rows: true, ..layout(usual.matches(',').count() + 1) };
+        layout.dialect.comment = Some(b'#');
+        layout.repeatable_header = Some([b"id".to_vec()].into());
+        let width = layout.names.len();
+        for chunk in chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap() {
+            let mut index = CellIndex::new(&chunk, layout.dialect.delimiter, InstructionSet::best());
+            let (mut expected, mut odd_lines) = (Vec::new(), Vec::new());
+            while index.step() {
+                layout.retain_table_rows(&mut index, &mut odd_lines).unwrap();
+                expected.extend(index.rows.iter().map(|row| (row.line, index.joined_cells(row, &(0..width)).to_vec())));
+            }
+            let mut rows = TableRows::new(&chunk, &layout, InstructionSet::best());
+            let mut found = Vec::new();
+            while let Some(outcome) = rows.step() {
+                outcome.unwrap();
+                let grid = rows.grid();
+                found.extend((0..grid.rows).map(|row| (rows.line(row), grid.joined_cells(row, &(0..width)).to_vec())));
+            }
+            prop_assert!(found == expected);
+            prop_assert_eq!(rows.odd_lines, odd_lines);
+        }
+    }
 }

@@ -11,6 +11,7 @@ mod buckets;
 mod dictionaries;
 mod element;
 mod error;
+mod keys;
 mod layout;
 mod lists;
 mod notes;
@@ -20,6 +21,8 @@ mod pool;
 mod projection;
 mod rebase;
 mod simd;
+mod take;
+mod vocabulary;
 
 pub use buckets::{Buckets, as_keys};
 pub use dictionaries::map_dictionaries;
@@ -27,6 +30,7 @@ pub use element::{CellValue, Dtype, Element, Fill, round_to_half};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use half::f16;
+pub use keys::KeyTable;
 pub use layout::{TensorType, bytes_per_row, elements_of, primitive, row_bytes};
 pub use lists::{Flattened, also_null, as_lists, flatten, innermost};
 pub use notes::{Notes, RowNote};
@@ -38,3 +42,5 @@ pub use rebase::{has_offsets, rebased};
 #[cfg(target_arch = "x86_64")]
 pub use simd::Avx2;
 pub use simd::{InstructionSet, prefetch};
+pub use take::{filter_rows, take_rows};
+pub use vocabulary::{VocabularyIndex, value_ranges};

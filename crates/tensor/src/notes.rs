@@ -5,8 +5,9 @@
 //! where `tensor()` stands.
 
 use arrow_array::BinaryArray;
+use arrow_buffer::{BooleanBuffer, OffsetBuffer};
 
-use crate::{CellValue, Element};
+use crate::{CellValue, Element, InstructionSet};
 
 /// What was odd about one packed row. Each position is the index of an element in the row.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,16 +26,20 @@ impl RowNote {
     /// Stands for an absent position in the encoded form.
     const NONE: u32 = u32::MAX;
 
-    /// Encodes the note as four little-endian `u32`s, in the order of the fields, and then the fault's
+    /// Appends the note as four little-endian `u32`s, in the order of the fields, and then the fault's
     /// message.
-    fn to_bytes(&self) -> Vec<u8> {
-        let (fault_at, fault) = match &self.fault {
-            Some((element, message)) => (*element, message.as_str()),
-            None => (Self::NONE, ""),
-        };
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        let fault_at = self.fault.as_ref().map_or(Self::NONE, |(element, _)| *element);
         let rounded = self.first_rounded.unwrap_or(Self::NONE);
         let words = [self.missing, self.first_missing, rounded, fault_at].map(u32::to_le_bytes);
-        [words.as_flattened(), fault.as_bytes()].concat()
+        bytes.extend_from_slice(words.as_flattened());
+        if let Some((_, message)) = &self.fault {
+            bytes.extend_from_slice(message.as_bytes());
+        }
+    }
+
+    fn is_blank(&self) -> bool {
+        self.missing == 0 && self.first_rounded.is_none() && self.fault.is_none()
     }
 
     /// Decodes an entry of [`crate::Packed::notes`]. It panics if there are fewer than 16 bytes.
@@ -95,6 +100,38 @@ impl<T: Element> Notes<T> {
         }
     }
 
+    pub(crate) fn fill(&self) -> Option<T> {
+        self.fill
+    }
+
+    /// What a missing cell becomes, or `None` if it is a fault. A caller that stores this itself, and not
+    /// through [`Self::resolve`], must then call [`Self::note_gaps`].
+    pub fn gap(&self) -> Option<T> {
+        self.fill.or(T::NAN)
+    }
+
+    /// Notes the missing cells of whole rows at once. `elements` starts with the row `first_row`.
+    pub fn note_gaps(&mut self, elements: &[T], first_row: usize, width: usize) {
+        if self.fill.is_some() || T::NAN.is_none() {
+            return;
+        }
+        // Only a missing cell becomes NaN, which is the one value that cannot be compared with itself.
+        let is_nan = |element: &T| element.partial_cmp(element).is_none();
+        InstructionSet::best().vectorise(
+            #[inline(always)]
+            || {
+                for (row, elements) in (first_row..).zip(elements.chunks_exact(width)) {
+                    let missing: u32 = elements.iter().map(|element| u32::from(is_nan(element))).sum();
+                    if missing > 0 {
+                        let note = self.row(row);
+                        note.missing = missing;
+                        note.first_missing = elements.iter().position(is_nan).unwrap_or(0) as u32;
+                    }
+                }
+            },
+        );
+    }
+
     #[cold]
     fn explain(cell: CellValue<T>, describe: impl FnOnce() -> String) -> String {
         let dtype = T::DTYPE;
@@ -123,8 +160,16 @@ impl<T: Element> Notes<T> {
         if self.rows.is_empty() {
             return BinaryArray::new_null(rows);
         }
-        let clean = RowNote::default();
-        self.rows.resize(rows, clean.clone());
-        self.rows.iter().map(|note| (*note != clean).then(|| note.to_bytes())).collect()
+        self.rows.resize(rows, RowNote::default());
+        let mut bytes = Vec::new();
+        let offsets = OffsetBuffer::from_lengths(self.rows.iter().map(|note| {
+            let before = bytes.len();
+            if !note.is_blank() {
+                note.encode(&mut bytes);
+            }
+            bytes.len() - before
+        }));
+        let present = BooleanBuffer::collect_bool(rows, |row| !self.rows[row].is_blank());
+        BinaryArray::new(offsets, bytes.into(), Some(present.into()))
     }
 }

@@ -1,6 +1,7 @@
 //! Packs Arrow columns into one row-major tensor. Every input is packed here except CSV text, which the
 //! parser packs itself.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -12,8 +13,8 @@ use colfeed_common::excerpt;
 
 use crate::error::Result;
 use crate::{
-    CellValue, Dtype, Element, Fill, Notes, OutputPool, TensorType, is_usual_null, parse_number, primitive,
-    with_element,
+    CellValue, Dtype, Element, Fill, InstructionSet, Notes, OutputPool, TensorType, is_usual_null,
+    parse_number, primitive, with_element,
 };
 
 /// How many columns are converted before they are written out together. For float32, that is one cache line
@@ -97,7 +98,7 @@ fn pack_as<T: Element>(
 ) -> Result<Packed> {
     let width: usize = inputs.iter().map(|(_, width)| width).sum();
     let mut block = pool.buffer::<T>(rows * width)?;
-    let mut converted = vec![Vec::new(); COLUMNS_PER_GROUP];
+    let mut converted = vec![Vec::new(); COLUMNS_PER_GROUP.min(inputs.len())];
     let mut offset = 0;
     for group in inputs.chunks(COLUMNS_PER_GROUP) {
         let start = offset;
@@ -115,15 +116,18 @@ fn pack_as<T: Element>(
             }
             continue;
         }
-        for (row, out) in block.chunks_exact_mut(width).enumerate() {
-            let mut at = start;
-            for (&(_, input_width), values) in group.iter().zip(&converted) {
-                match input_width {
-                    1 => out[at] = values[row],
-                    n => out[at..at + n].copy_from_slice(&values[row * n..][..n]),
-                }
-                at += input_width;
+        let mut at = start;
+        for (&(_, input_width), values) in group.iter().zip(&converted) {
+            let outs = block.chunks_exact_mut(width);
+            match input_width {
+                0 => {}
+                _ if input_width == width => block.copy_from_slice(values),
+                1 => outs.zip(values).for_each(|(out, value)| out[at] = *value),
+                n => outs
+                    .zip(values.chunks_exact(n))
+                    .for_each(|(out, row)| out[at..at + n].copy_from_slice(row)),
             }
+            at += input_width;
         }
     }
     Ok(Packed { elements: primitive(block.freeze(rows * width)), notes: notes.finish(rows) })
@@ -137,6 +141,9 @@ fn convert<T: Element>(
     notes: &mut Notes<T>,
     out: &mut Vec<T>,
 ) -> Result<()> {
+    if convert_if_ordinary(input, out) {
+        return Ok(());
+    }
     let mut convert_via = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
     match input.data_type() {
         DataType::Dictionary(_, values) => return convert_via(values.as_ref().clone()),
@@ -187,6 +194,34 @@ fn as_elements<T: Element>(input: &ArrayRef) -> Option<&[T]> {
     (!T::DTYPE.is_float() || all_finite()).then_some(values)
 }
 
+/// Converts doubles or integers to float32 in one vectorised loop, if none is null or has anything to note.
+/// Returns whether it did, which it can only if `out` is a `Vec<f32>`.
+fn convert_if_ordinary(input: &ArrayRef, out: &mut dyn Any) -> bool {
+    /// Float32 holds every integer up to this.
+    const MAX_EXACT: i64 = 1 << 24;
+    let Some(out) = out.downcast_mut::<Vec<f32>>().filter(|_| input.null_count() == 0) else {
+        return false;
+    };
+    InstructionSet::best().vectorise(
+        #[inline(always)]
+        || {
+            if let Some(doubles) = input.as_primitive_opt::<Float64Type>().map(PrimitiveArray::values)
+                && doubles.iter().fold(true, |all, value| all & (value.abs() <= f64::from(f32::MAX)))
+            {
+                out.extend(doubles.iter().map(|value| *value as f32));
+                true
+            } else if let Some(integers) = input.as_primitive_opt::<Int64Type>().map(PrimitiveArray::values)
+                && integers.iter().fold(true, |all, value| all & (-MAX_EXACT..=MAX_EXACT).contains(value))
+            {
+                out.extend(integers.iter().map(|value| *value as i32 as f32));
+                true
+            } else {
+                false
+            }
+        },
+    )
+}
+
 fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     input: &PrimitiveArray<S>,
     to_cell: impl Fn(S::Native) -> CellValue<T>,
@@ -194,9 +229,11 @@ fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     notes: &mut Notes<T>,
     out: &mut Vec<T>,
 ) {
+    let fill = notes.fill();
     out.extend(input.values().iter().enumerate().map(|(at, value)| {
         match input.is_valid(at).then(|| to_cell(*value)) {
             Some(CellValue::Value(element)) => element,
+            None if let Some(fill) = fill => fill,
             odd => notes.resolve(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
         }
     }));

@@ -1,6 +1,8 @@
 //! What a reader of any format is asked to produce.
 
-use crate::{Buckets, Dtype, Packing, TensorType};
+use std::sync::Arc;
+
+use crate::{Buckets, Dtype, Packing, TensorType, VocabularyIndex};
 
 /// One array that a scan asks a table for. Columns are given by their index in the table.
 #[derive(Clone)]
@@ -11,14 +13,28 @@ pub enum ScanProjection {
     Tensor(Vec<usize>, Packing),
     /// The `hash_bucket` ids of these text columns, in a [`crate::Packed`] column of int64.
     Hashed(Vec<usize>, Buckets),
+    /// The `vocab` ids of these text columns, each in its own vocabulary, in a [`crate::Packed`] column of
+    /// int64. The empty text counts as missing.
+    LookedUp(Vec<usize>, Vec<Arc<VocabularyIndex>>),
 }
 
 impl ScanProjection {
     pub fn columns(&self) -> &[usize] {
         match self {
             Self::Column(column) => std::slice::from_ref(column),
-            Self::Tensor(columns, _) | Self::Hashed(columns, _) => columns,
+            Self::Tensor(columns, _) | Self::Hashed(columns, _) | Self::LookedUp(columns, _) => columns,
         }
+    }
+
+    /// The same projection of a table that has each column at `position(column)`.
+    pub fn moved(&self, position: impl Fn(usize) -> usize) -> Self {
+        let mut moved = self.clone();
+        let columns = match &mut moved {
+            Self::Column(column) => std::slice::from_mut(column),
+            Self::Tensor(columns, _) | Self::Hashed(columns, _) | Self::LookedUp(columns, _) => columns,
+        };
+        columns.iter_mut().for_each(|column| *column = position(*column));
+        moved
     }
 
     /// The type of one packed row. `None` for a plain column.
@@ -26,7 +42,9 @@ impl ScanProjection {
         match self {
             Self::Column(_) => None,
             Self::Tensor(columns, packing) => Some(TensorType::flat(packing.dtype, columns.len())),
-            Self::Hashed(columns, _) => Some(TensorType::flat(Dtype::Int64, columns.len())),
+            Self::Hashed(columns, _) | Self::LookedUp(columns, _) => {
+                Some(TensorType::flat(Dtype::Int64, columns.len()))
+            }
         }
     }
 }

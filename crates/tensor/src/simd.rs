@@ -76,11 +76,17 @@ impl Avx2 {
 /// the hardware prefetcher then loads the cache lines between.
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
+    bytes.iter().step_by(1024).for_each(prefetch_value);
+}
+
+/// Starts to load the cache line that holds `value`.
+#[inline(always)]
+pub(crate) fn prefetch_value<T>(value: &T) {
     #[cfg(target_arch = "x86_64")]
-    for piece in bytes.chunks(1024) {
+    {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 CPU has this instruction, and it changes nothing.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(piece.as_ptr().cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast()) }
     }
-    let _ = bytes;
+    let _ = value;
 }

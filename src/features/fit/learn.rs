@@ -1,17 +1,29 @@
 //! Learns statistics and vocabularies from rows.
 //!
-//! Rows are accumulated strictly in order, so the result is the same to the last bit whatever the number of
-//! threads, wherever batches end, and whatever rows of other splits lie between.
+//! The query thread gives each batch to a [`Learner`], which turns it into *lessons*: work that any thread can
+//! do. For statistics, a lesson is a block of a fixed number of training rows, and the blocks' results are
+//! merged in order. So the result is the same to the last bit whatever the number of threads, wherever batches
+//! end, and whatever rows of other splits lie between.
 
-use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::filter;
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
-use colfeed_tensor::Element;
+use colfeed_tensor::{Dtype, TensorType};
 
 use super::Learned;
+use super::counts::TextCounts;
+use super::moments::{BlockSums, Moments};
 use crate::error::{Error, Result};
-use crate::features::{Texts, floats_of};
+use crate::features::{Texts, Vocabulary, floats_of};
+
+/// A block has about this many elements, within the bounds of `BLOCK_ROWS`. Merging a block costs about as much
+/// as adding a few rows, and has to be done in order.
+const BLOCK_ELEMENTS: usize = 1 << 19;
+const BLOCK_ROWS: Range<usize> = 64..2048;
 
 /// What a fitted call has to learn.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,188 +40,247 @@ pub(crate) enum FitMethod {
     Vocabulary { min_count: u64, max_size: Option<usize> },
 }
 
+impl FitMethod {
+    fn needs_extremes(self) -> bool {
+        match self {
+            Self::StandardizeByRange | Self::MinMax => true,
+            Self::Standardize | Self::Impute | Self::Vocabulary { .. } => false,
+        }
+    }
+
+    /// Whether a call on the result of `impute(input)` can be fitted from the statistics of `input`, and so
+    /// needs no pass of its own. For large integers it cannot, because `impute` rounds them to floats.
+    pub fn can_follow_impute(self, input: &DataType) -> bool {
+        let is_rounded =
+            TensorType::of(input).is_some_and(|own| matches!(own.dtype, Dtype::Int32 | Dtype::Int64));
+        matches!(self, Self::Standardize | Self::StandardizeByRange | Self::MinMax) && !is_rounded
+    }
+}
+
+/// Some of the training rows of one batch.
+struct TrainingRows {
+    column: ArrayRef,
+    /// The batch's training rows, or `None` if they are all of its rows.
+    selected: Option<BooleanBuffer>,
+    /// Which of those rows these are, counted among themselves.
+    ordinals: Range<usize>,
+}
+
+impl TrainingRows {
+    fn positions(&self) -> Vec<usize> {
+        match &self.selected {
+            Some(selected) => {
+                selected.set_indices().skip(self.ordinals.start).take(self.ordinals.len()).collect()
+            }
+            None => self.ordinals.clone().collect(),
+        }
+    }
+}
+
+/// Work for any thread. Its result goes to [`Learner::absorb`], in the order in which the lessons were made.
+pub(crate) struct Lesson {
+    rows: Vec<TrainingRows>,
+    subject: Subject,
+}
+
+/// What lessons are about.
+#[derive(Clone)]
+enum Subject {
+    Texts(Arc<TextCounts>),
+    Numbers { track_extremes: bool },
+}
+
+/// What one lesson has shown. Texts are counted in place, and leave this empty.
+#[derive(Default)]
+pub(crate) struct LessonResult(Moments);
+
+impl Lesson {
+    pub fn study(self) -> Result<LessonResult> {
+        match &self.subject {
+            Subject::Texts(counts) => {
+                self.rows.iter().try_for_each(|rows| count_texts(rows, counts))?;
+                Ok(LessonResult::default())
+            }
+            Subject::Numbers { track_extremes } => self.sum_block(*track_extremes).map(LessonResult),
+        }
+    }
+
+    fn sum_block(&self, track_extremes: bool) -> Result<Moments> {
+        let mut block = None;
+        for rows in &self.rows {
+            let mut positions = rows.positions();
+            // Only the stretch of the batch that holds these rows is converted.
+            let (first, last) = (positions[0], positions[positions.len() - 1]);
+            let column = rows.column.slice(first, last + 1 - first);
+            positions.iter_mut().for_each(|position| *position -= first);
+            // A null tensor stays null. A null number is a missing value, which `impute` fills.
+            if let Some(nulls) = column.as_fixed_size_list_opt().and_then(Array::nulls) {
+                positions.retain(|position| nulls.is_valid(*position));
+            }
+            let (values, width) = floats_of(&column)?;
+            let block = block.get_or_insert_with(|| BlockSums::new(width));
+            match values.as_primitive_opt::<Float32Type>() {
+                Some(values) => block.add(values.values(), &positions, track_extremes),
+                None => block.add(values.as_primitive::<Float64Type>().values(), &positions, track_extremes),
+            }
+        }
+        Ok(block.map(BlockSums::finish).unwrap_or_default())
+    }
+}
+
+/// `rows` must be all the training rows of their batch.
+fn count_texts(rows: &TrainingRows, counts: &TextCounts) -> Result<()> {
+    let texts = Texts::of(&rows.column)?;
+    let (all, offsets) = (texts.all(), texts.all().value_offsets());
+    let bytes_at = |at: usize| offsets[at] as usize..offsets[at + 1] as usize;
+    if !texts.is_plain() {
+        let items = rows.positions().into_iter().flat_map(|row| texts.positions(row));
+        return counts.add(all.value_data(), items.filter(|at| all.is_valid(*at)).map(bytes_at));
+    }
+    match both(rows.selected.as_ref(), all.nulls().map(|nulls| nulls.inner())) {
+        Some(counted) => counts.add(all.value_data(), counted.set_indices().map(bytes_at)),
+        None => counts.add(all.value_data(), (0..all.len()).map(bytes_at)),
+    }
+}
+
+/// The rows that are in both sets, where `None` stands for all rows.
+fn both(one: Option<&BooleanBuffer>, other: Option<&BooleanBuffer>) -> Option<BooleanBuffer> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one & other),
+        _ => one.or(other).cloned(),
+    }
+}
+
 /// Accumulates the input of one call during a fit pass.
 pub(crate) struct Learner {
     method: FitMethod,
     /// How many rows it has been given.
     pub rows: u64,
+    subject: Subject,
+    /// The rows of the block that is not full yet.
+    open_block: Vec<TrainingRows>,
     moments: Moments,
-    /// How often each text has occurred. A vocabulary uses this, and the other methods use `moments`.
-    counts: HashMap<String, u64>,
+    /// Whether the input is a tensor of which `impute` makes float32.
+    fills_float32: bool,
 }
 
 impl Learner {
-    pub fn new(method: FitMethod) -> Self {
-        Self { method, rows: 0, moments: Moments::default(), counts: HashMap::new() }
+    /// `followers` are the methods that [`Self::finish_after_impute`] will be asked for. `memory` bounds the
+    /// counts of a vocabulary.
+    pub fn new(method: FitMethod, followers: &[FitMethod], workers: usize, memory: Option<usize>) -> Self {
+        let subject = match method {
+            FitMethod::Vocabulary { .. } => Subject::Texts(Arc::new(TextCounts::new(workers, memory))),
+            _ => Subject::Numbers {
+                track_extremes: followers.iter().chain([&method]).any(|own| own.needs_extremes()),
+            },
+        };
+        Self {
+            method,
+            rows: 0,
+            subject,
+            open_block: Vec::new(),
+            moments: Moments::default(),
+            fills_float32: false,
+        }
     }
 
-    /// Learns from one batch. `rows` are the positions in `column` to learn from.
-    pub fn add(&mut self, column: &ArrayRef, rows: &[usize]) -> Result<()> {
-        self.rows += rows.len() as u64;
-        if let FitMethod::Vocabulary { .. } = self.method {
-            let texts = Texts::of(column)?;
-            for text in rows.iter().flat_map(|row| texts.in_row(*row)).flatten() {
-                match self.counts.get_mut(text) {
-                    Some(count) => *count += 1,
-                    None => {
-                        self.counts.insert(text.to_owned(), 1);
-                    }
-                }
-            }
-            return Ok(());
+    /// Takes one batch, and returns the lessons that are complete with it. `is_training` marks the rows to
+    /// learn from, if those are not all.
+    pub fn add(&mut self, column: &ArrayRef, is_training: Option<&BooleanArray>) -> Result<Vec<Lesson>> {
+        let mut column = column.clone();
+        let mut selected = is_training
+            .and_then(|marks| both(Some(marks.values()), marks.nulls().map(|nulls| nulls.inner())));
+        let count = selected.as_ref().map_or(column.len(), BooleanBuffer::count_set_bits);
+        let rows_before = self.rows as usize;
+        self.rows += count as u64;
+        if let Subject::Texts(_) = self.subject {
+            self.open_block.push(TrainingRows { column, selected, ordinals: 0..count });
+            return Ok(self.close_block().into_iter().collect());
         }
-        let (values, width) = floats_of(column)?;
-        let rows = rows.iter().copied().filter(|row| column.is_valid(*row));
-        let track_extremes = match self.method {
-            FitMethod::StandardizeByRange | FitMethod::MinMax => true,
-            FitMethod::Standardize | FitMethod::Impute | FitMethod::Vocabulary { .. } => false,
-        };
-        match values.data_type() {
-            DataType::Float32 => {
-                self.moments.add(values.as_primitive::<Float32Type>().values(), width, rows, track_extremes)
-            }
-            _ => self.moments.add(values.as_primitive::<Float64Type>().values(), width, rows, track_extremes),
+        // A block must not keep many batches alive for the sake of a few rows in each.
+        if let Some(few) = selected.take_if(|_| count < column.len() / 8) {
+            column = filter(&column, &BooleanArray::new(few, None))?;
         }
-        Ok(())
-    }
-
-    /// Fails if a statistic is not finite. An element that never had a value gets the center 0 and the
-    /// scale 1.
-    pub fn finish(mut self) -> Result<Learned> {
-        if let FitMethod::Vocabulary { min_count, max_size } = self.method {
-            let mut kept: Vec<(String, u64)> =
-                self.counts.into_iter().filter(|(_, count)| *count >= min_count).collect();
-            // Keep the most frequent texts, with ties broken by text. Then give out the ids in text order.
-            kept.sort_unstable_by(|one, other| other.1.cmp(&one.1).then_with(|| one.0.cmp(&other.0)));
-            kept.truncate(max_size.unwrap_or(usize::MAX));
-            kept.sort_unstable();
-            return Ok(Learned::Vocabulary(kept.into_iter().map(|(text, _)| text).collect()));
-        }
-        self.moments.close_block();
-        let Moments { count, mean, squares, min, max, .. } = self.moments;
-        let elements = 0..count.len();
-        let deviations = || elements.clone().map(|at| (squares[at] / count[at]).sqrt()).collect();
-        let ranges = || elements.clone().map(|at| max[at] - min[at]).collect();
-        let (centers, spreads): (&[f64], Option<Vec<f64>>) = match self.method {
-            FitMethod::Standardize => (&mean, Some(deviations())),
-            FitMethod::StandardizeByRange => (&mean, Some(ranges())),
-            FitMethod::MinMax => (&min, Some(ranges())),
-            FitMethod::Impute => (&mean, None),
-            FitMethod::Vocabulary { .. } => unreachable!("a vocabulary was returned above"),
-        };
-        let seen = |at: usize| count[at] > 0.0;
-        let finite = |at: usize| {
-            mean[at].is_finite() && spreads.as_ref().is_none_or(|spreads| spreads[at].is_finite())
-        };
-        if let Some(at) = (0..count.len()).find(|at| seen(*at) && !finite(*at)) {
-            return Err(Error::data(format!(
-                "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
-                at + 1
-            )));
-        }
-        let center = elements.clone().map(|at| if seen(at) { centers[at] } else { 0.0 }).collect();
-        let Some(spreads) = spreads else {
-            return Ok(Learned::Fill(center));
-        };
-        // As in scikit-learn, a constant is only shifted, which makes it 0.
-        let scale =
-            elements.map(|at| if seen(at) && spreads[at].is_normal() { spreads[at] } else { 1.0 }).collect();
-        Ok(Learned::Scaling { center, scale })
-    }
-}
-
-/// Running statistics for each element of a row. NaN is a missing value, and is not counted.
-///
-/// Within a block of rows, deviations from the mean of the earlier blocks are summed, which vectorises.
-/// Blocks are then merged by Chan's formula. Summing deviations, and not the values themselves, keeps the
-/// variance precise when the mean is large.
-#[derive(Default)]
-struct Moments {
-    count: Vec<f64>,
-    mean: Vec<f64>,
-    /// The sum of squared deviations from `mean`.
-    squares: Vec<f64>,
-    min: Vec<f64>,
-    max: Vec<f64>,
-    /// The elements that have had no value yet. The first value of each becomes its initial mean.
-    unseen: Vec<usize>,
-    /// How many rows the open block has. The fields below are its totals, which `close_block` merges.
-    block_rows: usize,
-    block_missing: Vec<f64>,
-    block_sum: Vec<f64>,
-    block_squares: Vec<f64>,
-}
-
-impl Moments {
-    const BLOCK_ROWS: usize = 1024;
-
-    fn add<T: Element>(
-        &mut self,
-        values: &[T],
-        width: usize,
-        rows: impl Iterator<Item = usize>,
-        track_extremes: bool,
-    ) {
-        if self.count.is_empty() {
-            for zeros in [
-                &mut self.count,
-                &mut self.mean,
-                &mut self.squares,
-                &mut self.block_missing,
-                &mut self.block_sum,
-                &mut self.block_squares,
-            ] {
-                *zeros = vec![0.0; width];
-            }
-            self.min = vec![f64::INFINITY; width];
-            self.max = vec![f64::NEG_INFINITY; width];
-            self.unseen = (0..width).collect();
-        }
-        for row in rows.map(|row| &values[row * width..][..width]) {
-            self.unseen.retain(|at| {
-                let value = row[*at].to_f64();
-                self.mean[*at] = if value.is_nan() { 0.0 } else { value };
-                value.is_nan()
+        let tensor = TensorType::of(column.data_type());
+        self.fills_float32 = tensor.as_ref().is_some_and(|tensor| tensor.dtype != Dtype::Float64);
+        let width = tensor.map_or(1, |tensor| tensor.width());
+        let block_rows = (BLOCK_ELEMENTS / width.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
+        let mut lessons = Vec::new();
+        let mut start = 0;
+        while start < count {
+            let room = block_rows - (rows_before + start) % block_rows;
+            let ordinals = start..count.min(start + room);
+            start = ordinals.end;
+            let fills_block = ordinals.len() == room;
+            self.open_block.push(TrainingRows {
+                column: column.clone(),
+                selected: selected.clone(),
+                ordinals,
             });
-            let mut any_missing = false;
-            let sums = self.block_sum.iter_mut().zip(&mut self.block_squares);
-            for ((value, mean), (sum, squares)) in row.iter().zip(&self.mean).zip(sums) {
-                let missing = value.to_f64().is_nan();
-                let deviation = if missing { 0.0 } else { value.to_f64() - mean };
-                *sum += deviation;
-                *squares += deviation * deviation;
-                any_missing |= missing;
+            if fills_block {
+                lessons.extend(self.close_block());
             }
-            if any_missing {
-                self.block_missing
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(count, value)| *count += f64::from(value.to_f64().is_nan()));
+        }
+        Ok(lessons)
+    }
+
+    /// The lesson for the rows that are in none yet. Call it once more after the last batch.
+    pub fn close_block(&mut self) -> Option<Lesson> {
+        let rows = std::mem::take(&mut self.open_block);
+        (!rows.is_empty()).then(|| Lesson { rows, subject: self.subject.clone() })
+    }
+
+    pub fn absorb(&mut self, result: LessonResult) {
+        self.moments.merge(result.0);
+    }
+
+    /// Call it on a worker, once every lesson has been absorbed.
+    pub fn finish(&self) -> Result<Learned> {
+        match (&self.subject, self.method) {
+            (Subject::Texts(counts), FitMethod::Vocabulary { min_count, max_size }) => {
+                let texts = counts.most_frequent(min_count, max_size)?;
+                Ok(Learned::Vocabulary(Vocabulary::new(texts).expect("each text is counted once")))
             }
-            if track_extremes {
-                for (value, (min, max)) in
-                    row.iter().map(|value| value.to_f64()).zip(self.min.iter_mut().zip(&mut self.max))
-                {
-                    *min = if value < *min { value } else { *min };
-                    *max = if value > *max { value } else { *max };
-                }
-            }
-            self.block_rows += 1;
-            if self.block_rows == Self::BLOCK_ROWS {
-                self.close_block();
-            }
+            _ => statistics(self.method, &self.moments),
         }
     }
 
-    /// Merges the open block into `count`, `mean` and `squares`, and starts an empty one.
-    fn close_block(&mut self) {
-        use std::mem::take;
-        let rows = take(&mut self.block_rows) as f64;
-        for at in 0..self.count.len() {
-            self.count[at] += rows - take(&mut self.block_missing[at]);
-            let (sum, count) = (take(&mut self.block_sum[at]), self.count[at].max(1.0));
-            self.mean[at] += sum / count;
-            self.squares[at] += (take(&mut self.block_squares[at]) - sum * sum / count).abs();
-        }
+    /// What `method` learns from the result of this call, which must be `impute`.
+    pub fn finish_after_impute(&self, method: FitMethod) -> Result<Learned> {
+        let as_stored = |mean: f64| if self.fills_float32 { f64::from(mean as f32) } else { mean };
+        statistics(method, &self.moments.filled_with(self.moments.means().into_iter().map(as_stored).collect()))
     }
+}
+
+/// Fails if a statistic is not finite. An element that never had a value gets the center 0 and the scale 1.
+fn statistics(method: FitMethod, moments: &Moments) -> Result<Learned> {
+    let Moments { count, squares, min, max, .. } = moments;
+    let mean = &moments.means();
+    let elements = 0..count.len();
+    let deviations = || elements.clone().map(|at| (squares[at] / count[at]).sqrt()).collect();
+    let ranges = || elements.clone().map(|at| max[at] - min[at]).collect();
+    let (centers, spreads): (&[f64], Option<Vec<f64>>) = match method {
+        FitMethod::Standardize => (mean, Some(deviations())),
+        FitMethod::StandardizeByRange => (mean, Some(ranges())),
+        FitMethod::MinMax => (min, Some(ranges())),
+        FitMethod::Impute => (mean, None),
+        FitMethod::Vocabulary { .. } => unreachable!("a vocabulary has no statistics"),
+    };
+    let seen = |at: usize| count[at] > 0.0;
+    let finite =
+        |at: usize| mean[at].is_finite() && spreads.as_ref().is_none_or(|spreads| spreads[at].is_finite());
+    if let Some(at) = elements.clone().find(|at| seen(*at) && !finite(*at)) {
+        return Err(Error::data(format!(
+            "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
+            at + 1
+        )));
+    }
+    let center = elements.clone().map(|at| if seen(at) { centers[at] } else { 0.0 }).collect();
+    let Some(spreads) = spreads else {
+        return Ok(Learned::Fill(center));
+    };
+    // As in scikit-learn, a constant is only shifted, which makes it 0.
+    let scale =
+        elements.map(|at| if seen(at) && spreads[at].is_normal() { spreads[at] } else { 1.0 }).collect();
+    Ok(Learned::Scaling { center, scale })
 }

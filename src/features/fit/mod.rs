@@ -15,8 +15,8 @@
 //!    column, only the `train` rows count. The result is a [`Learned`], here a mean and a standard
 //!    deviation, which [`FitState::learn`] stores.
 //! 4. The statement is bound and planned again, and this time the call gets its real kernel, from
-//!    `scale.rs` or `categories.rs`. A call whose input is another fitted call has to wait for that one, so
-//!    steps 3 and 4 repeat until no placeholder is left.
+//!    `scale.rs` or `categories.rs`. A call whose input is another fitted call may have to wait for that one,
+//!    so steps 3 and 4 repeat until no placeholder is left.
 //! 5. [`FitState::fit`] collects the results in a [`Fit`], which can be saved as JSON (`saved.rs`).
 //!
 //! A script that is *given* a fit learns nothing. In step 1, each call takes the saved values of the call
@@ -29,9 +29,11 @@
 //! records the columns that each *column set* (such as `*` or a range of columns) stood for, the type of
 //! each input column (`inputs.rs`), and the columns that only training needs.
 
+mod counts;
 mod input_type;
 mod inputs;
 mod learn;
+mod moments;
 mod saved;
 mod unfitted;
 mod usage;
@@ -45,7 +47,7 @@ use datafusion::sql::sqlparser::tokenizer::Location;
 use input_type::InputType;
 pub(crate) use inputs::InputName;
 use inputs::Inputs;
-pub(crate) use learn::{FitMethod, Learner};
+pub(crate) use learn::{FitMethod, Learner, Lesson, LessonResult};
 pub use saved::Fit;
 pub(crate) use saved::Learned;
 use saved::{FORMAT_VERSION, SavedFit, SavedFunction, SavedSet};
@@ -184,6 +186,21 @@ impl FitState {
 
     pub(crate) fn learn(&mut self, call: usize, learned: Learned) {
         self.calls[call].learned = Some(Arc::new(learned));
+    }
+
+    pub(crate) fn has_unfitted_calls(&self) -> bool {
+        self.calls.iter().any(|call| call.learned.is_none())
+    }
+
+    /// Takes what another process has learned for the same script, in the form of [`Self::learned_values`].
+    /// Returns false, and changes nothing, unless that has the same calls.
+    pub(crate) fn adopt(&mut self, learned_values: &str) -> bool {
+        let functions: Vec<SavedFunction> = serde_json::from_str(learned_values).unwrap_or_default();
+        let is_same = functions.iter().map(|saved| &saved.call).eq(self.calls.iter().map(|call| &call.text));
+        if is_same {
+            self.calls.iter_mut().zip(functions).for_each(|(call, saved)| call.learned = Some(saved.learned));
+        }
+        is_same
     }
 
     /// The call's text, shortened for a message.

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::ScannedColumn;
 use super::inputs::SavedInput;
 use crate::error::{Error, Result};
+use crate::features::Vocabulary;
 
 pub(super) const FORMAT_VERSION: u64 = 2;
 
@@ -82,7 +83,7 @@ pub(crate) enum Learned {
     /// For `impute`: the values that replace NaN.
     Fill(Vec<f64>),
     /// For `vocab`: each text, at the position of its id.
-    Vocabulary(Arc<[String]>),
+    Vocabulary(Vocabulary),
 }
 
 impl Fit {

@@ -1,18 +1,20 @@
 //! Writes and reads the file of one cache entry.
 //!
-//! The file is an Arrow IPC stream, then a table of contents in JSON, then a trailer with the length and the
-//! checksum of that JSON. A *block* is the part of the stream that holds the schema or one batch. The table
-//! of contents gives each block's byte range and checksum, so that any one can be checked and decoded by
-//! itself.
+//! The file is a series of *blocks*, then a table of contents in JSON, then a trailer with the length and the
+//! checksum of that JSON. A block is an Arrow IPC stream of one batch. Workers write the blocks at the same time,
+//! so they stand in any order. The table of contents lists them in the order of their rows, each with its byte
+//! range and checksum, so that any one can be checked and decoded by itself.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
-use arrow::datatypes::Schema;
+use arrow::error::ArrowError;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use serde::{Deserialize, Serialize};
@@ -23,7 +25,9 @@ use super::mapping::Mapping;
 use crate::error::{Error, Result};
 use crate::exec::WarningKind;
 
-pub(in crate::loader) const FORMAT_VERSION: u32 = 1;
+pub(in crate::loader) const FORMAT_VERSION: u32 = 2;
+/// Each block starts at a multiple of this, so that its buffers are aligned when the file is mapped.
+const BLOCK_ALIGNMENT: u64 = 64;
 /// The trailer is two little-endian `u64`s.
 const TRAILER_BYTES: u64 = 16;
 
@@ -38,116 +42,116 @@ pub(in crate::loader) struct CacheContents {
     /// that loader never scans the input.
     pub warnings: Vec<(WarningKind, String)>,
     pub skipped_rows: u64,
-    /// The first block is the schema, and each later one is a batch.
+    /// The name of the file that holds the query's fit, which is kept for as long as some entry names it.
+    pub fit_file: Option<String>,
     blocks: Vec<BlockEntry>,
 }
 
 /// One block's byte range in the file, its number of rows, and the checksum of its bytes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct BlockEntry {
+pub(in crate::loader) struct BlockEntry {
     start: u64,
     end: u64,
     rows: u64,
     checksum: u64,
 }
 
-/// Counts and hashes the bytes on their way to the file.
-struct ChecksumWriter<'a> {
-    file: io::BufWriter<&'a File>,
-    written: u64,
+/// Writes to a file from a given offset on, and hashes the bytes on their way. With no file it only counts them.
+struct BlockWriter<'a> {
+    file: Option<&'a File>,
+    offset: u64,
     checksum: Xxh3Default,
 }
 
-impl Write for ChecksumWriter<'_> {
+impl Write for BlockWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write_all(bytes)?;
-        self.checksum.update(bytes);
-        self.written += bytes.len() as u64;
+        if let Some(file) = self.file {
+            file.write_all_at(bytes, self.offset)?;
+            self.checksum.update(bytes);
+        }
+        self.offset += bytes.len() as u64;
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
+        Ok(())
     }
 }
 
-/// Writes an entry, one batch at a time. The file is not valid until [`Self::finish`] has returned.
+/// The file of an entry that is being built.
 pub(in crate::loader) struct CacheWriter<'a> {
     file: &'a File,
     cache: &'a DiskCache,
-    stream: Option<StreamWriter<ChecksumWriter<'a>>>,
-    blocks: Vec<BlockEntry>,
 }
 
 impl<'a> CacheWriter<'a> {
     pub(super) fn new(file: &'a File, cache: &'a DiskCache) -> Self {
-        Self { file, cache, stream: None, blocks: Vec::new() }
+        Self { file, cache }
     }
 
-    /// Discards all that has been written, so that the query can be run again.
-    pub fn reset(&mut self) -> Result<()> {
-        self.stream = None;
-        self.blocks = Vec::new();
-        io::Seek::rewind(&mut self.file)
-            .and_then(|()| self.file.set_len(0))
-            .map_err(|cause| self.cache.failed(cause))
+    /// Discards all that has been written, for one run of the query to fill the file.
+    pub fn start(&self) -> Result<Arc<BlockSink>> {
+        let file = self.file.set_len(0).and_then(|()| self.file.try_clone());
+        let file = file.map_err(|cause| self.cache.failed(cause))?;
+        Ok(Arc::new(BlockSink { file, cache: self.cache.clone(), end: AtomicU64::new(0) }))
+    }
+}
+
+/// Takes an entry's blocks from any thread. The file is not valid until [`Self::finish`] has returned.
+pub(in crate::loader) struct BlockSink {
+    file: File,
+    cache: DiskCache,
+    /// Where the next block goes.
+    end: AtomicU64,
+}
+
+impl BlockSink {
+    pub fn write(&self, batch: &RecordBatch) -> Result<BlockEntry> {
+        // Arrow hands the writer the batch's own buffers, so a first pass to find the size copies nothing.
+        let encode = |file, offset| -> Result<BlockWriter, ArrowError> {
+            let writer = BlockWriter { file, offset, checksum: Xxh3Default::new() };
+            let mut stream = StreamWriter::try_new_buffered(writer, batch.schema_ref())?;
+            stream.write(batch)?;
+            Ok(stream.into_inner()?.into_inner().map_err(io::IntoInnerError::into_error)?)
+        };
+        let failed = |cause| self.cache.failed(cause);
+        let bytes = encode(None, 0).map_err(failed)?.offset;
+        self.cache.make_room(bytes)?;
+        let start = self.end.fetch_add(bytes.next_multiple_of(BLOCK_ALIGNMENT), Ordering::Relaxed);
+        let written = encode(Some(&self.file), start).map_err(failed)?;
+        Ok(BlockEntry {
+            start,
+            end: written.offset,
+            rows: batch.num_rows() as u64,
+            checksum: written.checksum.digest(),
+        })
     }
 
-    /// Returns the IPC stream. The first call starts it, and writes `schema` as the first block.
-    fn stream(&mut self, schema: &Schema) -> Result<&mut StreamWriter<ChecksumWriter<'a>>> {
-        if self.stream.is_none() {
-            let writer = ChecksumWriter {
-                file: io::BufWriter::new(self.file),
-                written: 0,
-                checksum: Xxh3Default::new(),
-            };
-            self.stream =
-                Some(StreamWriter::try_new(writer, schema).map_err(|cause| self.cache.failed(cause))?);
-            self.end_block(0);
-        }
-        Ok(self.stream.as_mut().expect("made above"))
-    }
-
-    /// Records all that has been written since the last block as a new block of `rows` rows.
-    fn end_block(&mut self, rows: u64) {
-        let writer = self.stream.as_mut().expect("a block has been written").get_mut();
-        let start = self.blocks.last().map_or(0, |block| block.end);
-        self.blocks.push(BlockEntry { start, end: writer.written, rows, checksum: writer.checksum.digest() });
-        writer.checksum.reset();
-    }
-
-    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let cache = self.cache;
-        cache.make_room(batch.get_array_memory_size() as u64)?;
-        self.stream(batch.schema_ref())?.write(batch).map_err(|cause| cache.failed(cause))?;
-        self.end_block(batch.num_rows() as u64);
-        Ok(())
-    }
-
-    /// Ends the stream, and writes the table of contents and the trailer. With no batches, the entry gets an
-    /// empty schema.
-    pub fn finish(mut self, mut contents: CacheContents) -> Result<()> {
-        let cache = self.cache;
-        self.stream(&Schema::empty())?.finish().map_err(|cause| cache.failed(cause))?;
-        contents.version = FORMAT_VERSION;
-        contents.rows = self.blocks.iter().map(|block| block.rows).sum();
-        contents.blocks = std::mem::take(&mut self.blocks);
-        let json = serde_json::to_vec(&contents).expect("plain data");
+    /// Writes the table of contents and the trailer. `blocks` are in the order of their rows.
+    pub fn finish(&self, blocks: Vec<BlockEntry>, contents: CacheContents) -> Result<()> {
+        let rows = blocks.iter().map(|block| block.rows).sum();
+        let json = serde_json::to_vec(&CacheContents { version: FORMAT_VERSION, rows, blocks, ..contents })
+            .expect("plain data");
         let trailer = [json.len() as u64, xxh3_64(&json)].map(u64::to_le_bytes);
-        let out = self.stream(&Schema::empty())?.get_mut();
-        out.write_all(&[&json, trailer.as_flattened()].concat())
-            .and_then(|()| out.flush())
-            .map_err(|cause| cache.failed(cause))
+        let written = self
+            .file
+            .write_all_at(&[&json, trailer.as_flattened()].concat(), self.end.load(Ordering::Relaxed));
+        written.map_err(|cause| self.cache.failed(cause))
     }
 }
 
 impl CacheContents {
-    pub fn new(query: String, warnings: Vec<(WarningKind, String)>, skipped_rows: u64) -> Self {
-        Self { query, warnings, skipped_rows, ..Self::default() }
+    pub fn new(
+        query: String,
+        warnings: Vec<(WarningKind, String)>,
+        skipped_rows: u64,
+        fit_file: Option<String>,
+    ) -> Self {
+        Self { query, warnings, skipped_rows, fit_file, ..Self::default() }
     }
 
     pub fn rows_by_block(&self) -> impl Iterator<Item = u64> {
-        self.blocks[1..].iter().map(|block| block.rows)
+        self.blocks.iter().map(|block| block.rows)
     }
 }
 
@@ -167,7 +171,7 @@ pub(super) fn read_contents(file: &File) -> Option<CacheContents> {
     let contents: CacheContents = serde_json::from_slice(&json).ok()?;
     let is_valid = xxh3_64(&json) == checksum
         && contents.version == FORMAT_VERSION
-        && contents.blocks.last()?.end <= json_start;
+        && contents.blocks.iter().all(|block| block.end <= json_start);
     is_valid.then_some(contents)
 }
 
@@ -209,21 +213,16 @@ impl CacheFile {
 
     /// Verifies and decodes the batch at `index`. Its buffers point into the mapped file.
     pub fn batch(&self, index: usize) -> Result<RecordBatch> {
-        let mut decoder = StreamDecoder::new();
-        let mut batch = None;
-        // The decoder needs the schema's block first.
-        for block in [self.contents.blocks[0], self.contents.blocks[index + 1]] {
-            let mut bytes =
-                self.bytes.slice_with_length(block.start as usize, (block.end - block.start) as usize);
-            if !self.fresh {
-                self.will_need(&bytes);
-                if xxh3_64(&bytes) != block.checksum {
-                    return Err(self.damaged());
-                }
+        let block = self.contents.blocks[index];
+        let mut bytes =
+            self.bytes.slice_with_length(block.start as usize, (block.end - block.start) as usize);
+        if !self.fresh {
+            self.will_need(&bytes);
+            if xxh3_64(&bytes) != block.checksum {
+                return Err(self.damaged());
             }
-            batch = decoder.decode(&mut bytes).map_err(|_| self.damaged())?;
         }
-        batch.ok_or_else(|| self.damaged())
+        StreamDecoder::new().decode(&mut bytes).ok().flatten().ok_or_else(|| self.damaged())
     }
 
     /// Removes the damaged entry, unless another process has replaced it already, and returns the error to

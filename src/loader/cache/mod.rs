@@ -8,6 +8,8 @@
 //!   Its modification time is the entry's last use.
 //! - `KEY.RANDOM.partial` is the entry while it is being written. It is renamed when it is complete.
 //!
+//! The folder also has the fits of the entries' queries, under keys of their own: see `query/fit_cache.rs`.
+//!
 //! The operating system releases the locks of a process that is killed, so a lock is never left stale.
 
 mod file;
@@ -24,6 +26,7 @@ pub(super) use file::{CacheContents, CacheFile, CacheWriter, FORMAT_VERSION};
 
 use crate::error::{BoxedError, Error, Result};
 use crate::exec::cancel;
+use crate::query::{FIT_EXTENSION, default_cache_folder};
 
 const DEFAULT_MAX_BYTES: u64 = 50_000_000_000;
 /// The free space that a build leaves on the disk, for other programs.
@@ -68,14 +71,11 @@ impl DiskCache {
     /// [`Setting`](crate::ErrorKind::Setting) if there is no home folder, or `COLFEED_CACHE_SIZE` is not a
     /// size.
     pub fn from_env() -> Result<Self> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let folder = variable("COLFEED_CACHE_DIR")
-            .map(PathBuf::from)
-            .or_else(|| Some(dirs::cache_dir()?.join("colfeed")));
+        let folder = default_cache_folder();
         let cache = Self::new(
             folder.ok_or_else(|| Error::setting("there is no home folder. Set COLFEED_CACHE_DIR"))?,
         );
-        let Some(size) = variable("COLFEED_CACHE_SIZE") else {
+        let Some(size) = std::env::var_os("COLFEED_CACHE_SIZE").filter(|size| !size.is_empty()) else {
             return Ok(cache);
         };
         let bytes = parse_size::parse_size(size.as_encoded_bytes());
@@ -137,6 +137,7 @@ impl DiskCache {
             }
         }
         self.remove_leftovers(None)?;
+        self.remove_unused_fits()?;
         Ok(removed)
     }
 
@@ -182,6 +183,21 @@ impl DiskCache {
                 // own it.
                 let _ = fs::remove_file(path);
             }
+        }
+        Ok(())
+    }
+
+    /// Removes the fits that no entry names.
+    fn remove_unused_fits(&self) -> Result<()> {
+        // A fit is written after its entry, so one that is listed first cannot be ahead of the entries.
+        let mut unused = self.files(FIT_EXTENSION)?;
+        for entry in if unused.is_empty() { Vec::new() } else { self.files("arrows")? } {
+            let named = File::open(entry).ok().and_then(|file| file::read_contents(&file)?.fit_file);
+            unused.retain(|fit| named.as_ref().is_none_or(|name| !fit.ends_with(name)));
+        }
+        for fit in unused {
+            // As for other leftovers, a failure is harmless.
+            let _ = fs::remove_file(fit);
         }
         Ok(())
     }
@@ -269,6 +285,7 @@ impl DiskCache {
         // The file is not synced to disk. If a power cut tears it, its checksums fail and it is rebuilt.
         let file = partial.persist(&path).map_err(|error| failed(error.error))?;
         self.evict(|bytes| bytes > self.max_bytes)?;
+        self.remove_unused_fits()?;
         CacheFile::open(file, Some(path), true).ok_or_else(|| self.failed("a new file cannot be read back"))
     }
 }

@@ -5,9 +5,8 @@
 //! binding of the same statement finds the values there.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use colfeed_common::shorten;
 use colfeed_tensor::Buckets;
@@ -15,14 +14,15 @@ use datafusion::sql::sqlparser::ast::{
     Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Value, VisitMut,
     VisitorMut, WindowType,
 };
+use datafusion::sql::sqlparser::tokenizer::Location;
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::expr::{ExprBinder, break_on_error};
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
 use crate::error::{Error, Result};
-use crate::features::fit::FitMethod;
-use crate::features::{MAX_ELEMENTS, SplitFunction};
+use crate::features::fit::{FitMethod, Learned};
+use crate::features::{MAX_ELEMENTS, SplitFunction, Vocabulary};
 use crate::sql::calls::Call;
 
 /// What the fitted calls of one `SELECT` share.
@@ -165,30 +165,42 @@ impl ExprBinder<'_, '_> {
     }
 
     fn vocab(&mut self, written: &Function, mut arguments: Arguments) -> Result<Expr> {
-        let values =
-            arguments.option("values", "a list of different texts, such as ['no', 'yes']", |value| {
-                let values = list_in(value, |value| text_in(value).or_else(|| number_in(value)))?;
-                (values.iter().collect::<HashSet<_>>().len() == values.len()).then_some(Arc::from(values))
-            })?;
-        let min_count =
-            arguments.option("min_count", "a whole number", |value| number_in(value)?.parse().ok())?;
-        let max_size = arguments.option("max_size", "a whole number or NULL", |value| match value {
-            Expr::Value(value) if value.value == Value::Null => Some(None),
-            _ => number_in(value)?.parse().ok().map(Some),
-        })?;
-        match values {
-            Some(_) if min_count.is_some() || max_size.is_some() => {
-                Err(Error::sql("vocab() takes values, or min_count and max_size, and not both"))
-            }
-            Some(values) => {
+        match vocab_options(&mut arguments)? {
+            VocabOptions::Given(vocabulary) => {
                 let input = self.only_argument("vocab", arguments)?;
-                Ok(self.call(Call::Vocab(values), vec![input]))
+                Ok(self.call(Call::Vocab(vocabulary), vec![input]))
             }
-            None => self.fitted(
-                FitMethod::Vocabulary { min_count: min_count.unwrap_or(1), max_size: max_size.flatten() },
-                written,
-                arguments,
-            ),
+            VocabOptions::Fitted(method) => self.fitted(method, written, arguments),
+        }
+    }
+
+    /// The vocabulary, if `expr` is a well-formed `vocab` of one input that `accepts`, and has no fitting
+    /// left to do. The input is not bound, so its column is not demanded.
+    pub(super) fn known_vocabulary(
+        &mut self,
+        expr: &Expr,
+        accepts: impl Fn(&Self, &Expr) -> bool,
+    ) -> Option<(Expr, Vocabulary)> {
+        let written = match expr {
+            Expr::Function(call) if syntax::function_name(call) == "vocab" => call,
+            _ => return None,
+        };
+        let mut arguments = Arguments::of(&mut written.clone()).ok()?;
+        let options = vocab_options(&mut arguments).ok()?;
+        arguments.finish().ok()?;
+        let input = match &arguments.unnamed[..] {
+            [FunctionArgExpr::Expr(input)] if accepts(self, input) => input.clone(),
+            _ => return None,
+        };
+        let method = match options {
+            VocabOptions::Given(vocabulary) => return Some((input, vocabulary)),
+            VocabOptions::Fitted(method) => method,
+        };
+        let fit_scope = self.env.fit_scope.clone()?;
+        let call = self.call_number(method, written, arguments.location, &fit_scope).ok()?;
+        match self.binder.fitting.learned(call).as_deref()? {
+            Learned::Vocabulary(vocabulary) => Some((input, vocabulary.clone())),
+            _ => None,
         }
     }
 
@@ -220,9 +232,7 @@ impl ExprBinder<'_, '_> {
     fn fitted(&mut self, method: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
         let name = syntax::function_name(written);
         let as_written = written.to_string();
-        // The calls that `for_each_column` makes all have one location, so their text has to tell them apart.
-        // The text as written does so even for columns of the same name in two tables.
-        let site = (arguments.location, xxh3_64(as_written.as_bytes()) as usize);
+        let location = arguments.location;
         let Some(fit_scope) = self.env.fit_scope.clone() else {
             return Err(Error::sql(format!(
                 "{name}() is fitted on its SELECT's rows, so it can stand only in the select list of a query or a subquery in FROM, and not in split itself"
@@ -230,20 +240,13 @@ impl ExprBinder<'_, '_> {
         };
         let unknown_before = self.binder.bound.unknown_names.len();
         let input = self.only_argument(&name, arguments)?;
-        let text = self.spelled_out(method, written)?;
-        let key = CallKey { as_written: as_written.to_lowercase(), spelled_out: text.clone() };
-        let known = fit_scope.calls.borrow().get(&key).copied();
-        let call = match known {
-            Some(call) => call,
-            None => self.binder.fitting.call(site, &text).map_err(|mismatch| {
-                // No saved fit can match a call whose column is missing. That column is the error to report.
-                match self.binder.bound.unknown_names.get(unknown_before) {
-                    Some((_, missing_column)) => missing_column.clone(),
-                    None => mismatch,
-                }
-            })?,
-        };
-        fit_scope.calls.borrow_mut().insert(key, call);
+        let call = self.call_number(method, written, location, &fit_scope).map_err(|mismatch| {
+            // No saved fit can match a call whose column is missing. That column is the error to report.
+            match self.binder.bound.unknown_names.get(unknown_before) {
+                Some((_, missing_column)) => missing_column.clone(),
+                None => mismatch,
+            }
+        })?;
 
         let learned = self.binder.fitting.learned(call);
         let mut args = vec![input];
@@ -265,6 +268,26 @@ impl ExprBinder<'_, '_> {
         Ok(self.call(Call::Fitted { name, method, call, learned }, args))
     }
 
+    /// The number of a fitted call in the script's `FitState`, where it is registered if it is new.
+    fn call_number(
+        &mut self,
+        method: FitMethod,
+        written: &Function,
+        location: Location,
+        fit_scope: &FitScope,
+    ) -> Result<usize> {
+        let as_written = written.to_string();
+        // The calls that `for_each_column` makes all have one location, so their text has to tell them apart.
+        // The text as written does so even for columns of the same name in two tables.
+        let site = (location, xxh3_64(as_written.as_bytes()) as usize);
+        let text = self.spelled_out(method, written)?;
+        let key = CallKey { as_written: as_written.to_lowercase(), spelled_out: text.clone() };
+        let known = fit_scope.calls.borrow().get(&key).copied();
+        let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok)?;
+        fit_scope.calls.borrow_mut().insert(key, call);
+        Ok(call)
+    }
+
     /// The text by which a saved fit knows a call: column sets are expanded, and each column is named as
     /// its table spells it, with no qualifier. Saved fits hold this text, so its form must not change.
     fn spelled_out(&mut self, method: FitMethod, written: &Function) -> Result<String> {
@@ -284,6 +307,34 @@ impl ExprBinder<'_, '_> {
             FitMethod::Standardize | FitMethod::MinMax | FitMethod::Impute => String::new(),
         };
         Ok(format!("{}({}{options})", syntax::function_name(written), inputs[0]))
+    }
+}
+
+/// Where a call of `vocab` gets its texts.
+enum VocabOptions {
+    Given(Vocabulary),
+    Fitted(FitMethod),
+}
+
+fn vocab_options(arguments: &mut Arguments) -> Result<VocabOptions> {
+    let values = arguments.option("values", "a list of different texts, such as ['no', 'yes']", |value| {
+        Vocabulary::new(list_in(value, |value| text_in(value).or_else(|| number_in(value)))?)
+    })?;
+    let min_count =
+        arguments.option("min_count", "a whole number", |value| number_in(value)?.parse().ok())?;
+    let max_size = arguments.option("max_size", "a whole number or NULL", |value| match value {
+        Expr::Value(value) if value.value == Value::Null => Some(None),
+        _ => number_in(value)?.parse().ok().map(Some),
+    })?;
+    match values {
+        Some(_) if min_count.is_some() || max_size.is_some() => {
+            Err(Error::sql("vocab() takes values, or min_count and max_size, and not both"))
+        }
+        Some(vocabulary) => Ok(VocabOptions::Given(vocabulary)),
+        None => Ok(VocabOptions::Fitted(FitMethod::Vocabulary {
+            min_count: min_count.unwrap_or(1),
+            max_size: max_size.flatten(),
+        })),
     }
 }
 

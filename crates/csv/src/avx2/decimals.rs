@@ -3,12 +3,12 @@
 //! # Design
 //!
 //! Each kernel takes a [`CellGroup`], and returns eight values and a mask of those that are valid. A valid
-//! value equals that of `str::parse` bit for bit. Any other cell is declined, and left to the slow path: an
-//! empty cell, an exponent, a `+`, too many digits, a rounding too close to call, or for float32 an integer
+//! value equals that of `str::parse` bit for bit. Any other cell but an empty one is declined, and left to
+//! the slow path: a leading `+`, too many digits, a rounding too close to call, or for float32 an integer
 //! from 2^24 on.
 //!
 //! [`parse_f32`] starts with the cheapest kernel. When a cell needs a more general one, it moves on to that
-//! for the rest of the call. [`parse_f64`] has the one kernel [`exact_f64`].
+//! for the rest of the call. [`parse_f64`] and [`parse_i64`] do the same.
 //!
 //! | Kernel | The cells that it takes |
 //! |---|---|
@@ -16,6 +16,9 @@
 //! | [`only_whole_f32`], [`whole_f32`] | 1 to 7 digits, and 1 to 8 digits. |
 //! | [`short_f32`] | An optional minus, then up to 8 bytes of digits and point. |
 //! | [`long_f32`] | The same with up to 16 bytes, and then with up to 24. |
+//! | [`exact_f64`] | The same with up to 16 bytes, for float64. |
+//! | those in `exponents.rs` | Any of these with an exponent after it. |
+//! | those in `integers.rs` | Integers of up to 19 digits, for int64. |
 //!
 //! # Lane layouts
 //!
@@ -65,10 +68,10 @@
 //! - The loads read up to [`MAX_LOOKBACK`] bytes and a quote before a cell's end, so `text::MARGIN` must be
 //!   larger than that.
 //! - `KernelParser::parse` in `numbers.rs` arranges cells in groups of eight.
-//! - The kernels may take only what the slow path, `cell::number`, reads as the same value. That is why
-//!   `NumberParser::new` turns them off if a null is spelled as a number.
-//! - `profile_chunk` counts every cell that is not declined as an integer, unless it has a decimal mark. A
-//!   kernel that took exponents would break that.
+//! - The kernels may take only what the slow path, `cell::number`, reads as the same value. `NumberParser`
+//!   sees to the nulls that are spelled as numbers.
+//! - `profile_chunk` counts every cell that is not declined as an integer, unless it has a decimal mark or
+//!   an exponent.
 //!
 //! # Tests
 //!
@@ -76,13 +79,21 @@
 //! needs a pattern in `number_cells` there, and a cell in
 //! `vector_kernels_take_ordinary_numbers_themselves`, which shows that it does not decline everything.
 
+mod exponents;
+mod integers;
+
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::simd::{CellSpans, set_bits};
+use exponents::{has_exponent, scientific_f32, scientific_f64};
+pub(super) use integers::parse_i64;
 
+use crate::simd::{CellSpans, Unparsed, set_bits};
+
+/// The most bytes that a kernel loads from before the end of a cell's digits.
+const MAX_LOADED: usize = 32;
 /// The most bytes that a kernel loads from before a cell's end.
-const MAX_LOOKBACK: u32 = 32;
+const MAX_LOOKBACK: u32 = (MAX_LOADED + exponents::MAX_EXPONENT_BYTES) as u32;
 /// Float32 holds every integer below this.
 const EXACT_IN_F32: i32 = 1 << 24;
 
@@ -94,8 +105,7 @@ static POWERS: [f64; 24] = [
 
 /// Eight cells, which a kernel parses at once. The fields are those of [`CellSpans`].
 ///
-/// The unchecked loads rely on each `after` being inside `text`, and more than `MAX_LOOKBACK` bytes into
-/// it.
+/// The unchecked loads rely on each `after` being inside `text`, and more than `MAX_LOADED` bytes into it.
 #[derive(Clone, Copy)]
 struct CellGroup<'a> {
     text: &'a [u8],
@@ -149,50 +159,64 @@ impl<'a> CellGroups<'a> {
         start
     }
 
-    /// Runs `kernel` from group `start`, and appends the cells that it declines to `declined`.
+    /// Runs `kernel` from group `start`, and records the cells that it leaves in `unparsed`.
     ///
-    /// It stops at a declined cell that ends in a digit and satisfies `needs_next_kernel`, and returns that
-    /// cell's group for the next kernel to do again. Otherwise it returns the number of groups.
+    /// It stops at a group whose declined cells, which it gives as one bit for each, satisfy
+    /// `needs_next_kernel`, and returns that group for the next kernel to do again. Otherwise it returns the
+    /// number of groups.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn run<T>(
         &self,
         start: usize,
         out: &mut [T],
-        declined: &mut Vec<u32>,
+        unparsed: &mut Unparsed,
         kernel: impl Fn(CellGroup) -> ([T; 8], __m256i),
-        needs_next_kernel: impl Fn(&[u8]) -> bool,
+        needs_next_kernel: impl Fn(CellGroup, u8) -> bool,
     ) -> usize {
-        let batches = self.before[start..].chunks(8).zip(self.after[start..].chunks(8));
-        let outs = out.as_chunks_mut().0[start..].chunks_mut(8);
-
-        for (first, ((befores, afters), outs)) in (start..).step_by(8).zip(batches.zip(outs)) {
-            // Empty cells come at random, so a branch on them would be mispredicted. Declined cells are
-            // collected in a mask, and listed for 64 cells at once.
-            let (mut declined_bits, mut stopped) = (0, None);
-            for (at, ((before, after), out)) in befores.iter().zip(afters).zip(outs).enumerate() {
-                let cells = self.group(before, after);
-                let (values, valid) = kernel(cells);
-                *out = values;
-                let declined_non_empty = !lane_bits(_mm256_or_si256(
-                    valid,
-                    _mm256_cmpeq_epi32(cells.lengths(), _mm256_setzero_si256()),
-                ));
-                let cell = |lane: usize| cells.cell(lane);
-                let needs_more =
-                    |cell: &[u8]| cell.last().is_some_and(u8::is_ascii_digit) && needs_next_kernel(cell);
-                if declined_non_empty != 0 && set_bits(declined_non_empty.into()).map(cell).any(needs_more) {
-                    stopped = Some(first + at);
+        let all =
+            self.before[start..].iter().zip(&self.after[start..]).zip(&mut out.as_chunks_mut().0[start..]);
+        let mut any_empty = _mm256_setzero_si256();
+        let mut stopped = self.after.len();
+        for (at, ((before, after), out)) in (start..).zip(all) {
+            let cells = self.group(before, after);
+            let (values, valid) = kernel(cells);
+            *out = values;
+            // Empty cells come at random, so a branch on them would be mispredicted.
+            let empty = _mm256_cmpeq_epi32(cells.exact_lengths(), _mm256_setzero_si256());
+            any_empty = _mm256_or_si256(any_empty, empty);
+            let declined = !lane_bits(_mm256_or_si256(valid, empty));
+            if declined != 0 {
+                if needs_next_kernel(cells, declined) {
+                    stopped = at;
                     break;
                 }
-                declined_bits |= u64::from(!lane_bits(valid)) << (8 * at);
-            }
-            declined.extend(set_bits(declined_bits).map(|cell| (8 * first + cell) as u32));
-            if let Some(group) = stopped {
-                return group;
+                unparsed.declined.extend(set_bits(declined.into()).map(|lane| (8 * at + lane) as u32));
             }
         }
-        self.after.len()
+        unparsed.has_gaps |= lane_bits(any_empty) != 0;
+        stopped
+    }
+}
+
+/// The cells among `declined` that end in a digit, as numbers do and the usual nulls do not.
+fn declined_numbers(cells: CellGroup<'_>, declined: u8) -> impl Iterator<Item = &[u8]> {
+    let declined = set_bits(declined.into()).map(move |lane| cells.cell(lane));
+    declined.filter(|cell| cell.last().is_some_and(u8::is_ascii_digit))
+}
+
+/// A test for [`CellGroups::run`]: whether some declined number has more than `bytes`.
+fn any_longer_than(bytes: usize) -> impl Fn(CellGroup, u8) -> bool {
+    move |cells, declined| declined_numbers(cells, declined).any(|cell| cell.len() > bytes)
+}
+
+/// A test for [`CellGroups::run`]: whether some declined number with no exponent has more than `bytes`, or
+/// several have an exponent. For a rare exponent, the slow path costs less than a slower kernel would.
+fn outgrows(bytes: usize) -> impl Fn(CellGroup, u8) -> bool {
+    move |cells, declined| {
+        let numbers = || declined_numbers(cells, declined);
+        numbers().any(|cell| cell.len() > bytes && !has_exponent(cell))
+            || numbers().filter(|cell| has_exponent(cell)).count() > 1
     }
 }
 
@@ -232,9 +256,9 @@ impl<'a> CellGroup<'a> {
     #[inline]
     #[target_feature(enable = "avx2")]
     fn pair<const PAIR: usize>(self, cell: usize) -> __m256i {
-        const { assert!(16 * (PAIR + 1) <= MAX_LOOKBACK as usize) };
-        // SAFETY: `CellGroups::new` checked that each end has `MAX_LOOKBACK` bytes of text before it, and
-        // one more for a quote.
+        const { assert!(16 * (PAIR + 1) <= MAX_LOADED) };
+        // SAFETY: `CellGroups::new` checked that each end has `MAX_LOADED` bytes of text before it, with
+        // room for a quote and for an exponent that has been cut off.
         unsafe {
             let text = self.text.as_ptr().wrapping_sub(16 * (PAIR + 1) + usize::from(self.quoted));
             // Without a volatile read, the compiler extracts each offset from a vector, which is slower.
@@ -418,20 +442,26 @@ fn parts<const WORDS: usize>(cells: CellGroup, point: u8) -> DecimalParts<WORDS>
 }
 
 impl<const WORDS: usize> DecimalParts<WORDS> {
-    /// Returns the digits of cells `4 * HALF` to `4 * HALF + 3` as whole numbers, and the powers of ten to
-    /// divide them by.
+    /// Returns the digits of cells `4 * HALF` to `4 * HALF + 3` as whole numbers.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn fraction<const HALF: i32>(&self) -> (__m256d, __m256d) {
-        const { assert!(8 * WORDS <= 24) };
+    fn digits<const HALF: i32>(&self) -> __m256d {
         let word = |index: usize| _mm256_cvtepi32_pd(_mm256_extracti128_si256::<HALF>(self.words[index]));
         let mut digits = word(WORDS - 1);
         for index in (0..WORDS - 1).rev() {
             digits = _mm256_add_pd(_mm256_mul_pd(digits, _mm256_set1_pd(1e8)), word(index));
         }
+        digits
+    }
+
+    /// Returns [`Self::digits`], and the powers of ten to divide them by.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn fraction<const HALF: i32>(&self) -> (__m256d, __m256d) {
+        const { assert!(8 * WORDS <= 24) };
         let decimals = _mm256_extracti128_si256::<HALF>(self.decimals);
         // SAFETY: `decimals` is below `8 * WORDS`, which is at most the table's length.
-        (digits, unsafe { _mm256_i32gather_pd::<8>(POWERS.as_ptr(), decimals) })
+        (self.digits::<HALF>(), unsafe { _mm256_i32gather_pd::<8>(POWERS.as_ptr(), decimals) })
     }
 
     /// Gives each of `magnitudes` its cell's sign.
@@ -439,6 +469,30 @@ impl<const WORDS: usize> DecimalParts<WORDS> {
     #[target_feature(enable = "avx2")]
     fn signed(&self, magnitudes: __m256) -> [f32; 8] {
         floats(_mm256_or_ps(magnitudes, _mm256_castsi256_ps(_mm256_slli_epi32::<31>(self.negative))))
+    }
+
+    /// Like [`Self::signed`], for cells 0 to 3 and cells 4 to 7 as doubles.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn signed_doubles(&self, first: __m256d, second: __m256d) -> [f64; 8] {
+        let signed = |magnitudes, negative| {
+            let sign = _mm256_slli_epi64::<63>(_mm256_cvtepi32_epi64(negative));
+            _mm256_or_pd(magnitudes, _mm256_castsi256_pd(sign))
+        };
+        let first = signed(first, _mm256_extracti128_si256::<0>(self.negative));
+        let second = signed(second, _mm256_extracti128_si256::<1>(self.negative));
+        // SAFETY: the two types have one size, and any bits are valid floats.
+        unsafe { transmute::<[__m256d; 2], [f64; 8]>([first, second]) }
+    }
+
+    /// The lanes whose digits make a number below 2^53, which a double holds exactly.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn is_exact_as_double(&self) -> __m256i {
+        const { assert!(WORDS <= 2) };
+        // Word 1 counts in units of 10^8, and 9 * 10^15 is just below 2^53.
+        let high_word = self.words.get(1).copied().unwrap_or(_mm256_setzero_si256());
+        _mm256_cmpgt_epi32(_mm256_set1_epi32(90_000_000), high_word)
     }
 }
 
@@ -484,21 +538,21 @@ fn tiny_f32(cells: CellGroup) -> ([f32; 8], __m256i) {
     (floats(_mm256_cvtepi32_ps(fours(digits))), valid)
 }
 
-/// Parses cells of up to seven digits, which are always exact, and declines empty ones, from group `start`.
+/// Parses cells of up to seven digits, which are always exact, from group `start`.
 ///
 /// It is cheaper than [`whole_f32`] because it checks validity only once for a batch of groups. Returns the
 /// first group of the first batch with any other kind of cell, or the number of groups.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn only_whole_f32(groups: &CellGroups, mut start: usize, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+fn only_whole_f32(groups: &CellGroups, mut start: usize, out: &mut [f32], unparsed: &mut Unparsed) -> usize {
     const GROUPS_PER_CHECK: usize = 16;
     let zero = _mm256_setzero_si256();
     let batches =
         groups.before[start..].chunks(GROUPS_PER_CHECK).zip(groups.after[start..].chunks(GROUPS_PER_CHECK));
     for ((befores, afters), outs) in batches.zip(out.as_chunks_mut().0[start..].chunks_mut(GROUPS_PER_CHECK))
     {
-        let (mut highest, mut longest, mut empty) = (zero, zero, [0; GROUPS_PER_CHECK]);
-        for (((before, after), out), empty) in befores.iter().zip(afters).zip(outs).zip(&mut empty) {
+        let (mut highest, mut longest, mut shortest) = (zero, zero, _mm256_set1_epi32(1));
+        for ((before, after), out) in befores.iter().zip(afters).zip(outs) {
             let cells = groups.group(before, after);
             let lengths = cells.exact_lengths();
             // The mask tells the compiler that no shift is too long, which saves it a test.
@@ -506,7 +560,7 @@ fn only_whole_f32(groups: &CellGroups, mut start: usize, out: &mut [f32], declin
             let one = digits(cells.words::<0>(0)[0], bits[0]);
             let other = digits(cells.words::<0>(2)[0], bits[1]);
             *out = floats(_mm256_cvtepi32_ps(combine(one, other)));
-            *empty = lane_bits(_mm256_cmpeq_epi32(lengths, zero));
+            shortest = _mm256_min_epu32(shortest, lengths);
             highest = _mm256_max_epu8(highest, _mm256_max_epu8(one, other));
             longest = _mm256_or_si256(longest, lengths);
         }
@@ -514,27 +568,31 @@ fn only_whole_f32(groups: &CellGroups, mut start: usize, out: &mut [f32], declin
         if _mm256_testz_si256(unfit, unfit) == 0 {
             break;
         }
-        for (empty, first) in empty.as_chunks().0.iter().zip((8 * start..).step_by(64)) {
-            declined.extend(set_bits(u64::from_le_bytes(*empty)).map(|cell| (first + cell) as u32));
-        }
+        unparsed.has_gaps |= lane_bits(_mm256_cmpeq_epi32(shortest, zero)) != 0;
         start += afters.len();
     }
     start
 }
 
-/// Parses cells of up to eight digits, with no sign or point.
+/// The values of cells of up to eight digits, with no sign or point, and which cells are such.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn whole_f32(cells: CellGroup) -> ([f32; 8], __m256i) {
+fn whole_numbers(cells: CellGroup) -> (__m256i, __m256i) {
     let lengths = cells.lengths();
     let bits = spread(_mm256_slli_epi32::<3>(lengths));
     let one = digits(cells.words::<0>(0)[0], bits[0]);
     let other = digits(cells.words::<0>(2)[0], bits[1]);
-    let values = combine(one, other);
     let all_digits = narrow(is_zero(non_digits(one)), is_zero(non_digits(other)));
+    (combine(one, other), _mm256_and_si256(all_digits, between(0, lengths, 9)))
+}
+
+/// Parses the [`whole_numbers`] that float32 holds exactly.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn whole_f32(cells: CellGroup) -> ([f32; 8], __m256i) {
+    let (values, valid) = whole_numbers(cells);
     let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(EXACT_IN_F32), values);
-    let valid = _mm256_and_si256(_mm256_and_si256(all_digits, exact), between(0, lengths, 9));
-    (floats(_mm256_cvtepi32_ps(values)), valid)
+    (floats(_mm256_cvtepi32_ps(values)), _mm256_and_si256(valid, exact))
 }
 
 /// Parses an optional minus and up to eight more bytes. Both sides of the division are exact in float32, so
@@ -550,71 +608,82 @@ fn short_f32(cells: CellGroup, point: u8) -> ([f32; 8], __m256i) {
     (parts.signed(values), _mm256_and_si256(parts.valid, exact))
 }
 
-/// Parses an optional minus and up to `8 * WORDS` more bytes, by way of float64.
+/// Rounds eight doubles, each within a few units in the last place of a cell's true value, to float32.
+/// `is_fraction` marks the cells that are not written as plain integers.
 ///
-/// The double is within a few units in the last place of the true value, so it rounds to the right float32
-/// unless it is about halfway between two. Such cells are declined.
+/// The second result marks those that are surely right. Such a double rounds to the right float32 unless it
+/// is about halfway between two.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn long_f32<const WORDS: usize>(cells: CellGroup, point: u8) -> ([f32; 8], __m256i) {
+fn round_to_f32(first: __m256d, second: __m256d, is_fraction: __m256i) -> (__m256, __m256i) {
     // Float32 drops the low 29 bits of a double. At exactly halfway, only the top one of them is set.
     const HALFWAY: i32 = 1 << 28;
     const SLACK: i32 = 16;
-    let parts = parts::<WORDS>(cells, point);
-    let (first, second) = (parts.fraction::<0>(), parts.fraction::<1>());
-    let (first, second) = (_mm256_div_pd(first.0, first.1), _mm256_div_pd(second.0, second.1));
     let values = _mm256_set_m128(_mm256_cvtpd_ps(second), _mm256_cvtpd_ps(first));
     let dropped_bits = _mm256_and_si256(low_halves(first, second), _mm256_set1_epi32(2 * HALFWAY - 1));
     let doubtful = between(HALFWAY - SLACK, dropped_bits, HALFWAY + SLACK);
     let small = _mm256_cmp_ps::<_CMP_LT_OQ>(values, _mm256_set1_ps(EXACT_IN_F32 as f32));
     // float32 may round a larger integer. That deserves a warning, which only the slow path can give.
-    let no_lost_integer = _mm256_or_si256(parts.has_point, _mm256_castps_si256(small));
-    let valid = _mm256_andnot_si256(doubtful, _mm256_and_si256(parts.valid, no_lost_integer));
-    (parts.signed(values), valid)
+    let no_lost_integer = _mm256_or_si256(is_fraction, _mm256_castps_si256(small));
+    (values, _mm256_andnot_si256(doubtful, no_lost_integer))
 }
 
-/// Parses an optional minus and up to 16 more bytes, whose digits make a number below 2^53. Both sides of
-/// the division are then exact. If `point` is `None`, a cell with a point is declined.
+/// Parses an optional minus and up to `8 * WORDS` more bytes, by way of float64.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn exact_f64(cells: CellGroup, point: Option<u8>) -> ([f64; 8], __m256i) {
-    let parts = parts::<2>(cells, point.unwrap_or(b'.'));
-    let signed = |(digits, divisors), negative| {
-        let sign = _mm256_slli_epi64::<63>(_mm256_cvtepi32_epi64(negative));
-        _mm256_or_pd(_mm256_div_pd(digits, divisors), _mm256_castsi256_pd(sign))
-    };
-    let first = signed(parts.fraction::<0>(), _mm256_extracti128_si256::<0>(parts.negative));
-    let second = signed(parts.fraction::<1>(), _mm256_extracti128_si256::<1>(parts.negative));
-    // Word 1 counts in units of 10^8, and 9 * 10^15 is just below 2^53.
-    let exact = _mm256_cmpgt_epi32(_mm256_set1_epi32(90_000_000), parts.words[1]);
+fn long_f32<const WORDS: usize>(cells: CellGroup, point: u8) -> ([f32; 8], __m256i) {
+    let parts = parts::<WORDS>(cells, point);
+    let (first, second) = (parts.fraction::<0>(), parts.fraction::<1>());
+    let (first, second) = (_mm256_div_pd(first.0, first.1), _mm256_div_pd(second.0, second.1));
+    let (values, is_right) = round_to_f32(first, second, parts.has_point);
+    (parts.signed(values), _mm256_and_si256(parts.valid, is_right))
+}
+
+/// Parses an optional minus and up to `8 * WORDS` more bytes, whose digits make a number below 2^53. Both
+/// sides of the division are then exact. If `point` is `None`, a cell with a point is declined.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn exact_f64<const WORDS: usize>(cells: CellGroup, point: Option<u8>) -> ([f64; 8], __m256i) {
+    let parts = parts::<WORDS>(cells, point.unwrap_or(b'.'));
+    let (first, second) = (parts.fraction::<0>(), parts.fraction::<1>());
+    let values = parts.signed_doubles(_mm256_div_pd(first.0, first.1), _mm256_div_pd(second.0, second.1));
     let refused = if point.is_some() { _mm256_setzero_si256() } else { parts.has_point };
-    // SAFETY: the two types have one size, and any bits are valid floats.
-    let values = unsafe { transmute::<[__m256d; 2], [f64; 8]>([first, second]) };
-    (values, _mm256_andnot_si256(refused, _mm256_and_si256(parts.valid, exact)))
+    (values, _mm256_andnot_si256(refused, _mm256_and_si256(parts.valid, parts.is_exact_as_double())))
 }
 
 /// Starts with the cheapest kernel, and moves on to the next when a cell needs it. `at` is the first group
-/// that is still to do. Returns how many cells were either parsed or declined.
+/// that is still to do. Returns how many cells were handled.
 #[target_feature(enable = "avx2")]
-pub(super) fn parse_f32(cells: CellSpans, point: u8, out: &mut [f32], declined: &mut Vec<u32>) -> usize {
+pub(super) fn parse_f32(cells: CellSpans, point: u8, out: &mut [f32], unparsed: &mut Unparsed) -> usize {
     let groups = CellGroups::new(cells);
     let at = groups.run_while_valid(0, out, |cells| tiny_f32(cells));
-    let at = groups.run(at, out, declined, |cells| tiny_f32(cells), |_| true);
-    let at = only_whole_f32(&groups, at, out, declined);
-    let at = groups.run(at, out, declined, |cells| whole_f32(cells), |_| true);
+    let at = groups.run(at, out, unparsed, |cells| tiny_f32(cells), any_longer_than(0));
+    // This kernel does a whole batch before it gives up, so the first cell has to look promising.
+    let is_promising = cells.after.get(8 * at).is_some_and(|after| after - cells.before[8 * at] <= 10);
+    let at = if is_promising { only_whole_f32(&groups, at, out, unparsed) } else { at };
+    let at = groups.run(at, out, unparsed, |cells| whole_f32(cells), any_longer_than(0));
     let at = groups.run_while_valid(at, out, |cells| short_f32(cells, point));
-    let at = groups.run(at, out, declined, |cells| short_f32(cells, point), |cell| cell.len() > 8);
-    let at = groups.run(at, out, declined, |cells| long_f32::<2>(cells, point), |cell| cell.len() > 16);
-    8 * groups.run(at, out, declined, |cells| long_f32::<3>(cells, point), |_| false)
+    let at = groups.run(at, out, unparsed, |cells| short_f32(cells, point), outgrows(8));
+    let at = groups.run(at, out, unparsed, |cells| long_f32::<2>(cells, point), outgrows(16));
+    let at = groups.run(at, out, unparsed, |cells| long_f32::<3>(cells, point), outgrows(usize::MAX));
+    let at = groups.run(at, out, unparsed, |cells| scientific_f32::<2>(cells, point), any_longer_than(16));
+    8 * groups.run(at, out, unparsed, |cells| scientific_f32::<3>(cells, point), |_, _| false)
 }
 
-/// Returns how many cells were either parsed or declined.
+/// Returns how many cells were handled.
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f64(
     cells: CellSpans,
     point: Option<u8>,
     out: &mut [f64],
-    declined: &mut Vec<u32>,
+    unparsed: &mut Unparsed,
 ) -> usize {
-    8 * CellGroups::new(cells).run(0, out, declined, |cells| exact_f64(cells, point), |_| false)
+    let groups = CellGroups::new(cells);
+    let at = groups.run(0, out, unparsed, |cells| exact_f64::<1>(cells, point), outgrows(8));
+    let has_exponents = |cells: CellGroup, declined| point.is_some() && outgrows(usize::MAX)(cells, declined);
+    let at = groups.run(at, out, unparsed, |cells| exact_f64::<2>(cells, point), has_exponents);
+    match point {
+        Some(point) => 8 * groups.run(at, out, unparsed, |cells| scientific_f64(cells, point), |_, _| false),
+        None => 8 * at,
+    }
 }

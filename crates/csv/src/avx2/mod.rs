@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use colfeed_tensor::Avx2;
 
-use crate::simd::{CellSpans, Masks, SCRATCH, Simd};
+use crate::simd::{CellSpans, Masks, SCRATCH, Simd, Unparsed};
 
 /// For each byte value, the positions of its set bits, packed one to a byte with the lowest first.
 static BIT_POSITIONS: [u64; 256] = {
@@ -30,10 +30,10 @@ pub(super) fn parse_f32(
     cells: CellSpans,
     point: u8,
     out: &mut [f32],
-    declined: &mut Vec<u32>,
+    unparsed: &mut Unparsed,
 ) -> usize {
     // SAFETY: the first argument shows that the CPU has AVX2.
-    unsafe { decimals::parse_f32(cells, point, out, declined) }
+    unsafe { decimals::parse_f32(cells, point, out, unparsed) }
 }
 
 /// Handles the cells in whole groups of eight, and returns how many that is. The caller declines the rest.
@@ -42,10 +42,16 @@ pub(super) fn parse_f64(
     cells: CellSpans,
     point: Option<u8>,
     out: &mut [f64],
-    declined: &mut Vec<u32>,
+    unparsed: &mut Unparsed,
 ) -> usize {
     // SAFETY: the first argument shows that the CPU has AVX2.
-    unsafe { decimals::parse_f64(cells, point, out, declined) }
+    unsafe { decimals::parse_f64(cells, point, out, unparsed) }
+}
+
+/// Handles the cells in whole groups of eight, and returns how many that is. The caller declines the rest.
+pub(super) fn parse_i64(_: Avx2, cells: CellSpans, out: &mut [i64], unparsed: &mut Unparsed) -> usize {
+    // SAFETY: the first argument shows that the CPU has AVX2.
+    unsafe { decimals::parse_i64(cells, out, unparsed) }
 }
 
 impl Simd for Avx2 {
@@ -67,6 +73,7 @@ impl Simd for Avx2 {
             Masks {
                 delimiter: either(halves, one, other),
                 line_end: either(halves, b'\r', b'\n'),
+                line_feed: either(halves, b'\n', b'\n'),
                 quote: either(halves, b'"', b'"'),
             }
         }

@@ -1,0 +1,159 @@
+//! Presents the table's rows of each step as a grid, in which a cell is found by multiplication.
+//!
+//! In nearly every step the index's separators are such a grid already, and nothing is done for each row but
+//! a quick check. Otherwise the rows are examined one by one, and their separators are copied into a grid.
+
+use std::ops::Range;
+
+use colfeed_tensor::InstructionSet;
+
+use crate::error::Result;
+use crate::index::CellIndex;
+use crate::{FileLayout, OddLine, TextChunk};
+
+/// The table's rows in one step. Each has a cell for every column.
+#[derive(Clone, Copy)]
+pub(crate) struct CellGrid<'a> {
+    /// The chunk's text with its margins.
+    pub text: &'a [u8],
+    /// The offsets of the separators. The cell in `row` and `column` lies between entry
+    /// `row * stride + column` and the next.
+    pub bounds: &'a [u32],
+    pub stride: usize,
+    pub rows: usize,
+    /// The number of the chunk's rows in earlier steps.
+    pub rows_before: usize,
+    /// See the fields and methods of [`CellIndex`] with these names.
+    pub has_quotes: bool,
+    pub has_inner_quotes: bool,
+    pub is_all_quoted: bool,
+}
+
+impl<'a> CellGrid<'a> {
+    /// A cell as it is written, with any quotes and padding.
+    #[inline(always)]
+    pub fn cell(&self, row: usize, column: usize) -> &'a [u8] {
+        self.joined_cells(row, &(column..column + 1))
+    }
+
+    /// Neighbouring cells as they are written, with the delimiters between them.
+    #[inline(always)]
+    pub fn joined_cells(&self, row: usize, columns: &Range<usize>) -> &'a [u8] {
+        let bounds = &self.bounds[row * self.stride..];
+        &self.text[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
+    }
+
+    /// For each row, the separators before and after its cell in `column`.
+    #[inline(always)]
+    pub fn column(&self, column: usize) -> impl ExactSizeIterator<Item = (u32, u32)> + use<'a> {
+        let Self { bounds, stride, rows, .. } = *self;
+        (0..rows).map(move |row| {
+            let pair = &bounds[row * stride + column..][..2];
+            (pair[0], pair[1])
+        })
+    }
+
+    /// The range of the text that a cell stands for, if that is the whole cell or all but its enclosing
+    /// quotes. For any other cell this is `None`, and `cell::unquote` has to read it.
+    #[inline(always)]
+    pub fn simple_text(&self, (before, after): (u32, u32)) -> Option<Range<usize>> {
+        let (start, end) = (before as usize + 1, after as usize);
+        let (first, last) = (self.text[start], self.text[end - 1]);
+        // Empty and quoted cells come at random, so these tests do not branch. Spaces and tabs are before
+        // the quote in ASCII.
+        let is_bare = (start == end) | (first > b'"') & (last > b'"');
+        let is_quoted = (first == b'"') & (last == b'"') & (end - start >= 2) & !self.has_inner_quotes;
+        (is_bare | is_quoted).then(|| start + usize::from(is_quoted)..end - usize::from(is_quoted))
+    }
+}
+
+/// A cursor over the table's rows in a chunk, one step at a time.
+pub(crate) struct TableRows<'a> {
+    layout: &'a FileLayout,
+    index: CellIndex<'a>,
+    usual_starts: [bool; 256],
+    /// The stride of the index's own separators, or `None` if the current step's grid is in `copied`.
+    regular_stride: Option<usize>,
+    copied: Vec<u32>,
+    rows_before: usize,
+    /// The line at which each row starts, up to the end of the current step.
+    pub lines: Vec<u64>,
+    pub odd_lines: Vec<OddLine>,
+}
+
+impl<'a> TableRows<'a> {
+    pub fn new(chunk: &'a TextChunk, layout: &'a FileLayout, instruction_set: InstructionSet) -> Self {
+        Self {
+            layout,
+            index: CellIndex::new(chunk, layout.dialect.delimiter, instruction_set),
+            usual_starts: layout.usual_starts(),
+            regular_stride: None,
+            copied: Vec::new(),
+            rows_before: 0,
+            lines: Vec::with_capacity(chunk.rows),
+            odd_lines: Vec::new(),
+        }
+    }
+
+    /// Moves to the next step, or returns `None` at the end of the chunk. With the error for a malformed
+    /// row, the step has the rows above that one.
+    pub fn step(&mut self) -> Option<Result<()>> {
+        if !self.index.scan() {
+            return None;
+        }
+        self.rows_before = self.lines.len();
+        let Self { layout, index, .. } = self;
+        let width = layout.names.len();
+        let regular = index.regular_rows(width, &self.usual_starts, |row| layout.is_ordinary(index, row));
+        self.regular_stride = regular.map(|regular| regular.stride);
+        if let Some(regular) = regular {
+            index.pass_over(regular);
+            self.lines.extend(regular.first_line..regular.first_line + regular.rows as u64);
+            return Some(Ok(()));
+        }
+        index.list_rows();
+        let outcome = layout.retain_table_rows(index, &mut self.odd_lines);
+        self.copied.clear();
+        for row in &index.rows {
+            self.copied.extend_from_slice(&index.bounds(row)[..=width]);
+            self.lines.push(row.line);
+        }
+        Some(outcome)
+    }
+
+    #[inline]
+    pub fn grid(&self) -> CellGrid<'_> {
+        let (bounds, stride) = match self.regular_stride {
+            Some(stride) => (self.index.separators(), stride),
+            None => (&self.copied[..], self.layout.names.len() + 1),
+        };
+        CellGrid {
+            text: self.index.text(),
+            bounds,
+            stride,
+            rows: self.lines.len() - self.rows_before,
+            rows_before: self.rows_before,
+            has_quotes: self.index.has_quotes,
+            has_inner_quotes: self.index.has_inner_quotes,
+            is_all_quoted: self.index.is_all_quoted(),
+        }
+    }
+
+    /// The line at which a row of the current step starts.
+    pub fn line(&self, row: usize) -> u64 {
+        self.lines[self.rows_before + row]
+    }
+
+    /// Removes the rows of the current step for which `is_dropped` has true.
+    pub fn drop_rows(&mut self, is_dropped: &[bool]) {
+        let grid = self.grid();
+        let (mut bounds, mut lines) = (Vec::new(), Vec::new());
+        for row in (0..grid.rows).filter(|row| !is_dropped[*row]) {
+            bounds.extend_from_slice(&grid.bounds[row * grid.stride..][..=self.layout.names.len()]);
+            lines.push(self.line(row));
+        }
+        self.copied = bounds;
+        self.regular_stride = None;
+        self.lines.splice(self.rows_before.., lines);
+    }
+}

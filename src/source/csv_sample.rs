@@ -1,0 +1,118 @@
+//! Finds the layout of each of a table's CSV files, and samples the first few for the columns' types.
+
+use std::io;
+use std::sync::Arc;
+
+use colfeed_csv::{BufferPool, ColumnProfile, CsvOptions, FileLayout, SniffInput, sniff, sniff_like};
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::files::InputFile;
+use super::text_form::TextInput;
+use super::{FileColumns, match_columns};
+use crate::error::{Error, Result};
+use crate::exec::Segment;
+
+/// How many files are sampled for the types. The others are first opened when the scan nears them.
+const FILES_SAMPLED: usize = 8;
+
+/// A file's layout, and where it has each of the table's columns.
+#[derive(Clone)]
+pub(super) struct MatchedFile {
+    pub layout: Arc<FileLayout>,
+    /// For each column of the table, its position in this file's rows.
+    pub positions: Arc<[usize]>,
+}
+
+impl MatchedFile {
+    fn new(layout: FileLayout, first: &FileLayout) -> Result<Self> {
+        let positions = match_columns(
+            FileColumns { file: &first.file, names: &first.names },
+            FileColumns { file: &layout.file, names: &layout.names },
+        )?;
+        Ok(Self { layout: Arc::new(layout), positions: positions.into() })
+    }
+
+    /// Reorders profiles that are in the order of the file's columns.
+    pub fn in_table_order(&self, mut profiles: Vec<ColumnProfile>) -> Vec<ColumnProfile> {
+        self.positions.iter().map(|position| std::mem::take(&mut profiles[*position])).collect()
+    }
+}
+
+/// What the first files of a table have shown.
+pub(super) struct Sample {
+    /// The layout of the first file that is not empty.
+    pub first: Arc<FileLayout>,
+    /// One entry for each file that was sampled, from the first file on. It is `None` for an empty file.
+    pub files: Vec<Option<MatchedFile>>,
+    pub profiles: Vec<ColumnProfile>,
+}
+
+pub(super) fn sample_files(
+    files: &[InputFile],
+    options: &CsvOptions,
+    workers: &ThreadPool,
+) -> Result<Sample> {
+    files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
+    let buffers = BufferPool::default();
+    let sniff_file = |file: &InputFile, options: &CsvOptions| {
+        with_sniff_input(&TextInput::new(file), options, &buffers, |input| sniff(input, options))
+    };
+    let mut sampled = Vec::new();
+    let (layout, mut profiles) = loop {
+        let is_all_empty = || Error::data(format!("{}: the file is empty", files[0].name));
+        match sniff_file(files.get(sampled.len()).ok_or_else(is_all_empty)?, options)? {
+            Some(found) => break found,
+            None => sampled.push(None),
+        }
+    };
+    let first = MatchedFile::new(layout.clone(), &layout)?;
+    sampled.push(Some(first.clone()));
+
+    let options = options_after(&first.layout, options);
+    let others = files.get(sampled.len()..FILES_SAMPLED.min(files.len())).unwrap_or_default();
+    // A wait for a remote file can be interrupted only on this thread, and the files are being fetched already.
+    let sniffed: Vec<_> = match others.iter().all(InputFile::is_local) {
+        true => workers.install(|| others.par_iter().map(|file| sniff_file(file, &options)).collect()),
+        false => others.iter().map(|file| sniff_file(file, &options)).collect(),
+    };
+    for found in sniffed {
+        let Some((layout, own_profiles)) = found? else {
+            sampled.push(None);
+            continue;
+        };
+        let matched = MatchedFile::new(layout, &first.layout)?;
+        for (profile, own) in profiles.iter_mut().zip(matched.in_table_order(own_profiles)) {
+            profile.merge(own);
+        }
+        sampled.push(Some(matched));
+    }
+    Ok(Sample { first: first.layout, files: sampled, profiles })
+}
+
+/// Finds the layout of a file that was not sampled. `None` if it is empty.
+pub(super) fn match_later_file(
+    input: &TextInput,
+    options: &CsvOptions,
+    first: &FileLayout,
+    buffers: &BufferPool,
+) -> Result<Option<MatchedFile>> {
+    let options = options_after(first, options);
+    let layout = with_sniff_input(input, &options, buffers, |input| sniff_like(first, input, &options))?;
+    layout.map(|layout| MatchedFile::new(layout, first)).transpose()
+}
+
+/// If the first file has a header, the others are taken to have one too.
+fn options_after(first: &FileLayout, options: &CsvOptions) -> CsvOptions {
+    CsvOptions { header: options.header.or(first.has_header.then_some(true)), ..options.clone() }
+}
+
+fn with_sniff_input<T>(
+    input: &TextInput,
+    options: &CsvOptions,
+    buffers: &BufferPool,
+    sniff: impl FnOnce(&SniffInput) -> colfeed_csv::Result<T>,
+) -> Result<T> {
+    let open = || input.open(options.encoding, Segment::EVERYTHING).map_err(io::Error::other);
+    Ok(sniff(&SniffInput { name: &input.file.name, open: &open, buffers })?)
+}
