@@ -14,6 +14,7 @@ from exports import cluster, parquet
 from from_python import python
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
+from pipelines import pipelines
 from workloads import Workload
 
 # Keeps about half of wide-int's rows.
@@ -68,7 +69,7 @@ def scan(bench: Bench) -> None:
         ]
         rival, ours, alone, plain = map(median, zip(*rounds, strict=True))
         seconds, theirs, read = ours["seconds"], rival["seconds"], plain["seconds"]
-        charted[name] = {"colfeed": seconds, fastest: theirs}
+        charted[name] = theirs / seconds
         ratios = [
             f"**{theirs / seconds:.1f}x**",
             f"{read / seconds:.0%}",
@@ -95,7 +96,7 @@ def scan(bench: Bench) -> None:
         "Share of plain read",
         "Gain from threads",
     ]
-    draw(charted, bench.chart)
+    draw(bench, "Bare scans", charted)
     table("CSV to batches", header, totals)
     table("Every peer, in seconds", ["Workload", *PEERS], all_peers)
     table("First batch", ["Workload", "colfeed, ms", "Quickest peer, ms", "Ratio"], firsts)
@@ -179,6 +180,7 @@ def planning(bench: Bench) -> None:
 SECTIONS: dict[str, Callable[[Bench], None]] = {
     section.__name__: section
     for section in (
+        pipelines,
         scan,
         memory,
         dialects,
@@ -198,7 +200,7 @@ def main() -> None:
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
 
-    parser.add_argument("--chart", type=Path, required=True, help="where the scan section draws its chart")
+    parser.add_argument("--chart", type=Path, required=True, help="where the README's chart is drawn")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
