@@ -87,6 +87,39 @@ def test_semi_and_anti_joins_keep_file_order(outer, inner, test):
     assert rows_of(sql, threads=5) == duckdb.sql(f"{sql} ORDER BY id").fetchall()
 
 
+@pytest.mark.usefixtures("batch_rows")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{big} b JOIN {small} s ON b.k = s.k",
+        "{small} s RIGHT JOIN {big} b ON b.k = s.k",
+        "{big} b, {small} s WHERE b.k = s.k AND b.v IN (SELECT v FROM {small} i)",
+    ],
+)
+def test_a_join_keeps_the_order_of_sorted_subqueries(source):
+    keyed("big.csv", "id", 900, 30, 1), keyed("small.csv", "other", 60, 40, 2)
+    big, small = (
+        "(SELECT * FROM 'big.csv' ORDER BY v, id DESC)",
+        "(SELECT * FROM 'small.csv' ORDER BY other DESC)",
+    )
+    source, key = source.format(big=big, small=small), "id * 100 + coalesce(other, 99)"
+    expected = duckdb.sql(f"SELECT {key} FROM {source} ORDER BY b.v, id DESC, other DESC").fetchall()
+    assert rows_of(f"SELECT {key} FROM {source}") == expected
+    assert rows_of(f"SELECT {key} FROM {source} LIMIT 9") == expected[:9]
+    assert rows_of(f"SELECT array_agg({key}) FROM {source}") == [([key for (key,) in expected],)]
+
+
+@pytest.mark.parametrize("join", ["JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN"])
+@pytest.mark.parametrize("sides", [("'big.csv' b", "'small.csv' s"), ("'small.csv' s", "'big.csv' b")])
+def test_the_pages_of_a_join_add_up_to_the_join(sides, join):
+    keyed("big.csv", "id", 200, 30, 1), keyed("small.csv", "other", 60, 40, 2)
+    sql = f"SELECT id, other FROM {sides[0]} {join} {sides[1]} USING (k)"
+    whole = rows_of(sql)
+    pages = [rows_of(f"{sql} LIMIT 25 OFFSET {start}") for start in range(0, len(whole), 25)]
+    assert sum(pages, []) == whole
+    assert rows_of(f"SELECT * FROM ({sql} LIMIT 20) LIMIT 5 OFFSET 3") == whole[3:8]
+
+
 @pytest.mark.parametrize("tables", ["b JOIN s", "s JOIN b", "b LEFT JOIN s", "s LEFT JOIN b"])
 def test_a_join_takes_memory_for_its_smaller_side_only(tables):
     paths = {"b": counting(300_000), "s": write("s.csv", "b,name\n3,three\n9,nine\n")}

@@ -23,4 +23,4 @@ mod probe;
 mod stages;
 
 pub(crate) use join_sides::StreamLargerSide;
-pub(crate) use operator::RunOnWorkers;
+pub(crate) use operator::{RunOnWorkers, runs_on_workers};

@@ -30,7 +30,7 @@ use crate::exec::RunContext;
 use crate::source::ScanTable;
 
 /// Whether the run that `config` belongs to uses pipelines.
-pub(super) fn runs_on_workers(config: &ConfigOptions) -> bool {
+pub(crate) fn runs_on_workers(config: &ConfigOptions) -> bool {
     RunContext::of(config).is_ok_and(|run| !run.old_order)
 }
 

@@ -248,7 +248,10 @@ impl Learner {
     /// What `method` learns from the result of this call, which must be `impute`.
     pub fn finish_after_impute(&self, method: FitMethod) -> Result<Learned> {
         let as_stored = |mean: f64| if self.fills_float32 { f64::from(mean as f32) } else { mean };
-        statistics(method, &self.moments.filled_with(self.moments.means().into_iter().map(as_stored).collect()))
+        statistics(
+            method,
+            &self.moments.filled_with(self.moments.means().into_iter().map(as_stored).collect()),
+        )
     }
 }
 

@@ -5,8 +5,10 @@
 //! SQL planning. [`CorrectKernels`] swaps single operations, and runs only when a plan is executed, so
 //! that lineage and the leak checks see the expressions as the user wrote them.
 
+mod float_and_decimal;
 mod in_list;
 mod in_subquery;
+mod limit_on_join;
 mod one_row_subquery;
 mod overflow;
 mod same_values;
@@ -28,6 +30,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
+pub(super) use limit_on_join::sound_logical_rules;
 pub(super) use overflow::extend_long_chain;
 
 /// It must come before the optimizer, which makes joins that look like those of `EXCEPT ALL`.
@@ -35,6 +38,7 @@ pub(crate) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
     let correct = |node| {
         set_operations::count_duplicates(node)?
             .transform_data(one_row_subquery::keep_unmatched_rows)?
+            .transform_data(float_and_decimal::compare_as_floats)?
             .transform_data(in_subquery::respect_nulls)
     };
     plan.transform_up_with_subqueries(correct).data()
