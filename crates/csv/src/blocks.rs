@@ -76,6 +76,12 @@ pub(crate) struct ByteBlock {
     pub has_inner_quote: bool,
 }
 
+/// What [`BlockScanner::count_while_unquoted`] has passed.
+pub(crate) struct Passed {
+    pub rows: usize,
+    pub lines: u64,
+}
+
 /// A position in the text, with the state that one block passes on to the next.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockScanner {
@@ -133,6 +139,34 @@ impl BlockScanner {
             (self.next, self.after_quote, self.after_row) = (next, 0, 0);
             self.after_separator = u64::from(text.padded()[next - 1] == delimiter);
         }
+    }
+
+    /// Advances over whole blocks before `limit` for as long as they are free of quotes, and only counts their
+    /// rows and lines. `limit` must be before the end of `text`.
+    ///
+    /// This too is only a shortcut for [`Self::advance`], and does nothing inside quotes.
+    #[inline(always)]
+    pub fn count_while_unquoted(&mut self, simd: impl Simd, text: &PaddedText, limit: usize) -> Passed {
+        let mut passed = Passed { rows: 0, lines: 0 };
+        let (text, start) = (text.padded(), self.next);
+        while self.next + 64 <= limit && !self.in_quotes() {
+            let (bytes, after) = text[self.next..].split_first_chunk().expect("the block is before `limit`");
+            let Masks { line_end, line_feed, quote, .. } = simd.masks(bytes, self.delimiter.bytes());
+            if quote != 0 {
+                break;
+            }
+            let before_line_feed = line_feed >> 1 | u64::from(after[0] == b'\n') << 63;
+            passed.rows += (line_end & !(line_end << 1 | self.after_row)).count_ones() as usize;
+            passed.lines += u64::from((line_feed | line_end & !before_line_feed).count_ones());
+            self.after_row = line_end >> 63;
+            self.next += 64;
+        }
+        if self.next > start {
+            let after_delimiter = self.delimiter.bytes().contains(&text[self.next - 1]);
+            self.after_separator = self.after_row | u64::from(after_delimiter);
+            self.after_quote = 0;
+        }
+        passed
     }
 
     /// Scans the next block, which must start before the end of `text`.

@@ -3,13 +3,17 @@
 //! In nearly every step the index's separators are such a grid already, and nothing is done for each row but
 //! a quick check. Otherwise the rows are examined one by one, and their separators are copied into a grid.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use colfeed_tensor::InstructionSet;
 
 use crate::error::Result;
 use crate::index::CellIndex;
-use crate::{FileLayout, OddLine, TextChunk};
+use crate::{Delimiter, FileLayout, OddLine, TextChunk};
+
+/// With fewer rows in a step, testing each cell of a column costs less than searching all of the step's text.
+const MIN_ROWS_TO_SEARCH: usize = 32;
 
 /// The table's rows in one step. Each has a cell for every column.
 #[derive(Clone, Copy)]
@@ -21,12 +25,15 @@ pub(crate) struct CellGrid<'a> {
     pub bounds: &'a [u32],
     pub stride: usize,
     pub rows: usize,
+    columns: usize,
     /// The number of the chunk's rows in earlier steps.
     pub rows_before: usize,
     /// See the fields and methods of [`CellIndex`] with these names.
     pub has_quotes: bool,
     pub has_inner_quotes: bool,
     pub is_all_quoted: bool,
+    /// The answer of [`Self::is_all_bare`], which is the same for every column.
+    all_bare: &'a OnceCell<bool>,
 }
 
 impl<'a> CellGrid<'a> {
@@ -41,6 +48,36 @@ impl<'a> CellGrid<'a> {
     pub fn joined_cells(&self, row: usize, columns: &Range<usize>) -> &'a [u8] {
         let bounds = &self.bounds[row * self.stride..];
         &self.text[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
+    }
+
+    /// The cells of all rows as they are written, up to the last row's cell in `last_column`.
+    pub fn text_through(&self, last_column: usize) -> &'a [u8] {
+        let Some(last_row) = self.rows.checked_sub(1) else {
+            return &[];
+        };
+        &self.text
+            [self.bounds[0] as usize + 1..self.bounds[last_row * self.stride + last_column + 1] as usize]
+    }
+
+    /// True only if no cell has quotes or padding, so that each is exactly the text between its separators.
+    pub fn is_all_bare(&self, delimiter: Delimiter) -> bool {
+        *self.all_bare.get_or_init(|| {
+            // These are the bytes that `trim_ascii` takes off. A line end is in a cell only within quotes.
+            let has_blank = |text| match delimiter {
+                Delimiter::Byte(b'\t') => memchr::memchr2(b' ', b'\x0c', text).is_some(),
+                _ => memchr::memchr3(b' ', b'\x0c', b'\t', text).is_some(),
+            };
+            self.rows >= MIN_ROWS_TO_SEARCH
+                && !self.has_quotes
+                && delimiter != Delimiter::None
+                && !has_blank(self.text_through(self.columns - 1))
+        })
+    }
+
+    /// The range of each row's text in `column`, if [`Self::is_all_bare`].
+    #[inline(always)]
+    pub fn bare_texts(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<'a> {
+        self.column(column).map(|(before, after)| before as usize + 1..after as usize)
     }
 
     /// For each row, the separators before and after its cell in `column`.
@@ -75,6 +112,7 @@ pub(crate) struct TableRows<'a> {
     /// The stride of the index's own separators, or `None` if the current step's grid is in `copied`.
     regular_stride: Option<usize>,
     copied: Vec<u32>,
+    all_bare: OnceCell<bool>,
     rows_before: usize,
     /// The line at which each row starts, up to the end of the current step.
     pub lines: Vec<u64>,
@@ -89,6 +127,7 @@ impl<'a> TableRows<'a> {
             usual_starts: layout.usual_starts(),
             regular_stride: None,
             copied: Vec::new(),
+            all_bare: OnceCell::new(),
             rows_before: 0,
             lines: Vec::with_capacity(chunk.rows),
             odd_lines: Vec::new(),
@@ -102,6 +141,7 @@ impl<'a> TableRows<'a> {
             return None;
         }
         self.rows_before = self.lines.len();
+        self.all_bare.take();
         let Self { layout, index, .. } = self;
         let width = layout.names.len();
         let regular = index.regular_rows(width, &self.usual_starts, |row| layout.is_ordinary(index, row));
@@ -132,10 +172,12 @@ impl<'a> TableRows<'a> {
             bounds,
             stride,
             rows: self.lines.len() - self.rows_before,
+            columns: self.layout.names.len(),
             rows_before: self.rows_before,
             has_quotes: self.index.has_quotes,
             has_inner_quotes: self.index.has_inner_quotes,
             is_all_quoted: self.index.is_all_quoted(),
+            all_bare: &self.all_bare,
         }
     }
 

@@ -1,6 +1,7 @@
 //! The builder for `hash_bucket` and `vocab` over text columns. It turns cells into ids where they stand,
 //! and builds no string array.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, BinaryArray};
@@ -21,6 +22,28 @@ pub(crate) enum IdMapping<'a> {
     Hashed(Buckets),
     /// One vocabulary for each column.
     LookedUp(&'a [Arc<VocabularyIndex>]),
+}
+
+impl IdMapping<'_> {
+    /// Writes the id of each of `cells`, which are ranges of `text`, to every `width`th place of `out`.
+    #[inline(always)]
+    fn write_ids(
+        self,
+        element: usize,
+        text: &[u8],
+        cells: impl Iterator<Item = Range<usize>>,
+        out: &mut [i64],
+        width: usize,
+    ) {
+        match self {
+            Self::Hashed(buckets) => {
+                cells.enumerate().for_each(|(row, cell)| out[row * width] = buckets.id(&text[cell]));
+            }
+            Self::LookedUp(vocabularies) => {
+                vocabularies[element].ids_of_cells(text, cells, move |row, id| out[row * width] = id);
+            }
+        }
+    }
 }
 
 /// Builds a row-major int64 tensor that has the id of each selected cell.
@@ -52,9 +75,13 @@ impl<'a> IdColumn<'a> {
     ) -> Result<(), usize> {
         let (column, width) = (self.columns[element], self.columns.len());
         let out = &mut self.ids[grid.rows_before * width + element..];
+        let needs_check = !is_utf8 || dialect.nulls.is_some();
+        if !needs_check && grid.is_all_bare(dialect.delimiter) {
+            self.mapping.write_ids(element, grid.text, grid.bare_texts(column), out, width);
+            return Ok(());
+        }
         let declined = &mut self.declined;
         declined.clear();
-        let needs_check = !is_utf8 || dialect.nulls.is_some();
         let texts = grid.column(column).enumerate().map(|(row, bounds)| {
             let is_usable = |text: &[u8]| text.is_ascii() && !dialect.is_named_null(text);
             match grid.simple_text(bounds) {
@@ -65,14 +92,7 @@ impl<'a> IdColumn<'a> {
                 }
             }
         });
-        match self.mapping {
-            IdMapping::Hashed(buckets) => {
-                texts.enumerate().for_each(|(row, text)| out[row * width] = buckets.id(&grid.text[text]));
-            }
-            IdMapping::LookedUp(vocabularies) => {
-                vocabularies[element].ids_of_cells(grid.text, texts, |row, id| out[row * width] = id);
-            }
-        }
+        self.mapping.write_ids(element, grid.text, texts, out, width);
         for &row in &self.declined {
             let text = unquote(grid.cell(row, column));
             let text = if dialect.is_named_null(&text) { "" } else { str::from_utf8(&text).or(Err(row))? };
@@ -94,13 +114,12 @@ impl ColumnBuilder for IdColumn<'_> {
         dialect: &Dialect,
         _: &mut NumberParser,
     ) -> Result<(), TypeMismatch> {
-        let Some(last_row) = grid.rows.checked_sub(1) else {
+        if grid.rows == 0 {
             return Ok(());
-        };
+        }
         let last_column = self.columns.iter().max().expect("a tensor has an element");
-        let end = grid.bounds[last_row * grid.stride + last_column + 1] as usize;
         // Separators are ASCII, so if all of the text is valid, each cell is.
-        let is_utf8 = str::from_utf8(&grid.text[grid.bounds[0] as usize..end]).is_ok();
+        let is_utf8 = str::from_utf8(grid.text_through(*last_column)).is_ok();
         // Going down one column at a time keeps that column's vocabulary in the CPU's cache.
         let mismatches = (0..self.columns.len()).filter_map(|element| {
             let row = self.append_element(element, grid, dialect, is_utf8).err()?;

@@ -3,7 +3,7 @@
 //! Such a column stays text, because its meaning would be a guess. It is recognised so that the user can be
 //! told when a query sorts it or uses it as a number.
 
-use chrono::{NaiveDate, NaiveTime};
+use chrono::{Month, NaiveDate, NaiveTime, Weekday};
 
 use crate::ColumnKind;
 use crate::profile::CellClass;
@@ -79,6 +79,11 @@ pub(crate) fn classify_text(cell: &[u8]) -> CellClass {
 fn date_format(text: &str) -> Option<&'static str> {
     // Trying every format is slow, so counting separators first rules out ids and hashes, which are common.
     let separators = text.bytes().filter(|byte| b"/.- ".contains(byte)).count();
+    // This rules out ordinary words as quickly.
+    let is_name = |start: &str| start.parse::<Month>().is_ok() || start.parse::<Weekday>().is_ok();
+    if text.starts_with(char::is_alphabetic) && !text.get(..3).is_some_and(is_name) {
+        return None;
+    }
     if separators == 1 && !text.contains('.') {
         let first_day = format!("{FIRST_DAY}{text}");
         let is_month = |format: &&str| NaiveDate::parse_from_str(&first_day, format).is_ok();

@@ -28,8 +28,8 @@ impl ColumnSelection {
 /// bounds of all cells into one list.
 const LONG_RUN: usize = 128;
 
-/// Below this mean length of a run, bounds are copied a column at a time, which saves the calls of `memcpy`.
-const SHORT_RUN: usize = 6;
+/// The bounds of a run of up to this many cells are copied as exactly this many, with no call of `memcpy`.
+const COPIED_AT_ONCE: usize = 8;
 
 /// Calls the number kernels, and holds their scratch buffers.
 pub(crate) struct KernelParser {
@@ -99,7 +99,8 @@ impl<'d> NumberParser<'d> {
         let some_quoted = !quoted && grid.has_quotes && selection.runs.iter().any(has_quote);
         if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
             self.gather(grid, selection, padded, some_quoted);
-            let cells = CellSpans { text, before: &self.before, after: &self.after, quoted };
+            let (before, after) = (&self.before[..out.len()], &self.after[..out.len()]);
+            let cells = CellSpans { text, before, after, quoted };
             self.has_gaps = self.parser.parse(cells, gap, out, 0, &mut self.declined);
         } else {
             let mut done = 0;
@@ -149,42 +150,56 @@ impl<'d> NumberParser<'d> {
     /// leading spaces if `padded`, and past enclosing quotes if `some_quoted`.
     fn gather(&mut self, grid: &CellGrid, selection: &ColumnSelection, padded: bool, some_quoted: bool) {
         let width = selection.columns.len();
-        self.before.resize(grid.rows * width, 0);
-        self.after.resize(grid.rows * width, 0);
-        if width < SHORT_RUN * selection.runs.len() {
-            for (element, column) in selection.columns.iter().enumerate() {
-                let slots =
-                    self.before[element..].chunks_mut(width).zip(self.after[element..].chunks_mut(width));
-                for ((before, after), bounds) in slots.zip(grid.column(*column)) {
-                    (before[0], after[0]) = bounds;
-                }
+        // The buffers never shrink, so that they are cleared only once.
+        let cells = grid.rows * width;
+        if self.before.len() < cells + COPIED_AT_ONCE {
+            self.before.resize(cells + COPIED_AT_ONCE, 0);
+            self.after.resize(cells + COPIED_AT_ONCE, 0);
+        }
+        let (before, after) = (&mut self.before[..], &mut self.after[..]);
+        if let [column] = selection.columns[..] {
+            for ((before, after), bounds) in before.iter_mut().zip(&mut *after).zip(grid.column(column)) {
+                (*before, *after) = bounds;
             }
         } else {
             let mut done = 0;
-            for bounds in (0..grid.rows).map(|row| &grid.bounds[row * grid.stride..]) {
+            for row in 0..grid.rows {
                 for run in &selection.runs {
-                    self.before[done..][..run.len()].copy_from_slice(&bounds[run.clone()]);
-                    self.after[done..][..run.len()].copy_from_slice(&bounds[run.start + 1..=run.end]);
+                    let bounds = &grid.bounds[row * grid.stride + run.start..];
+                    copy_run(bounds, run.len(), &mut before[done..], &mut after[done..]);
                     done += run.len();
                 }
             }
         }
+        let (before, after) = (&mut before[..cells], &mut after[..cells]);
         let text = grid.text;
         if padded {
-            for (before, after) in self.before.iter_mut().zip(&self.after) {
+            for (before, after) in before.iter_mut().zip(&*after) {
                 while *before + 1 < *after && text[*before as usize + 1] == b' ' {
                     *before += 1;
                 }
             }
         }
         if some_quoted {
-            for (before, after) in self.before.iter_mut().zip(&mut self.after) {
+            for (before, after) in before.iter_mut().zip(after) {
                 // A cell that opens a quote also closes it, so the two are different bytes.
                 let quoted = (text[*before as usize + 1] == b'"') & (text[*after as usize - 1] == b'"');
                 *before += u32::from(quoted);
                 *after -= u32::from(quoted);
             }
         }
+    }
+}
+
+/// Copies the bounds of the first `cells` cells of `bounds`. It may write [`COPIED_AT_ONCE`] entries.
+#[inline(always)]
+fn copy_run(bounds: &[u32], cells: usize, before: &mut [u32], after: &mut [u32]) {
+    if cells <= COPIED_AT_ONCE && bounds.len() > COPIED_AT_ONCE {
+        before[..COPIED_AT_ONCE].copy_from_slice(&bounds[..COPIED_AT_ONCE]);
+        after[..COPIED_AT_ONCE].copy_from_slice(&bounds[1..=COPIED_AT_ONCE]);
+    } else {
+        before[..cells].copy_from_slice(&bounds[..cells]);
+        after[..cells].copy_from_slice(&bounds[1..=cells]);
     }
 }
 

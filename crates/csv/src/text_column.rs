@@ -1,5 +1,6 @@
 //! The builder of a text column.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::{ArrayRef, StringArray};
@@ -35,6 +36,38 @@ impl TextColumn {
         Self { column, keeps_empty, bytes, offsets, empty_texts: Vec::new() }
     }
 
+    /// Writes the step's cells to `bytes` from `length` on, and their ends to `offsets`. Returns the last end.
+    /// `texts` has the range of each cell's text, or `None` where the slow path must read the cell.
+    #[inline(always)]
+    fn copy_cells(
+        &mut self,
+        grid: &CellGrid,
+        dialect: &Dialect,
+        mut length: usize,
+        texts: impl Iterator<Item = Option<Range<usize>>>,
+    ) -> usize {
+        let (source, bytes) = (grid.text, &mut self.bytes[..]);
+        for (row, (end, text)) in self.offsets[grid.rows_before + 1..].iter_mut().zip(texts).enumerate() {
+            match text {
+                Some(text) if text.end - text.start <= SHORT_BYTES => {
+                    let copied = &source[text.start..text.start + SHORT_BYTES];
+                    bytes[length..length + SHORT_BYTES].copy_from_slice(copied);
+                    length += text.end - text.start;
+                }
+                _ => {
+                    let written = grid.cell(row, self.column);
+                    let copied = copy_any_cell(written, dialect, &mut bytes[length..]);
+                    length += copied.unwrap_or(0);
+                    if copied == Some(0) && self.keeps_empty && written.contains(&b'"') {
+                        self.empty_texts.push(grid.rows_before + row);
+                    }
+                }
+            }
+            *end = length as i32;
+        }
+        length
+    }
+
     fn nulls(&self, rows: usize) -> Option<NullBuffer> {
         let (starts, ends) = (&self.offsets[..rows], &self.offsets[1..=rows]);
         let mut present = MutableBuffer::collect_bool(rows, |row| ends[row] > starts[row]);
@@ -46,6 +79,17 @@ impl TextColumn {
     }
 }
 
+/// Writes a cell's text to `out` and returns its length, unless the cell is a named null. It is not inlined, so
+/// that the loop over the usual cells keeps its values in registers.
+#[inline(never)]
+fn copy_any_cell(written: &[u8], dialect: &Dialect, out: &mut [u8]) -> Option<usize> {
+    let text = unquote(written);
+    (!dialect.is_named_null(&text)).then(|| {
+        out[..text.len()].copy_from_slice(&text);
+        text.len()
+    })
+}
+
 impl ColumnBuilder for TextColumn {
     fn append(
         &mut self,
@@ -53,33 +97,17 @@ impl ColumnBuilder for TextColumn {
         dialect: &Dialect,
         _: &mut NumberParser,
     ) -> Result<(), TypeMismatch> {
-        let first = self.bytes.len();
-        let written: usize =
-            grid.column(self.column).map(|(before, after)| (after - before - 1) as usize).sum();
+        let (first, column) = (self.bytes.len(), self.column);
+        let written: usize = grid.bare_texts(column).map(|cell| cell.end - cell.start).sum();
         self.bytes.resize(first + written + SHORT_BYTES, 0);
-        let bytes = &mut self.bytes[..];
+        self.offsets.resize(grid.rows_before + 1 + grid.rows, 0);
         let is_simple = dialect.nulls.is_none() && !(self.keeps_empty && grid.has_quotes);
-        let mut length = first;
-        self.offsets.extend(grid.column(self.column).enumerate().map(|(row, bounds)| {
-            match grid.simple_text(bounds) {
-                Some(text) if is_simple && text.len() <= SHORT_BYTES => {
-                    bytes[length..][..SHORT_BYTES].copy_from_slice(&grid.text[text.start..][..SHORT_BYTES]);
-                    length += text.len();
-                }
-                _ => {
-                    let written = grid.cell(row, self.column);
-                    let text = unquote(written);
-                    if !dialect.is_named_null(&text) {
-                        bytes[length..][..text.len()].copy_from_slice(&text);
-                        length += text.len();
-                        if text.is_empty() && self.keeps_empty && written.contains(&b'"') {
-                            self.empty_texts.push(grid.rows_before + row);
-                        }
-                    }
-                }
-            }
-            length as i32
-        }));
+        let length = if is_simple && grid.is_all_bare(dialect.delimiter) {
+            self.copy_cells(grid, dialect, first, grid.bare_texts(column).map(Some))
+        } else {
+            let texts = grid.column(column).map(|bounds| grid.simple_text(bounds).filter(|_| is_simple));
+            self.copy_cells(grid, dialect, first, texts)
+        };
         self.bytes.truncate(length);
         if self.bytes[first..].is_ascii() {
             return Ok(());

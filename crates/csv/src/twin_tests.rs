@@ -7,7 +7,11 @@ use std::sync::Arc;
 
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use colfeed_tensor::{Element, InstructionSet, OutputPool, Packing, RowNote, ScanProjection, elements_of};
+use arrow_array::types::Int64Type;
+use colfeed_tensor::{
+    Buckets, Element, InstructionSet, OutputPool, Packing, RowNote, ScanProjection, VocabularyIndex,
+    elements_of,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -408,6 +412,42 @@ proptest! {
             let (early, length) = errors.next().unwrap();
             start.saturating_add_signed(early)..start.saturating_add_signed(early) + length
         });
+    }
+
+    /// A step with no quotes or padding takes a path of its own, so one odd cell is put among many bare ones.
+    #[test]
+    fn texts_and_their_ids_are_those_of_the_unquoted_cells(
+        mut cells in prop::collection::vec("[ab]{0,3}|[a-z]{9,40}", 1..400),
+        odd in "[ \t\x0c]?(a|a b|5\"|\"a\"|\"\"|\"a\"\"b\")[ \t\x0c]?",
+        place in any::<prop::sample::Index>(),
+        delimiter in prop_oneof![Just(','), Just('\t')],
+    ) {
+        // A form feed does not count as padding before an opening quote.
+        prop_assume!(!odd.starts_with("\x0c\""));
+        *place.get_mut(&mut cells) = odd.replace(delimiter, "");
+        let text: String = cells.iter().map(|cell| format!("{cell}{delimiter}x\n")).collect();
+        let mut layout = layout(2);
+        layout.dialect.delimiter = Delimiter::Byte(delimiter as u8);
+        let (known, buckets) = (["a", "ab", "a b", "a\"b"].map(str::to_owned), Buckets::new(1000));
+        let projections = vec![
+            ScanProjection::Column(0),
+            ScanProjection::Hashed(vec![0], buckets),
+            ScanProjection::LookedUp(vec![0], vec![Arc::new(VocabularyIndex::new(&known).unwrap())]),
+        ];
+        let types = vec![ColumnType { kind: ColumnKind::Text, basis: TypeBasis::Sampled }; 2];
+        let chunk = chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap().remove(0);
+        let decoded = Decoder::new(Arc::new(layout), types, projections).decode(&chunk, &OutputPool::default());
+        let arrays = decoded.unwrap().arrays;
+        let ids = |at: usize| elements_of(arrays[at].as_struct().column(0)).as_primitive::<Int64Type>().clone();
+        let (texts, hashed, looked_up) = (arrays[0].as_string::<i32>(), ids(1), ids(2));
+        prop_assert_eq!(texts.len(), cells.len());
+        for (row, cell) in cells.iter().enumerate() {
+            let expected = String::from_utf8(unquote(cell.as_bytes()).to_vec()).unwrap();
+            prop_assert_eq!((texts.value(row), texts.is_null(row)), (&expected[..], expected.is_empty()));
+            prop_assert_eq!(hashed.value(row), buckets.id(expected.as_bytes()));
+            let position = known.iter().position(|text| *text == expected).unwrap_or(known.len());
+            prop_assert_eq!(looked_up.value(row), position as i64);
+        }
     }
 
     /// The grid of a regular step is checked in bulk. Its twin examines every row.

@@ -7,7 +7,7 @@
 //! the slow path: a leading `+`, too many digits, a rounding too close to call, or for float32 an integer
 //! from 2^24 on.
 //!
-//! [`parse_f32`] starts with the cheapest kernel. When a cell needs a more general one, it moves on to that
+//! [`parse_f32`] starts with the cheapest kernel. When cells need a more general one, it moves on to that
 //! for the rest of the call. [`parse_f64`] and [`parse_i64`] do the same.
 //!
 //! | Kernel | The cells that it takes |
@@ -94,6 +94,8 @@ use crate::simd::{CellSpans, Unparsed, set_bits};
 const MAX_LOADED: usize = 32;
 /// The most bytes that a kernel loads from before a cell's end.
 const MAX_LOOKBACK: u32 = (MAX_LOADED + exponents::MAX_EXPONENT_BYTES) as u32;
+/// Declined cells count as rare if they are at most one in this many.
+const RARE_ONE_IN: usize = 128;
 /// Float32 holds every integer below this.
 const EXACT_IN_F32: i32 = 1 << 24;
 
@@ -163,7 +165,8 @@ impl<'a> CellGroups<'a> {
     ///
     /// It stops at a group whose declined cells, which it gives as one bit for each, satisfy
     /// `needs_next_kernel`, and returns that group for the next kernel to do again. Otherwise it returns the
-    /// number of groups.
+    /// number of groups. It goes on while declined cells are rare, because the slow path for those few costs
+    /// less than a slower kernel for all the rest.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn run<T>(
@@ -187,7 +190,8 @@ impl<'a> CellGroups<'a> {
             any_empty = _mm256_or_si256(any_empty, empty);
             let declined = !lane_bits(_mm256_or_si256(valid, empty));
             if declined != 0 {
-                if needs_next_kernel(cells, declined) {
+                let declined_so_far = unparsed.declined.len() + declined.count_ones() as usize;
+                if declined_so_far * RARE_ONE_IN > 8 * (at - start) && needs_next_kernel(cells, declined) {
                     stopped = at;
                     break;
                 }
