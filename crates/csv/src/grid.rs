@@ -74,19 +74,25 @@ impl<'a> CellGrid<'a> {
         })
     }
 
-    /// The range of each row's text in `column`, if [`Self::is_all_bare`].
-    #[inline(always)]
-    pub fn bare_texts(&self, column: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<'a> {
-        self.column(column).map(|(before, after)| before as usize + 1..after as usize)
-    }
-
     /// For each row, the separators before and after its cell in `column`.
     #[inline(always)]
-    pub fn column(&self, column: usize) -> impl ExactSizeIterator<Item = (u32, u32)> + use<'a> {
+    pub fn column(&self, column: usize) -> impl Iterator<Item = (u32, u32)> + use<'a> {
+        self.column_from(0, column)
+    }
+
+    /// Like [`Self::column`], from `first_row` on.
+    #[inline(always)]
+    pub fn column_from(&self, first_row: usize, column: usize) -> impl Iterator<Item = (u32, u32)> + use<'a> {
         let Self { bounds, stride, rows, .. } = *self;
-        (0..rows).map(move |row| {
-            let pair = &bounds[row * stride + column..][..2];
-            (pair[0], pair[1])
+        // The slice ends with the last cell, so that one comparison both ends the loop and checks the bounds.
+        let bounds = &bounds[..rows.checked_sub(1).map_or(0, |last| last * stride + column + 2)];
+        let (befores, afters) = (bounds, bounds.get(1..).unwrap_or_default());
+        let mut at = first_row * stride + column;
+        std::iter::from_fn(move || {
+            let after = *afters.get(at)?;
+            let before = befores[at];
+            at += stride;
+            Some((before, after))
         })
     }
 
@@ -102,6 +108,12 @@ impl<'a> CellGrid<'a> {
         let is_quoted = (first == b'"') & (last == b'"') & (end - start >= 2) & !self.has_inner_quotes;
         (is_bare | is_quoted).then(|| start + usize::from(is_quoted)..end - usize::from(is_quoted))
     }
+}
+
+/// The range of a cell's text, in a grid that [`CellGrid::is_all_bare`].
+#[inline(always)]
+pub(crate) fn bare_text((before, after): (u32, u32)) -> Range<usize> {
+    before as usize + 1..after as usize
 }
 
 /// A cursor over the table's rows in a chunk, one step at a time.

@@ -13,7 +13,7 @@ use crate::Dialect;
 use crate::cell::unquote;
 use crate::columns::{ColumnBuilder, TypeMismatch};
 use crate::error::Result;
-use crate::grid::CellGrid;
+use crate::grid::{CellGrid, bare_text};
 use crate::numbers::NumberParser;
 
 /// How a text becomes an id.
@@ -77,7 +77,7 @@ impl<'a> IdColumn<'a> {
         let out = &mut self.ids[grid.rows_before * width + element..];
         let needs_check = !is_utf8 || dialect.nulls.is_some();
         if !needs_check && grid.is_all_bare(dialect.delimiter) {
-            self.mapping.write_ids(element, grid.text, grid.bare_texts(column), out, width);
+            self.mapping.write_ids(element, grid.text, grid.column(column).map(bare_text), out, width);
             return Ok(());
         }
         let declined = &mut self.declined;

@@ -29,7 +29,10 @@ impl ColumnSelection {
 const LONG_RUN: usize = 128;
 
 /// The bounds of a run of up to this many cells are copied as exactly this many, with no call of `memcpy`.
-const COPIED_AT_ONCE: usize = 8;
+const COPIED_AT_ONCE: usize = 4;
+
+/// Below this mean length of several runs, bounds are copied a column at a time, which also saves those calls.
+const SHORT_RUN: usize = 6;
 
 /// Calls the number kernels, and holds their scratch buffers.
 pub(crate) struct KernelParser {
@@ -157,16 +160,23 @@ impl<'d> NumberParser<'d> {
             self.after.resize(cells + COPIED_AT_ONCE, 0);
         }
         let (before, after) = (&mut self.before[..], &mut self.after[..]);
-        if let [column] = selection.columns[..] {
-            for ((before, after), bounds) in before.iter_mut().zip(&mut *after).zip(grid.column(column)) {
-                (*before, *after) = bounds;
+        if let [run] = &selection.runs[..]
+            && width <= COPIED_AT_ONCE
+        {
+            copy_short_run(grid, run, before, after);
+        } else if width < SHORT_RUN * selection.runs.len() {
+            for (element, column) in selection.columns.iter().enumerate() {
+                let slots = before[element..].chunks_mut(width).zip(after[element..].chunks_mut(width));
+                for ((before, after), bounds) in slots.zip(grid.column(*column)) {
+                    (before[0], after[0]) = bounds;
+                }
             }
         } else {
             let mut done = 0;
-            for row in 0..grid.rows {
+            for bounds in (0..grid.rows).map(|row| &grid.bounds[row * grid.stride..]) {
                 for run in &selection.runs {
-                    let bounds = &grid.bounds[row * grid.stride + run.start..];
-                    copy_run(bounds, run.len(), &mut before[done..], &mut after[done..]);
+                    before[done..][..run.len()].copy_from_slice(&bounds[run.clone()]);
+                    after[done..][..run.len()].copy_from_slice(&bounds[run.start + 1..=run.end]);
                     done += run.len();
                 }
             }
@@ -191,15 +201,24 @@ impl<'d> NumberParser<'d> {
     }
 }
 
-/// Copies the bounds of the first `cells` cells of `bounds`. It may write [`COPIED_AT_ONCE`] entries.
-#[inline(always)]
-fn copy_run(bounds: &[u32], cells: usize, before: &mut [u32], after: &mut [u32]) {
-    if cells <= COPIED_AT_ONCE && bounds.len() > COPIED_AT_ONCE {
-        before[..COPIED_AT_ONCE].copy_from_slice(&bounds[..COPIED_AT_ONCE]);
-        after[..COPIED_AT_ONCE].copy_from_slice(&bounds[1..=COPIED_AT_ONCE]);
-    } else {
-        before[..cells].copy_from_slice(&bounds[..cells]);
-        after[..cells].copy_from_slice(&bounds[1..=cells]);
+/// Copies the bounds of the cells of `run` in every row. It may write [`COPIED_AT_ONCE`] entries more.
+#[inline(never)]
+fn copy_short_run(grid: &CellGrid, run: &Range<usize>, before: &mut [u32], after: &mut [u32]) {
+    let (width, after) = (run.len(), &mut after[..before.len()]);
+    let (mut from, mut to) = (run.start, 0);
+    let cells = grid.rows * width;
+    while to < cells
+        && let Some(bounds) = grid.bounds.get(from..from + COPIED_AT_ONCE + 1)
+    {
+        before[to..to + COPIED_AT_ONCE].copy_from_slice(&bounds[..COPIED_AT_ONCE]);
+        after[to..to + COPIED_AT_ONCE].copy_from_slice(&bounds[1..]);
+        (from, to) = (from + grid.stride, to + width);
+    }
+    // The last rows have too few bounds after them for that.
+    while to < cells {
+        before[to..to + width].copy_from_slice(&grid.bounds[from..from + width]);
+        after[to..to + width].copy_from_slice(&grid.bounds[from + 1..=from + width]);
+        (from, to) = (from + grid.stride, to + width);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The operations that have a vector kernel, their portable versions, and the choice between the two.
 
 use colfeed_tensor::InstructionSet;
+pub(crate) use colfeed_tensor::set_bits;
 
 #[cfg(target_arch = "x86_64")]
 use crate::avx2;
@@ -105,16 +106,6 @@ impl Simd for Portable {
             set_bits(*bits).zip(&mut slots).for_each(|(bit, slot)| *slot = base + bit as u32);
         }
     }
-}
-
-/// The positions of the set bits, lowest first.
-#[inline(always)]
-pub(crate) fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
-        bits &= bits.wrapping_sub(1);
-        lowest
-    })
 }
 
 /// Dispatches to an instruction set's kernels. A new instruction set gets an arm in each method.

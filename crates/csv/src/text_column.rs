@@ -9,7 +9,7 @@ use arrow_buffer::{BooleanBuffer, MutableBuffer, NullBuffer, OffsetBuffer, bit_u
 use crate::Dialect;
 use crate::cell::unquote;
 use crate::columns::{ColumnBuilder, TypeMismatch};
-use crate::grid::CellGrid;
+use crate::grid::{CellGrid, bare_text};
 use crate::numbers::NumberParser;
 
 /// A cell up to this long is copied as exactly this many bytes, which takes two instructions and no call of
@@ -22,6 +22,7 @@ pub(crate) struct TextColumn {
     /// Whether `""` is the empty text. Otherwise it is missing, so that a file whose every cell
     /// is quoted reads like one with no quotes.
     keeps_empty: bool,
+    /// The cells, and after the last offset some room for more.
     bytes: Vec<u8>,
     /// Offsets of 32 bits are enough, because a chunk is far below 2 GiB.
     offsets: Vec<i32>,
@@ -36,36 +37,52 @@ impl TextColumn {
         Self { column, keeps_empty, bytes, offsets, empty_texts: Vec::new() }
     }
 
-    /// Writes the step's cells to `bytes` from `length` on, and their ends to `offsets`. Returns the last end.
-    /// `texts` has the range of each cell's text, or `None` where the slow path must read the cell.
+    /// The bytes of the cells before `row`.
+    fn length_before(&self, row: usize) -> usize {
+        self.offsets[row] as usize
+    }
+
+    /// Makes `bytes` at least `length` long. It doubles, because what is added has to be cleared.
+    fn make_room(&mut self, length: usize) {
+        if self.bytes.len() < length {
+            self.bytes.resize(length.max(2 * self.bytes.len()), 0);
+        }
+    }
+
+    /// Copies the cells of `grid`. `simple_text` gives the range of a cell's text, or `None` if the slow path
+    /// must read the cell.
     #[inline(always)]
     fn copy_cells(
         &mut self,
         grid: &CellGrid,
         dialect: &Dialect,
-        mut length: usize,
-        texts: impl Iterator<Item = Option<Range<usize>>>,
-    ) -> usize {
-        let (source, bytes) = (grid.text, &mut self.bytes[..]);
-        for (row, (end, text)) in self.offsets[grid.rows_before + 1..].iter_mut().zip(texts).enumerate() {
-            match text {
-                Some(text) if text.end - text.start <= SHORT_BYTES => {
-                    let copied = &source[text.start..text.start + SHORT_BYTES];
-                    bytes[length..length + SHORT_BYTES].copy_from_slice(copied);
-                    length += text.end - text.start;
-                }
-                _ => {
-                    let written = grid.cell(row, self.column);
-                    let copied = copy_any_cell(written, dialect, &mut bytes[length..]);
-                    length += copied.unwrap_or(0);
-                    if copied == Some(0) && self.keeps_empty && written.contains(&b'"') {
-                        self.empty_texts.push(grid.rows_before + row);
-                    }
-                }
+        simple_text: impl Fn((u32, u32)) -> Option<Range<usize>>,
+    ) {
+        let mut row = 0;
+        while row < grid.rows {
+            let length = self.length_before(grid.rows_before + row);
+            self.make_room(length + (grid.rows - row) * SHORT_BYTES);
+            let texts = grid.column_from(row, self.column).map(&simple_text);
+            let ends = &mut self.offsets[grid.rows_before + row + 1..];
+            row += copy_short_cells(grid.text, texts, &mut self.bytes, length, ends);
+            if row < grid.rows {
+                self.copy_any_cell(grid.cell(row, self.column), dialect, grid.rows_before + row);
+                row += 1;
             }
-            *end = length as i32;
         }
-        length
+    }
+
+    fn copy_any_cell(&mut self, written: &[u8], dialect: &Dialect, row: usize) {
+        let (text, mut length) = (unquote(written), self.length_before(row));
+        if !dialect.is_named_null(&text) {
+            self.make_room(length + text.len());
+            self.bytes[length..][..text.len()].copy_from_slice(&text);
+            length += text.len();
+            if text.is_empty() && self.keeps_empty && written.contains(&b'"') {
+                self.empty_texts.push(row);
+            }
+        }
+        self.offsets[row + 1] = length as i32;
     }
 
     fn nulls(&self, rows: usize) -> Option<NullBuffer> {
@@ -79,15 +96,28 @@ impl TextColumn {
     }
 }
 
-/// Writes a cell's text to `out` and returns its length, unless the cell is a named null. It is not inlined, so
-/// that the loop over the usual cells keeps its values in registers.
+/// Appends `texts`, which are ranges of `source`, to the first `length` of `bytes`, and writes where each ends.
+/// It stops at one that is long or `None`, and returns how many it has copied. With no call in it, the loop
+/// keeps its values in registers.
 #[inline(never)]
-fn copy_any_cell(written: &[u8], dialect: &Dialect, out: &mut [u8]) -> Option<usize> {
-    let text = unquote(written);
-    (!dialect.is_named_null(&text)).then(|| {
-        out[..text.len()].copy_from_slice(&text);
-        text.len()
-    })
+fn copy_short_cells(
+    source: &[u8],
+    texts: impl Iterator<Item = Option<Range<usize>>>,
+    bytes: &mut [u8],
+    mut length: usize,
+    ends: &mut [i32],
+) -> usize {
+    let mut copied = 0;
+    for text in texts {
+        let Some(text) = text.filter(|text| text.end - text.start <= SHORT_BYTES) else {
+            break;
+        };
+        bytes[length..][..SHORT_BYTES].copy_from_slice(&source[text.start..text.start + SHORT_BYTES]);
+        length += text.end - text.start;
+        ends[copied] = length as i32;
+        copied += 1;
+    }
+    copied
 }
 
 impl ColumnBuilder for TextColumn {
@@ -97,19 +127,15 @@ impl ColumnBuilder for TextColumn {
         dialect: &Dialect,
         _: &mut NumberParser,
     ) -> Result<(), TypeMismatch> {
-        let (first, column) = (self.bytes.len(), self.column);
-        let written: usize = grid.bare_texts(column).map(|cell| cell.end - cell.start).sum();
-        self.bytes.resize(first + written + SHORT_BYTES, 0);
-        self.offsets.resize(grid.rows_before + 1 + grid.rows, 0);
+        let rows = grid.rows_before + grid.rows;
+        self.offsets.resize(rows + 1, 0);
         let is_simple = dialect.nulls.is_none() && !(self.keeps_empty && grid.has_quotes);
-        let length = if is_simple && grid.is_all_bare(dialect.delimiter) {
-            self.copy_cells(grid, dialect, first, grid.bare_texts(column).map(Some))
+        if is_simple && grid.is_all_bare(dialect.delimiter) {
+            self.copy_cells(grid, dialect, |bounds| Some(bare_text(bounds)));
         } else {
-            let texts = grid.column(column).map(|bounds| grid.simple_text(bounds).filter(|_| is_simple));
-            self.copy_cells(grid, dialect, first, texts)
-        };
-        self.bytes.truncate(length);
-        if self.bytes[first..].is_ascii() {
+            self.copy_cells(grid, dialect, |bounds| grid.simple_text(bounds).filter(|_| is_simple));
+        }
+        if self.bytes[self.length_before(grid.rows_before)..self.length_before(rows)].is_ascii() {
             return Ok(());
         }
         let is_invalid =
@@ -118,10 +144,11 @@ impl ColumnBuilder for TextColumn {
         invalid.map_or(Ok(()), |row| Err(TypeMismatch { row, column: self.column }))
     }
 
-    fn finish(self: Box<Self>, rows: usize) -> ArrayRef {
+    fn finish(mut self: Box<Self>, rows: usize) -> ArrayRef {
         assert_eq!(self.offsets.len(), rows + 1);
         let nulls = self.nulls(rows);
-        // SAFETY: each offset is the length that `bytes` had, from 0 on, and `append` has checked that
+        self.bytes.truncate(self.length_before(rows));
+        // SAFETY: the offsets rise from 0 to the length of `bytes`, and `append` has checked that
         // each cell is UTF-8. After a cell that is not, the decoder fails and does not finish.
         Arc::new(unsafe {
             let offsets = OffsetBuffer::new_unchecked(self.offsets.into());

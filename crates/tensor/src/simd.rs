@@ -72,6 +72,16 @@ impl Avx2 {
     }
 }
 
+/// The positions of the set bits, lowest first.
+#[inline(always)]
+pub fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
+
 /// Starts to load `bytes` into the CPU's cache. One software prefetch for each KiB is enough, because
 /// the hardware prefetcher then loads the cache lines between.
 #[inline]
