@@ -64,6 +64,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut decoder =
         Decoder::new(Arc::new(layout), profiles.iter().map(column_type).collect(), projections.collect());
     let whole = decode(open(), &decoder, 1 << 20);
-    decoder.instruction_set = InstructionSet::Portable;
-    assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));
+    for instruction_set in InstructionSet::available() {
+        decoder.instruction_set = instruction_set;
+        assert_eq!(whole, decode(open(), &decoder, 4 * usize::from(*bytes) + 16));
+    }
 });

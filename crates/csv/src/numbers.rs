@@ -88,6 +88,7 @@ impl<'d> NumberParser<'d> {
     ) {
         self.declined.clear();
         self.has_gaps = false;
+        self.parser.unparsed.outgrown_kernels = 0;
         let Some((row, column)) = grid.rows.checked_sub(1).zip(selection.columns.last()) else {
             return;
         };
@@ -109,6 +110,9 @@ impl<'d> NumberParser<'d> {
             let mut done = 0;
             for bounds in (0..grid.rows).map(|row| &grid.bounds[row * grid.stride..]) {
                 for run in &selection.runs {
+                    if selection.runs.len() > 1 {
+                        self.parser.unparsed.outgrown_kernels = 0;
+                    }
                     let (before, after) = (&bounds[run.clone()], &bounds[run.start + 1..=run.end]);
                     let (cells, out) =
                         (CellSpans { text, before, after, quoted }, &mut out[done..][..run.len()]);
@@ -266,7 +270,10 @@ impl KernelParser {
                 T::parse(self, spans, &mut out[range.clone()]);
             } else {
                 let mut last_group = [T::default(); 8];
+                // What these cells need says nothing about the first cells of the next row.
+                let outgrown_kernels = self.unparsed.outgrown_kernels;
                 T::parse(self, spans, &mut last_group);
+                self.unparsed.outgrown_kernels = outgrown_kernels;
                 out[new_from..].copy_from_slice(&last_group[new_from - range.start..]);
             }
             let positions = self.unparsed.declined.iter().map(|at| range.start + *at as usize);

@@ -1,5 +1,7 @@
 //! The operations that have a vector kernel, their portable versions, and the choice between the two.
 
+#[cfg(target_arch = "x86_64")]
+use colfeed_tensor::Avx512;
 use colfeed_tensor::InstructionSet;
 pub(crate) use colfeed_tensor::set_bits;
 
@@ -37,6 +39,9 @@ pub(crate) struct Unparsed {
     /// Whether there may be empty cells that `declined` does not list. They are common, and it is cheaper to
     /// fill them all in a pass of their own.
     pub has_gaps: bool,
+    /// How many of the cheapest float32 kernels the first cells needed to pass over. The next call starts after
+    /// them, so set this to zero unless its cells are of the same columns. It changes only the speed.
+    pub outgrown_kernels: usize,
 }
 
 /// The spare slots that [`Simd::positions`] needs at the end of its output: enough for one more block. They
@@ -137,6 +142,11 @@ impl Kernels for InstructionSet {
                 #[inline(always)]
                 || pass.run(proof),
             ),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(proof) => proof.vectorise(
+                #[inline(always)]
+                || pass.run(proof),
+            ),
         }
     }
 
@@ -144,7 +154,9 @@ impl Kernels for InstructionSet {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => avx2::parse_f32(proof, cells, point, out, unparsed),
+            Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
+                avx2::parse_f32(proof, cells, point, out, unparsed)
+            }
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }
@@ -153,7 +165,9 @@ impl Kernels for InstructionSet {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => avx2::parse_f64(proof, cells, point, out, unparsed),
+            Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
+                avx2::parse_f64(proof, cells, point, out, unparsed)
+            }
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }
@@ -162,7 +176,9 @@ impl Kernels for InstructionSet {
         let done = match self {
             Self::Portable => 0,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(proof) => avx2::parse_i64(proof, cells, out, unparsed),
+            Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
+                avx2::parse_i64(proof, cells, out, unparsed)
+            }
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }

@@ -1,6 +1,7 @@
 //! Tests the fast path against its slow twins, which are simpler code that must give the same results:
 //! csv-core for cells, `str::parse` for numbers, and the portable kernels for the vector ones.
 
+use std::fmt::Debug;
 use std::io::{Cursor, Read};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -30,17 +31,23 @@ fn config(cases: u32) -> ProptestConfig {
     }
 }
 
-/// The instruction sets to compare with csv-core or `str::parse`. That is worth doing even if both are
-/// portable.
-fn all_kernels() -> [InstructionSet; 2] {
-    [InstructionSet::Portable, InstructionSet::best()]
+/// Returns what `parse` gives with the portable kernels, once every vector kernel has given the same. It panics
+/// if there are none, which would prove nothing.
+fn same_on_all_kernels<T: Debug>(parse: impl Fn(InstructionSet) -> T) -> T {
+    assert!(InstructionSet::available().count() > 1, "this CPU has no vector kernels");
+    let slow = parse(InstructionSet::Portable);
+    for instruction_set in InstructionSet::available().skip(1) {
+        assert_eq!(format!("{:?}", parse(instruction_set)), format!("{slow:?}"), "with {instruction_set:?}");
+    }
+    slow
 }
 
-/// The instruction sets to compare with each other. It panics if both are portable, which would prove
-/// nothing.
-fn portable_and_vector() -> [InstructionSet; 2] {
-    assert!(!matches!(InstructionSet::best(), InstructionSet::Portable), "this CPU has no vector kernels");
-    all_kernels()
+/// The other tests compare every instruction set that the CPU has. This one shows whether AVX-512 was among them.
+#[test]
+#[cfg_attr(not(built_on_avx512), ignore = "needs AVX-512")]
+fn avx512_is_compared_beside_avx2() {
+    let names: Vec<_> = InstructionSet::available().map(InstructionSet::name).collect();
+    assert_eq!(names, ["portable", "avx2", "avx2+avx512"]);
 }
 
 /// A reader that gives a few bytes at a time, so that reads end at every kind of position.
@@ -173,7 +180,7 @@ fn check_floats<T: Element + FromStr>(cells: &[String], width: usize) {
     };
     let expected: Vec<_> =
         cells.chunks_exact(width).map(|row| row.iter().map(slow).collect::<Option<_>>().map(bits)).collect();
-    for instruction_set in all_kernels() {
+    for instruction_set in InstructionSet::available() {
         let found: Vec<_> =
             parse_as::<T>(cells, width, instruction_set).into_iter().map(|row| row.map(bits)).collect();
         for ((found, expected), row) in found.iter().zip(&expected).zip(cells.chunks(width)) {
@@ -240,7 +247,7 @@ proptest! {
         text in prop_oneof!["[a1,\"\r\n]{0,300}", "(([a1]{0,90}|\"([a,\n\r]|\"\"){0,90}\")(,|\n|\r\n)){0,12}"],
         bytes in 1..200usize,
     ) {
-        for instruction_set in all_kernels() {
+        for instruction_set in InstructionSet::available() {
             prop_assert_eq!(fast_rows(text.as_bytes(), bytes, instruction_set), slow_rows(text.as_bytes()));
         }
     }
@@ -261,8 +268,7 @@ proptest! {
         cells in prop::collection::vec(prop_oneof![30 => "\"[0-9]{0,5}\"", 1 => "[0-9]{0,4}|1[0-9]\"| \"12\"|\"12\" |\"1\"23|\"1\"2\"|\"1\"\"2\""], 0..200),
         width in 1..20usize,
     ) {
-        let [slow, fast] = portable_and_vector().map(|instruction_set| parse_as::<f32>(&cells, width, instruction_set));
-        prop_assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
+        same_on_all_kernels(|instruction_set| parse_as::<f32>(&cells, width, instruction_set));
     }
 
     #[test]
@@ -285,9 +291,7 @@ proptest! {
     #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
     fn other_dtypes_are_the_same_on_every_kernel(cells in number_cells()) {
         fn same<T: Element>(cells: &[String]) -> Vec<Option<Vec<T>>> {
-            let [slow, fast] = portable_and_vector().map(|instruction_set| parse_as::<T>(cells, 1, instruction_set));
-            assert_eq!(format!("{slow:?}"), format!("{fast:?}"));
-            fast
+            same_on_all_kernels(|instruction_set| parse_as::<T>(cells, 1, instruction_set))
         }
         same::<half::f16>(&cells);
         same::<u8>(&cells);

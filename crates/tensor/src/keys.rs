@@ -82,7 +82,8 @@ fn folded_product(one: u64, other: u64) -> u64 {
 #[inline(always)]
 fn covering_words(key: &[u8]) -> Option<[u64; 4]> {
     let last = key.len().checked_sub(8).filter(|last| *last <= 24)?;
-    let word = |at: usize| u64::from_le_bytes(*key[at..].first_chunk().expect("no word starts after the last"));
+    let word =
+        |at: usize| u64::from_le_bytes(*key[at..].first_chunk().expect("no word starts after the last"));
     Some([word(0), word(last.min(8)), word(last.saturating_sub(8)), word(last)])
 }
 

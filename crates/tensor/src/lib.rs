@@ -40,7 +40,7 @@ pub use pool::{Allocator, Lease, OutputBuffer, OutputPool, Region};
 pub use projection::ScanProjection;
 pub use rebase::{has_offsets, rebased};
 #[cfg(target_arch = "x86_64")]
-pub use simd::Avx2;
+pub use simd::{Avx2, Avx512};
 pub use simd::{InstructionSet, prefetch, set_bits};
 pub use take::{filter_rows, take_rows};
 pub use vocabulary::{VocabularyIndex, value_ranges};

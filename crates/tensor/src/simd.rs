@@ -10,16 +10,24 @@ pub enum InstructionSet {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    /// AVX-512 finds separators. All other loops use AVX2.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
 }
 
 impl InstructionSet {
+    /// All that this CPU has, from the slowest to the fastest.
+    pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let vector = [Avx2::detect().map(Self::Avx2), Avx512::detect().map(Self::Avx512)];
+        #[cfg(not(target_arch = "x86_64"))]
+        let vector = [None];
+        std::iter::once(Self::Portable).chain(vector.into_iter().flatten())
+    }
+
     /// The fastest one that this CPU has.
     pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            return Self::Avx2(avx2);
-        }
-        Self::Portable
+        Self::available().last().unwrap_or(Self::Portable)
     }
 
     pub fn name(self) -> &'static str {
@@ -27,6 +35,8 @@ impl InstructionSet {
             Self::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx2+avx512",
         }
     }
 
@@ -38,7 +48,7 @@ impl InstructionSet {
         match self {
             Self::Portable => work(),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(avx2) => avx2.vectorise(work),
+            Self::Avx2(avx2) | Self::Avx512(Avx512 { avx2, .. }) => avx2.vectorise(work),
         }
     }
 }
@@ -64,6 +74,35 @@ impl Avx2 {
     #[inline]
     pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx2,bmi1,bmi2,pclmulqdq,popcnt")]
+        fn with_features<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` shows that the CPU has these features.
+        unsafe { with_features(work) }
+    }
+}
+
+/// Proof that the CPU also has the byte instructions of AVX-512, as Ice Lake, Zen 4 and later ones do.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Avx512 {
+    pub avx2: Avx2,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Avx512 {
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vbmi2");
+        Avx2::detect().filter(|_| present).map(|avx2| Self { avx2 })
+    }
+
+    /// Like [`InstructionSet::vectorise`], with AVX-512 turned on.
+    #[inline]
+    pub fn vectorise<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vbmi2,avx2,bmi1,bmi2,pclmulqdq,popcnt")]
         fn with_features<T>(work: impl FnOnce() -> T) -> T {
             work()
         }

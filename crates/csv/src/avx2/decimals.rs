@@ -655,23 +655,51 @@ fn exact_f64<const WORDS: usize>(cells: CellGroup, point: Option<u8>) -> ([f64; 
     (values, _mm256_andnot_si256(refused, _mm256_and_si256(parts.valid, parts.is_exact_as_double())))
 }
 
-/// Starts with the cheapest kernel, and moves on to the next when a cell needs it. `at` is the first group
-/// that is still to do. Returns how many cells were handled.
+/// Runs one kernel from the given group, and returns the first group that is still to do.
+type KernelRun<'a> = &'a dyn Fn(usize, &mut [f32], &mut Unparsed) -> usize;
+
+/// Starts with the cheapest kernel that may do, and moves on to the next when cells need it. Returns how many
+/// cells were handled.
 #[target_feature(enable = "avx2")]
 pub(super) fn parse_f32(cells: CellSpans, point: u8, out: &mut [f32], unparsed: &mut Unparsed) -> usize {
     let groups = CellGroups::new(cells);
-    let at = groups.run_while_valid(0, out, |cells| tiny_f32(cells));
-    let at = groups.run(at, out, unparsed, |cells| tiny_f32(cells), any_longer_than(0));
-    // This kernel does a whole batch before it gives up, so the first cell has to look promising.
-    let is_promising = cells.after.get(8 * at).is_some_and(|after| after - cells.before[8 * at] <= 10);
-    let at = if is_promising { only_whole_f32(&groups, at, out, unparsed) } else { at };
-    let at = groups.run(at, out, unparsed, |cells| whole_f32(cells), any_longer_than(0));
-    let at = groups.run_while_valid(at, out, |cells| short_f32(cells, point));
-    let at = groups.run(at, out, unparsed, |cells| short_f32(cells, point), outgrows(8));
-    let at = groups.run(at, out, unparsed, |cells| long_f32::<2>(cells, point), outgrows(16));
-    let at = groups.run(at, out, unparsed, |cells| long_f32::<3>(cells, point), outgrows(usize::MAX));
-    let at = groups.run(at, out, unparsed, |cells| scientific_f32::<2>(cells, point), any_longer_than(16));
-    8 * groups.run(at, out, unparsed, |cells| scientific_f32::<3>(cells, point), |_, _| false)
+    let runs: [KernelRun; 7] = [
+        &|at, out, unparsed| {
+            let at = groups.run_while_valid(at, out, |cells| tiny_f32(cells));
+            groups.run(at, out, unparsed, |cells| tiny_f32(cells), any_longer_than(0))
+        },
+        &|at, out, unparsed| {
+            // This kernel does a whole batch before it gives up, so the first cell has to look promising.
+            let is_promising = cells.after[8 * at] - cells.before[8 * at] <= 10;
+            let at = if is_promising { only_whole_f32(&groups, at, out, unparsed) } else { at };
+            groups.run(at, out, unparsed, |cells| whole_f32(cells), any_longer_than(0))
+        },
+        &|at, out, unparsed| {
+            let at = groups.run_while_valid(at, out, |cells| short_f32(cells, point));
+            groups.run(at, out, unparsed, |cells| short_f32(cells, point), outgrows(8))
+        },
+        &|at, out, unparsed| groups.run(at, out, unparsed, |cells| long_f32::<2>(cells, point), outgrows(16)),
+        &|at, out, unparsed| {
+            groups.run(at, out, unparsed, |cells| long_f32::<3>(cells, point), outgrows(usize::MAX))
+        },
+        &|at, out, unparsed| {
+            groups.run(at, out, unparsed, |cells| scientific_f32::<2>(cells, point), any_longer_than(16))
+        },
+        &|at, out, unparsed| {
+            groups.run(at, out, unparsed, |cells| scientific_f32::<3>(cells, point), |_, _| false)
+        },
+    ];
+    let mut at = 0;
+    for (passed_over, run) in runs.iter().enumerate().skip(unparsed.outgrown_kernels) {
+        if at == groups.after.len() {
+            break;
+        }
+        if at == 0 {
+            unparsed.outgrown_kernels = passed_over;
+        }
+        at = run(at, out, unparsed);
+    }
+    8 * at
 }
 
 /// Returns how many cells were handled.
