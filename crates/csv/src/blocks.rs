@@ -45,7 +45,8 @@
 //! `cut.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
 //! are stated on [`Dialect`](crate::Dialect), and written twice more as scalar code: `CommentScanner` in
 //! `comments.rs` tracks quotes to recognise comment lines, and `cell.rs` removes them from a cell. A new
-//! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs` and `avx2/mod.rs`.
+//! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs`, `avx2/mod.rs` and
+//! `avx512.rs`.
 //!
 //! # Tests
 //!

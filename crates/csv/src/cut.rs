@@ -46,9 +46,13 @@ impl ChunkSize {
     /// The same size for rows of about `row_bytes`, stated in rows if there is a `row_multiple`. By bytes,
     /// chunks would have now one multiple more and now one less, and their starts could not be foreseen.
     pub fn for_rows_of(self, row_bytes: f64) -> Self {
-        // If no chunk can hold that many rows, chunks may as well be small enough for the CPU's cache.
-        if self.row_multiple == 1 || self.row_multiple as f64 * row_bytes > self.max_bytes as f64 {
-            return Self { row_multiple: 1, ..self };
+        if self.row_multiple == 1 {
+            return self;
+        }
+        // If no chunk can hold that many rows, the size is free. This one is handed on between threads seldom,
+        // and is still in the CPU's cache when it is parsed.
+        if self.row_multiple as f64 * row_bytes > self.max_bytes as f64 {
+            return Self { row_multiple: 1, bytes: self.max_bytes / 2, ..self };
         }
         let rows = self.rows.min((self.bytes as f64 / row_bytes).ceil() as usize);
         Self { rows, bytes: self.max_bytes / 2, ..self }

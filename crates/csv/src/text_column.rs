@@ -32,7 +32,9 @@ pub(crate) struct TextColumn {
 
 impl TextColumn {
     pub fn new(column: usize, keeps_empty: bool, rows: usize) -> Self {
-        let (bytes, mut offsets) = (Vec::with_capacity(8 * rows), Vec::with_capacity(rows + 1));
+        // This is enough for short codes, with the room that a step asks for.
+        let bytes = Vec::with_capacity(8 * rows + SHORT_BYTES * rows.min(256));
+        let mut offsets = Vec::with_capacity(rows + 1);
         offsets.push(0);
         Self { column, keeps_empty, bytes, offsets, empty_texts: Vec::new() }
     }
@@ -42,10 +44,10 @@ impl TextColumn {
         self.offsets[row] as usize
     }
 
-    /// Makes `bytes` at least `length` long. It doubles, because what is added has to be cleared.
+    /// Makes `bytes` at least `length` long.
     fn make_room(&mut self, length: usize) {
         if self.bytes.len() < length {
-            self.bytes.resize(length.max(2 * self.bytes.len()), 0);
+            self.bytes.resize(length, 0);
         }
     }
 

@@ -38,12 +38,15 @@ impl Fingerprint {
         if key.len() > MAX_INLINE_BYTES {
             return Self { head: hash_of_long(key), tail: LONG };
         }
-        let mut padded = [0; MAX_INLINE_BYTES + 1];
-        padded[..key.len()].copy_from_slice(key);
-        Self::of_short(&padded, key.len())
+        let word = |bytes: &[u8]| bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+        let (head, tail) = match key.split_first_chunk() {
+            Some((head, tail)) => (u64::from_le_bytes(*head), word(tail) as u32),
+            None => (word(key), 0),
+        };
+        Self { head, tail: tail | (key.len() as u32 + 1) << 24 }
     }
 
-    /// The fingerprint of the first `length` of `bytes`. It means nothing if `length` is that of a long key.
+    /// The same for a short key that is the first `length` of `bytes`, with no branch.
     #[inline(always)]
     fn of_short(bytes: &[u8; MAX_INLINE_BYTES + 1], length: usize) -> Self {
         /// For each length, the bits that belong to the key, and the top byte of the tail.
