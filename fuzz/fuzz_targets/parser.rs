@@ -10,7 +10,7 @@ use arrow_array::ArrayRef;
 use arrow_select::concat::concat;
 use colfeed_csv::{
     BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis,
-    sniff,
+    profile_chunk, sniff,
 };
 use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex};
 
@@ -45,7 +45,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let open = || Box::new(Cursor::new(text.to_vec())) as Box<dyn Read + Send>;
     let file = SniffInput { name: "fuzz", open: &|| Ok(open()), buffers: &BufferPool::default() };
-    let Ok(Some((layout, profiles))) = sniff(&file, &options) else {
+    let Ok(Some((layout, Some(sample)))) = sniff(&file, &options) else {
+        return;
+    };
+    let Ok((profiles, _)) = profile_chunk(&sample, &layout, false) else {
         return;
     };
     let column_type = |profile: &ColumnProfile| ColumnType {

@@ -33,6 +33,10 @@ use crate::error::{Result, catch_panic};
 const WAITING_BYTES_PER_WORKER: usize = 8 << 20;
 /// A result counts as at least this large, which bounds their number too.
 const MIN_RESULT_BYTES: usize = 32 << 10;
+/// Waking the consumer, and the threads that it wakes in turn, can cost a tenth as much as a job.
+const RESULTS_PER_WAKE: usize = 3;
+/// So many results at the start are handed over one by one, so that the first rows come soon.
+const PROMPT_RESULTS: usize = 8;
 
 /// A piece of work that can run on any thread. Once it has been made it must be run or dropped at once,
 /// because other jobs may wait for it.
@@ -103,11 +107,23 @@ struct Schedule<T> {
     parts: VecDeque<Part<T>>,
     /// How many parts the consumer is done with, which is the number of the first in `parts`.
     finished_parts: usize,
+    /// How many results the consumer has taken in all.
+    taken: usize,
     in_line: Waiting,
     early: Waiting,
     /// How many calls of [`Scheduler::work`] are queued or running.
     tasks: usize,
     consumer: Option<Waker>,
+}
+
+/// The state of the first result that the consumer cannot take yet.
+enum NextResult {
+    /// A worker has made its job.
+    Begun,
+    /// Making its job may take any time, as when the input is a pipe.
+    NotBegun,
+    /// There are no more results.
+    None,
 }
 
 /// A part that a worker may advance.
@@ -140,6 +156,7 @@ pub(crate) fn in_order<T: Send + 'static>(
         unopened: Some(parts),
         parts: VecDeque::new(),
         finished_parts: 0,
+        taken: 0,
         in_line: Waiting::default(),
         early: Waiting::default(),
         tasks: 0,
@@ -188,14 +205,34 @@ impl<T> Schedule<T> {
         self.parts.get_mut(number - self.finished_parts)
     }
 
-    /// The consumer's waker, if it is waiting and its next poll would give it a result or the end.
-    fn consumer_to_wake(&mut self) -> Option<Waker> {
-        let is_spent = |part: &&Part<T>| matches!(part.state, PartState::Ended) && part.results.is_empty();
-        let has_news = match self.parts.iter().find(|part| !is_spent(part)) {
-            Some(part) => part.results.front().is_some_and(|slot| slot.outcome.is_some()),
-            None => self.unopened.is_none(),
+    /// How many results the consumer could take now, up to `RESULTS_PER_WAKE`, and what comes after them.
+    fn ready_results(&self) -> (usize, NextResult) {
+        let mut ready = 0;
+        for part in &self.parts {
+            for slot in &part.results {
+                if slot.outcome.is_none() || ready == RESULTS_PER_WAKE {
+                    return (ready, NextResult::Begun);
+                }
+                ready += 1;
+            }
+            if !matches!(part.state, PartState::Ended) {
+                return (ready, NextResult::NotBegun);
+            }
+        }
+        (ready, if self.unopened.is_some() { NextResult::NotBegun } else { NextResult::None })
+    }
+
+    /// The consumer's waker, if it is waiting and should go on now. While the workers have more to do and the
+    /// next result is on its way, it is left to sleep until it can take several.
+    fn consumer_to_wake(&mut self, workers_have_more: bool) -> Option<Waker> {
+        self.consumer.as_ref()?;
+        let may_wait = workers_have_more && self.taken >= PROMPT_RESULTS;
+        let should_wake = match self.ready_results() {
+            (_, NextResult::None) => true,
+            (ready, NextResult::Begun) if may_wait => ready == RESULTS_PER_WAKE,
+            (ready, _) => ready > 0,
         };
-        self.consumer.take_if(|_| has_news)
+        self.consumer.take_if(|_| should_wake)
     }
 
     /// Returns the next result, or `Ready(None)` at the end.
@@ -203,6 +240,7 @@ impl<T> Schedule<T> {
         while let Some(part) = self.parts.front_mut() {
             if let Some(slot) = part.results.pop_front_if(|slot| slot.outcome.is_some()) {
                 part.taken += 1;
+                self.taken += 1;
                 let (result, bytes) = slot.outcome.expect("checked above");
                 let waiting = self.waiting(slot.is_early);
                 waiting.results -= 1;
@@ -239,9 +277,10 @@ impl<T: Send + 'static> Scheduler<T> {
     /// enough, because that worker does the same once it has taken a part.
     fn release(self: &Arc<Self>, mut schedule: MutexGuard<'_, Schedule<T>>) {
         let workers = self.workers.current_num_threads();
-        let needs_task = schedule.tasks < workers && schedule.choose(workers).is_some();
+        let workers_have_more = schedule.choose(workers).is_some();
+        let needs_task = workers_have_more && schedule.tasks < workers;
         schedule.tasks += usize::from(needs_task);
-        let consumer = schedule.consumer_to_wake();
+        let consumer = schedule.consumer_to_wake(workers_have_more);
         drop(schedule);
         if needs_task {
             let scheduler = self.clone();

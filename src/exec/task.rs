@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use futures::channel::oneshot;
 use rayon::ThreadPool;
 
 use super::Job;
@@ -62,6 +63,22 @@ impl<T: Send + 'static> BackgroundTask<T> {
     pub fn finish(self) -> Result<T> {
         self.0.lock().expect("panics are caught").take_result().expect("only the owner takes the result")
     }
+}
+
+/// Starts `job` on `workers`, and gives its result. It is for a thread that must stay free to hand out more
+/// work. Dropping the future cancels the job, if it has not begun.
+pub(crate) fn on_worker<T: Send + 'static, F: FnOnce() -> Result<T> + Send + 'static>(
+    workers: &ThreadPool,
+    job: F,
+) -> impl Future<Output = Result<T>> + use<T, F> {
+    let (sender, receiver) = oneshot::channel();
+    workers.spawn_fifo(move || {
+        if !sender.is_canceled() {
+            // An error here means only that the result is no longer wanted.
+            let _ = sender.send(catch_panic(job));
+        }
+    });
+    async { receiver.await.expect("a job that is wanted is run, and its panic is caught") }
 }
 
 /// Runs jobs on the workers as one thread supplies them, and gives that thread their results in order.

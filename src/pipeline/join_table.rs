@@ -157,6 +157,11 @@ impl JoinTable {
         }
     }
 
+    /// Whether every row has a key of its own. Each key's number is then that of its row.
+    pub fn has_unique_keys(&self) -> bool {
+        !self.has_null_key() && self.keys.len() == self.batch.num_rows()
+    }
+
     pub fn has_null_key(&self) -> bool {
         self.rows_by_key.len() < self.batch.num_rows()
     }

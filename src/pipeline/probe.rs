@@ -20,7 +20,7 @@ use crate::error::Result;
 use crate::exec::{Job, Jobs};
 
 /// Takes the place of a build row beside a probe row that has no match.
-const NO_ROW: u32 = u32::MAX;
+const NO_ROW: u32 = NO_KEY;
 
 /// Rows of a join's result, as indices into its two sides. A side that is empty here has no column in the
 /// result, or is all null.
@@ -143,8 +143,30 @@ impl Probe {
         JoinedRows { probe, build, marks: Vec::new() }
     }
 
+    /// The rows of the next piece of the usual join, which only looks up each row's key in a table with unique
+    /// keys. Returns `None` for any other join.
+    fn next_looked_up(&mut self) -> Option<JoinedRows> {
+        let plan = &self.table.plan;
+        let is_lookup = matches!(plan.join_type, JoinType::Inner | JoinType::Right) && plan.filter.is_none();
+        if !is_lookup || !self.table.has_unique_keys() {
+            return None;
+        }
+        let rows = self.row..self.keys.len().min(self.row + self.piece_rows);
+        self.row = rows.end;
+        let mut probe: Vec<u32> = (rows.start as u32..rows.end as u32).collect();
+        let mut build = self.keys[rows].to_vec();
+        if plan.join_type == JoinType::Inner && build.contains(&NO_ROW) {
+            probe.retain(|row| self.keys[*row as usize] != NO_KEY);
+            build.retain(|row| *row != NO_ROW);
+        }
+        Some(JoinedRows { probe, build, marks: Vec::new() })
+    }
+
     /// The rows of the next piece.
     fn next_rows(&mut self) -> Result<JoinedRows> {
+        if let Some(rows) = self.next_looked_up() {
+            return Ok(rows);
+        }
         let first_row = self.row as u32;
         let mut pairs = self.next_pairs();
         let table = &*self.table;

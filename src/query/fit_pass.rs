@@ -4,7 +4,7 @@
 //! [`fit_pass`] builds a plan that gives the arguments of such calls, runs it, and records what each call
 //! learns. The caller then plans the query again, and repeats this until no placeholder is left.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::AsArray;
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::{RunContext, TaskQueue};
+use crate::exec::{RunContext, on_worker};
 use crate::features::fit::{FitMethod, FitState, Learned, Learner, Lesson, LessonResult, Unfitted};
 use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
@@ -184,12 +184,15 @@ async fn teach(
 ) -> Result<()> {
     // Lessons and their results travel with the index of their learner. Those of one batch make one job.
     let study = |lessons: Vec<(usize, Lesson)>| {
-        move || lessons.into_iter().map(|(at, lesson)| Ok((at, lesson.study()?))).collect()
+        let job = move || lessons.into_iter().map(|(at, lesson)| Ok((at, lesson.study()?))).collect();
+        on_worker(&run.workers, job)
     };
     let absorb = |learners: &mut [Learner], results: Vec<(usize, LessonResult)>| {
         results.into_iter().for_each(|(at, result)| learners[at].absorb(result));
     };
-    let mut jobs = TaskQueue::new(&run.workers);
+    // These are enough to keep the workers busy, and bound the batches that lessons hold on to.
+    let max_jobs = 2 * run.workers.current_num_threads() + 2;
+    let mut jobs = VecDeque::new();
     let mut batches = pass.execute(run).await?;
     while let Some(batch) = batches.try_next().await? {
         let mut columns = batch.columns().iter();
@@ -201,14 +204,18 @@ async fn teach(
             lessons.extend(own.into_iter().map(|lesson| (at, lesson)));
         }
         if !lessons.is_empty() {
-            absorb(learners, jobs.push(study(lessons))?.unwrap_or_default());
+            jobs.push_back(study(lessons));
+        }
+        if jobs.len() > max_jobs
+            && let Some(oldest) = jobs.pop_front()
+        {
+            absorb(learners, oldest.await?);
         }
     }
     let last = learners.iter_mut().enumerate().filter_map(|(at, learner)| Some((at, learner.close_block()?)));
-    let results = jobs.push(study(last.collect()))?;
-    absorb(learners, results.unwrap_or_default());
-    while let Some(results) = jobs.pop()? {
-        absorb(learners, results);
+    jobs.push_back(study(last.collect()));
+    for job in jobs {
+        absorb(learners, job.await?);
     }
     Ok(())
 }

@@ -3,7 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use colfeed_csv::{BufferPool, ColumnProfile, CsvOptions, FileLayout, SniffInput, sniff, sniff_like};
+use colfeed_csv::{
+    BufferPool, ColumnProfile, CsvOptions, FileLayout, SniffInput, TextChunk, profile_part, sniff, sniff_like,
+};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
@@ -15,6 +17,8 @@ use crate::exec::Segment;
 
 /// How many files are sampled for the types. The others are first opened when the scan nears them.
 const FILES_SAMPLED: usize = 8;
+/// A worker has to find the rows before its part of a sample too, so smaller parts would save no time.
+const MIN_PART_BYTES: usize = 128 << 10;
 
 /// A file's layout, and where it has each of the table's columns.
 #[derive(Clone)]
@@ -56,7 +60,12 @@ pub(super) fn sample_files(
     files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
     let buffers = BufferPool::default();
     let sniff_file = |file: &InputFile, options: &CsvOptions| {
-        with_sniff_input(&TextInput::new(file), options, &buffers, |input| sniff(input, options))
+        let found =
+            with_sniff_input(&TextInput::new(file), options, &buffers, |input| sniff(input, options))?;
+        let with_profiles = |(layout, data): (FileLayout, Option<TextChunk>)| {
+            profile_sample(data.as_ref(), &layout, workers).map(|profiles| (layout, profiles))
+        };
+        found.map(with_profiles).transpose()
     };
     let mut sampled = Vec::new();
     let (layout, mut profiles) = loop {
@@ -88,6 +97,25 @@ pub(super) fn sample_files(
         sampled.push(Some(matched));
     }
     Ok(Sample { first: first.layout, files: sampled, profiles })
+}
+
+/// Profiles each column of a file's sample, on several workers.
+fn profile_sample(
+    data: Option<&TextChunk>,
+    layout: &FileLayout,
+    workers: &ThreadPool,
+) -> Result<Vec<ColumnProfile>> {
+    let Some(data) = data else {
+        return Ok(vec![ColumnProfile::default(); layout.names.len()]);
+    };
+    let parts = data.bytes().div_ceil(MIN_PART_BYTES).clamp(1, workers.current_num_threads());
+    let merge = |earlier: colfeed_csv::Result<Vec<ColumnProfile>>, later: colfeed_csv::Result<_>| {
+        let mut profiles = earlier?;
+        profiles.iter_mut().zip::<Vec<_>>(later?).for_each(|(profile, more)| profile.merge(more));
+        Ok(profiles)
+    };
+    let profiled = (0..parts).into_par_iter().map(|part| profile_part(data, layout, part, parts));
+    Ok(workers.install(|| profiled.reduce_with(merge)).expect("there is a part")?)
 }
 
 /// Finds the layout of a file that was not sampled. `None` if it is empty.

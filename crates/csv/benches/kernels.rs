@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use colfeed_csv::{
-    BufferPool, ChunkSize, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis, sniff,
+    BufferPool, ChunkSize, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis, profile_chunk,
+    sniff,
 };
 use colfeed_tensor::{Dtype, InstructionSet, OutputPool, Packing, ScanProjection};
 
@@ -70,7 +71,8 @@ fn best_time(
     let (buffers, pool) = (BufferPool::default(), OutputPool::default());
     let options = CsvOptions { header: Some(false), ..CsvOptions::default() };
     let input = SniffInput { name: "bench", open: &|| Ok(open()), buffers: &buffers };
-    let (layout, profiles) = sniff(&input, &options)?.expect("the text has rows");
+    let (layout, sample) = sniff(&input, &options)?.expect("the text is not empty");
+    let (profiles, _) = profile_chunk(&sample.expect("the text has rows"), &layout, false)?;
     let types =
         profiles.iter().map(|profile| ColumnType { kind: profile.kind(false), basis: TypeBasis::Sampled });
     let tensor = ScanProjection::Tensor((0..profiles.len()).collect(), Packing { dtype, fill: None });

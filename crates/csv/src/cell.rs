@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 use arrow_cast::parse::string_to_datetime;
-use chrono::{DateTime, NaiveDate, Utc};
+use chrono::{DateTime, Utc};
 use colfeed_common::excerpt;
 use colfeed_tensor::{CellValue, Element, parse_number};
 
@@ -96,15 +96,27 @@ pub(crate) fn boolean(cell: &[u8]) -> Option<bool> {
 }
 
 /// Parses a date such as `2024-01-31` into days since 1970.
+#[inline]
 pub(crate) fn date(cell: &[u8]) -> Option<i32> {
-    let [year @ .., b'-', m1, m2, b'-', d1, d2] = cell else {
+    /// The days of a year that is not a leap year, before each month and after the last.
+    const DAYS_BEFORE: [u32; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
+    const DAYS_BEFORE_1970: i32 = 719_528;
+    let [y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = *cell else {
         return None;
     };
-    let push_digit = |sum: u32, byte: &u8| Some(sum * 10 + char::from(*byte).to_digit(10)?);
-    let value = |digits: &[u8]| digits.iter().try_fold(0, push_digit);
-    let year = value(year.first_chunk::<4>().filter(|_| year.len() == 4)?)?;
-    let date = NaiveDate::from_ymd_opt(year as i32, value(&[*m1, *m2])?, value(&[*d1, *d2])?)?;
-    Some((date - DateTime::UNIX_EPOCH.date_naive()).num_days() as i32)
+    let digits = [y1, y2, y3, y4, m1, m2, d1, d2].map(|byte| byte.wrapping_sub(b'0'));
+    let pair = |at: usize| u32::from(digits[at]) * 10 + u32::from(digits[at + 1]);
+    let (year, month, day) = (pair(0) * 100 + pair(2), pair(4) as usize, pair(6));
+    if digits.into_iter().fold(0, u8::max) > 9 || !(1..=12).contains(&month) {
+        return None;
+    }
+    // Dates come in no order, so this avoids branches on the year and the month.
+    let is_leap = year.is_multiple_of(4) & (!year.is_multiple_of(100) | year.is_multiple_of(400));
+    let days_before = |month: usize| DAYS_BEFORE[month - 1] + u32::from(is_leap & (month > 2));
+    let day_of_year = days_before(month) + day;
+    let earlier_leap_years = year.div_ceil(4) - year.div_ceil(100) + year.div_ceil(400);
+    (day > 0 && day_of_year <= days_before(month + 1))
+        .then(|| (365 * year + earlier_leap_years + day_of_year - 1) as i32 - DAYS_BEFORE_1970)
 }
 
 /// Parses the usual form of a time, `2024-01-31 12:00:00`, into seconds since 1970. It is several times as
@@ -161,4 +173,37 @@ pub(crate) fn mismatch_message(cell: &[u8], expected: &str, dialect: &Dialect) -
         "{shown} is not {expected}. Correct it, call it missing with read_csv(..., nulls => \
          [{shown}]), or drop such rows with on_bad_row => 'skip'"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use chrono::NaiveDate;
+
+    use super::*;
+
+    #[test]
+    fn every_date_is_read_as_chrono_reads_it() {
+        for (year, month) in (0..=9999).flat_map(|year| (0..=13).map(move |month| (year, month))) {
+            for day in [0, 1, 15, 28, 29, 30, 31, 32] {
+                let days = |date: NaiveDate| (date - DateTime::UNIX_EPOCH.date_naive()).num_days() as i32;
+                let text = format!("{year:04}-{month:02}-{day:02}");
+                assert_eq!(
+                    date(text.as_bytes()),
+                    NaiveDate::from_ymd_opt(year, month, day).map(days),
+                    "{text}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_date_with_any_wrong_byte_is_declined() {
+        for (at, byte) in (0..10).flat_map(|at| (0..=u8::MAX).map(move |byte| (at, byte))) {
+            let mut text = *b"2024-01-11";
+            if byte != text[at] && !(byte.is_ascii_digit() && text[at].is_ascii_digit()) {
+                text[at] = byte;
+                assert_eq!(date(&text), None, "{text:?}");
+            }
+        }
+    }
 }

@@ -53,7 +53,7 @@ pub use decode::{ColumnType, DecodeError, Decoded, Decoder, TypeBasis, UnfitCell
 pub use dialect::{CsvOptions, Delimiter, Dialect};
 pub use error::{Error, Result};
 pub use lookalike::date_conversion;
-pub use profile::{Caveat, ColumnKind, ColumnProfile, profile_chunk, profile_columns};
+pub use profile::{Caveat, ColumnKind, ColumnProfile, profile_chunk, profile_columns, profile_part};
 pub use read_ahead::{RangeSplitter, RangedText, ReadAt, Window};
 pub use rows::{FileLayout, OddLine, OddLineReason};
 pub use sniff::{SniffInput, sniff, sniff_like};

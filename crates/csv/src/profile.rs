@@ -1,5 +1,7 @@
 //! Infers column types: it classifies each cell, and finds the type that holds all of a column's cells.
 
+use std::ops::Range;
+
 use arrow_schema::{DataType, TimeUnit};
 use colfeed_common::{Location, excerpt};
 use colfeed_tensor::{CellValue, InstructionSet, parse_integer};
@@ -227,9 +229,7 @@ impl ColumnProfile {
             CellClass::LikeNumber => self.like_numbers += 1,
             CellClass::LikeDate(format) => {
                 self.like_dates += 1;
-                // Until a day past the 12th shows up, month-first is only a guess.
-                let settles = |known: &str| known.starts_with("%m") && format.starts_with("%d");
-                if self.date_spelling.as_ref().is_none_or(|known| settles(known.format)) {
+                if self.would_take_date_format(format) {
                     let example = String::from_utf8_lossy(cell).into_owned();
                     self.date_spelling = Some(Box::new(DateSpelling { example, format }));
                 }
@@ -271,7 +271,15 @@ impl ColumnProfile {
             };
         }
         self.first_non_number = self.first_non_number.take().or(later.first_non_number);
-        self.date_spelling = self.date_spelling.take().or(later.date_spelling);
+        if let Some(spelling) = later.date_spelling.filter(|own| self.would_take_date_format(own.format)) {
+            self.date_spelling = Some(spelling);
+        }
+    }
+
+    /// The first format is kept, except that month-first is only a guess until a day past the 12th shows up.
+    fn would_take_date_format(&self, format: &str) -> bool {
+        let is_refuted = |known: &str| known.starts_with("%m") && format.starts_with("%d");
+        self.date_spelling.as_ref().is_none_or(|known| is_refuted(known.format))
     }
 
     /// The number of missing cells. Spellings such as `NA` count only if the column is not text.
@@ -322,6 +330,28 @@ pub fn profile_chunk(
     layout: &FileLayout,
     strict: bool,
 ) -> Result<(Vec<ColumnProfile>, u64)> {
+    profile_steps(chunk, layout, strict, 0..usize::MAX)
+}
+
+/// Profiles the `part`th of `parts` consecutive stretches of a chunk, so that several threads can share the
+/// work. Merged in order, they give what [`profile_chunk`] does without `strict`.
+pub fn profile_part(
+    chunk: &TextChunk,
+    layout: &FileLayout,
+    part: usize,
+    parts: usize,
+) -> Result<Vec<ColumnProfile>> {
+    let start_of = |part: usize| if part == parts { usize::MAX } else { chunk.rows * part / parts };
+    Ok(profile_steps(chunk, layout, false, start_of(part)..start_of(part + 1))?.0)
+}
+
+/// Profiles the steps of the chunk whose first row has a number in `first_rows`.
+fn profile_steps(
+    chunk: &TextChunk,
+    layout: &FileLayout,
+    strict: bool,
+    first_rows: Range<usize>,
+) -> Result<(Vec<ColumnProfile>, u64)> {
     let mut profiles = vec![ColumnProfile::default(); layout.names.len()];
     let shape = FileLayout { skip_bad_rows: layout.skip_bad_rows || !strict, ..layout.clone() };
     let mut table_rows = TableRows::new(chunk, &shape, InstructionSet::best());
@@ -331,9 +361,16 @@ pub fn profile_chunk(
     let mut scratch = Vec::new();
     let mut has_fraction = vec![false; width];
     let marks_float = |text: &[u8]| memchr::memchr3(layout.dialect.decimal, b'e', b'E', text).is_some();
-    while let Some(shape_result) = table_rows.step() {
+    let mut rows = 0;
+    while table_rows.lines.len() < first_rows.end
+        && let Some(shape_result) = table_rows.step()
+    {
         shape_result?;
         let grid = table_rows.grid();
+        if table_rows.lines.len() - grid.rows < first_rows.start {
+            continue;
+        }
+        rows += grid.rows as u64;
         // A cell that the kernels do not decline is an ordinary number, so all that matters is whether it has
         // a decimal mark or an exponent. Such cells are counted at the end, as the rows that are left over.
         scratch.resize(grid.rows * width, 0f32);
@@ -354,7 +391,6 @@ pub fn profile_chunk(
             }
         }
     }
-    let rows = table_rows.lines.len() as u64;
     for (profile, has_fraction) in profiles.iter_mut().zip(has_fraction) {
         let plain = rows - profile.present - profile.empty - profile.spelled_missing;
         let kind = (plain > 0).then_some(if has_fraction { ColumnKind::Float } else { ColumnKind::Integer });
@@ -384,4 +420,42 @@ pub fn profile_columns(
         }
     }
     Ok(profiles)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Cursor, Read};
+
+    use super::*;
+    use crate::{BufferPool, CsvOptions, SniffInput, sniff};
+
+    #[test]
+    fn parts_of_a_chunk_add_up_to_the_whole() {
+        // Each column has one late cell that changes its verdict, and each of those is in another step.
+        let row = |row: usize| {
+            let number = if row == 9_000 { "1.5".to_owned() } else { row.to_string() };
+            let day = if row == 14_000 { 13 } else { row % 12 + 1 };
+            let gappy = ["", "NA", "7"][row % 3];
+            let nearly = if row % 5_000 == 4_999 { "n.a." } else { "1" };
+            let ragged = if row.is_multiple_of(997) && row > 0 { ",extra" } else { "" };
+            format!("{number},{day:02}/01/2024,{gappy},{nearly},\"two\nlines\"{ragged}\n")
+        };
+        let text = "number,day,gappy,nearly,note\n".to_owned() + &(0..20_000).map(row).collect::<String>();
+        let open = || Ok(Box::new(Cursor::new(text.clone())) as Box<dyn Read + Send>);
+        let input = SniffInput { name: "rows.csv", open: &open, buffers: &BufferPool::default() };
+        let (layout, sample) = sniff(&input, &CsvOptions::default()).unwrap().unwrap();
+        let sample = sample.unwrap();
+        let (whole, rows) = profile_chunk(&sample, &layout, false).unwrap();
+        assert_eq!(rows, 20_000 - 20);
+        assert_eq!(whole[0].kind(false), ColumnKind::Float);
+        assert!(matches!(whole[1].caveat(), Some(Caveat::Dates { format: "%d/%m/%Y", .. })));
+        for parts in [1, 2, 3, 7, 100] {
+            let mut merged = vec![ColumnProfile::default(); whole.len()];
+            for part in 0..parts {
+                let own = profile_part(&sample, &layout, part, parts).unwrap();
+                merged.iter_mut().zip(own).for_each(|(profile, more)| profile.merge(more));
+            }
+            assert_eq!(format!("{merged:?}"), format!("{whole:?}"), "{parts} parts");
+        }
+    }
 }

@@ -13,8 +13,8 @@ use crate::index::CellIndex;
 use crate::profile::CellClass;
 use crate::rows::too_many_columns;
 use crate::{
-    BufferPool, ChunkSize, ColumnProfile, CsvOptions, Delimiter, Dialect, FileLayout, MAX_COLUMNS, NOT_UTF8,
-    Splitter, TextChunk, profile_chunk,
+    BufferPool, ChunkSize, CsvOptions, Delimiter, Dialect, FileLayout, MAX_COLUMNS, NOT_UTF8, Splitter,
+    TextChunk,
 };
 
 /// About how much text the types are judged on.
@@ -111,19 +111,15 @@ impl SniffInput<'_> {
     }
 }
 
-/// Guesses whatever `options` leaves unset, and profiles each column on about the first MiB of data.
-/// Returns `None` for a file with no rows and no header.
-pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLayout, Vec<ColumnProfile>)>> {
+/// Guesses whatever `options` leaves unset. Returns `None` for a file with no rows and no header. The chunk is
+/// about the first MiB of data, on which the columns' types should be judged.
+pub fn sniff(source: &SniffInput, options: &CsvOptions) -> Result<Option<(FileLayout, Option<TextChunk>)>> {
     let Some(mut layout) = guess_layout(source, options)? else {
         return Ok(None);
     };
     let data = source.first_chunk(&layout.dialect, layout.lines_before_data, SAMPLE_BYTES)?;
     layout.row_bytes = data.as_ref().map(|data| data.bytes() as f64 / data.rows as f64);
-    let profiles = match data {
-        Some(data) => profile_chunk(&data, &layout, false)?.0,
-        None => vec![ColumnProfile::default(); layout.names.len()],
-    };
-    Ok(Some((layout, profiles)))
+    Ok(Some((layout, data)))
 }
 
 /// Finds the layout of another file of the table that begins with `first`. It reads no more than it needs,
