@@ -43,7 +43,9 @@ def of_arrow(batches: Iterable[pa.RecordBatch], groups: Groups) -> Batches:
 
 
 def of_duckdb(sql: str, groups: Groups) -> Batches:
-    return of_arrow(duckdb.sql(sql).to_arrow_reader(16 * BATCH_ROWS), groups)
+    rows = duckdb.sql(sql)
+    assert rows is not None, "only a statement that is no query has no rows"
+    return of_arrow(rows.to_arrow_reader(16 * BATCH_ROWS), groups)
 
 
 def floats(names: Sequence[str]) -> dict[str, type[pl.DataType]]:

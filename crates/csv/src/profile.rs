@@ -118,8 +118,11 @@ impl CellClass {
         } else if cell::date(cell).is_some() {
             Self::Is(ColumnKind::Date)
         } else if let Some(time) = cell::timestamp(cell) {
-            let fine = time.timestamp_subsec_nanos() % 1000 != 0 && time.timestamp_nanos_opt().is_some();
-            Self::Is(if fine { ColumnKind::FineTimestamp } else { ColumnKind::Timestamp })
+            Self::Is(match time.timestamp_subsec_nanos() % 1000 {
+                0 => ColumnKind::Timestamp,
+                _ if is_beyond_fine_timestamps(cell) => ColumnKind::Text,
+                _ => ColumnKind::FineTimestamp,
+            })
         } else {
             super::lookalike::classify_text(cell)
         }
@@ -132,6 +135,13 @@ impl CellClass {
     pub fn is_text(self) -> bool {
         matches!(self, Self::Is(ColumnKind::Text) | Self::LikeNumber | Self::LikeDate(_))
     }
+}
+
+/// Whether a valid date or time lies outside the range of [`ColumnKind::FineTimestamp`].
+fn is_beyond_fine_timestamps(time: &[u8]) -> bool {
+    // Looking at the year first saves parsing nearly every cell again.
+    let is_surely_inside = (&b"1678"[..]..&b"2262"[..]).contains(&time);
+    !is_surely_inside && cell::timestamp(time).is_some_and(|time| time.timestamp_nanos_opt().is_none())
 }
 
 /// A sign that a column which was guessed to be text is meant as something else.
@@ -190,6 +200,8 @@ pub struct ColumnProfile {
     has_local_time: bool,
     /// Whether some time was written with an offset that is not zero.
     has_shifted_time: bool,
+    /// Whether some date or time cannot be held in nanoseconds, as with the year 9999.
+    has_distant_time: bool,
     first_non_number: Option<Box<NonNumber>>,
     date_spelling: Option<Box<DateSpelling>>,
 }
@@ -217,6 +229,7 @@ impl ColumnProfile {
             CellClass::Is(ColumnKind::Text) => self.dashes += u64::from(matches!(cell, b"-" | b"--" | b".")),
             CellClass::Is(time) => {
                 count(TIMES, time);
+                self.has_distant_time |= is_beyond_fine_timestamps(cell);
                 let offset = cell::time_offset(cell);
                 self.has_local_time |= offset.is_none() && time != ColumnKind::Date;
                 self.has_shifted_time |=
@@ -263,6 +276,7 @@ impl ColumnProfile {
         self.dashes += later.dashes;
         self.has_local_time |= later.has_local_time;
         self.has_shifted_time |= later.has_shifted_time;
+        self.has_distant_time |= later.has_distant_time;
         for (family, more) in self.families.iter_mut().zip(later.families) {
             family.cells += more.cells;
             family.kind = match (family.kind, more.kind) {
@@ -305,6 +319,7 @@ impl ColumnProfile {
         let family = self.families.iter().find(|family| family.cells >= needed);
         match family.map(|family| family.kind.unwrap_or(ColumnKind::Float)) {
             Some(ColumnKind::Integer) if self.huge > 0 => ColumnKind::Text,
+            Some(ColumnKind::FineTimestamp) if self.has_distant_time && !skip_bad_rows => ColumnKind::Text,
             kind => kind.unwrap_or(ColumnKind::Text),
         }
     }
