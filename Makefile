@@ -74,7 +74,7 @@ gpu-kit: libtorch
 	strip -o dist/gpu-kit/gpu_probe "$(TARGET)/release/examples/gpu_probe"
 	tar -C dist --exclude __pycache__ -cJf dist/gpu-kit.tar.xz gpu-kit
 
-# Needs `cargo install cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
+# Needs `cargo install --locked cargo-fuzz`. Its sanitizer flags are unstable, hence RUSTC_BOOTSTRAP.
 FUZZ_SECONDS ?= 600
 fuzz:
 	RUSTC_BOOTSTRAP=1 cargo fuzz run parser -- -max_total_time=$(FUZZ_SECONDS) -max_len=1024 -len_control=0 -dict=fuzz/csv.dict
