@@ -45,11 +45,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     };
     let open = || Box::new(Cursor::new(text.to_vec())) as Box<dyn Read + Send>;
     let file = SniffInput { name: "fuzz", open: &|| Ok(open()), buffers: &BufferPool::default() };
-    let Ok(Some((layout, Some(sample)))) = sniff(&file, &options) else {
+    let Ok(Some((layout, sample))) = sniff(&file, &options) else {
         return;
     };
-    let Ok((profiles, _)) = profile_chunk(&sample, &layout, false) else {
-        return;
+    let profiles = match sample.map(|sample| profile_chunk(&sample, &layout, false)) {
+        Some(Ok((profiles, _))) => profiles,
+        Some(Err(_)) => return,
+        None => vec![ColumnProfile::default(); layout.names.len()],
     };
     let column_type = |profile: &ColumnProfile| ColumnType {
         kind: profile.kind(options.skip_bad_rows),

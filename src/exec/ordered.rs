@@ -26,7 +26,7 @@ use std::task::{Context, Poll, Waker};
 use futures::Stream;
 use rayon::ThreadPool;
 
-use super::{Metrics, RunContext};
+use super::{Metrics, RunContext, jobs_in_flight};
 use crate::error::{Result, catch_panic};
 
 /// For each worker, the bytes of finished results of each kind from which no more such jobs are started.
@@ -178,7 +178,7 @@ impl<T> Schedule<T> {
         let is_early = self.parts.range(..index).any(|part| matches!(part.state, PartState::Advancing));
         let waiting = if is_early { &self.early } else { &self.in_line };
         let has_room = waiting.bytes < workers * WAITING_BYTES_PER_WORKER
-            && (is_early || waiting.results < 2 * workers + 2);
+            && (is_early || waiting.results < jobs_in_flight(workers));
         has_room.then_some(Choice { index, is_early })
     }
 

@@ -9,6 +9,11 @@ use rayon::ThreadPool;
 use super::Job;
 use crate::error::{Result, catch_panic};
 
+/// How many unclaimed results are enough to keep `workers` threads busy. More would only hold more memory.
+pub(crate) fn jobs_in_flight(workers: usize) -> usize {
+    2 * workers + 2
+}
+
 enum TaskState<T> {
     Waiting(Job<T>),
     Done(Result<T>),
@@ -98,7 +103,11 @@ impl<'w, T: Send + 'static> TaskQueue<'w, T> {
         let task = BackgroundTask::new(job);
         task.start_on(self.workers);
         self.tasks.push_back(task);
-        if self.tasks.len() > 2 * self.workers.current_num_threads() + 2 { self.pop() } else { Ok(None) }
+        if self.tasks.len() > jobs_in_flight(self.workers.current_num_threads()) {
+            self.pop()
+        } else {
+            Ok(None)
+        }
     }
 
     /// The result of the oldest job, or `None` if there is no job.

@@ -19,7 +19,8 @@ use super::stages::{batch_of, rows_where};
 use crate::error::Result;
 use crate::exec::{Job, Jobs};
 
-/// Takes the place of a build row beside a probe row that has no match.
+/// Takes the place of a build row beside a probe row that has no match. It equals [`NO_KEY`], so that the keys
+/// found in a table with unique keys can be used as its rows unchanged.
 const NO_ROW: u32 = NO_KEY;
 
 /// Rows of a join's result, as indices into its two sides. A side that is empty here has no column in the

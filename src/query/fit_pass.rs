@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use rayon::prelude::*;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::{RunContext, on_worker};
+use crate::exec::{RunContext, jobs_in_flight, on_worker};
 use crate::features::fit::{FitMethod, FitState, Learned, Learner, Lesson, LessonResult, Unfitted};
 use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
@@ -190,8 +190,7 @@ async fn teach(
     let absorb = |learners: &mut [Learner], results: Vec<(usize, LessonResult)>| {
         results.into_iter().for_each(|(at, result)| learners[at].absorb(result));
     };
-    // These are enough to keep the workers busy, and bound the batches that lessons hold on to.
-    let max_jobs = 2 * run.workers.current_num_threads() + 2;
+    let max_jobs = jobs_in_flight(run.workers.current_num_threads());
     let mut jobs = VecDeque::new();
     let mut batches = pass.execute(run).await?;
     while let Some(batch) = batches.try_next().await? {

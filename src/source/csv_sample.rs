@@ -109,13 +109,12 @@ fn profile_sample(
         return Ok(vec![ColumnProfile::default(); layout.names.len()]);
     };
     let parts = data.bytes().div_ceil(MIN_PART_BYTES).clamp(1, workers.current_num_threads());
-    let merge = |earlier: colfeed_csv::Result<Vec<ColumnProfile>>, later: colfeed_csv::Result<_>| {
-        let mut profiles = earlier?;
-        profiles.iter_mut().zip::<Vec<_>>(later?).for_each(|(profile, more)| profile.merge(more));
-        Ok(profiles)
+    let merge = |mut earlier: Vec<ColumnProfile>, later: Vec<ColumnProfile>| {
+        earlier.iter_mut().zip(later).for_each(|(profile, more)| profile.merge(more));
+        Ok(earlier)
     };
     let profiled = (0..parts).into_par_iter().map(|part| profile_part(data, layout, part, parts));
-    Ok(workers.install(|| profiled.reduce_with(merge)).expect("there is a part")?)
+    Ok(workers.install(|| profiled.try_reduce_with(merge)).expect("there is a part")?)
 }
 
 /// Finds the layout of a file that was not sampled. `None` if it is empty.

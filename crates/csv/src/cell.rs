@@ -100,6 +100,7 @@ pub(crate) fn boolean(cell: &[u8]) -> Option<bool> {
 pub(crate) fn date(cell: &[u8]) -> Option<i32> {
     /// The days of a year that is not a leap year, before each month and after the last.
     const DAYS_BEFORE: [u32; 13] = [0, 31, 59, 90, 120, 151, 181, 212, 243, 273, 304, 334, 365];
+    /// Counted from the first day of the year 0.
     const DAYS_BEFORE_1970: i32 = 719_528;
     let [y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = *cell else {
         return None;

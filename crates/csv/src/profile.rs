@@ -446,7 +446,7 @@ mod tests {
 
     #[test]
     fn parts_of_a_chunk_add_up_to_the_whole() {
-        // Each column has one late cell that changes its verdict, and each of those is in another step.
+        // The cells that decide the first two columns come late, so only a later part sees them.
         let row = |row: usize| {
             let number = if row == 9_000 { "1.5".to_owned() } else { row.to_string() };
             let day = if row == 14_000 { 13 } else { row % 12 + 1 };
