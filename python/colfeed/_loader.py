@@ -59,6 +59,8 @@ class Loader:
         drop_last: Leave out a last batch that is not full.
         shuffle: Permute all the rows, through a cache.
         shuffle_window: Stream, and permute each run of this many rows.
+        shuffle_blocks: Shuffle with no cache: read blocks from all over the input, and mix about this many
+            rows in memory, over all ranks. The input must be Parquet or uncompressed CSV.
         seed: With the epoch's number, it decides the order.
         sample: Draw rows with replacement, by `weight` or evenly over the values of `label`.
         epoch_rows: How many rows an epoch draws, over all ranks.
@@ -87,6 +89,7 @@ class Loader:
         drop_last: bool = False,
         shuffle: bool = False,
         shuffle_window: int | None = None,
+        shuffle_blocks: int | None = None,
         seed: int = 0,
         sample: Literal["weighted", "balanced"] | None = None,
         epoch_rows: int | None = None,
@@ -110,6 +113,7 @@ class Loader:
             "drop_last": drop_last,
             "shuffle": shuffle,
             "shuffle_window": shuffle_window,
+            "shuffle_blocks": shuffle_blocks,
             "seed": seed,
             "sample": sample,
             "epoch_rows": epoch_rows,

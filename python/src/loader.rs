@@ -32,16 +32,18 @@ pub struct Loader {
 
 /// Applies the Python loader's settings to `builder`.
 fn configured(builder: LoaderBuilder, settings: &Keywords) -> PyResult<LoaderBuilder> {
-    let shuffle = match (settings.get("shuffle")?, settings.get("shuffle_window")?) {
-        (Some(true), Some(_)) => {
-            return Err(raise(
-                settings.0.py(),
-                "SettingError",
-                "give shuffle or shuffle_window, not both".to_owned(),
-            ));
+    let shuffles = [
+        ("shuffle", settings.get("shuffle")?.filter(|is_on| *is_on).map(|_: bool| Shuffle::Global)),
+        ("shuffle_window", settings.get("shuffle_window")?.map(Shuffle::Window)),
+        ("shuffle_blocks", settings.get("shuffle_blocks")?.map(Shuffle::Blocks)),
+    ];
+    let given: Vec<_> = shuffles.into_iter().filter_map(|(name, shuffle)| Some((name, shuffle?))).collect();
+    let shuffle = match given[..] {
+        [] => Shuffle::Off,
+        [(_, only)] => only,
+        [(one, _), (other, _), ..] => {
+            return Err(raise(settings.0.py(), "SettingError", format!("give {one} or {other}, not both")));
         }
-        (Some(true), None) => Shuffle::Global,
-        (_, window) => window.map_or(Shuffle::Off, Shuffle::Window),
     };
     Ok(builder
         .shuffle(shuffle)

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 
-use super::lineage;
 use crate::source::{Table, TableOrigin};
 use crate::sql::Plan;
 
@@ -41,7 +40,7 @@ impl Plan {
 }
 
 fn scan_at(node: &LogicalPlan) -> Option<(String, Arc<dyn Table>)> {
-    lineage::scan_at(node).map(|scan| (scan.name.clone(), scan.table.clone()))
+    crate::sql::scan_at(node).map(|scan| (scan.name.clone(), scan.table.clone()))
 }
 
 /// The scans that `node` can be divided by: each row of its result stems from one row of one of them.

@@ -20,7 +20,6 @@ use std::ops::RangeInclusive;
 use colfeed_tensor::ScanProjection;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
-use datafusion::datasource::DefaultTableSource;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
@@ -28,6 +27,7 @@ use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFram
 use crate::features::{HistoryWindow, Ngrams, kernel_of};
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
+use crate::sql::scan_at;
 
 /// A row offset that stands for "any number of rows". It is small enough that sums of it do not overflow.
 const FAR: i64 = 1 << 40;
@@ -89,16 +89,6 @@ pub(super) enum Definition<'p> {
     Cells(&'p ScanTable, &'p ScanProjection),
     /// By an expression that the node evaluates on its inputs.
     Computed(&'p Expr, &'p LogicalPlan),
-}
-
-/// The table that `node` scans, if it is one of colfeed's and not one of DataFusion's.
-pub(super) fn scan_at(node: &LogicalPlan) -> Option<&ScanTable> {
-    match node {
-        LogicalPlan::TableScan(scan) => {
-            scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
-        }
-        _ => None,
-    }
 }
 
 /// The definitions of the plan's output column `at`. A column of a union has several. One of `VALUES` has
@@ -182,7 +172,7 @@ pub(super) fn visit_computation<'p>(
 fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
     match definition {
         Definition::Cells(scan, projection) => {
-            let is_fused = !matches!(projection, ScanProjection::Column(_));
+            let is_fused = projection.packed_type().is_some();
             let dependency = |&column| Dependency {
                 scan,
                 column,

@@ -9,10 +9,11 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFunctionDefinition};
 
 use super::elements::elements_of_expression;
-use super::lineage::{scan_at, visit_computation};
+use super::lineage::visit_computation;
 use crate::error::Result;
 use crate::features::{OneHot, kernel_of};
 use crate::roles::{Role, Roles, is_for_training};
+use crate::sql::scan_at;
 use crate::sql::{as_written, is_volatile_call};
 
 /// Warns of a `split` column that is drawn at random, and so differs from run to run.

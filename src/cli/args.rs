@@ -127,11 +127,14 @@ pub struct LoaderArgs {
     #[arg(long)]
     pub drop_last: bool,
     /// Shuffle all the rows
-    #[arg(long, conflicts_with = "shuffle_window")]
+    #[arg(long, conflicts_with_all = ["shuffle_window", "shuffle_blocks"])]
     shuffle: bool,
     /// Shuffle while streaming, N rows at a time
     #[arg(long, value_name = "N")]
     shuffle_window: Option<NonZeroUsize>,
+    /// Shuffle with no cache: read blocks from all over the input, and mix about this many rows in memory
+    #[arg(long, value_name = "ROWS", conflicts_with = "shuffle_window")]
+    shuffle_blocks: Option<NonZeroUsize>,
     /// Decides the shuffled order, and a model's first weights
     #[arg(long, value_name = "S", default_value_t = 0)]
     pub seed: u64,
@@ -182,10 +185,11 @@ impl LoaderArgs {
 
     /// A loader to which all the flags apply.
     pub fn apply(&self, query: &Query) -> LoaderBuilder {
-        let shuffle = match self.shuffle_window {
-            Some(rows) => Shuffle::Window(rows.get()),
-            None if self.shuffle => Shuffle::Global,
-            None => Shuffle::Off,
+        let shuffle = match (self.shuffle_window, self.shuffle_blocks) {
+            (Some(rows), _) => Shuffle::Window(rows.get()),
+            (_, Some(rows)) => Shuffle::Blocks(rows.get()),
+            _ if self.shuffle => Shuffle::Global,
+            _ => Shuffle::Off,
         };
         let mut builder = (self.apply_for_evaluation(query))
             .drop_last(self.drop_last)

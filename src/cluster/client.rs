@@ -17,7 +17,7 @@ use super::tasks::{ClusterTask, ExportJob, TaskOutput, from_json, schema_hash, t
 use super::with_scheme;
 use crate::analysis::{Divisible, bytes_of};
 use crate::error::{BoxedError, Error, Result};
-use crate::exec::{ScanAssignment, WarningCounts, cancel};
+use crate::exec::{RunContext, ScanAssignment, WarningCounts, cancel};
 use crate::export::{ExportSettings, PendingExport, Shards};
 use crate::query::{OutputForm, Query, RunRequest};
 use crate::source::{ByteRange, divide};
@@ -130,6 +130,7 @@ impl Cluster<'_> {
             divisible.scans.iter().map(|(scan, _)| (scan.clone(), Vec::new())).collect();
         let mut assignments = vec![empty_share; tasks as usize];
         let mut bytes_before = 0;
+        let run = RunContext::new(self.query.thread_pool());
         for (scan_index, (scan, table)) in divisible.scans.iter().enumerate() {
             // The executors find where rows start, so that the client need not read the text.
             let scan_all = |ranges: &[ByteRange]| {
@@ -140,7 +141,7 @@ impl Cluster<'_> {
                     batches.map(|some| self.run("finding rows", &some.iter().map(task).collect::<Vec<_>>()));
                 Ok(replies.collect::<Result<Vec<_>>>()?.concat())
             };
-            for (segment, bytes) in divide(&**table, segment_bytes, scan_all)? {
+            for (segment, bytes) in divide(&**table, segment_bytes, &run, scan_all)? {
                 // A segment goes to the task in whose part of the input its middle lies.
                 let middle = bytes_before + bytes / 2;
                 let task = u128::from(middle) * u128::from(tasks) / u128::from(total_bytes);

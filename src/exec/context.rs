@@ -26,7 +26,10 @@ pub(crate) struct RunContext {
     /// Whether to give the rows in the order of release 0.1.0, in which older loader states count. A join then
     /// streams its right side, all SQL runs on the query thread, and no batch has rows of two files.
     pub old_order: bool,
-    /// The part of the input to read. It is empty, which means all input, unless the run is a cluster's task.
+    /// Whether the order of the result can depend on where the scans' batches end, as ties in a sort do. Saved
+    /// states count in that order, so the batches must then stay as earlier releases cut them.
+    pub order_rests_on_batches: bool,
+    /// The part of the input to read. As a rule it is empty, which means all input.
     pub assignment: Arc<ScanAssignment>,
     /// The warnings that the run has met so far.
     pub report: Arc<WarningCounts>,
@@ -41,6 +44,7 @@ impl RunContext {
             row_multiple: 1,
             max_batch_rows: usize::MAX,
             old_order: false,
+            order_rests_on_batches: false,
             assignment: Arc::default(),
             report: Arc::default(),
             metrics: Arc::default(),

@@ -78,6 +78,11 @@ impl ParquetWriter {
         })
     }
 
+    /// How many column chunks the footer will describe. Each takes some hundred bytes until the file ends.
+    pub fn footer_entries(&self) -> usize {
+        self.groups_begun() * self.writer.schema_descr().num_columns()
+    }
+
     fn groups_begun(&self) -> usize {
         self.writer.flushed_row_groups().len() + self.encoding.len()
     }

@@ -16,6 +16,8 @@ use crate::query::Query;
 
 /// The splits are limited because each has a file open, with row groups in memory.
 const MAX_SPLITS: usize = 32;
+/// A footer with this many column chunks takes about 50 MB to write, and as much in each process that reads it.
+const LARGE_FOOTER_ENTRIES: usize = 100_000;
 
 /// The name of a split's subfolder. The empty name is the export's root, for an export that is not by split.
 pub(super) type Folder = String;
@@ -120,10 +122,19 @@ impl<'a> Shards<'a> {
             let count =
                 self.counts.as_ref().and_then(|counts| counts.get(folder)).filter(|_| shard + 1 < shards);
             let quota = count.map_or(u64::MAX, |rows| rows / shards + u64::from(shard < rows % shards));
+            let query = self.query;
             let file = self.open_file(folder, batch.schema_ref())?;
+            let entries_before = file.footer_entries();
             let taken = (quota - file.rows).min(batch.num_rows() as u64) as usize;
             file.write(batch.slice(0, taken))?;
             batch = batch.slice(taken, batch.num_rows() - taken);
+            if entries_before <= LARGE_FOOTER_ENTRIES && file.footer_entries() > LARGE_FOOTER_ENTRIES {
+                query.warn(
+                    "a file of this export has so many columns and rows that its footer is growing large, and with \
+                     it the memory that writing and reading the file take. Write more shards, or tensors in place \
+                     of flat columns",
+                );
+            }
             if file.rows == quota {
                 self.close(folder)?;
             }

@@ -8,7 +8,7 @@ use arrow::array::{Array, ArrayRef, AsArray, ListArray, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use colfeed_common::excerpt;
-use colfeed_tensor::{Buckets, Dtype, TensorType, VocabularyIndex, as_lists, list_item, primitive};
+use colfeed_tensor::{Buckets, Dtype, IdMapper, IdRule, TensorType, as_lists, list_item, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -29,16 +29,22 @@ pub(crate) fn key_function(expr: &Expr) -> Option<&'static str> {
     functions.into_iter().find_map(|(name, is_called)| is_called.then_some(name))
 }
 
+/// Whether `expr` is a call of `vocab` or `hash_bucket` that is ready to be evaluated.
+pub(crate) fn makes_ids(expr: &Expr) -> bool {
+    kernel_of::<Vocab>(expr).is_some() || kernel_of::<HashBucket>(expr).is_some()
+}
+
 /// The kernel of `vocab()`. Text that is null or not in the vocabulary gets the id after the last, unless
 /// the ids are a label: see [`IdSpace::refuses_unseen`].
 pub(super) struct Vocab {
     ids: Arc<IdSpace>,
-    index: Arc<VocabularyIndex>,
+    mapper: IdMapper,
 }
 
 pub(crate) fn vocab(input: Expr, input_type: &DataType, vocabulary: &Vocabulary) -> Result<Expr> {
     let name = format!("vocab<{} texts, {:x}>", vocabulary.texts.len(), vocabulary.digest);
-    let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary), index: vocabulary.index.clone() };
+    let mapper = IdMapper::new(IdRule::LookedUp(vocabulary.index.clone()));
+    let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary), mapper };
     Ok(call(name, Texts::id_type("vocab", input_type)?, kernel, vec![input]))
 }
 
@@ -52,9 +58,16 @@ impl FunctionKernel for Vocab {
     }
 
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
-        let texts = Texts::of(&args[0].to_array(rows)?)?;
-        let mut ids = vec![0; texts.all().len()];
-        self.index.ids_of_array(texts.all(), &mut ids);
+        let input = args[0].to_array(rows)?;
+        if !input.data_type().is_nested() {
+            let ids = self.mapper.ids_of(&input)?;
+            // An id that is refused needs its text for the message, which the general way below has.
+            if !self.is_strict() || !ids.iter().any(|id| self.ids.refuses(*id)) {
+                return Ok(primitive::<i64>(ids.into()));
+            }
+        }
+        let texts = Texts::of(&input)?;
+        let ids = self.mapper.rule.ids_of(texts.all());
         if self.is_strict()
             && let Some(at) =
                 (0..rows).flat_map(|row| texts.positions(row)).find(|at| self.ids.refuses(ids[*at]))
@@ -79,17 +92,22 @@ impl FunctionKernel for Vocab {
 }
 
 /// The kernel of `hash_bucket()`. Null is hashed as the empty text.
-struct HashBucket(Buckets);
+struct HashBucket(Buckets, IdMapper);
 
 pub(crate) fn hash_bucket(input: Expr, input_type: &DataType, buckets: Buckets) -> Result<Expr> {
     let name = format!("hash_bucket<{}>", buckets.count());
-    Ok(call(name, Texts::id_type("hash_bucket", input_type)?, HashBucket(buckets), vec![input]))
+    let kernel = HashBucket(buckets, IdMapper::new(IdRule::Hashed(buckets)));
+    Ok(call(name, Texts::id_type("hash_bucket", input_type)?, kernel, vec![input]))
 }
 
 impl FunctionKernel for HashBucket {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
-        let texts = Texts::of(&args[0].to_array(rows)?)?;
-        texts.shaped(texts.all().iter().map(|text| self.0.id(text.unwrap_or_default().as_bytes())).collect())
+        let input = args[0].to_array(rows)?;
+        if !input.data_type().is_nested() {
+            return Ok(primitive::<i64>(self.1.ids_of(&input)?.into()));
+        }
+        let texts = Texts::of(&input)?;
+        texts.shaped(self.1.rule.ids_of(texts.all()))
     }
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {

@@ -40,7 +40,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, one_hot, vocab};
+pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, makes_ids, one_hot, vocab};
 pub(crate) use element_origin::{ElementOrigin, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};

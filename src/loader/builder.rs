@@ -174,7 +174,10 @@ impl LoaderBuilder {
                  gets the same values. For new ones in each epoch, turn the cache off and use a shuffle window",
             );
         }
+        let in_blocks = matches!(settings.shuffle, Shuffle::Blocks(_));
         let shared = LoaderShared {
+            block_scan: in_blocks.then(|| query.block_scan(settings.split.as_deref())).transpose()?,
+            block_index: Mutex::default(),
             query,
             form,
             plan,

@@ -43,6 +43,8 @@
 //! With a cache, the first request for a batch runs the query to its end, or opens a cache entry. The loader
 //! keeps the resulting [`StoredRows`] for all later epochs, and any row can be fetched at any time.
 //!
+//! A block shuffle streams too, but in an order and with shares for the ranks of its own: see `blocks`.
+//!
 //! # Planning ahead
 //!
 //! To *plan* a batch is to fix its positions and create the task that will make it. Each request for a batch
@@ -68,8 +70,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
-use colfeed_tensor::bytes_per_row;
+use colfeed_tensor::{OutputPool, bytes_per_row};
 
+use super::blocks::BlockStream;
 use super::chunks::{concatenate, gather_consecutive};
 use super::order::RowOrder;
 use super::stats::Clock;
@@ -88,6 +91,8 @@ enum RowSource<B> {
     Streamed(StreamedRows),
     /// `None` until the first batch is asked for.
     Stored(Option<Arc<StoredRows<B>>>),
+    /// `None` until the first batch is asked for.
+    Blocks(Option<BlockStream>),
     /// The epoch yields no more batches.
     Ended,
 }
@@ -160,7 +165,9 @@ impl<B: 'static> Epoch<B> {
         let position = ranks.skip(progress.current.position, ranks.worker, batch_size);
         drop(progress);
         let clock = Clock::start(&shared.metrics, shared.query.thread_pool().current_num_threads());
-        let source = if shared.cache == CacheMode::Off {
+        let source = if shared.block_scan.is_some() {
+            RowSource::Blocks(None)
+        } else if shared.cache == CacheMode::Off {
             let mut rows = StreamedRows::new(shared.query.start(RunRequest {
                 pool: shared.delivery.pool().clone(),
                 // Without a shuffle, chunks that end where batches end can be lent with no copy.
@@ -188,6 +195,24 @@ impl<B: 'static> Epoch<B> {
         }
     }
 
+    fn start_blocks(&self) -> Result<BlockStream> {
+        let LoaderShared { query, form, plan, settings, metrics, .. } = &*self.shared;
+        let index = self.shared.block_index()?.expect("the loader has a block shuffle");
+        let start_query = |assignment| {
+            query.start(RunRequest {
+                // The windows of all lanes may end at once, and their memory is needed again for the next ones.
+                pool: OutputPool::keeping(
+                    index.buffer_rows().saturating_mul(bytes_per_row(plan.schema.fields())),
+                ),
+                prefetch_bytes: settings.prefetch_bytes,
+                metrics: metrics.clone(),
+                assignment: Arc::new(assignment),
+                ..RunRequest::new(form.clone())
+            })
+        };
+        Ok(BlockStream::new(&index, self.order, settings.ranks, self.batch_size, self.position, start_query))
+    }
+
     /// How many positions the epoch is known to have. That is either its whole length, or enough to serve the
     /// positions before `end`.
     ///
@@ -195,6 +220,11 @@ impl<B: 'static> Epoch<B> {
     fn known_length(&mut self, end: u64, wait: bool) -> Result<Option<u64>> {
         match &mut self.source {
             RowSource::Streamed(rows) => rows.read_until(self.order.rows_needed(end), wait),
+            RowSource::Blocks(Some(blocks)) => blocks.read_until(end, wait),
+            RowSource::Blocks(None) => {
+                self.source = RowSource::Blocks(Some(self.start_blocks()?));
+                self.known_length(end, wait)
+            }
             RowSource::Stored(stored) => {
                 let stored = match stored {
                     Some(stored) => stored,
@@ -223,7 +253,8 @@ impl<B: 'static> Epoch<B> {
             Some(positions) => positions,
         };
         let rows = (positions.end - positions.start) as usize;
-        let BatchWork { task, schema, copies_rows } = self.work_for(positions, known_length);
+        let BatchWork { task, schema, copies_rows } =
+            self.work_for(step_start..step_end, positions, known_length);
         let bytes = rows * bytes_per_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
         let is_large_copy = copies_rows && bytes >= MIN_BACKGROUND_BYTES;
@@ -237,11 +268,20 @@ impl<B: 'static> Epoch<B> {
         Ok(PlanOutcome::Planned)
     }
 
-    /// Creates the task that makes the batch at `positions`, and does not start it.
-    fn work_for(&self, positions: Range<u64>, known_length: u64) -> BatchWork<B> {
+    /// Creates the task that makes the batch at `positions`, this rank's share of `step`, and does not start it.
+    fn work_for(&mut self, step: Range<u64>, positions: Range<u64>, known_length: u64) -> BatchWork<B> {
         let order = self.order;
         let metrics = self.shared.metrics.clone();
-        match &self.source {
+        match &mut self.source {
+            RowSource::Blocks(Some(blocks)) => {
+                let delivery = self.shared.delivery.clone();
+                let (chunk, gather) = blocks.batch(step, positions);
+                let work = move || {
+                    let batch = metrics.gather.time(|| gather(delivery.pool()))?;
+                    metrics.transfer.time(|| delivery.stage(batch))
+                };
+                BatchWork { task: BackgroundTask::new(work), schema: chunk.batch.schema(), copies_rows: true }
+            }
             RowSource::Streamed(rows) => {
                 let delivery = self.shared.delivery.clone();
                 let chunks =
@@ -287,7 +327,9 @@ impl<B: 'static> Epoch<B> {
                 };
                 BatchWork { task: BackgroundTask::new(work), schema, copies_rows: true }
             }
-            RowSource::Stored(None) | RowSource::Ended => unreachable!("`known_length` found rows"),
+            RowSource::Stored(None) | RowSource::Blocks(None) | RowSource::Ended => {
+                unreachable!("`known_length` found rows")
+            }
         }
     }
 
@@ -317,12 +359,14 @@ impl<B: 'static> Epoch<B> {
                 PlanOutcome::NotYet | PlanOutcome::End { .. } => break,
             }
         }
-        if let RowSource::Streamed(rows) = &mut self.source
-            && !self.order.is_sequential()
-        {
-            // Taking in what has arrived of the next window lets the query go on to fill it.
-            let next_window = self.order.rows_needed(self.position.saturating_add(1)).saturating_add(1);
-            rows.read_until(self.order.rows_needed(next_window), false)?;
+        match &mut self.source {
+            RowSource::Streamed(rows) if !self.order.is_sequential() => {
+                // Taking in what has arrived of the next window lets the query go on to fill it.
+                let next_window = self.order.rows_needed(self.position.saturating_add(1)).saturating_add(1);
+                rows.read_until(self.order.rows_needed(next_window), false)?;
+            }
+            RowSource::Blocks(Some(blocks)) => blocks.read_ahead(self.position)?,
+            _ => {}
         }
         Ok(self.ahead.pop_front())
     }
@@ -345,8 +389,10 @@ impl<B: 'static> Epoch<B> {
         let batch = handover()?;
         self.position = planned.next_position;
         self.shared.progress.lock().current.position = planned.next_position;
-        if let RowSource::Streamed(rows) = &mut self.source {
-            rows.release_before(self.order.oldest_row(self.position));
+        match &mut self.source {
+            RowSource::Streamed(rows) => rows.release_before(self.order.oldest_row(self.position)),
+            RowSource::Blocks(Some(blocks)) => blocks.release_before(self.position),
+            _ => {}
         }
         Ok(FinishedBatch { batch, rows: planned.rows })
     }
@@ -403,6 +449,9 @@ impl<B: 'static> Iterator for Epoch<B> {
         if batch_size != self.batch_size {
             self.batch_size = batch_size;
             self.ahead.clear();
+            if let RowSource::Blocks(blocks) = &mut self.source {
+                blocks.take_if(|blocks| !blocks.can_serve(batch_size, self.position));
+            }
         }
         let outcome = self.advance().or_else(|error| self.retry_if_cache_damaged(error)).transpose();
         let rows = match &outcome {

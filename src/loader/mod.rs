@@ -3,6 +3,7 @@
 //! The loader works on Arrow throughout. It passes each batch to a [`Delivery`], which may make tensors of
 //! it. The *consumer* is the code that takes the batches. To see how they are made, start with `epoch.rs`.
 
+mod blocks;
 mod builder;
 mod cache;
 mod chunks;
@@ -45,8 +46,9 @@ pub(crate) use table::CachedTable;
 use crate::error::{Error, Result};
 use crate::exec::Metrics;
 use crate::features::fit::Fit;
-use crate::query::{OutputForm, Query};
+use crate::query::{BlockScan, OutputForm, Query};
 use crate::sql::Plan;
+use blocks::BlockIndex;
 use progress::LoaderProgress;
 use settings::LoaderSettings;
 use stored::StoredRows;
@@ -131,9 +133,31 @@ struct LoaderShared<B> {
     metrics: Arc<Metrics>,
     /// With a cache, all the rows. They are loaded when the first batch is asked for.
     stored: Mutex<Option<Arc<StoredRows<B>>>>,
+    /// With a block shuffle, the scan whose blocks it shuffles.
+    block_scan: Option<BlockScan>,
+    /// The index of those blocks. It is made when it is first needed.
+    block_index: Mutex<Option<Arc<BlockIndex>>>,
     /// The query's number of rows, if [`Loader::rows`] has had to count them.
     counted_rows: OnceLock<u64>,
     progress: Mutex<LoaderProgress>,
+}
+
+impl<B> LoaderShared<B> {
+    /// `None` unless the loader has a block shuffle.
+    fn block_index(&self) -> Result<Option<Arc<BlockIndex>>> {
+        let LoaderSettings { shuffle, split, disk_cache, .. } = &self.settings;
+        let mut index = self.block_index.lock();
+        if let (None, Some(scan), Shuffle::Blocks(rows)) = (&*index, &self.block_scan, shuffle) {
+            *index = Some(Arc::new(BlockIndex::new(
+                &self.query,
+                scan,
+                split.as_deref(),
+                *rows,
+                disk_cache.as_ref(),
+            )?));
+        }
+        Ok(index.clone())
+    }
 }
 
 impl<B: 'static> Loader<B> {
@@ -162,6 +186,9 @@ impl<B: 'static> Loader<B> {
     ///
     /// As for [`Query::collect`], if it has to scan the input.
     pub fn rows(&self) -> Result<u64> {
+        if let Some(index) = self.shared.block_index()? {
+            return Ok(index.rows);
+        }
         let LoaderShared { query, settings, stored, counted_rows, .. } = &*self.shared;
         let stored_rows = stored.lock().as_ref().map(|stored| stored.rows);
         if let Some(rows) = settings.epoch_rows.or(stored_rows).or(counted_rows.get().copied()) {

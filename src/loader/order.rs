@@ -17,12 +17,17 @@ pub enum Shuffle {
     Window(usize),
     /// Permutes all the rows. It needs a cache.
     Global,
+    /// Reads blocks from all over the input in a seeded order, and mixes about this many rows in memory, over all
+    /// ranks. It needs no cache, and each rank reads only its own blocks. The input must be Parquet or uncompressed
+    /// CSV, and the query must go row by row.
+    Blocks(usize),
 }
 
 /// Says which row stands at each position of one epoch.
 ///
 /// The rows are cut into consecutive *windows*, and each window is permuted by itself. With no shuffle a
-/// window is one row, and with a global shuffle one window holds all the rows.
+/// window is one row, and with a global shuffle one window holds all the rows. A block shuffle has an order of its
+/// own (see `blocks`), and takes only its random numbers from here.
 #[derive(Clone, Copy)]
 pub(crate) struct RowOrder {
     /// The number of rows in a window. The last window may have fewer.
@@ -36,7 +41,7 @@ impl RowOrder {
         let window = match shuffle {
             Shuffle::Off => 1,
             Shuffle::Window(rows) => rows as u64,
-            Shuffle::Global => u64::MAX,
+            Shuffle::Global | Shuffle::Blocks(_) => u64::MAX,
         };
         Self { window, key: combine(combine(0, seed), epoch) }
     }
@@ -54,6 +59,11 @@ impl RowOrder {
     /// A uniform random number, with which sampling draws the row at `position`.
     pub fn uniform(self, position: u64) -> u64 {
         combine(self.key, position)
+    }
+
+    /// The series of random numbers that has this `number` in the epoch.
+    pub fn draws(self, number: u64) -> Draws {
+        Draws(combine(self.key, number))
     }
 
     /// Whether each position is simply the row of the same number.
@@ -82,6 +92,23 @@ impl RowOrder {
             next = end;
         }
         rows
+    }
+}
+
+/// The SplitMix64 generator. A library's might give other numbers in its next release.
+pub(crate) struct Draws(u64);
+
+impl Draws {
+    #[inline]
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        reduce(mix(self.0), bound as u64) as usize
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
     }
 }
 

@@ -83,7 +83,7 @@ impl FromStr for Transfer {
 #[non_exhaustive]
 pub enum CacheMode {
     /// On disk if there is a global shuffle, sampling or more than one rank. Otherwise in memory for the
-    /// resident transfer, and nowhere for any other.
+    /// resident transfer, and nowhere for any other. A block shuffle never has a cache.
     #[default]
     Auto,
     /// In a [`DiskCache`], which other processes share.
@@ -161,11 +161,14 @@ impl LoaderSettings {
         if self.epoch_rows.is_some() && self.sample.is_none() {
             return Err(Error::setting("epoch_rows goes with sampling. To take the first rows, use LIMIT"));
         }
+        if let Shuffle::Blocks(rows) = self.shuffle {
+            return self.check_block_shuffle(rows).map(|()| CacheMode::Off);
+        }
         let needs_random_access = self.shuffle == Shuffle::Global || self.sample.is_some();
         Ok(match self.cache {
             CacheMode::Off if needs_random_access => {
                 return Err(Error::setting(
-                    "a global shuffle and sampling need a cache. With the cache off, use a shuffle window",
+                    "a global shuffle and sampling need a cache. With the cache off, use a block shuffle or a shuffle window",
                 ));
             }
             CacheMode::Auto if needs_random_access || world_size > 1 => CacheMode::Disk,
@@ -173,5 +176,19 @@ impl LoaderSettings {
             CacheMode::Auto => CacheMode::Off,
             chosen => chosen,
         })
+    }
+
+    fn check_block_shuffle(&self, buffer_rows: usize) -> Result<()> {
+        let other = match (self.cache, self.transfer) {
+            _ if buffer_rows == 0 => return Err(Error::setting("the block shuffle must mix at least 1 row")),
+            _ if self.sample.is_some() => "sampling",
+            (CacheMode::Disk | CacheMode::Memory, _) => "a cache",
+            (_, Transfer::Resident) => "the resident transfer",
+            _ => return Ok(()),
+        };
+        Err(Error::setting(format!(
+            "the block shuffle reads the input in each epoch, so it does not go with {other}, which keeps all the \
+             rows. Drop one of the two: rows that are kept can have the global shuffle"
+        )))
     }
 }

@@ -22,6 +22,9 @@ struct SavedState {
     /// See [`EpochPosition::old_order`]. It is implied before version 3.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     old_order: bool,
+    /// The version of each Delta table that the query reads. States from before those could be read have none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    table_versions: Vec<u64>,
     #[serde(flatten)]
     order: OrderIdentity,
     /// A state of version 1 has none of these.
@@ -72,6 +75,7 @@ impl<B: 'static> Loader<B> {
             epoch,
             position,
             old_order: old_order && self.shared.query.has_fragile_order(),
+            table_versions: self.shared.query.table_versions(),
             order,
             factors: self.shared.query.order_factors(),
         };
@@ -87,6 +91,15 @@ impl<B: 'static> Loader<B> {
     /// was saved with another order of rows. The loader then stays where it was.
     pub fn restore(&mut self, state: &str) -> Result<()> {
         let state: SavedState = from_json(state, "loader state", FORMAT_VERSION)?;
+        let versions = self.shared.query.table_versions();
+        if let Some((saved, own)) =
+            state.table_versions.iter().zip(&versions).find(|(saved, own)| saved != own)
+        {
+            return Err(Error::setting(format!(
+                "the loader state was saved for version {saved} of a Delta table, and this loader reads version \
+                 {own}. For a job that has to resume, name the version from its start: read_delta(..., version => n)"
+            )));
+        }
         // The two are compared as JSON, so that the error can name the first field that differs.
         let [saved, own] = [&state.order, &self.order_identity()?].map(|order| serde_json::json!(order));
         if let Some((name, own)) =

@@ -21,6 +21,8 @@ mod operator;
 mod output;
 mod probe;
 mod stages;
+mod streamed_scan;
 
 pub(crate) use join_sides::StreamLargerSide;
 pub(crate) use operator::{RunOnWorkers, runs_on_workers};
+pub(crate) use streamed_scan::streamed_scan;

@@ -48,14 +48,14 @@ enum Link<'p> {
 }
 
 /// The operators of one pipeline.
-struct Chain<'p> {
+pub(super) struct Chain<'p> {
     /// From the top down, each with the index of the child that its rows stream from.
     links: Vec<(&'p Arc<dyn ExecutionPlan>, Link<'p>, usize)>,
-    source: &'p Arc<dyn ExecutionPlan>,
+    pub source: &'p Arc<dyn ExecutionPlan>,
 }
 
 impl<'p> Chain<'p> {
-    fn from(top: &'p Arc<dyn ExecutionPlan>) -> Self {
+    pub fn from(top: &'p Arc<dyn ExecutionPlan>) -> Self {
         let mut chain = Self { links: Vec::new(), source: top };
         // A limit needs the rows in order, so only the top operator can have one.
         while (chain.links.is_empty() || chain.source.fetch().is_none())
@@ -80,6 +80,11 @@ impl<'p> Chain<'p> {
         } else {
             node.is::<CooperativeExec>().then_some((Link::Cooperative, 0))
         }
+    }
+
+    /// Whether a join gives some rows only after all the source's rows have gone through.
+    pub fn has_leftovers(&self) -> bool {
+        self.links.iter().any(|(_, link, _)| matches!(link, Link::Join(plan) if plan.tracks_build_rows()))
     }
 
     /// Other rows than a scan's come from the query thread. A pipeline is then worth having only for a join,
@@ -131,7 +136,7 @@ fn mark_pipelines(top: &Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>
 /// Runs the pipeline that ends with its input. The operators of that pipeline stay in the plan to describe it,
 /// and are not executed themselves.
 #[derive(Debug)]
-struct PipelineExec {
+pub(super) struct PipelineExec {
     input: Arc<dyn ExecutionPlan>,
     metrics: ExecutionPlanMetricsSet,
 }

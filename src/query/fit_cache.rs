@@ -41,8 +41,7 @@ impl Script {
             return Ok(None);
         }
         let tables = self.history.tables.iter().chain(&plan.tables);
-        let files: Option<Vec<String>> =
-            tables.map(|table| table.origin().stamps()).collect::<Result<_>>()?;
+        let files: Option<Vec<String>> = tables.map(|table| table.stamps()).collect::<Result<_>>()?;
         Ok(files.map(|files| {
             let key = json!([
                 env!("CARGO_PKG_VERSION"),

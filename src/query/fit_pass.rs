@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
+use datafusion::common::Column;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Projection, cast, ident, lit};
 use futures::TryStreamExt;
@@ -20,7 +21,7 @@ use crate::exec::{RunContext, jobs_in_flight, on_worker};
 use crate::features::fit::{FitMethod, FitState, Learned, Learner, Lesson, LessonResult, Unfitted};
 use crate::features::kernel_of;
 use crate::roles::TRAIN_SPLIT;
-use crate::sql::{Plan, carry_up};
+use crate::sql::{Plan, carry_up, with_dictionary_twins};
 
 /// A call that has not been fitted yet, and the plan node that it stands in.
 #[derive(Clone)]
@@ -68,13 +69,17 @@ impl<'p> PendingFit<'p> {
         self.args.len() > 1
     }
 
+    fn column_name(&self, argument: usize) -> String {
+        format!("#fit{}_{argument}", self.unfitted.call)
+    }
+
     /// The call's arguments as columns of the pass, under unique names. The split becomes whether a row is for
     /// training.
     fn columns(&self) -> Vec<Expr> {
         let column = |(index, arg): (usize, &Expr)| {
             let arg =
                 if index == 0 { arg.clone() } else { cast(arg.clone(), DataType::Utf8).eq(lit(TRAIN_SPLIT)) };
-            arg.alias(format!("#fit{}_{index}", self.unfitted.call))
+            arg.alias(self.column_name(index))
         };
         self.args.iter().enumerate().map(column).collect()
     }
@@ -131,17 +136,19 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
         served.extend(&own);
         own.into_iter().flat_map(PendingFit::columns).collect()
     })?;
-    let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(
-        names.iter().map(ident).collect(),
-        Arc::new(carried),
-    )?));
+    let is_vocabulary =
+        |pending: &PendingFit| matches!(pending.unfitted.method, FitMethod::Vocabulary { .. });
+    let texts = served.iter().filter(|pending| is_vocabulary(pending));
+    let texts: Vec<Column> = texts.map(|pending| Column::new_unqualified(pending.column_name(0))).collect();
+    let (carried, twins) = with_dictionary_twins(&carried, &texts)?;
+    let column =
+        |name: String| twins.get(&Column::new_unqualified(&name)).cloned().unwrap_or_else(|| ident(name));
+    let columns = names.into_iter().map(column).collect();
+    let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(carried))?));
 
     let followers_of =
         |pending: &PendingFit| followers.get(&pending.unfitted.call).map_or(&[][..], Vec::as_slice);
-    let is_vocabulary =
-        |pending: &&&PendingFit| matches!(pending.unfitted.method, FitMethod::Vocabulary { .. });
-    let memory_each =
-        plan.memory_limit().map(|bytes| bytes / served.iter().filter(is_vocabulary).count().max(1));
+    let memory_each = plan.memory_limit().map(|bytes| bytes / texts.len().max(1));
     let new_learner = |pending: &&PendingFit| {
         let methods: Vec<FitMethod> = followers_of(pending).iter().map(|follower| follower.method).collect();
         Learner::new(pending.unfitted.method, &methods, run.workers.current_num_threads(), memory_each)

@@ -41,6 +41,11 @@ impl Query {
         [&self.0.script.history.tables[..], &self.0.plan.lock().tables].concat()
     }
 
+    /// The versions of those of its tables that have them.
+    pub(crate) fn table_versions(&self) -> Vec<u64> {
+        self.tables().iter().filter_map(|table| table.version()).collect()
+    }
+
     /// The files that the query reads, as JSON for a copy of the query in another process on the same
     /// machine. Returns `None` if a path is not UTF-8.
     pub(crate) fn files(&self) -> Option<String> {
@@ -64,7 +69,7 @@ impl Query {
         let QuerySpec { sql: _, tables: _, files: _, fit: _, for_prediction, memory_limit } = self.spec();
         let sql = &self.0.script.history.normal_text;
         let files: Option<Vec<String>> =
-            self.tables().iter().map(|table| table.origin().stamps()).collect::<Result<_>>()?;
+            self.tables().iter().map(|table| table.stamps()).collect::<Result<_>>()?;
         let fit = self.0.script.fitting.lock().identity();
         let memory_limit = memory_limit.filter(|_| self.has_fragile_order());
         Ok(files.map(|files| json!([sql, files, fit, for_prediction, memory_limit])))

@@ -9,6 +9,7 @@
 //! (`replan`).
 
 mod batches;
+mod blocks;
 mod fit_cache;
 mod fit_pass;
 mod identity;
@@ -30,6 +31,7 @@ use rayon::ThreadPool;
 use serde::Serialize;
 
 pub use batches::{Batches, QueryStream};
+pub(crate) use blocks::BlockScan;
 pub(crate) use fit_cache::{FIT_EXTENSION, default_cache_folder};
 pub(crate) use identity::OrderFactors;
 pub(crate) use replan::restarting;

@@ -28,7 +28,7 @@ use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::text_form::TextInput;
 use super::text_jobs::{OpenText, text_jobs};
-use super::{ScannedMorsel, ScannedRows, SplitPoints, Table, TableOrigin, TextForm};
+use super::{ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm};
 use crate::error::{Error, Result};
 use crate::exec::{Parts, RunContext, Segment, in_order};
 
@@ -311,11 +311,10 @@ impl Table for CsvTable {
         self.types[column].kind == ColumnKind::Text
     }
 
-    fn split_points(&self, file: usize) -> Result<SplitPoints> {
-        Ok(self
-            .shared
-            .matched(file, &TextInput::new(&self.shared.files[file]), &BufferPool::default())?
-            .map_or(SplitPoints::None, |matched| SplitPoints::Text(self.shared.form(&matched.layout))))
+    fn text_form(&self, file: usize) -> Result<Option<TextForm>> {
+        let matched =
+            self.shared.matched(file, &TextInput::new(&self.shared.files[file]), &BufferPool::default())?;
+        Ok(matched.map(|matched| self.shared.form(&matched.layout)))
     }
 
     fn guessed_types(&self) -> Option<&[ColumnType]> {

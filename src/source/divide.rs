@@ -30,9 +30,9 @@ use serde::{Deserialize, Serialize};
 
 use super::files::InputFile;
 use super::text_form::TextInput;
-use super::{RowGroupSize, SplitPoints, Table, TableOrigin};
+use super::{RowGroup, Table};
 use crate::error::{Error, Result};
-use crate::exec::Segment;
+use crate::exec::{RunContext, Segment};
 
 /// How far [`next_line_start`] searches. A file with a longer line than this at a cut is left whole.
 const MAX_SEARCH_BYTES: u64 = 16 << 20;
@@ -57,14 +57,6 @@ struct FirstScan {
     found: ScannedRange,
 }
 
-/// A table in memory has no files.
-fn files(table: &dyn Table) -> &[InputFile] {
-    match table.origin() {
-        TableOrigin::Files(files) => files,
-        TableOrigin::Memory(..) => &[],
-    }
-}
-
 /// Returns segments that cover the table's files in order, each with its size in bytes. That size is
 /// about `target_bytes` where a file can be cut.
 ///
@@ -73,28 +65,29 @@ fn files(table: &dyn Table) -> &[InputFile] {
 pub(crate) fn divide(
     table: &dyn Table,
     target_bytes: u64,
+    run: &RunContext,
     mut scan_all: impl FnMut(&[ByteRange]) -> Result<Vec<ScannedRange>>,
 ) -> Result<Vec<(Segment, u64)>> {
-    let files = files(table);
+    let files = table.origin().files();
     // Each file is one segment until a way to cut it is found.
     let mut segments_by_file: Vec<_> =
         files.iter().enumerate().map(|(at, file)| vec![(Segment::whole(at), file.bytes())]).collect();
     let mut ranges = Vec::new();
-    for (at, file) in files.iter().enumerate().filter(|(_, file)| file.bytes() > target_bytes) {
-        match table.split_points(at)? {
-            SplitPoints::RowGroups(groups) if !groups.is_empty() => {
-                segments_by_file[at] = cut_between_row_groups(at, &groups, target_bytes)
+    let large: Vec<usize> = (0..files.len()).filter(|at| files[*at].bytes() > target_bytes).collect();
+    for groups in table.row_groups(&large, &[], run)?.chunk_by(|one, other| one.file == other.file) {
+        segments_by_file[groups[0].file] = cut_between_row_groups(groups, target_bytes);
+    }
+    for at in large {
+        if let Some(form) = table.text_form(at)?
+            && form.plain_text_start(&files[at])?.is_some()
+        {
+            for start in (0..files[at].bytes()).step_by(target_bytes as usize) {
+                ranges.push(ByteRange {
+                    file: at,
+                    bytes: start..start + target_bytes,
+                    starts_in_quotes: false,
+                });
             }
-            SplitPoints::Text(form) if form.plain_text_start(file)?.is_some() => {
-                for start in (0..file.bytes()).step_by(target_bytes as usize) {
-                    ranges.push(ByteRange {
-                        file: at,
-                        bytes: start..start + target_bytes,
-                        starts_in_quotes: false,
-                    });
-                }
-            }
-            _ => {}
         }
     }
 
@@ -132,20 +125,16 @@ fn needs_second_scan(scans: &[FirstScan]) -> bool {
 
 /// Joins consecutive row groups into segments of at most `target_bytes`, and returns each with its size.
 /// A larger group is a segment of its own.
-fn cut_between_row_groups(file: usize, groups: &[RowGroupSize], target_bytes: u64) -> Vec<(Segment, u64)> {
+fn cut_between_row_groups(groups: &[RowGroup], target_bytes: u64) -> Vec<(Segment, u64)> {
     let mut segments: Vec<(Segment, u64)> = Vec::new();
-    let mut first_line = 1;
-    for (group, index) in groups.iter().zip(0..) {
+    for group in groups {
         match segments.last_mut() {
-            Some((last, bytes)) if *bytes + group.compressed_bytes <= target_bytes => {
-                last.range.end = index + 1;
-                *bytes += group.compressed_bytes;
+            Some((last, bytes)) if *bytes + group.stored_bytes <= target_bytes => {
+                last.range.end = group.rows.end;
+                *bytes += group.stored_bytes;
             }
-            _ => {
-                segments.push((Segment { file, range: index..index + 1, first_line }, group.compressed_bytes))
-            }
+            _ => segments.push((group.segment(), group.stored_bytes)),
         }
-        first_line += group.rows;
     }
     segments
 }
@@ -198,8 +187,8 @@ fn cut_at_row_starts(
 /// Scans one range for its lines and quotes, without parsing any cell. It needs nothing from other ranges,
 /// so it can run on any executor.
 pub(crate) fn scan_range(table: &dyn Table, range: &ByteRange) -> Result<ScannedRange> {
-    let file = &files(table)[range.file];
-    let SplitPoints::Text(form) = table.split_points(range.file)? else {
+    let file = &table.origin().files()[range.file];
+    let Some(form) = table.text_form(range.file)? else {
         return Ok(None);
     };
     let start = next_line_start(file, range.bytes.start)?;

@@ -140,11 +140,9 @@ impl InputFile {
     }
 
     /// Starts to fetch the first bytes of a remote file, so that many small objects do not each wait for a
-    /// round trip. A large Parquet file is left out, because it is read from its footer.
+    /// round trip.
     pub(super) fn prefetch(&self) {
-        if let FileContent::Remote(object) = &self.content
-            && (self.format() != FileFormat::Parquet || object.is_small())
-        {
+        if let FileContent::Remote(object) = &self.content {
             object.head();
         }
     }
@@ -259,15 +257,18 @@ fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// The format that the extension of `path` names. Only CSV can have a compression extension after its own,
-/// as in `.csv.gz`.
+/// The format that the extension of `path` names. CSV can have a compression extension after its own, as in
+/// `.csv.gz`. So can Parquet, where it only tells how the pages are compressed, as in `.parquet.gzip`.
 pub(super) fn known_format(path: &Path) -> Option<FileFormat> {
     match extension(path).as_str() {
         "csv" | "tsv" | "psv" | "tab" => Some(FileFormat::Csv),
         "parquet" | "parq" | "pq" => Some(FileFormat::Parquet),
         "arrow" | "arrows" | "feather" | "ipc" => Some(FileFormat::Ipc),
         other if COMPRESSED_EXTENSIONS.contains(&other) => {
-            known_format(&path.with_extension("")).filter(|format| *format == FileFormat::Csv)
+            known_format(&path.with_extension("")).filter(|format| *format != FileFormat::Ipc)
+        }
+        "snappy" | "lz4" | "br" | "brotli" => {
+            known_format(&path.with_extension("")).filter(|format| *format == FileFormat::Parquet)
         }
         _ => None,
     }

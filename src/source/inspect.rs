@@ -36,7 +36,8 @@ impl ColumnFacts {
         Self {
             name: table.names()[column].clone(),
             type_name: shorten(&data_type.to_string(), 40),
-            numeric: item.is_numeric() || *item == arrow::datatypes::DataType::Boolean,
+            numeric: (item.is_numeric() || *item == arrow::datatypes::DataType::Boolean)
+                && !table.is_hidden(column),
             missing,
             caveat: table.caveat(column),
         }
@@ -98,6 +99,12 @@ impl Inspection {
         }
         let columns = (0..width).map(|column| ColumnFacts::of(&*table, column, missing[column])).collect();
         Ok(Self::new(&*table, None, rows, results.next().is_none(), columns))
+    }
+
+    /// Adds a column whose values are in the names of folders. It is left out of the suggested query, because
+    /// data is usually partitioned by date or by origin.
+    pub(super) fn add_folder_column(&mut self, table: &dyn Table, column: usize) {
+        self.columns.push(ColumnFacts { numeric: false, ..ColumnFacts::of(table, column, 0) });
     }
 
     /// A query that packs the numeric columns, and takes a likely one as the label.

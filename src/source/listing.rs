@@ -7,7 +7,9 @@ use colfeed_common::counted;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
+use super::delta::DeltaFolder;
 use super::files::{InputFile, known_format};
+use super::table_formats::{TableFormat, tables_among, warning_about_local_files, warning_about_objects};
 use crate::error::{Error, Result};
 use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, is_url, relative_key};
@@ -19,9 +21,16 @@ const MATCHING: glob::MatchOptions = glob::MatchOptions {
     require_literal_leading_dot: true,
 };
 
-/// The files that a path, folder, pattern or URL stands for, in order of name. The list is never empty. A
-/// file that exists is taken by its name, even if that looks like a pattern or a URL.
-pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
+/// What a path stands for.
+pub(super) enum Listing {
+    /// In order of name. There is at least one.
+    Files(Vec<InputFile>),
+    Delta(DeltaFolder),
+}
+
+/// Finds what a path, folder, pattern or URL stands for. A file that exists is taken by its name, even if that
+/// looks like a pattern or a URL.
+pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Listing> {
     let written = path.to_string_lossy();
     if let Some(local) = written.strip_prefix("file://") {
         return list(Path::new(local), workers, warnings);
@@ -30,6 +39,11 @@ pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>
         return list_remote(&written, warnings);
     }
     let mut paths = if path.is_dir() {
+        if let Some(format) = TableFormat::of_folder(path) {
+            return format
+                .require_delta(&written)
+                .map(|()| Listing::Delta(DeltaFolder::Local(path.to_owned())));
+        }
         let paths = matching_files(
             &format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))),
             workers,
@@ -40,11 +54,12 @@ pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>
     } else if !path.exists() && written.contains(WILDCARDS) {
         require_match(&written, matching_files(&written, workers)?)?
     } else {
-        return Ok(vec![InputFile::at(path)?]);
+        return Ok(Listing::Files(vec![InputFile::at(path)?]));
     };
     paths.sort();
+    warnings.extend(warning_about_local_files(&written, &paths));
     let files: Vec<_> = workers.install(|| paths.par_iter().map(|path| InputFile::at(path)).collect());
-    files.into_iter().collect()
+    files.into_iter().collect::<Result<_>>().map(Listing::Files)
 }
 
 fn matching_files(pattern: &str, workers: &ThreadPool) -> Result<Vec<PathBuf>> {
@@ -86,7 +101,7 @@ fn data_files<T>(
 }
 
 /// Like [`list`], for a URL. Its key is tried as one object, and then as a folder or a pattern.
-fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> {
+fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Listing> {
     let (bucket, key) = Bucket::connect(url)?;
     if bucket.is_web() {
         let file = match bucket.find_on_web()? {
@@ -94,7 +109,7 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
             // The server does not answer requests for ranges, so the whole file is downloaded once.
             None => InputFile::spool(&bucket.name(""), |copy| bucket.download("", copy))?,
         };
-        return Ok(vec![file]);
+        return Ok(Listing::Files(vec![file]));
     }
     let exact = if url.ends_with('/') { None } else { bucket.find(&key)? };
     let wildcard = match key.find(WILDCARDS) {
@@ -111,18 +126,30 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Vec<InputFile>> 
             let pattern = glob::Pattern::new(&key).map_err(|cause| Error::io(url, cause))?;
             let folder = key[..wildcard].rsplit_once('/').map_or("", |(folder, _)| folder);
             let mut objects = list_finished(&bucket, folder, |key| pattern.matches_with(key, MATCHING))?;
+            let tables = tables_among(&objects);
             objects.retain(|object| pattern.matches_with(&object.key, MATCHING));
+            warnings.extend(warning_about_objects(url, &tables, &objects));
             require_match(url, objects)?
         }
         (_, None) => match list_finished(&bucket, &key, |_| true)? {
             none if none.is_empty() => {
                 return Err(Error::io_message(url, "there is no such object or folder"));
             }
-            objects => data_files(url, objects, |object| relative_key(&key, &object.key).into(), warnings)?,
+            objects => {
+                let tables = tables_among(&objects);
+                if let Some(format) = tables.get(Path::new(&key)) {
+                    format.require_delta(url)?;
+                    return Ok(Listing::Delta(DeltaFolder::Remote(url.to_owned(), objects)));
+                }
+                let objects =
+                    data_files(url, objects, |object| relative_key(&key, &object.key).into(), warnings)?;
+                warnings.extend(warning_about_objects(url, &tables, &objects));
+                objects
+            }
         },
     };
     objects.sort_by(|one, other| Path::new(&one.key).cmp(Path::new(&other.key)));
-    Ok(objects.into_iter().map(InputFile::remote).collect())
+    Ok(Listing::Files(objects.into_iter().map(InputFile::remote).collect()))
 }
 
 /// The objects under `folder`, without those of an export that has not finished (see [`UnfinishedMarker`]).

@@ -4,40 +4,46 @@
 //!
 //! 1. [`TableRegistry`] finds the path or the batches that the name is bound to.
 //! 2. `listing` expands the path into [`InputFile`]s, local or remote.
-//! 3. [`OpenTables`] opens those as a [`Table`]: `csv_table`, `text_table` or `columnar` (Parquet, Arrow
-//!    IPC and memory). [`Retyped`] and [`Padded`] may wrap it, to make new data look like the training
-//!    data.
-//! 4. [`ScanTable`] presents one use of the table to DataFusion, and runs the table's jobs.
+//! 3. [`OpenTables`] opens those as a [`Table`]: `csv_table`, `text_table` or `columnar` (Parquet, Delta, Arrow
+//!    IPC and memory). [`Extended`] may add columns to it, and [`Retyped`] may give its columns the types of the
+//!    training data.
+//! 4. [`ScanTable`] presents one use of the table to DataFusion, leaves out what the filters rule out
+//!    (`pruning`), and runs the table's jobs.
 //!
 //! To add an input format, start at [`Table`].
 
 mod ambiguous;
+mod blocks;
 mod columnar;
 mod convert;
 mod csv_sample;
 mod csv_table;
+mod delta;
 #[cfg(feature = "cluster")]
 mod divide;
+mod extended;
 mod files;
 mod identity;
 mod inspect;
 mod ipc;
 mod listing;
 mod observations;
-mod padded;
 mod parquet;
+mod partitions;
 mod provider;
+mod pruning;
 mod ranged;
 mod registry;
 mod retyped;
 mod snapshot;
+mod table_formats;
 mod tables;
-mod tensor_pages;
 mod text_form;
 mod text_jobs;
 mod text_table;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -47,16 +53,19 @@ use colfeed_tensor::{ScanProjection, bytes_per_row};
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use ambiguous::Ambiguous;
+pub(crate) use blocks::{refuse_unless_in_blocks, text_blocks};
 pub(crate) use convert::Missing;
 pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{ByteRange, divide, scan_range};
+pub(crate) use extended::Extended;
+use extended::repeated;
 pub(crate) use files::is_named_like_another_format;
 use files::{FileFormat, InputFile};
 pub use inspect::Inspection;
 pub(crate) use observations::{Observations, Observed};
-pub(crate) use padded::Padded;
 pub(crate) use provider::{ScanFindings, ScanOutput, ScanTable, ScannedBatch};
+pub(crate) use pruning::Bounds;
 pub(crate) use registry::TableRegistry;
 pub(crate) use retyped::{Conversion, Retyped};
 pub use snapshot::FileSnapshot;
@@ -114,7 +123,7 @@ pub(crate) type ScannedMorsel = Vec<ScannedRows>;
 ///
 /// An implementation must not:
 ///
-/// - Reorder or filter rows. `WHERE` and `LIMIT` are never pushed down to it. A row that it cannot read is
+/// - Reorder or filter rows. `WHERE` and `LIMIT` reach it only as a choice of segments. A row that it cannot read is
 ///   an error, or is listed in [`ScannedRows::odd_lines`].
 /// - Fail on a cell that cannot be a tensor element, since `WHERE` may yet drop the row. The trouble goes
 ///   into the row's [`colfeed_tensor::RowNote`].
@@ -148,8 +157,8 @@ pub(crate) trait Table: Send + Sync {
     ///
     /// - `projections` may be empty, as for `count(*)`, and may name a column more than once. Any but a
     ///   plain column gives a [`colfeed_tensor::Packed`] column, with its elements in `run.pool`.
-    /// - Each of `segments` is a whole file, or a part that was cut at [`Self::split_points`]. Its lines
-    ///   are numbered from its `first_line`.
+    /// - Each of `segments` is a whole file, or a part of one: any rows if the table has row groups, and
+    ///   whole rows if the file has a [`Self::text_form`]. They may come in any order, and may overlap.
     /// - A job should give at most `run.max_batch_rows` rows. Where it can, it should end at a multiple of
     ///   `run.row_multiple` rows, which lets the loader slice its batches with no copy.
     fn read(
@@ -166,14 +175,50 @@ pub(crate) trait Table: Send + Sync {
         false
     }
 
-    /// Where a file can be cut, so that several tasks of a cluster can share it. [`Self::read`] must accept
-    /// any segment that is cut there.
-    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
-    fn split_points(&self, _file: usize) -> Result<SplitPoints> {
-        Ok(SplitPoints::None)
+    /// Whether [`Self::read`] accepts this column in a [`ScanProjection::Dictionary`], because that is how the
+    /// files tend to store it.
+    fn has_dictionaries(&self, _column: usize) -> bool {
+        false
     }
 
-    /// The type of each column and what it rests on, or `None` for a format that has types of its own.
+    /// Whether `*` and ranges leave the column out.
+    fn is_hidden(&self, _column: usize) -> bool {
+        false
+    }
+
+    /// The version of a table that has them. Two versions can differ in their rows and have the same files.
+    fn version(&self) -> Option<u64> {
+        None
+    }
+
+    /// The column's value in each file, if it is a partition column and so has only one there.
+    fn file_values(&self, _column: usize) -> Option<ArrayRef> {
+        None
+    }
+
+    /// Whether the files are Parquet, and so can be read from any row on.
+    fn has_row_groups(&self) -> bool {
+        false
+    }
+
+    /// The row groups of `files`, in order, with their sizes for a scan of `columns`. It reads only footers.
+    fn row_groups(&self, _files: &[usize], _columns: &[usize], _run: &RunContext) -> Result<Vec<RowGroup>> {
+        Ok(Vec::new())
+    }
+
+    /// What the footers say of `column` in each of the row groups of `files`, in the column's type.
+    fn bounds(&self, _files: &[usize], _column: usize, _run: &RunContext) -> Result<Option<Bounds>> {
+        Ok(None)
+    }
+
+    /// How the rows of a text file are found. If it is uncompressed UTF-8, it can be cut at the end of any row.
+    /// `None` for another kind of file, and for one with nothing to read.
+    fn text_form(&self, _file: usize) -> Result<Option<TextForm>> {
+        Ok(None)
+    }
+
+    /// The type of each column and what it rests on, or `None` for a format that has types of its own. Columns
+    /// that [`Extended`] has added are not in the list.
     ///
     /// A table that returns `Some` must also implement [`Self::widened`]. Only CSV does so: a fit that
     /// needs a guessed column as text opens the path again with CSV options.
@@ -227,22 +272,43 @@ pub(crate) trait Table: Send + Sync {
     fn inspect(self: Arc<Self>, run: &RunContext) -> Result<Inspection>;
 }
 
-/// Where one file can be cut into [`Segment`]s.
-#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
-pub(crate) enum SplitPoints {
-    /// The file can only be read whole.
-    None,
-    /// At the end of any row, if the file is uncompressed UTF-8. A segment's range is in bytes.
-    Text(TextForm),
-    /// Between row groups. A segment's range is in row groups.
-    RowGroups(Vec<RowGroupSize>),
+/// One row group of a Parquet file.
+pub(crate) struct RowGroup {
+    pub file: usize,
+    /// The numbers of its rows in the file, from 0.
+    pub rows: Range<u64>,
+    /// Whether a scan leaves some of those rows out, as a Delta table's deletion vector can ask.
+    pub has_deleted_rows: bool,
+    /// The size of all its columns in the file.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    stored_bytes: u64,
+    /// The size of the columns that were asked about, before compression.
+    pub uncompressed_bytes: u64,
+    /// About how much memory it takes to be in the middle of those columns.
+    pub reading_bytes: u64,
 }
 
-/// The size of one row group of a Parquet file.
-#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
-pub(crate) struct RowGroupSize {
-    rows: u64,
-    compressed_bytes: u64,
+impl RowGroup {
+    fn segment(&self) -> Segment {
+        Segment::of_rows(self.file, self.rows.clone())
+    }
+
+    /// Its file and its first row, by which groups are in order.
+    fn start(&self) -> (usize, u64) {
+        (self.file, self.rows.start)
+    }
+}
+
+impl dyn Table {
+    /// Text for a cache key, which changes whenever the rows may have. `None` if changes cannot be
+    /// detected, as for a pipe or a table in memory.
+    pub fn stamps(&self) -> Result<Option<String>> {
+        let TableOrigin::Files(files) = self.origin() else {
+            return Ok(None);
+        };
+        let version = self.version().map(|version| format!(" at version {version}")).unwrap_or_default();
+        Ok(identity::stamps(files)?.map(|stamps| stamps + &version))
+    }
 }
 
 /// Where a table's rows are.
@@ -259,6 +325,14 @@ impl<'a> TableOrigin<'a> {
         match self {
             Self::Files(files) => files.len(),
             Self::Memory(..) => 1,
+        }
+    }
+
+    /// A table in memory has none.
+    pub fn files(self) -> &'a [InputFile] {
+        match self {
+            Self::Files(files) => files,
+            Self::Memory(..) => &[],
         }
     }
 
@@ -291,16 +365,7 @@ impl<'a> TableOrigin<'a> {
         }
     }
 
-    /// Text for a cache key, which changes whenever the rows may have. `None` if changes cannot be
-    /// detected, as for a pipe or a table in memory.
-    pub fn stamps(self) -> Result<Option<String>> {
-        match self {
-            Self::Files(files) => identity::stamps(files),
-            Self::Memory(..) => Ok(None),
-        }
-    }
-
-    /// Adds a fingerprint of the content to `hash`. Unlike [`Self::stamps`], it is the same for a copy of
+    /// Adds a fingerprint of the content to `hash`. Unlike a table's stamps, it is the same for a copy of
     /// the files.
     pub fn hash_content(self, hash: &mut Xxh3Default) -> Result<()> {
         match self {
@@ -318,7 +383,7 @@ impl RowAddress {
     /// The line is in this many low bits, and the file's index is in the bits above them.
     const LINE_BITS: u32 = 42;
 
-    fn new(file: usize, line: u64) -> Self {
+    pub fn new(file: usize, line: u64) -> Self {
         Self((file as u64) << Self::LINE_BITS | line)
     }
 

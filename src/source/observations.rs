@@ -18,13 +18,29 @@ pub(crate) struct Observed {
     pub is_complete: bool,
 }
 
-/// What has been seen in each column of a table, by column index.
+/// A column's index, and the file and the first row of a row group.
+type ChunkKey = (usize, (usize, u64));
+
+/// What has been seen in a table.
 #[derive(Default)]
-pub(crate) struct Observations(Mutex<HashMap<usize, Observed>>);
+pub(crate) struct Observations {
+    /// By column index.
+    columns: Mutex<HashMap<usize, Observed>>,
+    /// Whether a column has a NaN in a row group, where pruning has had to look.
+    nan_in_groups: Mutex<HashMap<ChunkKey, bool>>,
+}
 
 impl Observations {
     pub fn of(&self, column: usize) -> Observed {
-        self.0.lock().get(&column).copied().unwrap_or_default()
+        self.columns.lock().get(&column).copied().unwrap_or_default()
+    }
+
+    pub(super) fn group_has_nan(&self, column: usize, group_start: (usize, u64)) -> Option<bool> {
+        self.nan_in_groups.lock().get(&(column, group_start)).copied()
+    }
+
+    pub(super) fn record_group_nan(&self, column: usize, group_start: (usize, u64), has_nan: bool) {
+        self.nan_in_groups.lock().insert((column, group_start), has_nan);
     }
 
     /// The float columns of one batch of a scan that have a null or a NaN. `arrays` has one entry for each of
@@ -41,7 +57,7 @@ impl Observations {
 
     /// Records what [`Self::gaps_in`] has found.
     pub(super) fn add(&self, gaps: &[(usize, Observed)]) {
-        let mut columns = self.0.lock();
+        let mut columns = self.columns.lock();
         for (column, seen) in gaps {
             let observed = columns.entry(*column).or_default();
             observed.has_null |= seen.has_null;
@@ -51,7 +67,7 @@ impl Observations {
 
     /// Records that a scan has read every row of the plain columns among `projections`.
     pub(super) fn complete(&self, projections: &[ScanProjection]) {
-        let mut columns = self.0.lock();
+        let mut columns = self.columns.lock();
         for projection in projections {
             if let ScanProjection::Column(column) = projection {
                 columns.entry(*column).or_default().is_complete = true;

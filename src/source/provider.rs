@@ -15,7 +15,7 @@ use arrow::buffer::ScalarBuffer;
 use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
-use colfeed_common::shorten;
+use colfeed_common::{counted, shorten};
 use colfeed_csv::{OddLine, OddLineReason};
 use colfeed_tensor::{Packed, ScanProjection};
 use datafusion::catalog::{Session, TableProvider};
@@ -25,7 +25,7 @@ use datafusion::datasource::TableType;
 use datafusion::datasource::source::{DataSource, DataSourceExec};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown};
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::{EquivalenceProperties, Partitioning, PhysicalExpr};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -60,6 +60,8 @@ pub(crate) struct ScanTable {
     /// What has been seen in the columns. Every scan of the table shares it.
     pub observations: Arc<Observations>,
     schema: SchemaRef,
+    /// All that has to be read, in order, if the filters or the limit above the scan rule out the rest.
+    pruned: Option<Arc<[Segment]>>,
 }
 
 /// The result of one job of a scan.
@@ -91,6 +93,9 @@ impl ScanTable {
             let data_type = match output {
                 ScanOutput::Cells(projection) => match projection.packed_type() {
                     Some(tensor) => DataType::Struct(Packed::fields(&tensor)),
+                    None if matches!(projection, ScanProjection::Dictionary(_)) => {
+                        DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8))
+                    }
                     None => table.data_type(projection.columns()[0]),
                 },
                 ScanOutput::Bundle(columns) => {
@@ -105,7 +110,14 @@ impl ScanTable {
         };
         let schema = Arc::new(Schema::new(outputs.iter().map(field).collect::<Vec<_>>()));
         let outputs = outputs.into_iter().map(|(_, output)| output).collect();
-        Self { name, table, outputs, observations, schema }
+        Self { name, table, outputs, observations, schema, pruned: None }
+    }
+
+    /// The same scan with more outputs after its own.
+    pub fn with_outputs(&self, more: &[(String, ScanOutput)]) -> Self {
+        let names = self.schema.fields().iter().map(|field| field.name().clone());
+        let outputs = names.zip(self.outputs.iter().cloned()).chain(more.iter().cloned()).collect();
+        Self::new(self.name.clone(), self.table.clone(), self.observations.clone(), outputs)
     }
 
     /// The table's columns that the scan reads in any way.
@@ -120,17 +132,35 @@ impl ScanTable {
         self.projections().into_iter().filter_map(plain).collect()
     }
 
-    /// The segments that are assigned to this scan, if the run is a cluster's task and the scan is divided.
+    /// The segments that are assigned to this scan, if the run reads only a share of it.
     fn assigned<'r>(&self, run: &'r RunContext) -> Option<&'r [Segment]> {
         run.assignment.iter().find(|(scan, _)| *scan == self.name).map(|(_, own)| &own[..])
+    }
+
+    fn segments(&self, run: &RunContext) -> Vec<Segment> {
+        match (self.assigned(run), &self.pruned) {
+            (None, None) => self.table.origin().everything(),
+            (Some(all), None) => all.to_vec(),
+            (None, Some(needed)) => needed.to_vec(),
+            (Some(assigned), Some(needed)) => {
+                let is_needed = |own: &&Segment| {
+                    let next = needed.partition_point(|other| {
+                        (other.file, other.range.end) <= (own.file, own.range.start)
+                    });
+                    needed
+                        .get(next)
+                        .is_some_and(|other| other.file == own.file && other.range.start < own.range.end)
+                };
+                assigned.iter().filter(is_needed).cloned().collect()
+            }
+        }
     }
 
     /// The jobs that read the scan's rows. Give the findings of each to [`Self::record`] in order, and call
     /// [`Self::record_end`] after the last.
     pub fn jobs(&self, run: &RunContext) -> Parts<ScannedBatch> {
-        let segments = self.assigned(run).map_or_else(|| self.table.origin().everything(), <[_]>::to_vec);
         let (scan, projections) = (self.clone(), self.projections());
-        let jobs = self.table.clone().read(projections.clone(), segments, run);
+        let jobs = self.table.clone().read(projections.clone(), self.segments(run), run);
         map_jobs(jobs, move |morsel| Ok(scan.join_files(morsel, &projections)?))
     }
 
@@ -183,7 +213,7 @@ impl ScanTable {
 
     /// Records that the scan has given all of its rows.
     pub fn record_end(&self, run: &RunContext) {
-        if self.assigned(run).is_none() {
+        if self.assigned(run).is_none() && self.pruned.is_none() {
             self.observations.complete(&self.projections());
         }
     }
@@ -235,14 +265,24 @@ impl TableProvider for ScanTable {
         TableType::Base
     }
 
+    /// A filter only helps to choose the segments, so it stays in the plan too.
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+        use TableProviderFilterPushDown::{Inexact, Unsupported};
+        Ok(filters
+            .iter()
+            .map(|filter| if self.can_prune_by(filter) { Inexact } else { Unsupported })
+            .collect())
+    }
+
     async fn scan(
         &self,
-        _: &dyn Session,
+        session: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        _: Option<usize>,
+        filters: &[Expr],
+        limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut scan = self.clone();
+        let mut scan =
+            Self { pruned: self.segments_for(filters, limit, session)?.map(Arc::from), ..self.clone() };
         if let Some(projection) = projection {
             scan.schema = Arc::new(self.schema.project(projection)?);
             scan.outputs = projection.iter().map(|at| self.outputs[*at].clone()).collect();
@@ -283,7 +323,9 @@ impl DataSource for ScanTable {
             let function = match projection {
                 ScanProjection::Hashed(..) => "hash_bucket",
                 ScanProjection::LookedUp(..) => "vocab",
-                ScanProjection::Column(_) | ScanProjection::Tensor(..) => "tensor",
+                ScanProjection::Column(_) | ScanProjection::Dictionary(_) | ScanProjection::Tensor(..) => {
+                    "tensor"
+                }
             };
             match projection.packed_type() {
                 Some(tensor) => fused.push(format!("{function}({first} .. {last}) {tensor}")),
@@ -298,6 +340,13 @@ impl DataSource for ScanTable {
         ];
         if !fused.is_empty() {
             facts.push(format!("fused=[{}]", fused.join(", ")));
+        }
+        if let Some(segments) = &self.pruned {
+            let are_files = segments.iter().all(|segment| segment.range == Segment::EVERYTHING);
+            facts.push(format!(
+                "reads={}",
+                counted(segments.len() as u64, if are_files { "file" } else { "row group" })
+            ));
         }
         f.write_str(&facts.join(if format == DisplayFormatType::TreeRender { "\n" } else { ", " }))
     }

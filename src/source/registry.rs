@@ -31,7 +31,7 @@ impl TableRegistry {
                 return OpenTables::in_memory(name, schema, batches);
             }
             Some((_, TableData::Batches(..))) => {
-                return Err(Error::sql(format!("{name} is in memory, and has no text to read")));
+                return Err(Error::sql(format!("{name} is in memory, and has no file to read")));
             }
             Some((_, TableData::Path(path))) => path,
             None => Path::new(name),

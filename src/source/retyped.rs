@@ -10,7 +10,7 @@ use colfeed_tensor::ScanProjection;
 
 use super::Ambiguous;
 use super::convert::{Converted, Missing, convert, with_missing_as};
-use super::{Inspection, ScannedMorsel, ScannedRows, Table, TableOrigin};
+use super::{Bounds, Inspection, RowGroup, ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm};
 use crate::error::{Error, Location, Result};
 use crate::exec::{Parts, RunContext, Segment, map_jobs};
 
@@ -93,9 +93,44 @@ impl Table for Retyped {
         if self.is_unchanged(column) { self.inner.caveat(column) } else { None }
     }
 
-    #[cfg(feature = "cluster")]
-    fn split_points(&self, file: usize) -> Result<super::SplitPoints> {
-        self.inner.split_points(file)
+    fn version(&self) -> Option<u64> {
+        self.inner.version()
+    }
+
+    fn is_hidden(&self, column: usize) -> bool {
+        self.inner.is_hidden(column)
+    }
+
+    fn has_dictionaries(&self, column: usize) -> bool {
+        !self.conversions.contains_key(&column) && self.inner.has_dictionaries(column)
+    }
+
+    fn file_values(&self, column: usize) -> Option<ArrayRef> {
+        self.inner.file_values(column).filter(|_| !self.conversions.contains_key(&column))
+    }
+
+    fn has_row_groups(&self) -> bool {
+        self.inner.has_row_groups()
+    }
+
+    fn row_groups(&self, files: &[usize], columns: &[usize], run: &RunContext) -> Result<Vec<RowGroup>> {
+        self.inner.row_groups(files, columns, run)
+    }
+
+    fn bounds(&self, files: &[usize], column: usize, run: &RunContext) -> Result<Option<Bounds>> {
+        if !self.is_unchanged(column) {
+            return Ok(None);
+        }
+        let bounds = self.inner.bounds(files, column, run)?;
+        // A conversion may turn NaN into null, or null into NaN.
+        Ok(match self.conversions.contains_key(&column) {
+            true => bounds.map(|bounds| Bounds { nulls: vec![None; bounds.nulls.len()], ..bounds }),
+            false => bounds,
+        })
+    }
+
+    fn text_form(&self, file: usize) -> Result<Option<TextForm>> {
+        self.inner.text_form(file)
     }
 
     fn guessed_types(&self) -> Option<&[ColumnType]> {

@@ -21,6 +21,9 @@ pub struct FileSnapshot {
     /// The guessed column types of each table, which the other process must use as they are. It is empty in
     /// a snapshot for the same machine.
     types: Vec<((PathBuf, TableReader), Vec<ColumnType>)>,
+    /// The version of each Delta table that was read with none named.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    delta_versions: Vec<(PathBuf, u64)>,
 }
 
 /// An [`InputFile`] in a form that can be serialised.
@@ -64,14 +67,18 @@ impl OpenTables {
                 .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())))
                 .collect()
         };
-        Ok(FileSnapshot { listed, types })
+        Ok(FileSnapshot { listed, types, delta_versions: self.latest_versions.clone().into_iter().collect() })
     }
 }
 
 impl FileSnapshot {
     /// Returns tables for which the paths count as listed already. No file is opened yet.
     pub(crate) fn restore(self) -> Result<OpenTables> {
-        let mut tables = OpenTables { fixed: self.types.into_iter().collect(), ..OpenTables::default() };
+        let mut tables = OpenTables {
+            fixed: self.types.into_iter().collect(),
+            latest_versions: self.delta_versions.into_iter().collect(),
+            ..OpenTables::default()
+        };
         for (written, files) in self.listed {
             let is_remote = files.iter().any(|file| matches!(file, ListedFile::Remote { .. }));
             let bucket = if is_remote {

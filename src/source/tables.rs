@@ -11,12 +11,15 @@ use encoding_rs::Encoding;
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
-use super::Table;
 use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
-use super::files::{FileContent, FileFormat, InputFile, STANDARD_INPUT_NAME};
-use super::listing::list;
+use super::delta::DeltaFolder;
+use super::files::{FileContent, FileFormat, InputFile, STANDARD_INPUT_NAME, known_format};
+use super::listing::{Listing, list};
+use super::parquet::starts_and_ends_like_parquet;
+use super::partitions::partition_columns;
 use super::text_table::TextTable;
+use super::{Extended, Table};
 use crate::error::{Error, Result};
 
 /// What a table's name is bound to.
@@ -32,12 +35,17 @@ pub enum TableData {
 /// How a query asks for the files at a path to be read.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum TableReader {
-    /// A plain path or name. The files' extension decides the format, and an unknown one means CSV.
+    /// A plain path or name. The files' extension decides the format, and an unknown one means CSV unless
+    /// the content is Parquet. A folder with a Delta log is that table.
     ByExtension,
     /// `read_csv(...)`, with its options.
     Csv(CsvOptions),
     /// `read_text(...)`, with the encoding if one was named.
     Text(Option<&'static Encoding>),
+    /// `read_parquet(...)`.
+    Parquet,
+    /// `read_delta(...)`, with the version if one was named.
+    Delta(Option<u64>),
 }
 
 /// The files and tables that a script has opened. A path is listed only once, so every statement and every
@@ -51,6 +59,8 @@ pub(crate) struct OpenTables {
     /// Column types that came with a snapshot, and take the place of guesses. The keys are those of
     /// `opened`.
     pub(super) fixed: HashMap<(PathBuf, TableReader), Vec<ColumnType>>,
+    /// The version that each Delta table had when it was first opened with none named.
+    pub(super) latest_versions: HashMap<PathBuf, u64>,
     /// The warnings that came up while tables were opened.
     pub warnings: Vec<String>,
 }
@@ -66,30 +76,74 @@ impl OpenTables {
         if let Some(table) = self.opened.get(&key) {
             return Ok(table.widened().unwrap_or_else(|| table.clone()));
         }
-        let files = match self.listed.get(path) {
-            Some(files) => files.clone(),
-            None => list(path, workers, &mut self.warnings)?.into(),
-        };
-        self.listed.insert(path.to_owned(), files.clone());
-        let fixed = self.fixed.get(&key).cloned();
-        let table: Arc<dyn Table> = match &key.1 {
-            TableReader::Text(encoding) => Arc::new(TextTable::new(files, *encoding)),
-            TableReader::Csv(options) => {
-                Arc::new(CsvTable::open(files, options.clone(), fixed, workers, &mut self.warnings)?)
-            }
-            TableReader::ByExtension => match common_format(&files)? {
-                FileFormat::Csv => Arc::new(CsvTable::open(
-                    files,
-                    CsvOptions::default(),
-                    fixed,
-                    workers,
-                    &mut self.warnings,
-                )?),
-                FileFormat::Parquet | FileFormat::Ipc => Arc::new(ColumnarTable::open(files)?),
+        let table = match self.listed.get(path).cloned() {
+            Some(files) => self.open_files(&key, files, workers)?,
+            None => match list(path, workers, &mut self.warnings)? {
+                Listing::Delta(folder) => self.open_delta(&key, folder)?,
+                Listing::Files(files) => {
+                    let files: Arc<[InputFile]> = files.into();
+                    self.listed.insert(path.to_owned(), files.clone());
+                    self.open_files(&key, files, workers)?
+                }
             },
         };
         self.opened.insert(key, table.clone());
         Ok(table)
+    }
+
+    fn open_files(
+        &mut self,
+        key @ (path, reader): &(PathBuf, TableReader),
+        files: Arc<[InputFile]>,
+        workers: &ThreadPool,
+    ) -> Result<Arc<dyn Table>> {
+        let (format, options) = match reader {
+            TableReader::Text(encoding) => return Ok(Arc::new(TextTable::new(files, *encoding))),
+            TableReader::Delta(_) => {
+                return Err(Error::data(format!(
+                    "{} is no Delta table: it has no folder _delta_log",
+                    path.display()
+                )));
+            }
+            TableReader::Csv(options) => (FileFormat::Csv, options.clone()),
+            TableReader::Parquet => (FileFormat::Parquet, CsvOptions::default()),
+            TableReader::ByExtension => (common_format(&files)?, CsvOptions::default()),
+        };
+        let partitions = partition_columns(path, &files);
+        let table: Arc<dyn Table> = match format {
+            FileFormat::Csv => Arc::new(CsvTable::open(
+                files,
+                options,
+                self.fixed.get(key).cloned(),
+                workers,
+                &mut self.warnings,
+            )?),
+            FileFormat::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
+            FileFormat::Ipc => Arc::new(ColumnarTable::of_ipc(files)?),
+        };
+        Ok(Extended::with(table, partitions.into_iter()))
+    }
+
+    fn open_delta(
+        &mut self,
+        (path, reader): &(PathBuf, TableReader),
+        folder: DeltaFolder,
+    ) -> Result<Arc<dyn Table>> {
+        let name = path.to_string_lossy();
+        let named_version = match reader {
+            TableReader::Delta(version) => *version,
+            TableReader::ByExtension | TableReader::Parquet => None,
+            TableReader::Csv(_) | TableReader::Text(_) => {
+                return Err(Error::data(format!(
+                    "{name} is a Delta table, and not text. Read it with read_delta()"
+                )));
+            }
+        };
+        let table = folder.open(named_version.or(self.latest_versions.get(path).copied()))?;
+        if named_version.is_none() {
+            self.latest_versions.insert(path.clone(), table.version);
+        }
+        Ok(Arc::new(ColumnarTable::of_delta(&name, table)))
     }
 
     /// Whether `path` is one of the listed files, or a folder that holds one at any depth. Commands ask this
@@ -103,17 +157,21 @@ impl OpenTables {
         // errs on the safe side.
         let remote_target = without_scheme(&path.to_string_lossy());
 
-        self.listed.values().flat_map(|files| files.iter()).any(|file| match &file.content {
-            FileContent::Local(local) => local_target.as_ref().is_some_and(|target| {
-                // For standard input, `local.path` is only our temporary copy. If the shell redirected it
-                // from a file (`< data.csv`), /dev/stdin resolves to that file, which is the real input.
-                let is_stdin = file.name == STANDARD_INPUT_NAME;
-                let input = if is_stdin { Path::new("/dev/stdin") } else { local.path.as_path() };
-                input.canonicalize().is_ok_and(|input| input.starts_with(target))
-            }),
-            FileContent::Remote(object) => remote_target.as_ref().is_some_and(|target| {
-                without_scheme(&object.url()).is_some_and(|input| input.starts_with(target))
-            }),
+        let of_tables = self.opened.values().filter(|table| table.version().is_some());
+        let of_delta_tables = of_tables.flat_map(|table| table.origin().files());
+        self.listed.values().flat_map(|files| files.iter()).chain(of_delta_tables).any(|file| {
+            match &file.content {
+                FileContent::Local(local) => local_target.as_ref().is_some_and(|target| {
+                    // For standard input, `local.path` is only our temporary copy. If the shell redirected it
+                    // from a file (`< data.csv`), /dev/stdin resolves to that file, which is the real input.
+                    let is_stdin = file.name == STANDARD_INPUT_NAME;
+                    let input = if is_stdin { Path::new("/dev/stdin") } else { local.path.as_path() };
+                    input.canonicalize().is_ok_and(|input| input.starts_with(target))
+                }),
+                FileContent::Remote(object) => remote_target.as_ref().is_some_and(|target| {
+                    without_scheme(&object.url()).is_some_and(|input| input.starts_with(target))
+                }),
+            }
         })
     }
 }
@@ -123,9 +181,17 @@ fn without_scheme(url: &str) -> Option<PathBuf> {
     url.split_once("://").map(|(_, rest)| PathBuf::from(rest))
 }
 
-/// The format that all of `files` have, or an error if they differ.
+/// The format that all of `files` have, or an error if they differ. Hive and Athena give Parquet files no
+/// extension, so the first such file is looked into.
 fn common_format(files: &[InputFile]) -> Result<FileFormat> {
     let first = &files[0];
+    let is_named = |file: &InputFile| known_format(Path::new(&file.name)).is_some();
+    if !files.iter().all(is_named)
+        && files.iter().all(|file| !is_named(file) || file.format() == FileFormat::Parquet)
+        && starts_and_ends_like_parquet(files.iter().find(|file| !is_named(file)).unwrap_or(first))?
+    {
+        return Ok(FileFormat::Parquet);
+    }
     match files.iter().find(|file| file.format() != first.format()) {
         None => Ok(first.format()),
         Some(other) => Err(Error::data(format!(

@@ -11,7 +11,7 @@ use encoding_rs::Encoding;
 
 use super::files::InputFile;
 use super::text_jobs::{OpenText, text_jobs};
-use super::{Inspection, ScannedMorsel, ScannedRows, SplitPoints, Table, TableOrigin, TextForm};
+use super::{Inspection, ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm};
 use crate::error::{Error, Location, Result};
 use crate::exec::{Parts, RunContext, Segment};
 
@@ -76,8 +76,8 @@ impl Table for TextTable {
         false
     }
 
-    fn split_points(&self, _: usize) -> Result<SplitPoints> {
-        Ok(SplitPoints::Text(self.form()))
+    fn text_form(&self, _: usize) -> Result<Option<TextForm>> {
+        Ok(Some(self.form()))
     }
 
     fn read(

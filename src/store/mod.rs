@@ -128,6 +128,11 @@ impl Bucket {
         Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
     }
 
+    /// The client itself, for a library that makes its own requests.
+    pub fn store(&self) -> Arc<dyn ObjectStore> {
+        self.store.clone()
+    }
+
     pub fn is_web(&self) -> bool {
         self.uploads.is_none()
     }

@@ -92,11 +92,6 @@ impl Object {
         self.bucket.url(&self.key)
     }
 
-    /// Whether the whole object fits in its head.
-    pub fn is_small(&self) -> bool {
-        self.version.bytes <= HEAD_BYTES
-    }
-
     /// Starts to fetch `range`, which must lie inside the object. The request may cover more than that, so
     /// take offsets from its own `range`.
     pub fn fetch(&self, range: Range<u64>) -> Arc<RangeRequest> {
@@ -117,7 +112,8 @@ impl Object {
         head
     }
 
-    fn request(&self, range: Range<u64>) -> Arc<RangeRequest> {
+    /// Starts to fetch exactly `range`, which must lie inside the object.
+    pub fn request(&self, range: Range<u64>) -> Arc<RangeRequest> {
         let version = self.version.clone();
         let end = range.end;
         let starts = range.clone().step_by(PIECE_BYTES as usize);

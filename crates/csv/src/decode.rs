@@ -108,6 +108,7 @@ impl Decoder {
                 let booleans = columns.iter().map(|at| types[*at].kind == ColumnKind::Boolean).collect();
                 DecodeTarget::Tensor { selection: ColumnSelection::new(columns), booleans, packing }
             }
+            ScanProjection::Dictionary(_) => unreachable!("a CSV table offers no dictionaries"),
             ScanProjection::Hashed(columns, buckets) => DecodeTarget::Hashed(columns, buckets),
             ScanProjection::LookedUp(columns, vocabularies) => DecodeTarget::LookedUp(columns, vocabularies),
         };

@@ -144,6 +144,22 @@ impl Splitter {
         Ok(Some(self.hand_out(cut, rest)))
     }
 
+    /// Discards the next `rows` rows, or all that are left, and returns their size in bytes. That counts a line
+    /// end after the last row, also if the input has none.
+    pub fn skip_rows(&mut self, rows: usize) -> Result<u64> {
+        let (usual_size, until) = (self.chunk_size, self.rows_before + rows);
+        let mut bytes = 0;
+        while self.rows_before < until {
+            self.chunk_size = usual_size.at_most(until - self.rows_before);
+            let Some(chunk) = self.next_chunk()? else {
+                break;
+            };
+            bytes += chunk.bytes() as u64;
+        }
+        self.chunk_size = usual_size;
+        Ok(bytes)
+    }
+
     /// Returns the first chunk of `text` followed by the input, and discards what lies after that chunk.
     /// `text` starts with a row, and `marks` are its likely row starts.
     pub(crate) fn only_chunk(&mut self, text: PaddedText, marks: &[RowStart]) -> Result<Option<TextChunk>> {

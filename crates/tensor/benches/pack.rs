@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use arrow_array::{ArrayRef, Float32Array, Float64Array, Int64Array};
 use colfeed_tensor::{Dtype, OutputPool, Packing, pack};
 
-const ROWS: usize = 1024;
-const COLUMNS: usize = 1024;
+const ROWS: usize = 4096;
+const COLUMNS: usize = 300;
 const REPEATS: usize = 30;
 
 fn best_time<T>(mut work: impl FnMut() -> T) -> Duration {

@@ -8,24 +8,27 @@
 //! of its own.
 
 mod buckets;
-mod dictionaries;
+mod dictionary_ids;
 mod element;
 mod error;
 mod keys;
 mod layout;
 mod lists;
+mod nested_types;
 mod notes;
 mod number;
+mod ordinary;
 mod pack;
 mod pool;
 mod projection;
 mod rebase;
 mod simd;
 mod take;
+mod transpose;
 mod vocabulary;
 
 pub use buckets::{Buckets, as_keys};
-pub use dictionaries::map_dictionaries;
+pub use dictionary_ids::{IdMapper, IdRule, as_dictionary};
 pub use element::{CellValue, Dtype, Element, Fill, round_to_half};
 pub use error::{Error, Result};
 #[doc(hidden)]
@@ -33,6 +36,7 @@ pub use half::f16;
 pub use keys::KeyTable;
 pub use layout::{TensorType, bytes_per_row, elements_of, primitive, row_bytes};
 pub use lists::{Flattened, also_null, as_lists, flatten, innermost};
+pub use nested_types::{map_dictionaries, map_fields};
 pub use notes::{Notes, RowNote};
 pub use number::{is_usual_null, parse_integer, parse_number};
 pub use pack::{Packed, Packing, is_packable, list_item, pack};

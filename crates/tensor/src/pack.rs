@@ -1,7 +1,6 @@
 //! Packs Arrow columns into one row-major tensor. Every input is packed here except CSV text, which the
 //! parser packs itself.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -12,6 +11,8 @@ use arrow_schema::{DataType, Field, Fields};
 use colfeed_common::excerpt;
 
 use crate::error::Result;
+use crate::ordinary::{Gaps, convert_if_ordinary};
+use crate::transpose::transpose;
 use crate::{
     CellValue, Dtype, Element, Fill, InstructionSet, Notes, OutputPool, TensorType, is_usual_null,
     parse_number, primitive, with_element,
@@ -20,6 +21,9 @@ use crate::{
 /// How many columns are converted before they are written out together. For float32, that is one cache line
 /// of each row.
 const COLUMNS_PER_GROUP: usize = 16;
+/// The elements that are left free between converted columns. Columns that lie a power of two apart would
+/// compete for the same few lines of the CPU's cache.
+const COLUMN_PADDING: usize = 16;
 
 /// How cells become elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -98,56 +102,58 @@ fn pack_as<T: Element>(
 ) -> Result<Packed> {
     let width: usize = inputs.iter().map(|(_, width)| width).sum();
     let mut block = pool.buffer::<T>(rows * width)?;
-    let mut converted = vec![Vec::new(); COLUMNS_PER_GROUP.min(inputs.len())];
+    let mut converted = Vec::new();
+    let mut has_gaps = false;
+    let mut convert_part = |input: &ArrayRef, offset: usize, own_width: usize, out: &mut [T]| {
+        let position = |at: usize| (at / own_width, offset + at % own_width);
+        convert(input, &position, &mut notes, out).map(|gaps| has_gaps |= gaps == Gaps::Some)
+    };
     let mut offset = 0;
-    for group in inputs.chunks(COLUMNS_PER_GROUP) {
-        let start = offset;
-        for ((input, input_width), values) in group.iter().zip(&mut converted) {
-            values.clear();
-            let position = |at: usize| (at / input_width, offset + at % input_width);
-            convert(input, &position, &mut notes, values)?;
-            offset += input_width;
-        }
-        // The usual case is a full group of plain columns, whose fixed size lets the copy be unrolled.
-        if group.len() == COLUMNS_PER_GROUP && group.iter().all(|(_, width)| *width == 1) {
-            let columns: [&[T]; COLUMNS_PER_GROUP] = std::array::from_fn(|at| &converted[at][..rows]);
-            for (out, row) in block.chunks_exact_mut(width).zip(0..rows) {
-                out[start..offset].copy_from_slice(&columns.map(|column| column[row]));
+    let runs = inputs.chunk_by(|(_, one), (_, other)| *one == 1 && *other == 1);
+    for group in runs.flat_map(|run| run.chunks(COLUMNS_PER_GROUP)).filter(|_| rows > 0) {
+        match group {
+            [(_, 0)] => {}
+            [(only, own_width)] if *own_width == width => convert_part(only, 0, width, &mut block)?,
+            [(wide, own_width @ 2..)] => {
+                converted.resize(rows * own_width, T::default());
+                convert_part(wide, offset, *own_width, &mut converted)?;
+                for (out, row) in block.chunks_exact_mut(width).zip(converted.chunks_exact(*own_width)) {
+                    out[offset..offset + own_width].copy_from_slice(row);
+                }
             }
-            continue;
-        }
-        let mut at = start;
-        for (&(_, input_width), values) in group.iter().zip(&converted) {
-            let outs = block.chunks_exact_mut(width);
-            match input_width {
-                0 => {}
-                _ if input_width == width => block.copy_from_slice(values),
-                1 => outs.zip(values).for_each(|(out, value)| out[at] = *value),
-                n => outs
-                    .zip(values.chunks_exact(n))
-                    .for_each(|(out, row)| out[at..at + n].copy_from_slice(row)),
+            columns => {
+                let stride = rows + COLUMN_PADDING;
+                converted.resize(stride * columns.len(), T::default());
+                for (at, ((column, _), out)) in columns.iter().zip(converted.chunks_mut(stride)).enumerate() {
+                    convert_part(column, offset + at, 1, &mut out[..rows])?;
+                }
+                let columns: Vec<&[T]> = converted.chunks(stride).map(|column| &column[..rows]).collect();
+                transpose(&columns, &mut block[offset..], width, InstructionSet::best());
             }
-            at += input_width;
         }
+        offset += group.iter().map(|(_, width)| width).sum::<usize>();
+    }
+    if has_gaps {
+        notes.note_gaps(&block, 0, width);
     }
     Ok(Packed { elements: primitive(block.freeze(rows * width)), notes: notes.finish(rows) })
 }
 
-/// Appends the values of `input` to `out` as elements. `position` maps an index in `input` to its row and
-/// to its element in that row, for the notes.
+/// Writes the values of `input` to `out` as elements. `position` maps an index in `input` to its row and to its
+/// element in that row, for the notes. If the result is [`Gaps::Some`], the missing cells are yet to be noted.
 fn convert<T: Element>(
     input: &ArrayRef,
     position: &dyn Fn(usize) -> (usize, usize),
     notes: &mut Notes<T>,
-    out: &mut Vec<T>,
-) -> Result<()> {
-    if convert_if_ordinary(input, out) {
-        return Ok(());
+    out: &mut [T],
+) -> Result<Gaps> {
+    if let Some(gaps) = convert_if_ordinary(input, notes.gap(), out) {
+        return Ok(gaps);
     }
     let mut convert_via = |data_type| convert(&cast(input, &data_type)?, position, notes, out);
     match input.data_type() {
         DataType::Dictionary(_, values) => return convert_via(values.as_ref().clone()),
-        _ if let Some(values) = as_elements(input) => out.extend_from_slice(values),
+        _ if let Some(values) = as_elements(input) => out.copy_from_slice(values),
         DataType::Float32 => {
             let to_cell = |value: f32| T::from_float(value.into());
             convert_numbers::<Float32Type, T>(input.as_primitive(), to_cell, position, notes, out);
@@ -171,10 +177,10 @@ fn convert<T: Element>(
                     true => CellValue::Missing,
                     false => parse_number(text),
                 };
-                out.push(notes.resolve(cell, position(at), || match cell {
+                out[at] = notes.resolve(cell, position(at), || match cell {
                     CellValue::NotANumber => format!("{} is not a number", excerpt(text)),
                     _ => excerpt(text),
-                }));
+                });
             }
         }
         other if other.is_string() => return convert_via(DataType::Utf8),
@@ -183,7 +189,7 @@ fn convert<T: Element>(
         other if other.is_decimal() || other.is_floating() => return convert_via(DataType::Float64),
         _ => return convert_via(DataType::Int64),
     }
-    Ok(())
+    Ok(Gaps::None)
 }
 
 /// The values of `input`, if they can be copied as they are: of the element type, with no null, NaN or
@@ -194,47 +200,19 @@ fn as_elements<T: Element>(input: &ArrayRef) -> Option<&[T]> {
     (!T::DTYPE.is_float() || all_finite()).then_some(values)
 }
 
-/// Converts doubles or integers to float32 in one vectorised loop, if none is null or has anything to note.
-/// Returns whether it did, which it can only if `out` is a `Vec<f32>`.
-fn convert_if_ordinary(input: &ArrayRef, out: &mut dyn Any) -> bool {
-    /// Float32 holds every integer up to this.
-    const MAX_EXACT: i64 = 1 << 24;
-    let Some(out) = out.downcast_mut::<Vec<f32>>().filter(|_| input.null_count() == 0) else {
-        return false;
-    };
-    InstructionSet::best().vectorise(
-        #[inline(always)]
-        || {
-            if let Some(doubles) = input.as_primitive_opt::<Float64Type>().map(PrimitiveArray::values)
-                && doubles.iter().fold(true, |all, value| all & (value.abs() <= f64::from(f32::MAX)))
-            {
-                out.extend(doubles.iter().map(|value| *value as f32));
-                true
-            } else if let Some(integers) = input.as_primitive_opt::<Int64Type>().map(PrimitiveArray::values)
-                && integers.iter().fold(true, |all, value| all & (-MAX_EXACT..=MAX_EXACT).contains(value))
-            {
-                out.extend(integers.iter().map(|value| *value as i32 as f32));
-                true
-            } else {
-                false
-            }
-        },
-    )
-}
-
 fn convert_numbers<S: ArrowPrimitiveType, T: Element>(
     input: &PrimitiveArray<S>,
     to_cell: impl Fn(S::Native) -> CellValue<T>,
     position: &dyn Fn(usize) -> (usize, usize),
     notes: &mut Notes<T>,
-    out: &mut Vec<T>,
+    out: &mut [T],
 ) {
     let fill = notes.fill();
-    out.extend(input.values().iter().enumerate().map(|(at, value)| {
-        match input.is_valid(at).then(|| to_cell(*value)) {
+    for (at, (value, out)) in input.values().iter().zip(out).enumerate() {
+        *out = match input.is_valid(at).then(|| to_cell(*value)) {
             Some(CellValue::Value(element)) => element,
             None if let Some(fill) = fill => fill,
             odd => notes.resolve(odd.unwrap_or(CellValue::Missing), position(at), || format!("{value:?}")),
-        }
-    }));
+        };
+    }
 }

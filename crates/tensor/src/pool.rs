@@ -67,6 +67,8 @@ pub struct OutputPool {
     allocator: Option<Allocator>,
     /// Whether a region is dropped when its lease ends, and not kept for reuse.
     gives_back: bool,
+    /// How many bytes it keeps for reuse beyond `MAX_IDLE_BYTES`.
+    extra_idle_bytes: usize,
     state: Arc<Mutex<PoolState>>,
 }
 
@@ -113,7 +115,9 @@ impl Drop for Lease {
         };
         let mut state = self.pool.state.lock();
         state.lent.remove(&region.start.addr().get());
-        if !self.pool.gives_back && state.idle_bytes + region.bytes <= MAX_IDLE_BYTES {
+        if !self.pool.gives_back
+            && state.idle_bytes + region.bytes <= MAX_IDLE_BYTES.saturating_add(self.pool.extra_idle_bytes)
+        {
             state.idle_bytes += region.bytes;
             state.idle.entry(region.bytes).or_default().push(region);
         }
@@ -130,6 +134,11 @@ impl OutputPool {
     /// A pool that keeps the allocator's regions for reuse.
     pub fn reusing(allocator: Allocator) -> Self {
         Self { allocator: Some(allocator), ..Self::default() }
+    }
+
+    /// A pool on the heap that keeps `bytes` more for reuse than a pool usually does.
+    pub fn keeping(bytes: usize) -> Self {
+        Self { extra_idle_bytes: bytes, ..Self::default() }
     }
 
     /// A buffer of this pool that holds `values`.

@@ -9,6 +9,9 @@ use crate::{Buckets, Dtype, Packing, TensorType, VocabularyIndex};
 pub enum ScanProjection {
     /// One column in its own type.
     Column(usize),
+    /// One text column as a dictionary of `Utf8` with `Int32` keys. The batches of one stretch of a file share
+    /// the dictionary, which may have entries that none of their rows uses.
+    Dictionary(usize),
     /// These columns as the elements of one tensor, in a [`crate::Packed`] column.
     Tensor(Vec<usize>, Packing),
     /// The `hash_bucket` ids of these text columns, in a [`crate::Packed`] column of int64.
@@ -21,7 +24,7 @@ pub enum ScanProjection {
 impl ScanProjection {
     pub fn columns(&self) -> &[usize] {
         match self {
-            Self::Column(column) => std::slice::from_ref(column),
+            Self::Column(column) | Self::Dictionary(column) => std::slice::from_ref(column),
             Self::Tensor(columns, _) | Self::Hashed(columns, _) | Self::LookedUp(columns, _) => columns,
         }
     }
@@ -30,17 +33,17 @@ impl ScanProjection {
     pub fn moved(&self, position: impl Fn(usize) -> usize) -> Self {
         let mut moved = self.clone();
         let columns = match &mut moved {
-            Self::Column(column) => std::slice::from_mut(column),
+            Self::Column(column) | Self::Dictionary(column) => std::slice::from_mut(column),
             Self::Tensor(columns, _) | Self::Hashed(columns, _) | Self::LookedUp(columns, _) => columns,
         };
         columns.iter_mut().for_each(|column| *column = position(*column));
         moved
     }
 
-    /// The type of one packed row. `None` for a plain column.
+    /// The type of one packed row. `None` for a column that is not packed.
     pub fn packed_type(&self) -> Option<TensorType> {
         match self {
-            Self::Column(_) => None,
+            Self::Column(_) | Self::Dictionary(_) => None,
             Self::Tensor(columns, packing) => Some(TensorType::flat(packing.dtype, columns.len())),
             Self::Hashed(columns, _) | Self::LookedUp(columns, _) => {
                 Some(TensorType::flat(Dtype::Int64, columns.len()))

@@ -3,14 +3,19 @@
 //! Each thread counts into a table of its own. When that is no longer small, the thread empties it into the
 //! *shards*: shared tables, each for the texts with certain hashes. A shard that outgrows its share of the memory
 //! limit is in turn emptied into a temporary file. Counts add up in any order, so none of this changes the result.
+//!
+//! For a dictionary column, a thread first counts the keys, for as long as its batches have the same dictionary.
 
 use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int32Type};
 use colfeed_tensor::KeyTable;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -25,6 +30,8 @@ const MAX_OWN_BYTES: usize = 8 << 20;
 const MIN_TABLE_BYTES: usize = 16 << 10;
 /// At most how many times as large a table is as its texts are in the file.
 const TABLE_OVERHEAD: usize = 8;
+/// With a larger dictionary than this, it is quicker to count the text of each row.
+const MAX_ENTRIES_PER_ROW: usize = 64;
 
 #[derive(Default)]
 struct CountTable {
@@ -51,6 +58,34 @@ impl CountTable {
 
     fn bytes(&self) -> usize {
         self.texts.allocated_bytes() + self.counts.capacity() * size_of::<u64>()
+    }
+}
+
+/// What one thread has counted, and not yet shared out.
+#[derive(Default)]
+struct OwnCounts {
+    table: CountTable,
+    /// The entries of the last dictionary that the thread has met, and how often it has met each since.
+    by_key: Option<(ArrayRef, Vec<u64>)>,
+}
+
+impl OwnCounts {
+    /// Moves the counts by key into the table. An entry that no row has used stays out of it.
+    fn finish_dictionary(&mut self) -> Result<()> {
+        let Some((entries, by_key)) = self.by_key.take() else {
+            return Ok(());
+        };
+        let entries = cast(&entries, &DataType::Utf8)?;
+        let entries = entries.as_string::<i32>();
+        let used: Vec<usize> =
+            (0..by_key.len()).filter(|key| by_key[*key] > 0 && entries.is_valid(*key)).collect();
+        let offsets = entries.value_offsets();
+        let texts = used.iter().map(|key| offsets[*key] as usize..offsets[key + 1] as usize);
+        let CountTable { texts: table, counts } = &mut self.table;
+        table.add_all(entries.value_data(), texts, |at, number| {
+            CountTable::add_to(counts, number, by_key[used[at]])
+        });
+        Ok(())
     }
 }
 
@@ -115,7 +150,7 @@ impl Selection {
 /// The counts of one vocabulary's fit.
 pub(super) struct TextCounts {
     /// One for each worker, and a last for the query thread.
-    own: Vec<Mutex<CountTable>>,
+    own: Vec<Mutex<OwnCounts>>,
     shards: Vec<Mutex<Shard>>,
     max_own_bytes: usize,
     max_shard_bytes: usize,
@@ -149,13 +184,42 @@ impl TextCounts {
         }
     }
 
-    /// Counts `texts`, which are ranges of `bytes`.
-    pub fn add(&self, bytes: &[u8], texts: impl Iterator<Item = Range<usize>>) -> Result<()> {
+    /// Lets `count` add to this thread's own counts, and shares those out if they have grown too large.
+    fn with_own(&self, count: impl FnOnce(&mut OwnCounts) -> Result<()>) -> Result<()> {
         let thread = rayon::current_thread_index().unwrap_or(usize::MAX).min(self.own.len() - 1);
         let mut own = lock(&self.own[thread]);
-        let CountTable { texts: table, counts } = &mut *own;
-        table.add_all(bytes, texts, |_, number| CountTable::add_to(counts, number, 1));
-        if own.bytes() > self.max_own_bytes { self.share_out(&std::mem::take(&mut own)) } else { Ok(()) }
+        count(&mut own)?;
+        if own.table.bytes() > self.max_own_bytes {
+            self.share_out(&std::mem::take(&mut own.table))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Counts `texts`, which are ranges of `bytes`.
+    pub fn add(&self, bytes: &[u8], texts: impl Iterator<Item = Range<usize>>) -> Result<()> {
+        self.with_own(|own| {
+            let CountTable { texts: table, counts } = &mut own.table;
+            table.add_all(bytes, texts, |_, number| CountTable::add_to(counts, number, 1));
+            Ok(())
+        })
+    }
+
+    /// Whether [`Self::add_keys`] suits `column`. It makes a counter for each entry, perhaps for this batch alone.
+    pub fn is_worth_counting_by_key(column: &DictionaryArray<Int32Type>) -> bool {
+        column.values().len() <= MAX_ENTRIES_PER_ROW * column.len()
+    }
+
+    /// Counts the `entries` of a dictionary that have these `keys`.
+    pub fn add_keys(&self, entries: &ArrayRef, keys: impl Iterator<Item = i32>) -> Result<()> {
+        self.with_own(|own| {
+            if own.by_key.as_ref().is_some_and(|(last, _)| !Arc::ptr_eq(last, entries)) {
+                own.finish_dictionary()?;
+            }
+            let (_, by_key) = own.by_key.get_or_insert_with(|| (entries.clone(), vec![0; entries.len()]));
+            keys.for_each(|key| by_key[key as usize] += 1);
+            Ok(())
+        })
     }
 
     fn share_out(&self, table: &CountTable) -> Result<()> {
@@ -223,7 +287,10 @@ impl TextCounts {
     /// The texts that occur at least `min_count` times, or the `max_size` most frequent of them, in order of
     /// text. Call it on a worker, so that it can use the others.
     pub fn most_frequent(&self, min_count: u64, max_size: Option<usize>) -> Result<Vec<String>> {
-        self.own.par_iter().try_for_each(|own| self.share_out(&std::mem::take(&mut lock(own))))?;
+        self.own.par_iter().try_for_each(|own| {
+            let mut own = std::mem::take(&mut *lock(own));
+            own.finish_dictionary().and_then(|()| self.share_out(&own.table))
+        })?;
         let new_selection =
             || Selection { min_count, max_size: max_size.unwrap_or(usize::MAX), candidates: Vec::new() };
         let take_shard = |shard| -> Shard { std::mem::take(&mut lock(shard)) };

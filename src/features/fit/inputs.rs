@@ -328,14 +328,14 @@ impl InputTable {
     }
 }
 
-/// What the column's type is based on. `None` for a table whose types are not guessed.
+/// What the column's type is based on. `None` if the type is not guessed from cells.
 fn basis_of(table: &dyn Table, column: usize) -> Option<TypeBasis> {
-    Some(table.guessed_types()?[column].basis)
+    Some(table.guessed_types()?.get(column)?.basis)
 }
 
 /// Whether a later cell could still give the column another type.
 fn is_guessed(table: &dyn Table, column: usize) -> bool {
-    let column_type = table.guessed_types().map(|types| types[column]);
+    let column_type = table.guessed_types().and_then(|types| types.get(column));
     column_type.is_some_and(|own| own.basis != TypeBasis::Declared && own.kind != ColumnKind::Text)
 }
 

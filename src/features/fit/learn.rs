@@ -12,7 +12,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
-use colfeed_tensor::{Dtype, TensorType};
+use colfeed_tensor::{Dtype, TensorType, as_dictionary};
 
 use super::Learned;
 use super::counts::TextCounts;
@@ -130,6 +130,13 @@ impl Lesson {
 
 /// `rows` must be all the training rows of their batch.
 fn count_texts(rows: &TrainingRows, counts: &TextCounts) -> Result<()> {
+    if let Some(dictionary) = as_dictionary(&rows.column)?.filter(TextCounts::is_worth_counting_by_key) {
+        let keys = dictionary.keys().values();
+        return match both(rows.selected.as_ref(), dictionary.nulls().map(|nulls| nulls.inner())) {
+            Some(counted) => counts.add_keys(dictionary.values(), counted.set_indices().map(|row| keys[row])),
+            None => counts.add_keys(dictionary.values(), keys.iter().copied()),
+        };
+    }
     let texts = Texts::of(&rows.column)?;
     let (all, offsets) = (texts.all(), texts.all().value_offsets());
     let bytes_at = |at: usize| offsets[at] as usize..offsets[at + 1] as usize;

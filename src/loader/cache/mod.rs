@@ -141,6 +141,12 @@ impl DiskCache {
         Ok(removed)
     }
 
+    /// Whether an entry could be added. It makes the folder if there is none.
+    pub(super) fn is_writable(&self) -> bool {
+        fs::create_dir_all(&self.folder).and_then(|()| tempfile::tempfile_in(&self.folder)).is_ok()
+            && self.make_room(0).is_ok()
+    }
+
     /// An I/O error that names the cache's folder, and says how to do without it.
     fn failed(&self, cause: impl Into<BoxedError>) -> Error {
         let cause = cause.into();

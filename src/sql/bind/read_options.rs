@@ -1,4 +1,4 @@
-//! The options of `read_csv` and `read_text`.
+//! The options of `read_csv` and the other functions that read files.
 
 use colfeed_csv::{ColumnKind, CsvOptions, Delimiter};
 use datafusion::sql::sqlparser::ast::Expr;
@@ -10,18 +10,23 @@ use crate::source::TableReader;
 
 /// Takes the options out of `arguments`, and refuses any that `function` does not have.
 pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<TableReader> {
-    let encoding =
-        arguments.option("encoding", "the name of an encoding, such as 'windows-1252'", |value| {
-            let label = text_in(value)?;
-            // Python spells it latin-1, which the WHATWG list does not have.
-            Encoding::for_label_no_replacement(label.replace("latin-", "latin").as_bytes())
-        })?;
     let reader = match function {
-        "read_text" => TableReader::Text(encoding),
-        _ => TableReader::Csv(CsvOptions { encoding, ..csv_options(arguments)? }),
+        "read_parquet" => TableReader::Parquet,
+        "read_delta" => TableReader::Delta(
+            arguments.option("version", "a whole number", |value| number_in(value)?.parse().ok())?,
+        ),
+        "read_text" => TableReader::Text(encoding(arguments)?),
+        _ => TableReader::Csv(CsvOptions { encoding: encoding(arguments)?, ..csv_options(arguments)? }),
     };
     arguments.finish()?;
     Ok(reader)
+}
+
+fn encoding(arguments: &mut Arguments) -> Result<Option<&'static Encoding>> {
+    arguments.option("encoding", "the name of an encoding, such as 'windows-1252'", |value| {
+        // Python spells it latin-1, which the WHATWG list does not have.
+        Encoding::for_label_no_replacement(text_in(value)?.replace("latin-", "latin").as_bytes())
+    })
 }
 
 fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {

@@ -48,7 +48,7 @@ pub(crate) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
 ///
 /// Those find a filter's columns by name, so above a join of two tables that both have a column `s`,
 /// `a.s IS NULL` can land on `b.s`. The logical optimizer has already pushed down all that it can, and
-/// our scans take no filters, so nothing is lost.
+/// our scans take their filters from there, so nothing is lost.
 pub(super) fn sound_physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
     let unsound = [FilterPushdown::new(), FilterPushdown::new_post_optimization()];

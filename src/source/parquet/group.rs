@@ -1,0 +1,194 @@
+//! Decodes the pieces of one row group, on any number of threads at once.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+
+use arrow::array::ArrayRef;
+use colfeed_tensor::OutputPool;
+use parquet::errors::Result as ParquetResult;
+use parquet::file::metadata::ColumnChunkMetaData;
+
+use super::Footer;
+use super::bytes::ByteSource;
+use super::cursor::Cursor;
+use super::page_table::ClaimedPages;
+use super::paged::{PagedChunk, PagedLayout};
+use crate::error::Result;
+use crate::source::columnar::{FileColumn, decoding};
+use crate::source::files::InputFile;
+
+/// The columns that need a cursor are shared among at most this many, so that several workers can decode them.
+/// Opening a cursor takes time for every column of the file, so there cannot be one for each.
+const MAX_CURSORS: usize = 16;
+
+/// What a job does when another is at work on something that it needs.
+#[derive(Clone, Copy)]
+pub(super) enum Patience {
+    Wait,
+    /// It goes on to its next column, and comes back later. So the jobs share out the loading of pages.
+    MoveOn,
+}
+
+/// A panic is an error of its job. What it may have left half done is not used: see `PageTable` and `Cursor`.
+pub(super) fn lock<T>(mutex: &Mutex<T>, patience: Patience) -> Option<MutexGuard<'_, T>> {
+    match (mutex.try_lock(), patience) {
+        (Ok(guard), _) => Some(guard),
+        (Err(TryLockError::WouldBlock), Patience::MoveOn) => None,
+        (Err(TryLockError::Poisoned(poisoned)), _) => Some(poisoned.into_inner()),
+        (Err(TryLockError::WouldBlock), Patience::Wait) => {
+            Some(mutex.lock().unwrap_or_else(PoisonError::into_inner))
+        }
+    }
+}
+
+/// What a scan reads of one file.
+pub(in crate::source) struct FileRead {
+    pub footer: Footer,
+    /// For each column of the scan, its position in the file if it is there, and the pool for its numbers.
+    pub columns: Vec<Option<(usize, OutputPool)>>,
+}
+
+impl FileRead {
+    fn file_columns(&self) -> impl Iterator<Item = usize> {
+        self.columns.iter().flatten().map(|(column, _)| *column)
+    }
+
+    pub(super) fn chunks(&self, group: usize) -> impl Iterator<Item = &ColumnChunkMetaData> {
+        self.file_columns().flat_map(move |column| self.footer.chunks(group, column))
+    }
+}
+
+/// The cursors with which consecutive pieces read the columns that are not paged.
+pub(super) type Cursors = Arc<[Mutex<Cursor>]>;
+
+/// One scan's reading of one row group. Rows are numbered from the group's first.
+pub(super) struct GroupReader {
+    files: Arc<[InputFile]>,
+    pub file: usize,
+    read: Arc<FileRead>,
+    group: usize,
+    /// All the rows that the scan reads. A row that it reads twice is in two ranges.
+    wanted: Vec<Range<usize>>,
+    /// For each column of the scan, its chunk if that is paged.
+    paged: Vec<Option<PagedChunk>>,
+    /// The file's positions of the other columns, sorted.
+    unpaged: Vec<usize>,
+    read_buffers: OutputPool,
+    source: OnceLock<Result<Arc<ByteSource>>>,
+}
+
+/// Something that a job has yet to decode.
+enum Task<'g> {
+    /// A column of the scan, and its pages.
+    Paged(usize, &'g PagedChunk, Option<ClaimedPages>),
+    Cursor(&'g Mutex<Cursor>),
+}
+
+impl GroupReader {
+    pub fn new(
+        files: &Arc<[InputFile]>,
+        file: usize,
+        read: &Arc<FileRead>,
+        group: usize,
+        wanted: Vec<Range<usize>>,
+        read_buffers: &OutputPool,
+    ) -> Self {
+        let footer = &read.footer;
+        let mut unpaged = Vec::new();
+        let mut chunk_of = |column: usize| {
+            let (data_type, rows) =
+                (footer.schema().field(column).data_type(), footer.group(group).num_rows());
+            let layout = PagedLayout::of(data_type, footer.chunks(group, column), rows as u64);
+            if layout.is_none() {
+                unpaged.push(column);
+            }
+            layout.map(PagedChunk::new)
+        };
+        let paged = read.columns.iter().map(|column| chunk_of(column.as_ref()?.0)).collect();
+        unpaged.sort_unstable();
+        let (files, read, read_buffers) = (files.clone(), read.clone(), read_buffers.clone());
+        Self { files, file, read, group, wanted, paged, unpaged, read_buffers, source: OnceLock::new() }
+    }
+
+    /// The uncompressed size of the columns that are read, and of those among them that need a cursor.
+    pub fn uncompressed_bytes(&self) -> (u64, u64) {
+        let bytes = |chunk: &ColumnChunkMetaData| chunk.uncompressed_size().max(0) as u64;
+        let unpaged = self.unpaged.iter().flat_map(|column| self.read.footer.chunks(self.group, *column));
+        let all = self.read.chunks(self.group);
+        (all.map(bytes).fold(0, u64::saturating_add), unpaged.map(bytes).fold(0, u64::saturating_add))
+    }
+
+    /// Opens a local file, or starts to fetch the chunks of a remote one.
+    pub fn source(&self) -> Result<&Arc<ByteSource>> {
+        let open = || {
+            let ranges = self.read.chunks(self.group).map(ColumnChunkMetaData::byte_range);
+            let ranges = ranges.map(|(start, length)| start..start + length).collect();
+            ByteSource::of(&self.files[self.file], ranges, &self.read_buffers).map(Arc::new)
+        };
+        self.source.get_or_init(open).as_ref().map_err(Clone::clone)
+    }
+
+    /// Cursors that start at `piece`, and decode as many rows at a time as `batch_rows`.
+    pub fn cursors_from(&self, piece: &Range<usize>, batch_rows: usize) -> Cursors {
+        let is_only_piece = matches!(&self.wanted[..], [only] if only == piece);
+        let per_cursor = self.unpaged.len().div_ceil(if is_only_piece { 1 } else { MAX_CURSORS });
+        let cursor = |columns: &[usize]| Mutex::new(Cursor::new(columns.to_vec(), piece.start, batch_rows));
+        self.unpaged.chunks(per_cursor.max(1)).map(cursor).collect()
+    }
+
+    /// Each column of the scan, or `None` for one that the file does not have.
+    pub fn decode(&self, rows: &Range<usize>, cursors: &Cursors) -> Result<Vec<Option<FileColumn>>> {
+        let file = &self.files[self.file];
+        let source = self.source()?;
+        let columns = decoding(&file.name, || self.decode_columns(rows, cursors, source));
+        // A file that has changed would look damaged, so the change is the error to report.
+        file.check().and(columns)
+    }
+
+    fn decode_columns(
+        &self,
+        rows: &Range<usize>,
+        cursors: &Cursors,
+        source: &Arc<ByteSource>,
+    ) -> ParquetResult<Vec<Option<FileColumn>>> {
+        let FileRead { footer, columns } = &*self.read;
+        let mut of_pages: Vec<Option<ArrayRef>> = vec![None; columns.len()];
+        let mut of_cursors: HashMap<usize, ArrayRef> = HashMap::new();
+        let paged = self.paged.iter().enumerate();
+        let paged = paged.filter_map(|(at, chunk)| Some(Task::Paged(at, chunk.as_ref()?, None)));
+        let mut tasks: Vec<Task> = cursors.iter().map(Task::Cursor).chain(paged).collect();
+        for patience in [Patience::MoveOn, Patience::Wait] {
+            for mut task in std::mem::take(&mut tasks) {
+                match &mut task {
+                    Task::Paged(at, paged, claimed) => {
+                        let (column, pool) = columns[*at].as_ref().expect("a paged column is in the file");
+                        let chunk = &footer.chunks(self.group, *column)[0];
+                        let claimed = match claimed {
+                            Some(claimed) => claimed,
+                            None => claimed.insert(paged.claim(chunk, source, rows, &self.wanted)?),
+                        };
+                        of_pages[*at] = paged.decode(chunk, source, rows, claimed, pool, patience)?;
+                        if of_pages[*at].is_none() {
+                            tasks.push(task);
+                        }
+                    }
+                    Task::Cursor(cursor) => match lock(cursor, patience) {
+                        Some(mut cursor) => {
+                            let batch = cursor.take(rows, footer, self.group, source)?;
+                            of_cursors
+                                .extend(cursor.columns.iter().copied().zip(batch.columns().iter().cloned()));
+                        }
+                        None => tasks.push(task),
+                    },
+                }
+            }
+        }
+        let with_field = |(column, values): (&Option<(usize, OutputPool)>, Option<ArrayRef>)| {
+            let column = column.as_ref()?.0;
+            let values = values.unwrap_or_else(|| of_cursors[&column].clone());
+            Some(FileColumn { field: footer.schema().fields()[column].clone(), values })
+        };
+        Ok(columns.iter().zip(of_pages).map(with_field).collect())
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads Parquet files, local or remote.
+//!
+//! A file is cut into *row groups*. A group has one *chunk* for each column, and a chunk is a series of
+//! compressed *pages*, of which the first may be a dictionary. The *footer* says where the chunks are.
+//!
+//! A scan (`scan`) cuts row groups into *pieces* of a few thousand rows, and each piece is one job. So all the
+//! workers share even a single large group, and a piece is still in the CPU's cache when it is packed. A job gets
+//! each column of its piece (`group`) in one of two ways:
+//!
+//! - Numbers, tensors and text in the usual encodings are decoded by `paged`, which can start at any row. The jobs
+//!   share the pages and the dictionary, so each is read and decompressed once.
+//! - Any other column is decoded in order by the parquet crate's reader, through a `cursor`.
+//!
+//! The parquet crate parses footers and page headers, checks checksums and decompresses for both.
+
+mod bytes;
+mod cursor;
+mod footer;
+mod group;
+mod hybrid;
+mod page;
+mod page_table;
+mod paged;
+mod scan;
+mod statistics;
+
+use parquet::errors::ParquetError;
+
+pub(super) use footer::{Footer, Footers, starts_and_ends_like_parquet};
+pub(super) use group::FileRead;
+pub(super) use scan::{PieceSize, pieces};
+
+fn damaged(what: &str) -> ParquetError {
+    ParquetError::General(what.to_owned())
+}
+
+fn too_few_rows() -> ParquetError {
+    ParquetError::EOF("a row group has fewer rows than the footer says".to_owned())
+}
+
+/// Carries an error of our own through the parquet crate.
+fn external(error: impl Into<crate::error::Error>) -> ParquetError {
+    ParquetError::External(Box::new(error.into()))
+}

@@ -1,0 +1,71 @@
+//! The columns that Spark, Hive and pyarrow keep in the names of folders, as in `day=3/part-0.parquet`.
+
+use std::path::{Component, Path};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Float64Type};
+use percent_encoding::percent_decode_str;
+
+use super::files::InputFile;
+
+/// The value that stands for null.
+const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
+
+/// Each key, with its value in each of `files`. Only folders count that `written`, the path in the query, does not
+/// spell out. A file under no folder of some key has null there.
+pub(super) fn partition_columns(written: &Path, files: &[InputFile]) -> Vec<(String, ArrayRef)> {
+    fn parts(path: &Path) -> impl Iterator<Item = Component<'_>> {
+        path.components().filter(|part| *part != Component::CurDir)
+    }
+    let written = written.to_str().and_then(|path| path.strip_prefix("file://")).map_or(written, Path::new);
+    let mut columns: Vec<(String, Vec<Option<String>>)> = Vec::new();
+    for (at, file) in files.iter().enumerate() {
+        let folder = Path::new(&file.name).parent().unwrap_or(Path::new(""));
+        let spelled_out =
+            parts(folder).zip(parts(written)).take_while(|(own, written)| own == written).count();
+        for part in parts(folder).skip(spelled_out) {
+            let part = part.as_os_str().to_string_lossy();
+            let Some((key, value)) = part.split_once('=').filter(|(key, _)| !key.is_empty()) else {
+                continue;
+            };
+            let [key, value] =
+                [key, value].map(|text| percent_decode_str(text).decode_utf8_lossy().into_owned());
+            let column = columns.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
+                columns.push((key, vec![None; files.len()]));
+                columns.len() - 1
+            });
+            columns[column].1[at] = Some(value).filter(|value| value != NULL_FOLDER);
+        }
+    }
+    columns.into_iter().map(|(key, values)| (key, typed(values.into()))).collect()
+}
+
+/// The values in the first type that they are all written in, or as text.
+fn typed(texts: StringArray) -> ArrayRef {
+    let all = |test: fn(&str) -> bool| texts.iter().flatten().all(test);
+    let is_digits =
+        |text: &str| text.strip_prefix('-').unwrap_or(text).bytes().all(|byte| byte.is_ascii_digit());
+    let data_type = if all(is_digits) {
+        // Integers past int64 stay text, so that no two become one.
+        DataType::Int64
+    } else if all(|text| text.eq_ignore_ascii_case("true") || text.eq_ignore_ascii_case("false")) {
+        DataType::Boolean
+    } else if all(|text| text.len() == "2024-01-31".len() && text.as_bytes()[4] == b'-') {
+        DataType::Date32
+    } else {
+        DataType::Float64
+    };
+    // A version such as 1.10 is not the number 1.1, so a float has to be written as it would be printed.
+    let reads_back = |values: &ArrayRef| match values.as_primitive_opt::<Float64Type>() {
+        Some(floats) => floats.iter().flatten().zip(texts.iter().flatten()).all(|(float, text)| {
+            float.is_finite() && (float.to_string() == text || format!("{float:?}") == text)
+        }),
+        None => true,
+    };
+    let converted = cast(&texts, &data_type).ok();
+    let converted =
+        converted.filter(|values| values.null_count() == texts.null_count() && reads_back(values));
+    converted.unwrap_or_else(|| Arc::new(texts))
+}
