@@ -137,10 +137,14 @@ def requests(random: Random, folder: Path) -> None:
     pl.DataFrame(owners).write_csv(folder / "hosts.csv")
 
 
-def made(folder: Path) -> Path:
-    """Writes the files that `folder` does not have yet."""
+Writer = Callable[[Random, Path], None]
+CSV_WRITERS: list[Writer] = [clicks, loans, ratings, sensors, savetxt, orders, requests]
+
+
+def made(folder: Path, writers: Sequence[Writer]) -> Path:
+    """Calls those of `writers` whose files `folder` does not have yet."""
     folder.mkdir(parents=True, exist_ok=True)
-    for seed, write in enumerate([clicks, loans, ratings, sensors, savetxt, orders, requests]):
+    for seed, write in enumerate(writers):
         finished = folder / f"{write.__name__}.finished"
         if not finished.exists():
             write(np.random.default_rng(seed), folder)

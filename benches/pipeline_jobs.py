@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from pipeline_files import AMOUNTS, CODES, COUNTS, KINDS, READINGS, SIGNALS
 from pyarrow import csv
 
@@ -62,26 +63,28 @@ def vocabulary_ids(rows: pl.LazyFrame, names: Sequence[str]) -> list[pl.Expr]:
     ]
 
 
-def clicks_in_polars() -> Batches:
-    rows = pl.scan_csv("clicks.csv", schema_overrides=floats(COUNTS))
-    done = rows.with_columns(pl.col(COUNTS).fill_null(0).clip(0).log1p(), *vocabulary_ids(rows, CODES))
+def clicks_in_polars(rows: pl.LazyFrame) -> Batches:
+    done = rows.with_columns(pl.col(COUNTS).cast(pl.Float32).fill_null(0).clip(0).log1p(), *vocabulary_ids(rows, CODES))
     return of_frames(done.collect_batches(), [COUNTS, CODES, ["label"]])
 
 
-def clicks_in_pyarrow() -> Batches:
-    """It reads the whole table once, as dictionaries, and sorts only those."""
+def clicks_csv_in_pyarrow() -> pa.Table:
     types = dict.fromkeys(CODES, pa.dictionary(pa.int32(), pa.string())) | dict.fromkeys(COUNTS, pa.float32())
     converting = csv.ConvertOptions(column_types=types, strings_can_be_null=True)
-    table = csv.read_csv(
-        "clicks.csv", csv.ReadOptions(block_size=32 << 20), None, converting
-    ).unify_dictionaries()
+    return csv.read_csv("clicks.csv", csv.ReadOptions(block_size=32 << 20), None, converting)
+
+
+def clicks_in_pyarrow(table: pa.Table) -> Batches:
+    """It has read the whole table once, as dictionaries, and sorts only those."""
+    table = table.unify_dictionaries()
+    as_floats = pa.schema(dict.fromkeys(COUNTS, pa.float32()))
     ids = {}
     for name in CODES:
         words = table[name].chunk(0).dictionary
         ids[name] = np.append(pc.rank(words).to_numpy().astype(np.int64) - 1, len(words))
 
     def arrays(batch: pa.RecordBatch) -> list[np.ndarray]:
-        counts = batch.select(COUNTS).to_tensor(null_to_nan=True).to_numpy()
+        counts = batch.select(COUNTS).cast(as_floats).to_tensor(null_to_nan=True).to_numpy()
         codes = pa.record_batch(
             {name: ids[name][batch[name].indices.fill_null(-1).to_numpy()] for name in CODES}
         )
@@ -209,12 +212,26 @@ def in_plain_sql(features: Sequence[str], label: str, rows: str, in_polars: Call
     )
 
 
+def signals_job(path: str) -> Job:
+    groups = [SIGNALS, ["target"]]
+    return Job(
+        f"SELECT tensor(f0 .. f299) AS features, target AS label FROM '{path}'",
+        {
+            "Polars": lambda: of_frames(pl.scan_parquet(path).collect_batches(), groups),
+            "pyarrow": lambda: of_arrow(pq.ParquetFile(path).iter_batches(BATCH_ROWS), groups),
+        },
+    )
+
+
+CLICKS = "SELECT ln(1 + greatest(tensor(I1 .. I13, fill => 0), 0)) AS dense, vocab(C1 .. C26) AS ids, label"
 RATING_IDS = "tensor(userId, itemId, dtype => 'int64') AS ids, rating AS label"
 JOBS = {
     "clicks": Job(
-        "SELECT ln(1 + greatest(tensor(I1 .. I13, fill => 0), 0)) AS dense, vocab(C1 .. C26) AS ids, label "
-        "FROM 'clicks.csv'",
-        {"Polars": clicks_in_polars, "pyarrow": clicks_in_pyarrow},
+        f"{CLICKS} FROM 'clicks.csv'",
+        {
+            "Polars": lambda: clicks_in_polars(pl.scan_csv("clicks.csv", schema_overrides=floats(COUNTS))),
+            "pyarrow": lambda: clicks_in_pyarrow(clicks_csv_in_pyarrow()),
+        },
     ),
     "loans": Job(
         "SELECT standardize(impute(tensor(n0 .. n99))) AS dense, vocab(k0 .. k11) AS ids, target AS label "
@@ -243,4 +260,14 @@ JOBS = {
         "SELECT tensor(*) AS features FROM 'savetxt.csv'",
         {"Polars": lambda: numbers_in_polars("savetxt.csv", [], SIGNALS), "pyarrow": savetxt_in_pyarrow},
     ),
+    "clicks-parquet": Job(
+        f"{CLICKS} FROM 'clicks.parquet'",
+        {
+            "Polars": lambda: clicks_in_polars(pl.scan_parquet("clicks.parquet")),
+            "pyarrow": lambda: clicks_in_pyarrow(pq.read_table("clicks.parquet", read_dictionary=CODES)),
+        },
+    ),
+    "signals-parquet": signals_job("signals.parquet"),
+    "signals-zstd": signals_job("signals-zstd.parquet"),
+    "signals-one-group": signals_job("signals-one-group.parquet"),
 }

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import parquet_files
 import pipeline_files
 from chart import draw
 from measure import Bench, output_of, table
@@ -12,7 +13,8 @@ from pipeline_jobs import JOBS
 
 
 def pipelines(bench: Bench) -> None:
-    folder = pipeline_files.made(bench.folder / "pipelines")
+    writers = [*pipeline_files.CSV_WRITERS, parquet_files.clicks_parquet, parquet_files.signals]
+    folder = pipeline_files.made(bench.folder / "pipelines", writers)
     charted = {}
 
     def rows() -> Iterator[list[str]]:

@@ -12,6 +12,7 @@ from cached import epochs, larger_than_memory
 from chart import draw
 from exports import cluster, parquet
 from from_python import python
+from lakehouse import blocks, pruning
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
 from pipelines import pipelines
@@ -190,6 +191,8 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         larger_than_memory,
         python,
         parquet,
+        pruning,
+        blocks,
         cluster,
     )
 }

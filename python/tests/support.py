@@ -84,3 +84,18 @@ def torchrun(processes, *args):
     (port,) = free_ports(1)
     flags = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return ["-m", "torch.distributed.run", *flags, "--local-addr=127.0.0.1", *map(str, args)]
+
+
+def table_of(sql, tables=None, **options):
+    return colfeed.query(sql, tables, **options).to_arrow()
+
+
+def bytes_read(work):
+    """How many bytes the process reads from files while `work` runs."""
+
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = so_far()
+    work()
+    return so_far() - before

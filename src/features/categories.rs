@@ -42,7 +42,7 @@ pub(super) struct Vocab {
 }
 
 pub(crate) fn vocab(input: Expr, input_type: &DataType, vocabulary: &Vocabulary) -> Result<Expr> {
-    let name = format!("vocab<{} texts, {:x}>", vocabulary.texts.len(), vocabulary.digest);
+    let name = format!("vocab<{} texts, {:x}>", vocabulary.index.texts().len(), vocabulary.digest);
     let mapper = IdMapper::new(IdRule::LookedUp(vocabulary.index.clone()));
     let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary), mapper };
     Ok(call(name, Texts::id_type("vocab", input_type)?, kernel, vec![input]))
@@ -158,7 +158,7 @@ impl FunctionKernel for OneHot {
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         let id = &args[0][0];
         let class = |at: usize| {
-            id.ids.as_ref().and_then(|ids| ids.values.get(at).cloned()).unwrap_or_else(|| at.to_string())
+            id.ids.as_ref().and_then(|ids| ids.values().get(at).cloned()).unwrap_or_else(|| at.to_string())
         };
         (0..self.0.width())
             .map(|at| ElementOrigin { name: format!("{}={}", id.name, class(at)), ..id.clone() })

@@ -11,8 +11,8 @@ use super::Vocabulary;
 /// The ids that one call of `vocab` or `hash_bucket` gives.
 #[derive(Debug)]
 pub(crate) struct IdSpace {
-    /// The vocabulary, with each text at the position of its id. It is empty for `hash_bucket`.
-    pub values: Arc<[String]>,
+    /// `None` for `hash_bucket`.
+    vocabulary: Option<Vocabulary>,
     /// The number of buckets. `None` for `vocab`.
     pub buckets: Option<usize>,
     /// Whether text outside the vocabulary is an error. Otherwise it gets the id after the last.
@@ -23,7 +23,7 @@ pub(crate) struct IdSpace {
 impl IdSpace {
     pub fn of_vocabulary(vocabulary: &Vocabulary) -> Arc<Self> {
         Arc::new(Self {
-            values: vocabulary.texts.clone(),
+            vocabulary: Some(vocabulary.clone()),
             buckets: None,
             refuses_unseen: AtomicBool::new(false),
         })
@@ -31,17 +31,26 @@ impl IdSpace {
 
     pub fn of_buckets(buckets: Buckets) -> Arc<Self> {
         let buckets = Some(buckets.count() as usize);
-        Arc::new(Self { values: Arc::default(), buckets, refuses_unseen: AtomicBool::new(false) })
+        Arc::new(Self { vocabulary: None, buckets, refuses_unseen: AtomicBool::new(false) })
+    }
+
+    /// Each text at the position of its id. It is empty for `hash_bucket`.
+    pub fn values(&self) -> Arc<[String]> {
+        self.vocabulary.as_ref().map(|own| own.texts().clone()).unwrap_or_default()
+    }
+
+    fn known_texts(&self) -> usize {
+        self.vocabulary.as_ref().map_or(0, |own| own.index.texts().len())
     }
 
     /// Whether `id` is that of unseen text, where such text is an error.
     pub fn refuses(&self, id: i64) -> bool {
-        id as usize == self.values.len() && self.refuses_unseen.load(Ordering::Relaxed)
+        id as usize == self.known_texts() && self.refuses_unseen.load(Ordering::Relaxed)
     }
 
     /// One more than the largest id.
     pub fn size(&self) -> usize {
-        self.buckets.unwrap_or(self.values.len() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
+        self.buckets.unwrap_or(self.known_texts() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
     }
 }
 

@@ -295,7 +295,7 @@ impl Arithmetic for i64 {
 }
 
 macro_rules! float_arithmetic {
-    ($($float:ty),*) => {$(
+    ($($float:ty: $ln:path),*) => {$(
         impl Arithmetic for $float {
             fn add(self, other: Self) -> Option<Self> {
                 Some(self + other)
@@ -321,9 +321,10 @@ macro_rules! float_arithmetic {
                 Some(self / other)
             }
 
+            #[inline(always)]
             fn function(self, operation: Operation) -> Option<Self> {
                 Some(match operation {
-                    Ln => self.ln(),
+                    Ln => $ln(self),
                     Exp => self.exp(),
                     _ => self.sqrt(),
                 })
@@ -332,4 +333,4 @@ macro_rules! float_arithmetic {
     )*};
 }
 
-float_arithmetic!(f32, f64);
+float_arithmetic!(f32: colfeed_tensor::natural_log, f64: f64::ln);

@@ -11,9 +11,12 @@ use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, concat, interleave};
 use arrow::datatypes::FieldRef;
-use colfeed_tensor::{OutputBuffer, OutputPool, TensorType, elements_of, prefetch};
+use colfeed_tensor::{OutputBuffer, OutputPool, TensorType, elements_of, prefetch, prefetch_lines};
 
 use crate::error::Result;
+
+/// How far ahead of its copying a gather asks for memory.
+const PREFETCH_BYTES: usize = 2048;
 
 /// Consecutive rows of a query's result: one Arrow batch of a running query, or one block of a cached table.
 pub(super) struct RowChunk {
@@ -169,25 +172,28 @@ fn gather_others(column: usize, picks: &[(&RowChunk, usize)]) -> Result<ArrayRef
 
 /// Gathers a numeric column into `pool`'s memory, a whole row at a time. Arrow's own kernels would build an
 /// index for every element of a list.
-fn gather_numbers(
+fn gather_numbers<'p>(
     tensor: &TensorType,
     column: usize,
-    picks: &[(&RowChunk, usize)],
+    picks: &[(&'p RowChunk, usize)],
     pool: &OutputPool,
 ) -> Result<ArrayRef> {
     let size = tensor.width() * tensor.dtype.data_type().primitive_width().expect("a numeric type");
     let mut block = pool.buffer::<u8>(picks.len() * size)?;
+    let of_pick = |(chunk, row): &(&'p RowChunk, usize)| {
+        &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size]
+    };
+    let sources: Vec<&[u8]> = picks.iter().map(of_pick).collect();
     let mut copy = |size: usize| {
-        let source = |index: usize| {
-            let (chunk, row) = picks[index];
-            &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size]
-        };
-        for (index, out) in block.chunks_exact_mut(size).enumerate() {
-            // Only long rows are prefetched: the CPU overlaps the loads of short rows by itself.
-            if size >= 256 && index + 1 < picks.len() {
-                prefetch(source(index + 1));
+        // Rows from all over the memory each miss the CPU's cache, so those ahead are fetched meanwhile.
+        let ahead = (PREFETCH_BYTES / size.max(64)).max(1);
+        for (index, (out, source)) in block.chunks_exact_mut(size).zip(&sources).enumerate() {
+            match sources.get(index + ahead) {
+                Some(later) if size < PREFETCH_BYTES => prefetch_lines(&later[..size]),
+                Some(later) => prefetch(later),
+                None => {}
             }
-            out.copy_from_slice(source(index));
+            out.copy_from_slice(&source[..size]);
         }
     };
     // With a constant size, the copy is one instruction and not a call.

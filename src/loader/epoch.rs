@@ -70,7 +70,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::datatypes::SchemaRef;
-use colfeed_tensor::{OutputPool, bytes_per_row};
+use colfeed_tensor::bytes_per_row;
 
 use super::blocks::BlockStream;
 use super::chunks::{concatenate, gather_consecutive};
@@ -80,7 +80,7 @@ use super::stored::StoredRows;
 use super::streamed::StreamedRows;
 use super::{CacheMode, Handover, LoaderShared};
 use crate::error::{Error, Result};
-use crate::exec::BackgroundTask;
+use crate::exec::{BackgroundTask, huge_page_pool};
 use crate::query::RunRequest;
 
 /// Below this size, handing a batch to another thread costs more than copying its rows.
@@ -201,9 +201,7 @@ impl<B: 'static> Epoch<B> {
         let start_query = |assignment| {
             query.start(RunRequest {
                 // The windows of all lanes may end at once, and their memory is needed again for the next ones.
-                pool: OutputPool::keeping(
-                    index.buffer_rows().saturating_mul(bytes_per_row(plan.schema.fields())),
-                ),
+                pool: huge_page_pool(index.buffer_rows().saturating_mul(bytes_per_row(plan.schema.fields()))),
                 prefetch_bytes: settings.prefetch_bytes,
                 metrics: metrics.clone(),
                 assignment: Arc::new(assignment),

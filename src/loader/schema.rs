@@ -46,7 +46,7 @@ impl Column {
         for run in elements.chunk_by(|one, other| ids_address(one) == ids_address(other)) {
             let end = start + run.len();
             if let Some(ids) = &run[0].ids {
-                let values = ids.values.clone();
+                let values = ids.values();
                 vocabularies.push(Vocabulary { elements: start..end, size: ids.size(), values });
             }
             start = end;

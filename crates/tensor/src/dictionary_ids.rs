@@ -9,11 +9,15 @@ use arrow_cast::cast;
 use arrow_schema::DataType;
 
 use crate::error::Result;
+use crate::gaps::fill_nulls;
+use crate::simd::prefetch_value;
 use crate::{Buckets, VocabularyIndex, as_keys};
 
 /// A dictionary is mapped once its cells have numbered its entries divided by this. Until then each cell is
 /// mapped by itself, so a few rows with a huge dictionary cost little.
 const ENTRIES_PER_CELL: usize = 32;
+/// How many ids share a cache line. If there are more cells than lines, it pays to fetch all the lines in order.
+const ENTRIES_PER_LINE: usize = 16;
 
 /// How texts get their ids.
 #[derive(Clone)]
@@ -26,15 +30,19 @@ pub enum IdRule {
 
 impl IdRule {
     pub fn ids_of(&self, texts: &StringArray) -> Vec<i64> {
+        let mut ids = vec![0; texts.len()];
+        self.write_ids(texts, &mut ids);
+        ids
+    }
+
+    fn write_ids(&self, texts: &StringArray, out: &mut [i64]) {
         match self {
             Self::Hashed(buckets) => {
-                texts.iter().map(|text| buckets.id(text.unwrap_or_default().as_bytes())).collect()
+                out.iter_mut()
+                    .zip(texts)
+                    .for_each(|(id, text)| *id = buckets.id(text.unwrap_or_default().as_bytes()));
             }
-            Self::LookedUp(index) => {
-                let mut ids = vec![0; texts.len()];
-                index.ids_of_array(texts, &mut ids);
-                ids
-            }
+            Self::LookedUp(index) => index.ids_of_array(texts, out),
         }
     }
 
@@ -50,7 +58,8 @@ impl IdRule {
 struct KnownDictionary {
     entries: Weak<dyn Array>,
     cells_seen: usize,
-    ids: Arc<OnceLock<Result<Vec<i64>>>>,
+    /// The id of each entry, and then that of a missing value. With 32 bits, twice as many fit the CPU's cache.
+    ids: Arc<OnceLock<Vec<u32>>>,
 }
 
 /// Applies a rule to the batches of one column, and remembers the ids of the dictionaries that are in use.
@@ -81,29 +90,47 @@ impl IdMapper {
 
     /// The id of each value of `column`, which must not be a list.
     pub fn ids_of(&self, column: &ArrayRef) -> Result<Vec<i64>> {
-        let Some(dictionary) = as_dictionary(column)? else {
-            return Ok(self.rule.ids_of(&as_keys(column)?));
+        let mut ids = vec![0; column.len()];
+        self.write_ids(column, &mut ids).map(|()| ids)
+    }
+
+    /// Like [`Self::ids_of`], into `out`.
+    pub fn write_ids(&self, column: &ArrayRef, out: &mut [i64]) -> Result<()> {
+        let has_small_ids =
+            !matches!(self.rule, IdRule::Hashed(buckets) if buckets.count() > u32::MAX.into());
+        let dictionary =
+            as_dictionary(column)?.filter(|own| has_small_ids && own.values().data_type().is_string());
+        let shared = dictionary.as_ref().and_then(|own| self.shared_ids(own.values(), column.len()));
+        let (Some(dictionary), Some(shared)) = (dictionary, shared) else {
+            self.rule.write_ids(&as_keys(column)?, out);
+            return Ok(());
         };
-        let Some(of_entries) = self.shared_ids(dictionary.values(), column.len()) else {
-            return Ok(self.rule.ids_of(&as_keys(column)?));
-        };
-        // A cast spells the entries as `as_keys` spells the cells of a dictionary column.
-        let map_entries = || Ok(self.rule.ids_of(cast(dictionary.values(), &DataType::Utf8)?.as_string()));
-        let of_entries = of_entries.get_or_init(map_entries).as_ref();
-        let of_entries =
-            of_entries.map_err(|cause| arrow_schema::ArrowError::CastError(cause.to_string()))?;
         let missing = self.rule.missing_id();
-        // The key under a null may be any number.
-        let id_of = |key: &i32| of_entries.get(*key as usize).copied().unwrap_or(missing);
-        let mut ids: Vec<i64> = dictionary.keys().values().iter().map(id_of).collect();
-        if let Some(nulls) = dictionary.nulls() {
-            (!nulls.inner()).set_indices().for_each(|at| ids[at] = missing);
+        let of_entries = match shared.get() {
+            Some(ids) => ids,
+            None => {
+                let entries = as_keys(dictionary.values())?;
+                shared.get_or_init(|| {
+                    self.rule.ids_of(&entries).into_iter().chain([missing]).map(|id| id as u32).collect()
+                })
+            }
+        };
+        if of_entries.len() < ENTRIES_PER_LINE * out.len() {
+            of_entries.iter().step_by(ENTRIES_PER_LINE).for_each(prefetch_value);
         }
-        Ok(ids)
+        // The key under a null may be any number.
+        let last = of_entries.len() - 1;
+        out.iter_mut()
+            .zip(dictionary.keys().values())
+            .for_each(|(id, key)| *id = of_entries[last.min(*key as usize)].into());
+        if let Some(nulls) = dictionary.nulls() {
+            fill_nulls(out, nulls, missing);
+        }
+        Ok(())
     }
 
     /// Counts `cells` more uses of a dictionary. Returns the place for its ids, if it is worth mapping by now.
-    fn shared_ids(&self, entries: &ArrayRef, cells: usize) -> Option<Arc<OnceLock<Result<Vec<i64>>>>> {
+    fn shared_ids(&self, entries: &ArrayRef, cells: usize) -> Option<Arc<OnceLock<Vec<u32>>>> {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let is_same = |own: &KnownDictionary| std::ptr::addr_eq(own.entries.as_ptr(), Arc::as_ptr(entries));
         let at = known.iter().position(is_same).unwrap_or_else(|| {

@@ -170,6 +170,11 @@ impl KeyTable {
         &self.bytes[self.offsets[number]..self.offsets[number + 1]]
     }
 
+    /// The bytes of all the keys, and where each is in them.
+    pub fn keys(&self) -> (&[u8], impl Iterator<Item = Range<usize>>) {
+        (&self.bytes, self.offsets.windows(2).map(|ends| ends[0]..ends[1]))
+    }
+
     pub fn find(&self, key: &[u8]) -> Option<u32> {
         self.probe(Fingerprint::of(key), key).ok()
     }

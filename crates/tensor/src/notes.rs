@@ -125,7 +125,13 @@ impl<T: Element> Notes<T> {
                     if missing > 0 {
                         let note = self.row(row);
                         note.missing = missing;
-                        note.first_missing = elements.iter().position(is_nan).unwrap_or(0) as u32;
+                        // Testing whole groups first lets the search be vectorised too.
+                        let is_whole = |group: &&[T; 16]| {
+                            group.iter().map(|own| u32::from(is_nan(own))).sum::<u32>() == 0
+                        };
+                        let skipped = 16 * elements.as_chunks().0.iter().take_while(is_whole).count();
+                        note.first_missing =
+                            (skipped + elements[skipped..].iter().position(is_nan).unwrap_or(0)) as u32;
                     }
                 }
             },

@@ -2,13 +2,15 @@
 //! is missing. `pack.rs` converts any other column cell by cell, to the same elements.
 
 use std::any::Any;
+use std::hint::select_unpredictable;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Float32Type, Float64Type, Int32Type, Int64Type};
 use arrow_array::{Array, ArrayRef, ArrowPrimitiveType};
 use arrow_schema::DataType;
 
-use crate::{Dtype, Element, InstructionSet, set_bits};
+use crate::gaps::fill_nulls;
+use crate::{Dtype, Element, InstructionSet};
 
 /// Whether a column had a missing cell.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,10 +58,7 @@ pub(crate) fn convert_if_ordinary<T: Element>(
     let Some(nulls) = input.nulls().filter(|nulls| nulls.null_count() > 0) else {
         return Some(gaps);
     };
-    for (valid, out) in nulls.inner().bit_chunks().iter_padded().zip(loops.out.chunks_mut(64)) {
-        let missing = !valid & u64::MAX >> (64 - out.len());
-        set_bits(missing).for_each(|at| out[at] = loops.gap);
-    }
+    fill_nulls(loops.out, nulls, loops.gap);
     Some(Gaps::Some)
 }
 
@@ -82,17 +81,20 @@ impl<T: Element> Loops<'_, T> {
         let out = &mut *self.out;
         InstructionSet::best().vectorise(
             #[inline(always)]
-            || {
-                let (mut are_ordinary, mut has_nan) = (true, false);
+            move || {
+                // NaN is the one value that cannot be compared with itself.
+                let is_nan = |element: T| element.partial_cmp(&element).is_none();
+                // The compiler vectorises these flags as integers, and not as booleans.
+                let (mut has_unusual, mut has_nan) = (0u32, 0u32);
                 for (out, value) in out.iter_mut().zip(values) {
-                    let element = as_element(convert(*value));
-                    // NaN is the one value that cannot be compared with itself.
-                    let is_nan = element.partial_cmp(&element).is_none();
-                    are_ordinary &= is_ordinary(*value);
-                    has_nan |= is_nan;
-                    *out = if is_nan { gap } else { element };
+                    *out = as_element(convert(*value));
+                    has_unusual |= u32::from(!is_ordinary(*value));
+                    has_nan |= u32::from(is_nan(*out));
                 }
-                are_ordinary.then_some(if has_nan { Gaps::Some } else { Gaps::None })
+                if has_nan != 0 {
+                    out.iter_mut().for_each(|out| *out = select_unpredictable(is_nan(*out), gap, *out));
+                }
+                (has_unusual == 0).then_some(if has_nan != 0 { Gaps::Some } else { Gaps::None })
             },
         )
     }

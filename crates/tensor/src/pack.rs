@@ -12,18 +12,10 @@ use colfeed_common::excerpt;
 
 use crate::error::Result;
 use crate::ordinary::{Gaps, convert_if_ordinary};
-use crate::transpose::transpose;
 use crate::{
-    CellValue, Dtype, Element, Fill, InstructionSet, Notes, OutputPool, TensorType, is_usual_null,
-    parse_number, primitive, with_element,
+    CellValue, Dtype, Element, Fill, Notes, OutputPool, RowWriter, TensorType, is_usual_null, parse_number,
+    primitive, with_element,
 };
-
-/// How many columns are converted before they are written out together. For float32, that is one cache line
-/// of each row.
-const COLUMNS_PER_GROUP: usize = 16;
-/// The elements that are left free between converted columns. Columns that lie a power of two apart would
-/// compete for the same few lines of the CPU's cache.
-const COLUMN_PADDING: usize = 16;
 
 /// How cells become elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -91,52 +83,64 @@ pub fn pack(
     packing: &Packing,
     pool: &OutputPool,
 ) -> Result<Packed> {
-    with_element!(packing.dtype, T => pack_as::<T>(inputs, rows, packing.notes(), pool))
+    let mut packer = Packer::new(rows, inputs.iter().map(|(_, width)| width).sum(), packing, pool)?;
+    inputs.iter().try_for_each(|(input, width)| packer.add(input, *width))?;
+    Ok(packer.finish())
 }
 
-fn pack_as<T: Element>(
-    inputs: &[(ArrayRef, usize)],
+/// Does what [`pack`] does, for a caller that makes each input just before it is packed. The input is then still in
+/// the CPU's cache.
+pub struct Packer(Box<dyn AnyPacker>);
+
+impl Packer {
+    /// The widths of the inputs must add up to `width`.
+    pub fn new(rows: usize, width: usize, packing: &Packing, pool: &OutputPool) -> Result<Self> {
+        Ok(Self(with_element!(packing.dtype, T => {
+            let writer = RowWriter::<T>::new(rows, width, pool)?;
+            Box::new(TypedPacker { writer, rows, notes: packing.notes(), has_gaps: false })
+        })))
+    }
+
+    pub fn add(&mut self, input: &ArrayRef, width: usize) -> Result<()> {
+        self.0.add(input, width)
+    }
+
+    pub fn finish(self) -> Packed {
+        self.0.finish()
+    }
+}
+
+/// A [`TypedPacker`] of any element type.
+trait AnyPacker {
+    fn add(&mut self, input: &ArrayRef, width: usize) -> Result<()>;
+    fn finish(self: Box<Self>) -> Packed;
+}
+
+struct TypedPacker<T> {
+    writer: RowWriter<T>,
     rows: usize,
-    mut notes: Notes<T>,
-    pool: &OutputPool,
-) -> Result<Packed> {
-    let width: usize = inputs.iter().map(|(_, width)| width).sum();
-    let mut block = pool.buffer::<T>(rows * width)?;
-    let mut converted = Vec::new();
-    let mut has_gaps = false;
-    let mut convert_part = |input: &ArrayRef, offset: usize, own_width: usize, out: &mut [T]| {
-        let position = |at: usize| (at / own_width, offset + at % own_width);
-        convert(input, &position, &mut notes, out).map(|gaps| has_gaps |= gaps == Gaps::Some)
-    };
-    let mut offset = 0;
-    let runs = inputs.chunk_by(|(_, one), (_, other)| *one == 1 && *other == 1);
-    for group in runs.flat_map(|run| run.chunks(COLUMNS_PER_GROUP)).filter(|_| rows > 0) {
-        match group {
-            [(_, 0)] => {}
-            [(only, own_width)] if *own_width == width => convert_part(only, 0, width, &mut block)?,
-            [(wide, own_width @ 2..)] => {
-                converted.resize(rows * own_width, T::default());
-                convert_part(wide, offset, *own_width, &mut converted)?;
-                for (out, row) in block.chunks_exact_mut(width).zip(converted.chunks_exact(*own_width)) {
-                    out[offset..offset + own_width].copy_from_slice(row);
-                }
-            }
-            columns => {
-                let stride = rows + COLUMN_PADDING;
-                converted.resize(stride * columns.len(), T::default());
-                for (at, ((column, _), out)) in columns.iter().zip(converted.chunks_mut(stride)).enumerate() {
-                    convert_part(column, offset + at, 1, &mut out[..rows])?;
-                }
-                let columns: Vec<&[T]> = converted.chunks(stride).map(|column| &column[..rows]).collect();
-                transpose(&columns, &mut block[offset..], width, InstructionSet::best());
-            }
+    notes: Notes<T>,
+    /// Whether some missing cells are yet to be noted.
+    has_gaps: bool,
+}
+
+impl<T: Element> AnyPacker for TypedPacker<T> {
+    fn add(&mut self, input: &ArrayRef, width: usize) -> Result<()> {
+        let offset = self.writer.position();
+        let position = |at: usize| (at / width, offset + at % width);
+        let gaps = self.writer.add(width, |out| convert(input, &position, &mut self.notes, out))?;
+        self.has_gaps |= gaps == Gaps::Some;
+        Ok(())
+    }
+
+    fn finish(mut self: Box<Self>) -> Packed {
+        let width = self.writer.position();
+        let block = self.writer.finish();
+        if self.has_gaps {
+            self.notes.note_gaps(&block, 0, width);
         }
-        offset += group.iter().map(|(_, width)| width).sum::<usize>();
+        Packed { elements: primitive(block.freeze(self.rows * width)), notes: self.notes.finish(self.rows) }
     }
-    if has_gaps {
-        notes.note_gaps(&block, 0, width);
-    }
-    Ok(Packed { elements: primitive(block.freeze(rows * width)), notes: notes.finish(rows) })
 }
 
 /// Writes the values of `input` to `out` as elements. `position` maps an index in `input` to its row and to its

@@ -136,9 +136,10 @@ impl OutputPool {
         Self { allocator: Some(allocator), ..Self::default() }
     }
 
-    /// A pool on the heap that keeps `bytes` more for reuse than a pool usually does.
-    pub fn keeping(bytes: usize) -> Self {
-        Self { extra_idle_bytes: bytes, ..Self::default() }
+    /// Makes the pool keep `bytes` more for reuse than a pool usually does.
+    #[must_use]
+    pub fn keeping(self, bytes: usize) -> Self {
+        Self { extra_idle_bytes: bytes, ..self }
     }
 
     /// A buffer of this pool that holds `values`.

@@ -3,6 +3,8 @@
 //! A wheel has to work on any x86-64 CPU, so the crates are compiled for the oldest one. A hot loop is
 //! compiled a second time with AVX2 turned on, and [`InstructionSet`] picks the copy to run.
 
+use std::sync::LazyLock;
+
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub enum InstructionSet {
@@ -26,8 +28,11 @@ impl InstructionSet {
     }
 
     /// The fastest one that this CPU has.
+    #[inline]
     pub fn best() -> Self {
-        Self::available().last().unwrap_or(Self::Portable)
+        static BEST: LazyLock<InstructionSet> =
+            LazyLock::new(|| InstructionSet::available().last().unwrap_or(InstructionSet::Portable));
+        *BEST
     }
 
     pub fn name(self) -> &'static str {
@@ -126,6 +131,13 @@ pub fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
     bytes.iter().step_by(1024).for_each(prefetch_value);
+}
+
+/// Starts to load every cache line of `bytes`, for a stretch that is too short for the hardware to notice.
+#[inline(always)]
+pub fn prefetch_lines(bytes: &[u8]) {
+    bytes.chunks(64).for_each(|line| prefetch_value(&line[0]));
+    bytes.last().inspect(|last| prefetch_value(*last));
 }
 
 /// Starts to load the cache line that holds `value`.

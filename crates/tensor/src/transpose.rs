@@ -50,7 +50,7 @@ mod avx2 {
         assert!(rows == 0 || (rows - 1) * width + columns.len() <= out.len());
         proof.vectorise(
             #[inline(always)]
-            || {
+            move || {
                 for row in (0..rows).step_by(SIDE) {
                     for ahead in row + ROWS_AHEAD..row + ROWS_AHEAD + SIDE {
                         out.get(ahead * width + columns.len() - 1).inspect(|slot| prefetch_value(*slot));

@@ -19,13 +19,27 @@ pub struct VocabularyIndex {
 impl VocabularyIndex {
     /// Returns `None` if a text occurs twice.
     pub fn new(texts: &[String]) -> Option<Self> {
-        let mut keys = KeyTable::with_capacity(texts.len() + 1);
-        for text in texts {
-            keys.add(text.as_bytes());
-        }
-        let is_distinct = keys.len() == texts.len();
+        let mut end = 0;
+        let ranges = texts.iter().map(|text| {
+            end += text.len();
+            end - text.len()..end
+        });
+        Self::of_ranges(texts.concat().as_bytes(), ranges)
+    }
+
+    /// The same for `texts` that are ranges of `bytes`. Each must be UTF-8.
+    pub fn of_ranges(bytes: &[u8], texts: impl ExactSizeIterator<Item = Range<usize>>) -> Option<Self> {
+        let count = texts.len();
+        let mut keys = KeyTable::with_capacity(count + 1);
+        keys.add_all(bytes, texts, |_, _| {});
+        let is_distinct = keys.len() == count;
         keys.add(b"");
-        is_distinct.then_some(Self { keys, unseen: texts.len() as u32 })
+        is_distinct.then_some(Self { keys, unseen: count as u32 })
+    }
+
+    /// The texts, in the order of their ids.
+    pub fn texts(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.unseen as usize).map(|id| self.keys.key(id))
     }
 
     pub fn unseen_id(&self) -> i64 {

@@ -45,11 +45,12 @@ impl Balance {
         match FloatRows::of(column)? {
             // A single number is a class id, which is named by its vocabulary if it has one.
             Some(numbers) if numbers.width == 1 => {
-                let names = self.elements[0].ids.as_ref().map(|ids| &ids.values);
+                let names = self.elements[0].ids.as_ref().map(|ids| ids.values());
                 for value in numbers.values.iter().filter(|value| !value.is_nan()) {
                     is_classes &= value.fract() == 0.0;
                     count(
                         names
+                            .as_ref()
                             .and_then(|names| names.get(*value as usize).cloned())
                             .unwrap_or_else(|| value.to_string()),
                     );

@@ -4,22 +4,23 @@
 //! *shards*: shared tables, each for the texts with certain hashes. A shard that outgrows its share of the memory
 //! limit is in turn emptied into a temporary file. Counts add up in any order, so none of this changes the result.
 //!
-//! For a dictionary column, a thread first counts the keys, for as long as its batches have the same dictionary.
+//! For a dictionary column, the threads first count the keys together. Each entry that some row has used is then
+//! counted as a text once, when the dictionary has gone out of use.
 
-use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int32Type};
-use colfeed_tensor::KeyTable;
+use arrow::array::{Array, ArrayRef, DictionaryArray};
+use arrow::datatypes::Int32Type;
+use colfeed_tensor::{KeyTable, VocabularyIndex, as_keys, value_ranges};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::selection::Selection;
 use crate::error::{Error, Result};
 
 const SHARDS: usize = 32;
@@ -32,6 +33,13 @@ const MIN_TABLE_BYTES: usize = 16 << 10;
 const TABLE_OVERHEAD: usize = 8;
 /// With a larger dictionary than this, it is quicker to count the text of each row.
 const MAX_ENTRIES_PER_ROW: usize = 64;
+/// Batches are counted a little out of order, so the keys of this many dictionaries are counted at a time.
+const OPEN_DICTIONARIES: usize = 2;
+/// The entries of a dictionary of this size go straight to the shards, since they would crowd a thread's own table.
+const LARGE_DICTIONARY: usize = 4096;
+
+/// Where a text is in some bytes, and how often it occurs.
+type Entry = (Range<usize>, u64);
 
 #[derive(Default)]
 struct CountTable {
@@ -52,6 +60,13 @@ impl CountTable {
         Self::add_to(&mut self.counts, self.texts.add(text), count);
     }
 
+    /// Adds `entries`, whose texts are ranges of `bytes`.
+    fn add_all(&mut self, bytes: &[u8], entries: &[Entry]) {
+        let Self { texts, counts } = self;
+        let ranges = entries.iter().map(|(text, _)| text.clone());
+        texts.add_all(bytes, ranges, |at, number| Self::add_to(counts, number, entries[at].1));
+    }
+
     fn entries(&self) -> impl Iterator<Item = (&[u8], u64)> {
         self.counts.iter().enumerate().map(|(number, count)| (self.texts.key(number), *count))
     }
@@ -61,32 +76,10 @@ impl CountTable {
     }
 }
 
-/// What one thread has counted, and not yet shared out.
-#[derive(Default)]
-struct OwnCounts {
-    table: CountTable,
-    /// The entries of the last dictionary that the thread has met, and how often it has met each since.
-    by_key: Option<(ArrayRef, Vec<u64>)>,
-}
-
-impl OwnCounts {
-    /// Moves the counts by key into the table. An entry that no row has used stays out of it.
-    fn finish_dictionary(&mut self) -> Result<()> {
-        let Some((entries, by_key)) = self.by_key.take() else {
-            return Ok(());
-        };
-        let entries = cast(&entries, &DataType::Utf8)?;
-        let entries = entries.as_string::<i32>();
-        let used: Vec<usize> =
-            (0..by_key.len()).filter(|key| by_key[*key] > 0 && entries.is_valid(*key)).collect();
-        let offsets = entries.value_offsets();
-        let texts = used.iter().map(|key| offsets[*key] as usize..offsets[key + 1] as usize);
-        let CountTable { texts: table, counts } = &mut self.table;
-        table.add_all(entries.value_data(), texts, |at, number| {
-            CountTable::add_to(counts, number, by_key[used[at]])
-        });
-        Ok(())
-    }
+/// The entries of a dictionary, and how many rows have had each so far.
+struct KeyCounts {
+    entries: ArrayRef,
+    counts: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -96,61 +89,12 @@ struct Shard {
     spilled: Vec<Range<u64>>,
 }
 
-/// A text that may get into the vocabulary.
-struct Candidate {
-    /// The first bytes of `text`, as a number that sorts like them. It saves most comparisons a cache miss.
-    prefix: u64,
-    text: String,
-    count: u64,
-}
-
-impl Candidate {
-    fn new(text: &[u8], count: u64) -> Self {
-        let prefix = u64::from_be_bytes(std::array::from_fn(|at| text.get(at).copied().unwrap_or(0)));
-        Self { prefix, text: String::from_utf8_lossy(text).into_owned(), count }
-    }
-
-    fn by_text(&self, other: &Self) -> Ordering {
-        self.prefix.cmp(&other.prefix).then_with(|| self.text.cmp(&other.text))
-    }
-}
-
-/// The best texts so far.
-struct Selection {
-    min_count: u64,
-    max_size: usize,
-    candidates: Vec<Candidate>,
-}
-
-impl Selection {
-    fn offer(&mut self, table: &CountTable) {
-        for (text, count) in table.entries() {
-            if count >= self.min_count {
-                self.candidates.push(Candidate::new(text, count));
-                if self.candidates.len() > self.max_size.saturating_mul(2) {
-                    self.prune();
-                }
-            }
-        }
-    }
-
-    /// Keeps the most frequent texts, with ties broken by text.
-    fn prune(&mut self) {
-        if self.candidates.len() > self.max_size {
-            let by_rank = |one: &Candidate, other: &Candidate| {
-                other.count.cmp(&one.count).then_with(|| one.by_text(other))
-            };
-            let (_, best_dropped, _) = self.candidates.select_nth_unstable_by(self.max_size, by_rank);
-            self.min_count = best_dropped.count;
-            self.candidates.truncate(self.max_size);
-        }
-    }
-}
-
 /// The counts of one vocabulary's fit.
 pub(super) struct TextCounts {
     /// One for each worker, and a last for the query thread.
-    own: Vec<Mutex<OwnCounts>>,
+    own: Vec<Mutex<CountTable>>,
+    /// The latest dictionaries, with the oldest first.
+    dictionaries: Mutex<VecDeque<KeyCounts>>,
     shards: Vec<Mutex<Shard>>,
     max_own_bytes: usize,
     max_shard_bytes: usize,
@@ -177,6 +121,7 @@ impl TextCounts {
             |tables: usize| memory.map_or(usize::MAX, |bytes| (bytes / 4 / tables).max(MIN_TABLE_BYTES));
         Self {
             own: (0..=workers).map(|_| Mutex::default()).collect(),
+            dictionaries: Mutex::default(),
             shards: (0..SHARDS).map(|_| Mutex::default()).collect(),
             max_own_bytes: share(workers + 1).min(MAX_OWN_BYTES),
             max_shard_bytes: share(SHARDS),
@@ -184,13 +129,13 @@ impl TextCounts {
         }
     }
 
-    /// Lets `count` add to this thread's own counts, and shares those out if they have grown too large.
-    fn with_own(&self, count: impl FnOnce(&mut OwnCounts) -> Result<()>) -> Result<()> {
+    /// Lets `count` add to this thread's own table, and shares that out if it has grown too large.
+    fn with_own(&self, count: impl FnOnce(&mut CountTable)) -> Result<()> {
         let thread = rayon::current_thread_index().unwrap_or(usize::MAX).min(self.own.len() - 1);
         let mut own = lock(&self.own[thread]);
-        count(&mut own)?;
-        if own.table.bytes() > self.max_own_bytes {
-            self.share_out(&std::mem::take(&mut own.table))
+        count(&mut own);
+        if own.bytes() > self.max_own_bytes {
+            self.share_out_table(&std::mem::take(&mut own))
         } else {
             Ok(())
         }
@@ -198,10 +143,8 @@ impl TextCounts {
 
     /// Counts `texts`, which are ranges of `bytes`.
     pub fn add(&self, bytes: &[u8], texts: impl Iterator<Item = Range<usize>>) -> Result<()> {
-        self.with_own(|own| {
-            let CountTable { texts: table, counts } = &mut own.table;
+        self.with_own(|CountTable { texts: table, counts }| {
             table.add_all(bytes, texts, |_, number| CountTable::add_to(counts, number, 1));
-            Ok(())
         })
     }
 
@@ -212,24 +155,45 @@ impl TextCounts {
 
     /// Counts the `entries` of a dictionary that have these `keys`.
     pub fn add_keys(&self, entries: &ArrayRef, keys: impl Iterator<Item = i32>) -> Result<()> {
-        self.with_own(|own| {
-            if own.by_key.as_ref().is_some_and(|(last, _)| !Arc::ptr_eq(last, entries)) {
-                own.finish_dictionary()?;
-            }
-            let (_, by_key) = own.by_key.get_or_insert_with(|| (entries.clone(), vec![0; entries.len()]));
-            keys.for_each(|key| by_key[key as usize] += 1);
-            Ok(())
-        })
+        let mut open = lock(&self.dictionaries);
+        let at = open.iter().position(|own| Arc::ptr_eq(&own.entries, entries)).unwrap_or_else(|| {
+            open.push_back(KeyCounts { entries: entries.clone(), counts: vec![0; entries.len()] });
+            open.len() - 1
+        });
+        let counts = &mut open[at].counts[..];
+        keys.for_each(|key| counts[key as usize] += 1);
+        let oldest = if open.len() > OPEN_DICTIONARIES { open.pop_front() } else { None };
+        drop(open);
+        oldest.map_or(Ok(()), |oldest| self.add_used_entries(oldest))
     }
 
-    fn share_out(&self, table: &CountTable) -> Result<()> {
-        let mut by_shard = vec![Vec::new(); SHARDS];
-        for (text, count) in table.entries() {
-            by_shard[xxh3_64_with_seed(text, 1) as usize % SHARDS].push((text, count));
+    /// An entry that no row has used stays out of the counts, and so out of the vocabulary.
+    fn add_used_entries(&self, KeyCounts { entries, counts }: KeyCounts) -> Result<()> {
+        let entries = as_keys(&entries)?;
+        let has_repeats = counts.iter().any(|count| *count > 1);
+        let all = value_ranges(&entries).zip(counts).enumerate();
+        let used = all.filter(|(at, (_, count))| *count > 0 && entries.is_valid(*at)).map(|(_, entry)| entry);
+        // A scan gives text that is stored plainly as a dictionary with an entry for each row, of which many may be equal.
+        if entries.len() >= LARGE_DICTIONARY && has_repeats {
+            return self.share_out(entries.value_data(), used);
+        }
+        self.with_own(|own| own.add_all(entries.value_data(), &used.collect::<Vec<_>>()))
+    }
+
+    fn share_out_table(&self, table: &CountTable) -> Result<()> {
+        let (bytes, texts) = table.texts.keys();
+        self.share_out(bytes, texts.zip(table.counts.iter().copied()))
+    }
+
+    fn share_out(&self, bytes: &[u8], entries: impl Iterator<Item = Entry>) -> Result<()> {
+        let room = entries.size_hint().1.unwrap_or(0) * 5 / (4 * SHARDS);
+        let mut by_shard: Vec<Vec<Entry>> = (0..SHARDS).map(|_| Vec::with_capacity(room)).collect();
+        for (text, count) in entries {
+            by_shard[xxh3_64_with_seed(&bytes[text.clone()], 1) as usize % SHARDS].push((text, count));
         }
         for (shard, entries) in self.shards.iter().zip(by_shard) {
             let mut shard = lock(shard);
-            entries.into_iter().for_each(|(text, count)| shard.table.add(text, count));
+            shard.table.add_all(bytes, &entries);
             if shard.table.bytes() > self.max_shard_bytes {
                 self.spill(&mut shard).map_err(cannot_spill)?;
             }
@@ -279,40 +243,25 @@ impl TextCounts {
                     }
                 }
             }
-            selection.offer(&table);
+            selection.offer(table.entries());
         }
         Ok(())
     }
 
     /// The texts that occur at least `min_count` times, or the `max_size` most frequent of them, in order of
     /// text. Call it on a worker, so that it can use the others.
-    pub fn most_frequent(&self, min_count: u64, max_size: Option<usize>) -> Result<Vec<String>> {
-        self.own.par_iter().try_for_each(|own| {
-            let mut own = std::mem::take(&mut *lock(own));
-            own.finish_dictionary().and_then(|()| self.share_out(&own.table))
-        })?;
-        let new_selection =
-            || Selection { min_count, max_size: max_size.unwrap_or(usize::MAX), candidates: Vec::new() };
-        let take_shard = |shard| -> Shard { std::mem::take(&mut lock(shard)) };
-        let mut all = new_selection();
-        if self.max_shard_bytes == usize::MAX {
-            let select = |shard| {
-                let mut selection = new_selection();
-                selection.offer(&take_shard(shard).table);
-                selection.candidates
-            };
-            all.candidates = self.shards.par_iter().flat_map_iter(select).collect();
-        } else {
-            // One shard at a time keeps to the limit.
-            for mut shard in self.shards.iter().map(take_shard) {
-                match shard.spilled.is_empty() {
-                    true => all.offer(&shard.table),
-                    false => self.read_back(&mut shard, &mut all).map_err(cannot_spill)?,
-                }
+    pub fn most_frequent(&self, min_count: u64, max_size: Option<usize>) -> Result<VocabularyIndex> {
+        let open = std::mem::take(&mut *lock(&self.dictionaries));
+        open.into_iter().try_for_each(|counts| self.add_used_entries(counts))?;
+        self.own.par_iter().try_for_each(|own| self.share_out_table(&std::mem::take(&mut lock(own))))?;
+        let mut selection = Selection::new(min_count, max_size);
+        for shard in &self.shards {
+            let mut shard = std::mem::take(&mut *lock(shard));
+            match shard.spilled.is_empty() {
+                true => selection.offer(shard.table.entries()),
+                false => self.read_back(&mut shard, &mut selection).map_err(cannot_spill)?,
             }
         }
-        all.prune();
-        all.candidates.par_sort_unstable_by(Candidate::by_text);
-        Ok(all.candidates.into_iter().map(|candidate| candidate.text).collect())
+        Ok(selection.finish())
     }
 }

@@ -245,8 +245,7 @@ impl Learner {
     pub fn finish(&self) -> Result<Learned> {
         match (&self.subject, self.method) {
             (Subject::Texts(counts), FitMethod::Vocabulary { min_count, max_size }) => {
-                let texts = counts.most_frequent(min_count, max_size)?;
-                Ok(Learned::Vocabulary(Vocabulary::new(texts).expect("each text is counted once")))
+                Ok(Learned::Vocabulary(Vocabulary::of_index(counts.most_frequent(min_count, max_size)?)))
             }
             _ => statistics(self.method, &self.moments),
         }

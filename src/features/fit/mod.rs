@@ -35,6 +35,7 @@ mod inputs;
 mod learn;
 mod moments;
 mod saved;
+mod selection;
 mod unfitted;
 mod usage;
 

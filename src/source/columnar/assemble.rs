@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, DictionaryArray, Int32Array, NullArray};
+use arrow::array::{Array, ArrayRef, BinaryArray, BooleanArray, DictionaryArray, Int32Array, NullArray};
 use arrow::compute::{CastOptions, cast, cast_with_options, filter};
 use arrow::datatypes::DataType;
 use colfeed_tensor::{
-    Dtype, IdMapper, IdRule, OutputPool, Packing, ScanProjection, TensorType, as_dictionary, pack, primitive,
+    IdMapper, IdRule, OutputPool, Packed, Packer, RowWriter, ScanProjection, TensorType, as_dictionary,
+    primitive,
 };
 
 use super::batches::ColumnRequest;
 use super::fixed_shape::in_logical_order;
-use super::{ColumnarTable, FileColumn, PendingBatch};
+use super::{BatchColumns, ColumnarTable, PendingBatch};
 use crate::error::{Error, Location, Result};
 use crate::exec::RunContext;
 use crate::source::convert::{Converted, convert};
@@ -31,8 +32,10 @@ pub(super) struct Assembler {
 struct LiveRows {
     file: usize,
     lines: Vec<u64>,
-    /// One for each of `Assembler::columns`, in a type of the file's.
-    columns: Vec<ArrayRef>,
+    /// Which of the batch's rows those are, unless they are all.
+    is_live: Option<BooleanArray>,
+    /// All the rows of `Assembler::columns`.
+    columns: BatchColumns,
 }
 
 impl Assembler {
@@ -88,31 +91,34 @@ impl Assembler {
         })
     }
 
-    fn live_rows(&self, PendingBatch { file, rows, decode }: PendingBatch) -> Result<LiveRows> {
-        let count = (rows.end - rows.start) as usize;
-        let delta = self.table.delta.as_deref();
-        let values_of = |(&column, decoded): (&usize, Option<FileColumn>)| match (decoded, delta) {
-            (Some(decoded), Some(delta)) => {
-                delta.conformed(column, &decoded.values).map_err(|cause| self.unfit(file, column, cause))
-            }
-            (Some(decoded), None) => in_logical_order(decoded),
-            (None, _) => match self.table.file_values(column) {
-                Some(by_file) => repeated(&by_file, file, count),
-                None => Ok(Arc::new(NullArray::new(count)) as ArrayRef),
-            },
-        };
-        let mut columns: Vec<ArrayRef> =
-            self.columns.iter().zip(decode()?).map(values_of).collect::<Result<_>>()?;
+    fn live_rows(&self, PendingBatch { file, rows, load }: PendingBatch) -> Result<LiveRows> {
+        let columns = load()?;
         let mut lines: Vec<u64> = (rows.start + 1..rows.end + 1).collect();
-        let deleted = delta.map_or(&[][..], |delta| delta.deleted_in(file, &rows));
-        if !deleted.is_empty() {
-            let mut is_live = vec![true; count];
+        let deleted = self.table.delta.as_ref().map_or(&[][..], |delta| delta.deleted_in(file, &rows));
+        let is_live = (!deleted.is_empty()).then(|| {
+            let mut is_live = vec![true; lines.len()];
             deleted.iter().for_each(|row| is_live[(row - rows.start) as usize] = false);
             lines.retain(|line| is_live[(line - 1 - rows.start) as usize]);
-            let is_live = BooleanArray::from(is_live);
-            columns = columns.iter().map(|values| filter(values, &is_live)).collect::<Result<_, _>>()?;
-        }
-        Ok(LiveRows { file, lines, columns })
+            BooleanArray::from(is_live)
+        });
+        Ok(LiveRows { file, lines, is_live, columns })
+    }
+
+    /// The live rows of a column, in a type of the file's.
+    fn values(&self, column: usize, rows: &LiveRows) -> Result<ArrayRef> {
+        let values = match ((rows.columns)(self.position_of(column))?, &self.table.delta) {
+            (Some(decoded), Some(delta)) => delta
+                .conformed(column, &decoded.values)
+                .map_err(|cause| self.unfit(rows.file, column, cause))?,
+            (Some(decoded), None) => in_logical_order(decoded)?,
+            (None, _) => {
+                return match self.table.file_values(column) {
+                    Some(by_file) => repeated(&by_file, rows.file, rows.lines.len()),
+                    None => Ok(Arc::new(NullArray::new(rows.lines.len()))),
+                };
+            }
+        };
+        Ok(rows.is_live.as_ref().map_or(Ok(values.clone()), |is_live| filter(&values, is_live))?)
     }
 
     fn project(
@@ -121,25 +127,30 @@ impl Assembler {
         mappers: &[IdMapper],
         rows: &LiveRows,
     ) -> Result<ArrayRef> {
-        let values_of = |column: &usize| &rows.columns[self.position_of(*column)];
-        let packed = |inputs: Vec<(ArrayRef, usize)>, packing: &Packing| {
-            let packed = pack(&inputs, rows.lines.len(), packing, &self.pool)?;
-            Ok(packed.into_column(&TensorType::flat(packing.dtype, inputs.len())))
-        };
-        match projection {
-            ScanProjection::Column(column) => self.in_table_type(*column, values_of(column), rows),
-            ScanProjection::Dictionary(column) => as_text_dictionary(values_of(column)),
+        let count = rows.lines.len();
+        let packed = match projection {
+            ScanProjection::Column(column) => {
+                return self.in_table_type(*column, &self.values(*column, rows)?, rows);
+            }
+            ScanProjection::Dictionary(column) => return as_text_dictionary(&self.values(*column, rows)?),
             ScanProjection::Tensor(columns, packing) => {
-                packed(columns.iter().map(|column| (values_of(column).clone(), 1)).collect(), packing)
+                let mut packer = Packer::new(count, columns.len(), packing, &self.pool)?;
+                for column in columns {
+                    packer.add(&self.values(*column, rows)?, 1)?;
+                }
+                packer.finish()
             }
             ScanProjection::Hashed(columns, _) | ScanProjection::LookedUp(columns, _) => {
-                let ids_of = |(column, mapper): (&usize, &IdMapper)| {
-                    Ok((primitive::<i64>(mapper.ids_of(values_of(column))?.into()), 1))
-                };
-                let ids = columns.iter().zip(mappers).map(ids_of).collect::<Result<_>>()?;
-                packed(ids, &Packing { dtype: Dtype::Int64, fill: None })
+                let mut ids = RowWriter::<i64>::new(count, columns.len(), &self.pool)?;
+                for (column, mapper) in columns.iter().zip(mappers) {
+                    let texts = self.values(*column, rows)?;
+                    ids.add(1, |out| mapper.write_ids(&texts, out))?;
+                }
+                let elements = primitive(ids.finish().freeze(count * columns.len()));
+                Packed { elements, notes: BinaryArray::new_null(count) }
             }
-        }
+        };
+        Ok(packed.into_column(&projection.packed_type().expect("the others have returned")))
     }
 
     fn in_table_type(&self, column: usize, values: &ArrayRef, rows: &LiveRows) -> Result<ArrayRef> {

@@ -25,13 +25,16 @@ pub(in crate::source) struct FileColumn {
     pub values: ArrayRef,
 }
 
-/// A batch whose place is known, but which may not have been decoded yet.
+/// Gives one of the columns that were asked for, by its position among them, or `None` if the file does not have it.
+/// It may decode the column anew in each call, so that it is in the CPU's cache for what the caller does next.
+pub(in crate::source) type BatchColumns = Box<dyn Fn(usize) -> Result<Option<FileColumn>>>;
+
+/// A batch whose place is known, but which may not have been read yet.
 pub(in crate::source) struct PendingBatch {
     pub file: usize,
     /// The numbers of its rows in the file, from 0.
     pub rows: Range<u64>,
-    /// It gives the columns that were asked for, with `None` for one that the file does not have.
-    pub decode: Job<Vec<Option<FileColumn>>>,
+    pub load: Job<BatchColumns>,
 }
 
 pub(super) type PendingBatches = Box<dyn Iterator<Item = Result<PendingBatch>> + Send>;
@@ -138,13 +141,16 @@ fn sliced(
         next_row += batch.num_rows() as u64;
         Box::new((0..batch.num_rows()).step_by(batch_rows).map(move |start| {
             let count = batch_rows.min(batch.num_rows() - start);
-            let column = |at: usize| FileColumn {
-                field: batch.schema_ref().fields()[at].clone(),
-                values: batch.column(at).slice(start, count),
+            let (slice, positions) = (batch.slice(start, count), positions.clone());
+            let column = move |at: usize| {
+                let of_slice = |own: usize| FileColumn {
+                    field: slice.schema_ref().fields()[own].clone(),
+                    values: slice.column(own).clone(),
+                };
+                Ok(positions[at].map(of_slice))
             };
-            let columns = positions.iter().map(|position| position.map(column)).collect();
             let rows = first_row + start as u64..first_row + (start + count) as u64;
-            Ok(PendingBatch { file, rows, decode: Box::new(|| Ok(columns)) })
+            Ok(PendingBatch { file, rows, load: Box::new(|| Ok(Box::new(column) as BatchColumns)) })
         }))
     };
     Box::new(batches.flat_map(slices))

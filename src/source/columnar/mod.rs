@@ -18,7 +18,7 @@ use colfeed_tensor::{ScanProjection, is_packable};
 use rayon::ThreadPool;
 
 use assemble::Assembler;
-pub(super) use batches::{FileColumn, PendingBatch};
+pub(super) use batches::{BatchColumns, FileColumn, PendingBatch};
 use open_types::OpenTypes;
 use schema::{MergedSchema, is_pandas_index, names_of, positions_by_name, types_of};
 

@@ -83,8 +83,8 @@ fn any_batch(
     let parts = table.batches(vec![(column, OutputPool::default())], table.origin().everything(), run);
     let parts = parts.map(move |batches| -> Jobs<bool> {
         Box::new(batches.map(move |batch| -> Result<Job<bool>> {
-            let decode = batch?.decode;
-            Ok(Box::new(move || decode()?[0].as_ref().map_or(Ok(false), |decoded| test(&decoded.values))))
+            let load = batch?.load;
+            Ok(Box::new(move || load()?(0)?.map_or(Ok(false), |decoded| test(&decoded.values))))
         }))
     });
     for holds in block_on_stream(in_order(Box::new(parts), run, |_| 0)) {

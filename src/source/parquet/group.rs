@@ -12,10 +12,10 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use super::Footer;
 use super::bytes::ByteSource;
 use super::cursor::Cursor;
-use super::page_table::ClaimedPages;
-use super::paged::{PagedChunk, PagedLayout};
+use super::page_table::{ClaimedPages, PageBuffers};
+use super::paged::{LoadedRows, PagedChunk, PagedLayout};
 use crate::error::Result;
-use crate::source::columnar::{FileColumn, decoding};
+use crate::source::columnar::{BatchColumns, FileColumn, decoding};
 use crate::source::files::InputFile;
 
 /// The columns that need a cursor are shared among at most this many, so that several workers can decode them.
@@ -74,11 +74,19 @@ pub(super) struct GroupReader {
     paged: Vec<Option<PagedChunk>>,
     /// The file's positions of the other columns, sorted.
     unpaged: Vec<usize>,
-    read_buffers: OutputPool,
+    buffers: PageBuffers,
     source: OnceLock<Result<Arc<ByteSource>>>,
 }
 
-/// Something that a job has yet to decode.
+/// The columns of one piece.
+struct LoadedPiece {
+    /// For each column of the scan, its pages if it is paged.
+    of_pages: Vec<Option<LoadedRows>>,
+    /// The others, by their position in the file.
+    of_cursors: HashMap<usize, ArrayRef>,
+}
+
+/// Something that a job has yet to load.
 enum Task<'g> {
     /// A column of the scan, and its pages.
     Paged(usize, &'g PagedChunk, Option<ClaimedPages>),
@@ -92,7 +100,7 @@ impl GroupReader {
         read: &Arc<FileRead>,
         group: usize,
         wanted: Vec<Range<usize>>,
-        read_buffers: &OutputPool,
+        buffers: &PageBuffers,
     ) -> Self {
         let footer = &read.footer;
         let mut unpaged = Vec::new();
@@ -107,8 +115,8 @@ impl GroupReader {
         };
         let paged = read.columns.iter().map(|column| chunk_of(column.as_ref()?.0)).collect();
         unpaged.sort_unstable();
-        let (files, read, read_buffers) = (files.clone(), read.clone(), read_buffers.clone());
-        Self { files, file, read, group, wanted, paged, unpaged, read_buffers, source: OnceLock::new() }
+        let (files, read, buffers) = (files.clone(), read.clone(), buffers.clone());
+        Self { files, file, read, group, wanted, paged, unpaged, buffers, source: OnceLock::new() }
     }
 
     /// The uncompressed size of the columns that are read, and of those among them that need a cursor.
@@ -124,37 +132,53 @@ impl GroupReader {
         let open = || {
             let ranges = self.read.chunks(self.group).map(ColumnChunkMetaData::byte_range);
             let ranges = ranges.map(|(start, length)| start..start + length).collect();
-            ByteSource::of(&self.files[self.file], ranges, &self.read_buffers).map(Arc::new)
+            ByteSource::of(&self.files[self.file], ranges, &self.buffers.for_reading).map(Arc::new)
         };
         self.source.get_or_init(open).as_ref().map_err(Clone::clone)
     }
 
+    fn is_only_piece(&self, piece: &Range<usize>) -> bool {
+        matches!(&self.wanted[..], [only] if only == piece)
+    }
+
     /// Cursors that start at `piece`, and decode as many rows at a time as `batch_rows`.
     pub fn cursors_from(&self, piece: &Range<usize>, batch_rows: usize) -> Cursors {
-        let is_only_piece = matches!(&self.wanted[..], [only] if only == piece);
-        let per_cursor = self.unpaged.len().div_ceil(if is_only_piece { 1 } else { MAX_CURSORS });
+        let per_cursor = self.unpaged.len().div_ceil(if self.is_only_piece(piece) { 1 } else { MAX_CURSORS });
         let cursor = |columns: &[usize]| Mutex::new(Cursor::new(columns.to_vec(), piece.start, batch_rows));
         self.unpaged.chunks(per_cursor.max(1)).map(cursor).collect()
     }
 
-    /// Each column of the scan, or `None` for one that the file does not have.
-    pub fn decode(&self, rows: &Range<usize>, cursors: &Cursors) -> Result<Vec<Option<FileColumn>>> {
+    /// Reads all that `rows` need. A paged column is decoded only when it is asked for.
+    pub fn load(self: Arc<Self>, rows: &Range<usize>, cursors: &Cursors) -> Result<BatchColumns> {
         let file = &self.files[self.file];
         let source = self.source()?;
-        let columns = decoding(&file.name, || self.decode_columns(rows, cursors, source));
+        let loaded = decoding(&file.name, || self.load_columns(rows, cursors, source));
         // A file that has changed would look damaged, so the change is the error to report.
-        file.check().and(columns)
+        let LoadedPiece { of_pages, of_cursors } = file.check().and(loaded)?;
+        Ok(Box::new(move |at| {
+            let Some((column, pool)) = &self.read.columns[at] else {
+                return Ok(None);
+            };
+            let values = match self.paged[at].as_ref().zip(of_pages[at].as_ref()) {
+                Some((paged, loaded)) => {
+                    decoding(&self.files[self.file].name, || paged.decode(loaded, pool))?
+                }
+                None => of_cursors[column].clone(),
+            };
+            Ok(Some(FileColumn { field: self.read.footer.schema().fields()[*column].clone(), values }))
+        }))
     }
 
-    fn decode_columns(
+    fn load_columns(
         &self,
         rows: &Range<usize>,
         cursors: &Cursors,
         source: &Arc<ByteSource>,
-    ) -> ParquetResult<Vec<Option<FileColumn>>> {
+    ) -> ParquetResult<LoadedPiece> {
         let FileRead { footer, columns } = &*self.read;
-        let mut of_pages: Vec<Option<ArrayRef>> = vec![None; columns.len()];
-        let mut of_cursors: HashMap<usize, ArrayRef> = HashMap::new();
+        let mut of_pages: Vec<Option<LoadedRows>> = columns.iter().map(|_| None).collect();
+        let mut of_cursors = HashMap::new();
+        let shared_pool = (!self.is_only_piece(rows)).then_some(&self.buffers.for_sharing);
         let paged = self.paged.iter().enumerate();
         let paged = paged.filter_map(|(at, chunk)| Some(Task::Paged(at, chunk.as_ref()?, None)));
         let mut tasks: Vec<Task> = cursors.iter().map(Task::Cursor).chain(paged).collect();
@@ -162,13 +186,13 @@ impl GroupReader {
             for mut task in std::mem::take(&mut tasks) {
                 match &mut task {
                     Task::Paged(at, paged, claimed) => {
-                        let (column, pool) = columns[*at].as_ref().expect("a paged column is in the file");
+                        let (column, _) = columns[*at].as_ref().expect("a paged column is in the file");
                         let chunk = &footer.chunks(self.group, *column)[0];
                         let claimed = match claimed {
                             Some(claimed) => claimed,
                             None => claimed.insert(paged.claim(chunk, source, rows, &self.wanted)?),
                         };
-                        of_pages[*at] = paged.decode(chunk, source, rows, claimed, pool, patience)?;
+                        of_pages[*at] = paged.load(chunk, source, rows, claimed, shared_pool, patience)?;
                         if of_pages[*at].is_none() {
                             tasks.push(task);
                         }
@@ -184,11 +208,6 @@ impl GroupReader {
                 }
             }
         }
-        let with_field = |(column, values): (&Option<(usize, OutputPool)>, Option<ArrayRef>)| {
-            let column = column.as_ref()?.0;
-            let values = values.unwrap_or_else(|| of_cursors[&column].clone());
-            Some(FileColumn { field: footer.schema().fields()[column].clone(), values })
-        };
-        Ok(columns.iter().zip(of_pages).map(with_field).collect())
+        Ok(LoadedPiece { of_pages, of_cursors })
     }
 }

@@ -9,37 +9,20 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, Int32Array, StringArray};
 use arrow::buffer::{BooleanBuffer, OffsetBuffer};
 use arrow::compute::take;
-use arrow::datatypes::ArrowNativeType;
 use bytes::Bytes;
-use colfeed_tensor::{InstructionSet, set_bits};
+use colfeed_tensor::{InstructionSet, expand, prefetch_lines};
 use parquet::basic::{Encoding, Type};
 use parquet::column::page::Page;
 use parquet::errors::Result;
 use parquet::schema::types::ColumnDescriptor;
 
 use super::damaged;
-use super::hybrid::{Keys, validity};
+use super::hybrid::{Key, Keys, validity};
 
-/// Keys are unpacked in stretches of this many slots, which stay in the CPU's first cache.
-const SLOTS_AT_ONCE: usize = 2048;
-
-/// A stored number of `N` bytes, whatever it means.
-pub(super) trait Word<const N: usize>: ArrowNativeType {
-    fn from_stored(bytes: [u8; N]) -> Self;
-}
-
-macro_rules! words {
-    ($($word:ty),*) => {$(
-        impl Word<{ size_of::<$word>() }> for $word {
-            #[inline(always)]
-            fn from_stored(bytes: [u8; size_of::<$word>()]) -> Self {
-                Self::from_le_bytes(bytes)
-            }
-        }
-    )*};
-}
-
-words!(u16, u32, u64);
+/// A range is decoded in stretches of this many slots, whose keys and values stay in the CPU's first cache.
+const SLOTS_AT_ONCE: usize = 1024;
+/// A text up to this length is copied with the bytes after it, which takes one instruction and not a call.
+const SHORT_TEXT_BYTES: usize = 16;
 
 enum Values {
     /// Numbers, one after the other.
@@ -67,33 +50,90 @@ fn take_levels(page: &mut Bytes, encoding: Encoding) -> Result<Bytes> {
 /// Decodes `count` texts, each of which has its length in front.
 fn plain_texts(mut page: &[u8], count: usize) -> Result<ArrayRef> {
     let cut_off = || damaged("a page ends within a text");
-    let mut bytes = Vec::with_capacity(page.len().checked_sub(4 * count).ok_or_else(cut_off)?);
-    let mut offsets = Vec::with_capacity(count + 1);
-    offsets.push(0);
-    for _ in 0..count {
+    let mut bytes = vec![0; page.len().checked_sub(4 * count).ok_or_else(cut_off)? + SHORT_TEXT_BYTES];
+    let mut offsets = vec![0; count + 1];
+    let mut end = 0;
+    for offset in &mut offsets[1..] {
         let (length, rest) = page.split_first_chunk().ok_or_else(cut_off)?;
-        let text;
-        (text, page) = rest.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or_else(cut_off)?;
-        bytes.extend_from_slice(text);
-        offsets.push(bytes.len() as i32);
+        let length = u32::from_le_bytes(*length) as usize;
+        let out = bytes.get_mut(end..end + length.max(SHORT_TEXT_BYTES)).ok_or_else(cut_off)?;
+        match rest.first_chunk::<SHORT_TEXT_BYTES>() {
+            Some(padded) if length <= SHORT_TEXT_BYTES => out[..SHORT_TEXT_BYTES].copy_from_slice(padded),
+            _ => out[..length].copy_from_slice(rest.get(..length).ok_or_else(cut_off)?),
+        }
+        (page, end) = (&rest[length..], end + length);
+        *offset = end as i32;
     }
+    bytes.truncate(end);
     Ok(Arc::new(StringArray::try_new(OffsetBuffer::new(offsets.into()), bytes.into(), None)?))
 }
 
-/// Writes `values` to the slots of `out` that are valid, and zero to the others.
-#[inline(always)]
-fn spread<T: ArrowNativeType>(
-    mut values: impl Iterator<Item = T>,
-    valid: Option<&BooleanBuffer>,
-    out: &mut [T],
-) {
-    let Some(valid) = valid else {
-        return out.iter_mut().zip(values).for_each(|(slot, value)| *slot = value);
-    };
-    out.fill(T::default());
-    for (bits, out) in valid.bit_chunks().iter_padded().zip(out.chunks_mut(64)) {
-        set_bits(bits).zip(&mut values).for_each(|(at, value)| out[at] = value);
+fn count_valid(valid: &BooleanBuffer) -> usize {
+    let chunks = valid.bit_chunks();
+    InstructionSet::best().vectorise(
+        #[inline(always)]
+        move || chunks.iter().map(u64::count_ones).sum::<u32>() + chunks.remainder_bits().count_ones(),
+    ) as usize
+}
+
+/// Fills `out` with the keys from number `first` on, and returns the largest. Fails unless that is below `entries`.
+fn checked_keys(keys: &Keys, first: usize, entries: usize, out: &mut [Key]) -> Result<usize> {
+    keys.decode(first, out)?;
+    let is_empty = out.is_empty();
+    let largest = InstructionSet::best().vectorise(
+        #[inline(always)]
+        move || out.iter().map(|key| u32::from_le_bytes(*key)).fold(0, u32::max) as usize,
+    );
+    if largest < entries || is_empty {
+        Ok(largest)
+    } else {
+        Err(damaged("a key is past the end of its dictionary"))
     }
+}
+
+fn look_up<const N: usize>(entries: &[[u8; N]], keys: &[Key], largest: usize, out: &mut [[u8; N]]) {
+    let Some(used) = entries.get(..=largest) else {
+        return;
+    };
+    // Writers number the entries as they meet them. So where values seldom repeat, the keys are mostly runs of the
+    // numbers just before the largest, and the entries for the next stretch follow them. Such a dictionary is too
+    // large to stay in the cache.
+    let likely = largest.saturating_sub(keys.len())..entries.len().min(largest + keys.len());
+    prefetch_lines(entries[likely].as_flattened());
+    let number = |key: &Key| u32::from_le_bytes(*key) as usize;
+    let (groups, rest) = out.as_chunks_mut::<8>();
+    InstructionSet::best().vectorise(
+        #[inline(always)]
+        move || {
+            for (out, keys) in groups.iter_mut().zip(keys.as_chunks::<8>().0) {
+                let first = number(&keys[0]);
+                let is_run = (0..8).fold(0, |differences, at| {
+                    differences | u32::from_le_bytes(keys[at]) ^ (first as u32).wrapping_add(at as u32)
+                }) == 0;
+                match is_run {
+                    true => out.copy_from_slice(&used[first..first + 8]),
+                    false => (0..8).for_each(|at| out[at] = used[largest.min(number(&keys[at]))]),
+                }
+            }
+        },
+    );
+    for (out, key) in rest.iter_mut().zip(keys.as_chunks::<8>().1) {
+        *out = used[number(key)];
+    }
+}
+
+/// Decodes `BYTE_STREAM_SPLIT`, from the number at `first` on.
+fn join_streams<const N: usize>(stored: &[u8], first: usize, out: &mut [[u8; N]]) {
+    InstructionSet::best().vectorise(
+        #[inline(always)]
+        move || {
+            let streams: [&[u8]; N] =
+                std::array::from_fn(|byte| &stored[byte * (stored.len() / N) + first..][..out.len()]);
+            for (at, out) in out.iter_mut().enumerate() {
+                *out = std::array::from_fn(|byte| streams[byte][at]);
+            }
+        },
+    );
 }
 
 impl DecodedPage {
@@ -150,77 +190,74 @@ impl DecodedPage {
 
     /// The number of the first value that belongs to `slot` or to a later one.
     fn first_value(&self, slot: usize) -> usize {
-        self.valid(&(0..slot)).map_or(slot, |before| before.count_set_bits())
+        self.valid(&(0..slot)).map_or(slot, |before| count_valid(&before))
     }
 
-    /// Fills `out` with the numbers of the slots from `first` on.
-    pub fn numbers<T: Word<N>, const N: usize>(
+    /// Fills `out` for the slots from `first` on. `decode` has to write the values from some number on, with no gaps.
+    fn with_gaps<const N: usize>(
+        &self,
+        first: usize,
+        out: &mut [[u8; N]],
+        mut decode: impl FnMut(usize, &mut [[u8; N]]) -> Result<()>,
+    ) -> Result<()> {
+        let mut next_value = self.first_value(first);
+        if self.valid.is_none() {
+            let mut stretches = out.chunks_mut(SLOTS_AT_ONCE).zip((next_value..).step_by(SLOTS_AT_ONCE));
+            return stretches.try_for_each(|(out, first_value)| decode(first_value, out));
+        }
+        // `expand` is quickest where it may read 64 values ahead.
+        let mut values = [[0; N]; SLOTS_AT_ONCE + 64];
+        for (out, first) in out.chunks_mut(SLOTS_AT_ONCE).zip((first..).step_by(SLOTS_AT_ONCE)) {
+            let valid = self.valid(&(first..first + out.len())).expect("the page has nulls");
+            let count = count_valid(&valid);
+            decode(next_value, &mut values[..count])?;
+            expand(&values, &valid, out, InstructionSet::best());
+            next_value += count;
+        }
+        Ok(())
+    }
+
+    /// Fills `out` with the numbers of the slots from `first` on, as they are stored.
+    pub fn numbers<const N: usize>(
         &self,
         first: usize,
         dictionary: Option<&Self>,
-        out: &mut [T],
+        out: &mut [[u8; N]],
     ) -> Result<()> {
-        let (valid, first_value) = (self.valid(&(first..first + out.len())), self.first_value(first));
         match (&self.values, dictionary.map(|page| &page.values)) {
             (Values::Plain(stored), _) => {
-                let numbers = stored.as_chunks().0[first_value..].iter().map(|bytes| T::from_stored(*bytes));
-                vectorised(
-                    #[inline(always)]
-                    || spread(numbers, valid.as_ref(), out),
-                );
+                let numbers = &stored.as_chunks().0[self.first_value(first)..];
+                match self.valid(&(first..first + out.len())) {
+                    Some(valid) => expand(numbers, &valid, out, InstructionSet::best()),
+                    None => out.copy_from_slice(&numbers[..out.len()]),
+                }
+                Ok(())
             }
-            (Values::Streams(stored), _) => {
-                let length = stored.len() / N;
-                let count = valid.as_ref().map_or(out.len(), BooleanBuffer::count_set_bits);
-                vectorised(
-                    #[inline(always)]
-                    || {
-                        let streams: [&[u8]; N] =
-                            std::array::from_fn(|byte| &stored[byte * length + first_value..][..count]);
-                        let number =
-                            |at: usize| T::from_stored(std::array::from_fn(|byte| streams[byte][at]));
-                        spread((0..count).map(number), valid.as_ref(), out);
-                    },
-                );
+            (Values::Streams(stored), _) => self.with_gaps(first, out, |first_value, out| {
+                join_streams(stored, first_value, out);
+                Ok(())
+            }),
+            (Values::Keys(encoded), Some(Values::Plain(entries))) => {
+                let (entries, mut keys) = (entries.as_chunks().0, [Key::default(); SLOTS_AT_ONCE]);
+                self.with_gaps(first, out, |first_value, out| {
+                    let keys = &mut keys[..out.len()];
+                    let largest = checked_keys(encoded, first_value, entries.len(), keys)?;
+                    look_up(entries, keys, largest, out);
+                    Ok(())
+                })
             }
-            (Values::Keys(_), Some(Values::Plain(entries))) => {
-                let entries = entries.as_chunks().0;
-                self.look_up(first, entries.len(), |key| T::from_stored(entries[key as usize]), out)?;
-            }
-            _ => return Err(damaged("a page has keys, and its column has no dictionary")),
+            _ => Err(damaged("a page has keys, and its column has no dictionary")),
         }
-        Ok(())
     }
 
-    /// Fills `out` with `entry(key)` for the slots from `first` on. The page must have keys.
-    #[inline(always)]
-    pub fn look_up<T: ArrowNativeType>(
-        &self,
-        first: usize,
-        entries: usize,
-        entry: impl Fn(u32) -> T,
-        out: &mut [T],
-    ) -> Result<()> {
-        let Values::Keys(encoded) = &self.values else { unreachable!("the caller has looked") };
-        let mut keys = [0; SLOTS_AT_ONCE];
-        let mut next_value = self.first_value(first);
-        for (out, first) in out.chunks_mut(SLOTS_AT_ONCE).zip((first..).step_by(SLOTS_AT_ONCE)) {
-            let valid = self.valid(&(first..first + out.len()));
-            let keys = &mut keys[..valid.as_ref().map_or(out.len(), BooleanBuffer::count_set_bits)];
-            encoded.decode(next_value, keys)?;
-            next_value += keys.len();
-            vectorised(
-                #[inline(always)]
-                || {
-                    if !keys.is_empty() && keys.iter().copied().fold(0, u32::max) as usize >= entries {
-                        return Err(damaged("a key is past the end of its dictionary"));
-                    }
-                    spread(keys.iter().map(|key| entry(*key)), valid.as_ref(), out);
-                    Ok(())
-                },
-            )?;
-        }
-        Ok(())
+    /// Fills `out` with the keys of the slots from `first` on. Each that is not null is below `entries`.
+    pub fn keys(&self, first: usize, entries: usize, out: &mut [Key]) -> Result<()> {
+        let Values::Keys(encoded) = &self.values else {
+            return Err(damaged("a page has no keys"));
+        };
+        self.with_gaps(first, out, |first_value, out| {
+            checked_keys(encoded, first_value, entries, out).map(drop)
+        })
     }
 
     /// All the texts that the page stores.
@@ -238,13 +275,8 @@ impl DecodedPage {
             return Ok(texts.slice(first_value, slots.len()));
         };
         let mut positions = vec![0; slots.len()];
-        spread(first_value as i32.., Some(&valid), &mut positions);
+        valid.set_indices().zip(first_value as i32..).for_each(|(slot, value)| positions[slot] = value);
         let positions = Int32Array::new(positions.into(), Some(valid.into()));
         Ok(take(texts.as_string::<i32>() as &dyn Array, &positions, None)?)
     }
-}
-
-#[inline(always)]
-fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    InstructionSet::best().vectorise(work)
 }

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use parquet::basic::Compression;
-use parquet::column::page::{PageMetadata, PageReader};
+use colfeed_tensor::OutputPool;
+use parquet::basic::{Compression, Encoding, Type};
+use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::errors::Result;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
@@ -17,7 +18,40 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use super::bytes::ByteSource;
 use super::group::{Patience, lock};
 use super::page::DecodedPage;
-use super::{damaged, too_few_rows};
+use super::{damaged, external, too_few_rows};
+use crate::exec::huge_page_pool;
+
+/// What a scan keeps for reuse of the pages of one row group, for those of the next.
+const IDLE_PAGE_BYTES: usize = 128 << 20;
+/// A smaller page stays where the parquet crate has put it.
+const MIN_MOVED_BYTES: usize = 16 << 10;
+
+/// The memory of one scan's pages.
+#[derive(Clone)]
+pub(super) struct PageBuffers {
+    /// For a page as the file has it, which is decompressed at once.
+    pub for_reading: OutputPool,
+    /// For a page or a dictionary that stays for later jobs.
+    pub for_sharing: OutputPool,
+}
+
+impl Default for PageBuffers {
+    fn default() -> Self {
+        Self { for_reading: OutputPool::default(), for_sharing: huge_page_pool(IDLE_PAGE_BYTES) }
+    }
+}
+
+/// Moves the bytes of `page` into `pool`. The parquet crate's own buffer is then reused for the next page, while it
+/// is still in the CPU's cache.
+fn move_into(pool: &OutputPool, page: &mut Page) -> Result<()> {
+    let (Page::DataPage { buf, .. } | Page::DataPageV2 { buf, .. } | Page::DictionaryPage { buf, .. }) = page;
+    if buf.len() >= MIN_MOVED_BYTES {
+        let mut moved = pool.buffer::<u8>(buf.len()).map_err(external)?;
+        moved.copy_from_slice(buf);
+        *buf = Bytes::from_owner(moved.freeze(buf.len()));
+    }
+    Ok(())
+}
 
 /// A page that is loaded by the first job that needs it.
 pub(super) struct SharedPage {
@@ -29,11 +63,13 @@ pub(super) struct SharedPage {
 }
 
 impl SharedPage {
-    /// Returns `None` if another job is loading the page, and this one would rather not wait.
+    /// Returns `None` if another job is loading the page, and this one would rather not wait. The
+    /// page is kept in `pool`, if there is one.
     pub fn load(
         &self,
         chunk: &ColumnChunkMetaData,
         source: &Arc<ByteSource>,
+        pool: Option<&OutputPool>,
         patience: Patience,
     ) -> Result<Option<Arc<DecodedPage>>> {
         let Some(mut decoded) = lock(&self.decoded, patience) else {
@@ -50,7 +86,13 @@ impl SharedPage {
             if self.bytes.start != chunk.byte_range().0 {
                 reader.skip_next_page()?;
             }
-            let page = reader.get_next_page()?.ok_or_else(too_few_rows)?;
+            let mut page = reader.get_next_page()?.ok_or_else(too_few_rows)?;
+            // Texts are copied out of their page anyway.
+            let holds_texts = chunk.column_type() == Type::BYTE_ARRAY
+                && (page.is_dictionary_page() || page.encoding() == Encoding::PLAIN);
+            if let Some(pool) = pool.filter(|_| !holds_texts) {
+                move_into(pool, &mut page)?;
+            }
             *decoded = Some(Arc::new(DecodedPage::new(page, chunk.column_descr())?));
         }
         Ok(decoded.clone())

@@ -1,7 +1,8 @@
 //! Decodes any rows of a column chunk straight from its pages.
 //!
-//! The parquet crate's reader goes through a chunk in order, keeps a dictionary to itself, and works out each
-//! element's row in a list. On wide tables of numbers, its decoding took longer than all the rest of a scan.
+//! The parquet crate's reader goes through a chunk in order, and keeps a copy of the dictionary to itself. So neither
+//! the workers nor the lanes of a block shuffle could share a chunk through it. It also moves values one by one to
+//! make room for nulls, and works out the row of each element of a tensor.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -19,7 +20,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::bytes::ByteSource;
 use super::group::{Patience, lock};
-use super::page::{DecodedPage, Word};
+use super::page::DecodedPage;
 use super::page_table::{ClaimedPages, PageTable};
 use super::{damaged, external};
 
@@ -73,7 +74,8 @@ impl PagedLayout {
         };
         // A null tensor has one slot in place of its width, so this also shows that there is none.
         let has_every_slot = rows.checked_mul(slots_per_row as u64) == Some(chunk.num_values() as u64);
-        (has_every_slot && has_known_encodings(chunk)).then(|| Self {
+        // Parquet's numbers are little-endian, and are not converted here.
+        (has_every_slot && has_known_encodings(chunk) && cfg!(target_endian = "little")).then(|| Self {
             content,
             data_type: data_type.clone(),
             slots_per_row,
@@ -103,6 +105,12 @@ pub(super) struct PagedChunk {
 /// A loaded page, and the slots in it that a job reads, numbered from the page's first.
 type PagePart = (Arc<DecodedPage>, Range<usize>);
 
+/// All that is needed to decode some rows of a chunk.
+pub(super) struct LoadedRows {
+    parts: Vec<PagePart>,
+    dictionary: Option<Arc<DecodedPage>>,
+}
+
 impl PagedChunk {
     pub fn new(layout: PagedLayout) -> Self {
         Self { layout, table: Mutex::default() }
@@ -128,33 +136,40 @@ impl PagedChunk {
         table.claim(&self.slots_of(rows), wanted.iter().map(|rows| self.slots_of(rows)))
     }
 
-    /// Decodes `rows` from the pages that were claimed for them. Text comes as `Utf8` or as a dictionary of that,
-    /// and anything else in the file's type. Returns `None` if it would have had to wait for another job.
-    pub fn decode(
+    /// Loads the pages that were claimed for `rows`. Returns `None` if it would have had to wait for another job.
+    /// `shared_pool` is for the pages that are mostly for other jobs, if the row group has any.
+    pub fn load(
         &self,
         chunk: &ColumnChunkMetaData,
         source: &Arc<ByteSource>,
         rows: &Range<usize>,
         claimed: &ClaimedPages,
-        pool: &OutputPool,
+        shared_pool: Option<&OutputPool>,
         patience: Patience,
-    ) -> Result<Option<ArrayRef>> {
+    ) -> Result<Option<LoadedRows>> {
         let slots = self.slots_of(rows);
         let mut parts = Vec::new();
         for page in &claimed.pages {
             let Range { start, end } = page.slots;
             let own = slots.start.max(start) - start..slots.end.min(end) - start;
-            parts.extend(page.load(chunk, source, patience)?.map(|page| (page, own)));
+            let pool = shared_pool.filter(|_| own.len() < page.slots.len() / 2);
+            parts.extend(page.load(chunk, source, pool, patience)?.map(|page| (page, own)));
         }
         let needed = claimed.dictionary.as_ref().filter(|_| parts.iter().any(|(page, _)| page.has_keys()));
-        let dictionary = needed.map(|page| page.load(chunk, source, patience)).transpose()?;
-        if parts.len() < claimed.pages.len() || matches!(dictionary, Some(None)) {
-            return Ok(None);
-        }
-        let dictionary = dictionary.flatten();
+        let dictionary = needed.map(|page| page.load(chunk, source, shared_pool, patience)).transpose()?;
+        let is_complete = parts.len() == claimed.pages.len() && !matches!(dictionary, Some(None));
+        Ok(is_complete.then(|| LoadedRows { parts, dictionary: dictionary.flatten() }))
+    }
+
+    /// Text comes as `Utf8` or as a dictionary of that, and anything else in the file's type.
+    pub fn decode(
+        &self,
+        LoadedRows { parts, dictionary }: &LoadedRows,
+        pool: &OutputPool,
+    ) -> Result<ArrayRef> {
         match &self.layout.content {
-            Content::Numbers(stored) => self.numbers(stored, &parts, dictionary.as_deref(), pool).map(Some),
-            Content::Texts => texts(&parts, dictionary.as_deref()).map(Some),
+            Content::Numbers(stored) => self.numbers(stored, parts, dictionary.as_deref(), pool),
+            Content::Texts => texts(parts, dictionary.as_deref(), pool),
         }
     }
 
@@ -166,9 +181,9 @@ impl PagedChunk {
         pool: &OutputPool,
     ) -> Result<ArrayRef> {
         let words = match stored.primitive_width() {
-            Some(2) => words::<u16, 2>(parts, dictionary, pool)?,
-            Some(4) => words::<u32, 4>(parts, dictionary, pool)?,
-            _ => words::<u64, 8>(parts, dictionary, pool)?,
+            Some(2) => words::<2>(parts, pool, |page, first, out| page.numbers(first, dictionary, out))?,
+            Some(4) => words::<4>(parts, pool, |page, first, out| page.numbers(first, dictionary, out))?,
+            _ => words::<8>(parts, pool, |page, first, out| page.numbers(first, dictionary, out))?,
         };
         let data =
             ArrayData::builder(stored.clone()).len(slot_count(parts)).add_buffer(words).nulls(nulls(parts));
@@ -208,34 +223,30 @@ fn nulls(parts: &[PagePart]) -> Option<NullBuffer> {
     Some(NullBuffer::new(valid.finish())).filter(|nulls| nulls.null_count() > 0)
 }
 
-fn words<T: Word<N>, const N: usize>(
+/// A buffer of `N` bytes for each slot of `parts`. `decode` gets a page, its first slot, and the place for its words.
+fn words<const N: usize>(
     parts: &[PagePart],
-    dictionary: Option<&DecodedPage>,
     pool: &OutputPool,
+    decode: impl Fn(&DecodedPage, usize, &mut [[u8; N]]) -> Result<()>,
 ) -> Result<Buffer> {
-    let count = slot_count(parts);
-    let mut words = pool.buffer::<T>(count).map_err(external)?;
-    let mut unfilled = &mut words[..];
+    let bytes = slot_count(parts) * N;
+    let mut words = pool.buffer::<u8>(bytes).map_err(external)?;
+    let mut unfilled = words.as_chunks_mut().0;
     for (page, slots) in parts {
-        page.numbers(slots.start, dictionary, unfilled.split_off_mut(..slots.len()).expect("counted above"))?;
+        decode(page, slots.start, unfilled.split_off_mut(..slots.len()).expect("counted above"))?;
     }
-    Ok(words.freeze(count).into_inner())
+    Ok(words.freeze(bytes).into_inner())
 }
 
 /// A writer gives up its dictionary when that grows too large, so only the first pages may have keys.
-fn texts(parts: &[PagePart], dictionary: Option<&DecodedPage>) -> Result<ArrayRef> {
+fn texts(parts: &[PagePart], dictionary: Option<&DecodedPage>, pool: &OutputPool) -> Result<ArrayRef> {
     let as_dictionary = |parts: &[PagePart]| -> Result<ArrayRef> {
         let entries =
             dictionary.ok_or_else(|| damaged("a page has keys, and its column has no dictionary"))?;
         let entries = entries.stored_texts()?;
-        let mut keys = vec![0; slot_count(parts)];
-        let mut unfilled = &mut keys[..];
-        for (page, slots) in parts {
-            let own = unfilled.split_off_mut(..slots.len()).expect("counted above");
-            page.look_up(slots.start, entries.len(), |key| key as i32, own)?;
-        }
+        let keys = words(parts, pool, |page, first, out| page.keys(first, entries.len(), out))?;
         let keys = Int32Array::new(keys.into(), nulls(parts));
-        // SAFETY: `look_up` has checked that each key which is not null is below the number of entries. Arrow's
+        // SAFETY: `DecodedPage::keys` has checked that each key which is not null is below the number of entries. Arrow's
         // own check of that takes as long as decoding the keys.
         Ok(Arc::new(unsafe { DictionaryArray::new_unchecked(keys, entries.clone()) }))
     };

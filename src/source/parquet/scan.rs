@@ -8,9 +8,8 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use colfeed_tensor::OutputPool;
-
 use super::group::{Cursors, GroupReader};
+use super::page_table::PageBuffers;
 use super::{FileRead, Footer, Footers};
 use crate::error::Result;
 use crate::exec::{RunContext, Segment};
@@ -20,6 +19,10 @@ use crate::source::columnar::PendingBatch;
 /// that are read.
 const SMALL_GROUP_BATCHES: usize = 8;
 const SMALL_GROUP_BYTES: u64 = 64 << 20;
+/// With more rows, the columns that are packed together would not fit the CPU's cache. A piece of a few columns
+/// is not bound by this.
+const MAX_ROWS: usize = 8192;
+const FEW_COLUMNS: usize = 8;
 /// A piece is made larger, up to this size, if it can then end where a loader's batch does.
 const MAX_ALIGNED_BYTES: usize = 8 << 20;
 /// A piece of a wide table is made larger, up to this size and this many rows, to pay for each column's
@@ -63,7 +66,7 @@ struct Pieces<F> {
     wanted: HashMap<usize, Vec<Range<u64>>>,
     size: PieceSize,
     run: RunContext,
-    read_buffers: OutputPool,
+    buffers: PageBuffers,
     open_file: F,
     /// An entry is alive while one of the file's row groups is, or while it is `last_read`.
     reads: HashMap<usize, Weak<FileRead>>,
@@ -96,7 +99,7 @@ pub(in crate::source) fn pieces<F: Fn(usize, Footer) -> Result<FileRead>>(
         wanted,
         size,
         run: run.clone(),
-        read_buffers: OutputPool::default(),
+        buffers: PageBuffers::default(),
         open_file,
         reads: HashMap::new(),
         last_read: None,
@@ -134,10 +137,11 @@ impl<F: Fn(usize, Footer) -> Result<FileRead>> Pieces<F> {
         if self.run.order_rests_on_batches {
             return batch_rows;
         }
-        let rows = batch_rows.max(columns.min(WIDE_ROWS).min(MAX_WIDE_BYTES / bytes_per_row));
+        let cached_rows = if columns > FEW_COLUMNS { batch_rows.min(MAX_ROWS) } else { batch_rows };
+        let rows = cached_rows.max(columns.min(WIDE_ROWS).min(MAX_WIDE_BYTES / bytes_per_row));
         let multiple = self.run.row_multiple;
         let aligned = match rows >= multiple {
-            true => rows - rows % multiple,
+            true => (rows + multiple / 2) / multiple * multiple,
             false if multiple.saturating_mul(bytes_per_row) <= MAX_ALIGNED_BYTES => multiple,
             false => rows,
         };
@@ -150,7 +154,7 @@ impl<F: Fn(usize, Footer) -> Result<FileRead>> Pieces<F> {
         let wanted = self.wanted[&file].iter().map(|range| in_group(range.start)..in_group(range.end));
         let wanted: Vec<Range<usize>> = wanted.filter(|range| !range.is_empty()).collect();
         let rows_left = wanted.iter().map(ExactSizeIterator::len).sum();
-        let reader = GroupReader::new(&self.footers.files, file, read, group, wanted, &self.read_buffers);
+        let reader = GroupReader::new(&self.footers.files, file, read, group, wanted, &self.buffers);
         let piece_rows = self.piece_rows(&reader, in_group(rows.end));
         OpenGroup { reader: Arc::new(reader), rows_left, piece_rows, cursors: HashMap::new() }
     }
@@ -206,8 +210,8 @@ impl<F: Fn(usize, Footer) -> Result<FileRead>> Pieces<F> {
             open.cursors.insert(rows.end, cursors.clone());
             self.groups.insert((file, group), open);
         }
-        let decode = Box::new(move || reader.decode(&rows, &cursors));
-        let batch = PendingBatch { file, rows: range.start..range.start + count as u64, decode };
+        let load = Box::new(move || reader.load(&rows, &cursors));
+        let batch = PendingBatch { file, rows: range.start..range.start + count as u64, load };
         Ok(Some(PlannedPiece { batch: Ok(batch), requested_bytes }))
     }
 

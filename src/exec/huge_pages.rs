@@ -1,0 +1,68 @@
+//! A pool for many buffers of moderate size that together far outgrow the CPU's cache, such as a shuffle's rows.
+//!
+//! On pages of 4 KiB, the first touch of each page is a fault, and most later ones miss the CPU's table of
+//! addresses. In a virtual machine that can cost more than the work on the data. So the buffers are cut from
+//! *slabs* that Linux is asked to back with pages of 2 MiB. If it does not, they are ordinary memory.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use colfeed_tensor::{OutputPool, Region};
+use memmap2::{MmapOptions, MmapRaw};
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+const SLAB_BYTES: usize = 8 << 20;
+/// Each buffer starts on a cache line.
+const ALIGNMENT: usize = 64;
+
+/// Memory that is handed out from its start on, and unmapped when the last of its buffers is dropped.
+struct Slab {
+    map: Arc<MmapRaw>,
+    /// The offset of the first byte that has not been handed out.
+    next: usize,
+}
+
+impl Slab {
+    fn new(bytes: usize) -> std::io::Result<Self> {
+        let map = MmapRaw::from(
+            MmapOptions::new()
+                .len(bytes.max(SLAB_BYTES).next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES)
+                .map_anon()?,
+        );
+        // The advice fails only where there are no huge pages.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self { next: map.as_ptr().align_offset(HUGE_PAGE_BYTES), map: Arc::new(map) })
+    }
+
+    /// Sets `bytes` aside if there is room, and returns the mapping and their offset in it.
+    fn reserve(&mut self, bytes: usize) -> Option<(Arc<MmapRaw>, usize)> {
+        let start = self.next;
+        self.next = Some(start + bytes.next_multiple_of(ALIGNMENT)).filter(|end| *end <= self.map.len())?;
+        Some((self.map.clone(), start))
+    }
+}
+
+/// A pool that keeps about `idle_bytes` for reuse.
+pub(crate) fn huge_page_pool(idle_bytes: usize) -> OutputPool {
+    let slab: Mutex<Option<Slab>> = Mutex::default();
+    let allocate = move |bytes: usize| {
+        let mut slab = slab.lock().unwrap_or_else(PoisonError::into_inner);
+        let (map, offset) = match slab.as_mut().and_then(|slab| slab.reserve(bytes)) {
+            Some(reserved) => reserved,
+            None => {
+                let new =
+                    Slab::new(bytes).map_err(|cause| format!("cannot allocate {bytes} bytes: {cause}"))?;
+                slab.insert(new).reserve(bytes).expect("a new slab has room")
+            }
+        };
+        // Making a region writes to all of it, which other threads need not wait for.
+        drop(slab);
+        let start =
+            NonNull::new(map.as_mut_ptr().wrapping_add(offset)).expect("a mapping is not at address 0");
+        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, and `reserve`
+        // gives them to no other region.
+        Ok(unsafe { Region::new(start, bytes, map) })
+    };
+    OutputPool::reusing(Arc::new(allocate)).keeping(idle_bytes)
+}
