@@ -1,7 +1,10 @@
-"""The benchmark's sections on reading less of a Parquet table, and on the block shuffle."""
+"""The benchmark's sections on reading less of a Parquet table, on the block shuffle, and on a distant bucket."""
 
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,10 +22,11 @@ SQL = "SELECT tensor(f0 .. f31) AS features, label FROM data"
 BATCH_ROWS = 4096
 BUFFER_ROWS = SORTED_ROWS // 10
 RANKS = 4
+ROUND_TRIP_SECONDS = 0.03
 
 
 def files_of(bench: Bench) -> Path:
-    return pipeline_files.made(bench.folder / "pipelines", [parquet_files.sorted_by_label])
+    return pipeline_files.made(bench.folder / "pipelines", [parquet_files.sorted_by_label, parquet_files.many_files])
 
 
 def size_of(path: Path) -> int:
@@ -121,3 +125,33 @@ def blocks(bench: Bench) -> None:
             yield [order, *(f"{bench.peak_megabytes(SQL, path, *flags):.0f}" for path in (source, longer))]
 
     table("Peak memory of an epoch of Parquet", ["Order", "sorted-rounded, MB", "10 times as long, MB"], peaks())
+
+
+def bucket(bench: Bench) -> None:
+    folder = files_of(bench) / "many-files"
+
+    def row(order: str, settings: dict[str, Any]) -> list[str]:
+        def seconds() -> float:
+            start = time.perf_counter()
+            tables = {"data": f"s3://bench/{folder.name}"}
+            next(iter(colfeed.Loader(SQL, tables, batch_size=BATCH_ROWS, format="numpy", **settings)))
+            return time.perf_counter() - start
+
+        typical = statistics.median(seconds() for _ in range(ROUNDS))
+        return [order, f"{typical:.2f}", f"**{typical / ROUND_TRIP_SECONDS:.0f}**"]
+
+    command = [sys.executable, Path(__file__).with_name("slow_bucket.py"), folder, str(ROUND_TRIP_SECONDS)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            os.environ.update(
+                AWS_ENDPOINT_URL=f"http://127.0.0.1:{int(server.stdout.readline())}",
+                AWS_ACCESS_KEY_ID="bench",
+                AWS_SECRET_ACCESS_KEY="bench",
+                AWS_REGION="us-east-1",
+            )
+            orders = {"file order": {}, "in blocks": {"shuffle_blocks": BUFFER_ROWS}}
+            header = ["Order", "Seconds", "Round trips"]
+            table("The first batch from 1,000 files", header, itertools.starmap(row, orders.items()))
+        finally:
+            server.terminate()

@@ -48,3 +48,10 @@ def sorted_by_label(random: Random, folder: Path) -> None:
     pl.DataFrame(rounded).write_csv(folder / "sorted.csv")
     pq.write_table(rounded, folder / "small-groups.parquet", row_group_size=25_000)
     pq.write_to_dataset(rounded, folder / "by-day", partition_cols=["day"], min_rows_per_group=50_000)
+
+
+def many_files(_: Random, folder: Path) -> None:
+    rounded, rows = pq.read_table(folder / "sorted-rounded.parquet"), SORTED_ROWS // 1000
+    (folder / "many-files").mkdir(exist_ok=True)
+    for number in range(1000):
+        pq.write_table(rounded.slice(number * rows, rows), folder / "many-files" / f"{number:03}.parquet")

@@ -12,10 +12,11 @@ from cached import epochs, larger_than_memory
 from chart import draw
 from exports import cluster, parquet
 from from_python import python
-from lakehouse import blocks, pruning
+from lakehouse import blocks, bucket, pruning
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
 from pipelines import pipelines
+from sorted_training import sorted_training
 from workloads import Workload
 
 # Keeps about half of wide-int's rows.
@@ -193,6 +194,8 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         parquet,
         pruning,
         blocks,
+        sorted_training,
+        bucket,
         cluster,
     )
 }
