@@ -26,7 +26,9 @@ ROUND_TRIP_SECONDS = 0.03
 
 
 def files_of(bench: Bench) -> Path:
-    return pipeline_files.made(bench.folder / "pipelines", [parquet_files.sorted_by_label, parquet_files.many_files])
+    return pipeline_files.made(
+        bench.folder / "pipelines", [parquet_files.sorted_by_label, parquet_files.many_files]
+    )
 
 
 def size_of(path: Path) -> int:
@@ -35,7 +37,9 @@ def size_of(path: Path) -> int:
 
 def loader_of(path: Path, sql: str = SQL, **settings: Any) -> colfeed.Loader:
     cache = path.with_name("block-indexes")
-    return colfeed.Loader(sql, {"data": path}, batch_size=BATCH_ROWS, format="numpy", cache_dir=cache, **settings)
+    return colfeed.Loader(
+        sql, {"data": path}, batch_size=BATCH_ROWS, format="numpy", cache_dir=cache, **settings
+    )
 
 
 def run_epoch(loader: colfeed.Loader) -> None:
@@ -85,7 +89,9 @@ def shuffled_row(path: Path) -> list[str]:
     random = np.random.default_rng(0)
     of_chance = statistics.mean(entropy(random.integers(0, CLASSES, BATCH_ROWS)) for _ in range(100))
     # The machine's speed drifts, so the two take turns.
-    speed = statistics.median(seconds_of(lambda: loader_of(path)) / seconds_of(shuffled) for _ in range(ROUNDS))
+    speed = statistics.median(
+        seconds_of(lambda: loader_of(path)) / seconds_of(shuffled) for _ in range(ROUNDS)
+    )
     whole = bytes_read(lambda: run_epoch(loader_of(path)))
     ranks = [shuffled(rank=rank, world_size=RANKS) for rank in range(RANKS)]
     by_rank = max(bytes_read(lambda: run_epoch(loader)) for loader in ranks)  # noqa: B023
@@ -124,7 +130,9 @@ def blocks(bench: Bench) -> None:
             flags = [*flags, f"--batch-size={BATCH_ROWS}"]
             yield [order, *(f"{bench.peak_megabytes(SQL, path, *flags):.0f}" for path in (source, longer))]
 
-    table("Peak memory of an epoch of Parquet", ["Order", "sorted-rounded, MB", "10 times as long, MB"], peaks())
+    table(
+        "Peak memory of an epoch of Parquet", ["Order", "sorted-rounded, MB", "10 times as long, MB"], peaks()
+    )
 
 
 def bucket(bench: Bench) -> None:

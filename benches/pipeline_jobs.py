@@ -64,7 +64,9 @@ def vocabulary_ids(rows: pl.LazyFrame, names: Sequence[str]) -> list[pl.Expr]:
 
 
 def clicks_in_polars(rows: pl.LazyFrame) -> Batches:
-    done = rows.with_columns(pl.col(COUNTS).cast(pl.Float32).fill_null(0).clip(0).log1p(), *vocabulary_ids(rows, CODES))
+    done = rows.with_columns(
+        pl.col(COUNTS).cast(pl.Float32).fill_null(0).clip(0).log1p(), *vocabulary_ids(rows, CODES)
+    )
     return of_frames(done.collect_batches(), [COUNTS, CODES, ["label"]])
 
 

@@ -53,7 +53,11 @@ class Handler(BaseHTTPRequestHandler):
         if not (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             return 200, headers, content
         first, last = map(int, wanted.groups())
-        return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
+        return (
+            206,
+            headers | {"Content-Range": f"bytes {first}-{last}/{len(content)}"},
+            content[first : last + 1],
+        )
 
     def do_GET(self) -> None:
         time.sleep(self.server.delay_seconds)

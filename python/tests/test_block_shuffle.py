@@ -56,7 +56,9 @@ def test_each_row_comes_once_with_its_own_values(format, buffer_rows):
     order = np.concatenate([batch["id"] for batch in found])
     assert sorted(order) == list(range(ROWS))
     for name, values in expected.items():
-        np.testing.assert_array_equal(np.concatenate([batch[name] for batch in found]), np.array(values)[order])
+        np.testing.assert_array_equal(
+            np.concatenate([batch[name] for batch in found]), np.array(values)[order]
+        )
 
 
 @pytest.mark.parametrize("format", ["parquet", "csv"])
@@ -91,7 +93,9 @@ def test_filters_and_joins_give_the_rows_of_duckdb_and_even_ranks(format, sql):
     assert sorted(ids(loader_of(format, sql))) == expected
     ranks = [loader_of(format, sql, rank=rank, world_size=3) for rank in range(3)]
     found = list(map(batches, ranks))
-    assert {len(own) for own in found} == {len(own) for own in ranks} and len({len(own) for own in found}) == 1
+    assert {len(own) for own in found} == {len(own) for own in ranks} and len(
+        {len(own) for own in found}
+    ) == 1
     assert sum(len(batch) for own in found for batch in own) + ranks[0].stats.left_out_rows == len(expected)
 
 
@@ -135,7 +139,9 @@ def test_a_state_resumes_at_any_world_size_and_batch_size(format, before, after)
 @pytest.mark.parametrize("format", ["parquet", "csv"])
 def test_a_stored_state_goes_on_with_the_same_rows(format):
     stored = json.loads((ROOT / "tests/formats/state-v3-blocks.json").read_text())[format]
-    loader = colfeed.Loader("SELECT id FROM t", {"t": ROOT / f"tests/formats/blocks.{format}"}, shuffle_blocks=2100, seed=5)
+    loader = colfeed.Loader(
+        "SELECT id FROM t", {"t": ROOT / f"tests/formats/blocks.{format}"}, shuffle_blocks=2100, seed=5
+    )
     loader.load_state_dict(stored["state"])
     assert ids(loader) == stored["rest"]
 
@@ -163,7 +169,9 @@ def sorted_by_label(format, rows=600_000):
 def test_a_sorted_table_is_mixed_and_each_rank_reads_only_its_share(format):
     make, size = sorted_by_label(format)
     shares = [np.bincount(batch["label"]) / 500 for batch in make()]
-    assert np.mean([-sum(share * np.log(share) for share in own if share) for own in shares]) > 0.95 * np.log(10)
+    assert np.mean([-sum(share * np.log(share) for share in own if share) for own in shares]) > 0.95 * np.log(
+        10
+    )
     assert sum(file.stat().st_size for file in Path(".cache").glob("*")) < size / 100
     for world_size in (3, 4):
         for rank in range(world_size):
@@ -183,7 +191,9 @@ def test_it_needs_no_folder_for_a_cache():
 def test_a_late_cell_in_the_filter_is_counted_in_every_process():
     write("late.csv", "id,n\n" + "".join(f"{id},{id % 4}\n" for id in range(200_000)) + "200000,0.5\n")
     for _ in range(2):
-        loader = colfeed.Loader("SELECT id FROM 'late.csv' WHERE n / 2 > 0", shuffle_blocks=20_000, batch_size=9999)
+        loader = colfeed.Loader(
+            "SELECT id FROM 'late.csv' WHERE n / 2 > 0", shuffle_blocks=20_000, batch_size=9999
+        )
         assert sorted(ids(loader)) == [id for id in range(200_001) if id % 4 or id == 200_000]
 
 
@@ -193,7 +203,9 @@ def test_a_bucket_gives_every_row_once(format, bucket):
         bucket.put(str(file), file.read_bytes())
     settings = {"shuffle_blocks": 2500, "world_size": 2, "even": False}
     sql = f"SELECT id FROM '{bucket.url}/{format}'"
-    assert sorted(id for rank in (0, 1) for id in ids(colfeed.Loader(sql, rank=rank, **settings))) == list(range(ROWS))
+    assert sorted(id for rank in (0, 1) for id in ids(colfeed.Loader(sql, rank=rank, **settings))) == list(
+        range(ROWS)
+    )
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,9 @@ def test_a_column_that_was_added_later_is_null_in_older_files():
 
 @pytest.mark.parametrize("mapping", ["name", "id"])
 def test_renamed_columns_keep_their_values(mapping):
-    write_deltalake("t", rows(0, 60), partition_by=["day"], configuration={"delta.columnMapping.mode": mapping})
+    write_deltalake(
+        "t", rows(0, 60), partition_by=["day"], configuration={"delta.columnMapping.mode": mapping}
+    )
     (metadata,) = actions("metaData")
     schema = json.loads(metadata["schemaString"])
     fields = {field["name"]: field for field in schema["fields"]}
@@ -196,7 +198,9 @@ def test_what_cannot_be_read_is_named():
 
 
 def test_a_table_in_a_bucket_reads_as_it_does_locally(bucket):
-    write_deltalake("t", rows(0, 90), partition_by=["city"], configuration={"delta.enableDeletionVectors": "true"})
+    write_deltalake(
+        "t", rows(0, 90), partition_by=["city"], configuration={"delta.enableDeletionVectors": "true"}
+    )
     DeltaTable("t").create_checkpoint()
     delete_by_vector(actions("add")[0], [2, 3, 17], "u")
     for file in filter(Path.is_file, Path("t").rglob("*")):

@@ -141,7 +141,9 @@ def test_ids_from_dictionaries_equal_those_from_the_texts(writer, monkeypatch):
     found = table_of(sql, {"t": "t.parquet"})
     # A concatenation is no plain column, so it is mapped cell by cell.
     spelled = ", ".join(f"{name} || '' AS {name}" for name in table.column_names[1:])
-    assert found.to_pylist() == rows_of(sql.replace("FROM t)", f"FROM (SELECT id, {spelled} FROM t))"), {"t": table})
+    assert found.to_pylist() == rows_of(
+        sql.replace("FROM t)", f"FROM (SELECT id, {spelled} FROM t))"), {"t": table}
+    )
     # The dictionary has 'w3', and no row that is kept has it.
     words = sorted({*table["word"].to_pylist()} - {"w3"})
     assert found["a"].to_pylist() == [words.index(word) for word in found["word"].to_pylist()]
@@ -222,6 +224,80 @@ def test_the_index_of_pandas_is_hidden_and_can_be_named():
     assert found["index"] == [None] * 4 + [2, 0, 3, 1] + [None] * 4
 
 
+def test_the_index_of_pandas_can_be_named_above_a_star():
+    frame = pd.DataFrame({"a": [10.0, 11, 12], "b": [20.0, 21, 22]}).iloc[[2, 0, 1]]
+    Path("t/site=7").mkdir(parents=True)
+    frame.to_parquet("t/site=7/0.parquet")
+    rows = "WITH rows AS (SELECT *, 1 AS one FROM (SELECT t.* FROM 't')) "
+    assert table_of(rows + "SELECT * FROM rows").column_names == ["a", "b", "site", "one"]
+    with_index = frame.assign(index=frame.index).to_numpy().tolist()
+    for sql, expected in {
+        rows
+        + "SELECT tensor(* EXCLUDE (site, one, __index_level_0__)) AS x FROM rows": frame.to_numpy().tolist(),
+        rows + "SELECT tensor(a, b, __index_level_0__) AS x FROM rows": with_index,
+        "SELECT tensor(a .. __index_level_0__) AS x FROM 't'": with_index,
+        "SELECT tensor(p, q, index) AS x FROM 't/site=7' AS t(p, q, index)": with_index,
+        "SELECT tensor(*) AS x FROM 't' AS t(p, q)": frame.to_numpy().tolist(),
+    }.items():
+        assert table_of(sql)["x"].to_pylist() == expected, sql
+
+
+def test_a_column_that_the_query_makes_keeps_its_name_beside_a_folder():
+    pq.write_to_dataset(pa.table({"x": [1, 2], "day": [8, 13]}), "t", partition_cols=["day"])
+    sql = "WITH rows AS (SELECT *, day % 7 AS Day FROM 't') SELECT * FROM rows ORDER BY x"
+    assert rows_of(sql) == [{"x": 1, "Day": 1}, {"x": 2, "Day": 6}]
+
+
+def test_a_fit_reads_folders_as_training_did():
+    for folder in ("old/store=007/rate=0.5", "old/store=A12/rate=1.5", "new/store=007/rate=0.5"):
+        Path(folder).mkdir(parents=True)
+        write(f"{folder}/0.csv", "1,2\n3,4\n")
+    sql = "SELECT tensor(column0, rate * 2) AS features, vocab(store) AS store FROM t"
+    fit = colfeed.Loader(sql, {"t": "old"}).fit
+    (batch,) = colfeed.Loader(sql, {"t": "new"}, fit=fit)
+    assert (batch["features"].tolist(), batch["store"].flatten().tolist()) == ([[1, 1], [3, 1]], [0, 0])
+
+
+def test_a_cache_and_a_state_know_the_folders():
+    pq.write_to_dataset(pa.table({"x": range(10), "day": [3] * 10}), "t", partition_cols=["day"])
+
+    def loader(path):
+        return colfeed.Loader("SELECT * FROM t", {"t": path}, shuffle=True, batch_size=4)
+
+    assert list(next(iter(loader("t/day=3")))) == ["x"]
+    stopped = loader("t")
+    assert list(next(iter(stopped))) == ["x", "day"]
+    state = stopped.state_dict()
+    Path("t/day=3").rename("t/day=4")
+    with pytest.raises(colfeed.SettingError, match="folders had other values"):
+        loader("t").load_state_dict(state)
+
+
+def test_the_fields_of_structs_are_matched_by_name():
+    folder_of(a={"place": [{"lat": 1.0, "lon": 2.0}]}, b={"place": [{"lon": 4.0, "lat": 3.0}]})
+    assert table_of("SELECT place.lat AS lat FROM 't'")["lat"].to_pylist() == [1, 3]
+    folder_of(b={"place": [{"lng": 4.0, "lat": 3.0}]})
+    with pytest.raises(colfeed.DataError, match="column place is"):
+        table_of("SELECT place.lat FROM 't'")
+
+
+def test_categories_that_are_numbers_get_their_ids():
+    frame = pd.DataFrame({"c": pd.Categorical([1.0, 2.0, 2.5, 1.0] * 50)})
+    (batch,) = colfeed.Loader("SELECT vocab(c) AS id FROM t", {"t": frame}, batch_size=200)
+    assert batch["id"].flatten().tolist() == frame["c"].cat.codes.tolist()
+
+
+def test_a_footer_that_has_lost_the_count_of_a_row_group_is_refused():
+    pq.write_table(pa.table({"id": range(80)}), "t.parquet", row_group_size=57)
+    content = Path("t.parquet").read_bytes()
+    # The last count of 23 is the second row group's own. Thrift writes it after its type, and doubled.
+    at = content.rindex(bytes([0x16, 2 * 23])) + 1
+    Path("t.parquet").write_bytes(content[:at] + b"\0" + content[at + 1 :])
+    assert pq.read_metadata("t.parquet").row_group(1).num_rows == 0
+    with pytest.raises(colfeed.DataError, match="t.parquet.*row group 1 do not add up"):
+        table_of("SELECT count(*) FROM 't.parquet'")
+
+
 def tensors(shape, permutation=None, dtype=np.float32, rows=500):
     width = int(np.prod(shape))
     storage = pa.FixedSizeListArray.from_arrays(pa.array(np.arange(rows * width).astype(dtype)), width)
@@ -230,7 +306,8 @@ def tensors(shape, permutation=None, dtype=np.float32, rows=500):
 
 
 @pytest.mark.parametrize(
-    ("shape", "permutation"), [([2, 3], None), ([2, 3], [1, 0]), ([2, 3, 4], [2, 0, 1]), ([2, 3, 4], [1, 2, 0])]
+    ("shape", "permutation"),
+    [([2, 3], None), ([2, 3], [1, 0]), ([2, 3, 4], [2, 0, 1]), ([2, 3, 4], [1, 2, 0])],
 )
 @pytest.mark.parametrize("dtype", [np.float32, np.int16])
 def test_a_fixed_shape_tensor_has_its_shape_and_its_order(shape, permutation, dtype, monkeypatch):
@@ -258,10 +335,15 @@ def test_parquet_is_read_whatever_it_is_called():
     Path("bare").mkdir()
     for name in ("df.parquet.gzip", "df.parquet.snappy", "bare/000000_0", "bare/000001_0", "odd.csv"):
         pq.write_table(table, name, compression="gzip")
-    assert table_of("SELECT * FROM 'df.parquet.gzip'") == table_of("SELECT * FROM 'df.parquet.snappy'") == table
+    assert (
+        table_of("SELECT * FROM 'df.parquet.gzip'") == table_of("SELECT * FROM 'df.parquet.snappy'") == table
+    )
     assert table_of("SELECT * FROM 'bare'") == pa.concat_tables([table, table])
     assert table_of("SELECT * FROM read_parquet('odd.csv')") == table
-    assert rows_of("SELECT * FROM t", {"t": write("marks", "PAR1,PAR2\n1,2\n3,4\n")})[1] == {"PAR1": 3, "PAR2": 4}
+    assert rows_of("SELECT * FROM t", {"t": write("marks", "PAR1,PAR2\n1,2\n3,4\n")})[1] == {
+        "PAR1": 3,
+        "PAR2": 4,
+    }
     with pytest.raises(colfeed.DataError, match="marks: the file is damaged, or of another format"):
         table_of("SELECT * FROM read_parquet('marks')")
 
@@ -297,14 +379,19 @@ def test_an_int96_timestamp_keeps_a_distant_date_or_its_nanoseconds():
         assert pq.ParquetFile(name).schema.column(0).physical_type == "INT96"
         return table
 
-    times = [dt.datetime(2020, 1, 2, 3, 4, 5, 6), None] * 20_000 + [dt.datetime(9999, 12, 31), dt.datetime(1, 1, 1)]
+    times = [dt.datetime(2020, 1, 2, 3, 4, 5, 6), None] * 20_000 + [
+        dt.datetime(9999, 12, 31),
+        dt.datetime(1, 1, 1),
+    ]
     table = as_spark_does(pa.array(times), "distant.parquet")
     assert rows_of("SELECT * FROM 'distant.parquet'") == table.to_pylist()
     table = as_spark_does(pa.array([1_600_000_000_123_456_789], pa.timestamp("ns")), "fine.parquet")
     assert table_of("SELECT * FROM 'fine.parquet'") == table
 
 
-@pytest.mark.parametrize(("marker", "name"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/x", "Hudi")])
+@pytest.mark.parametrize(
+    ("marker", "name"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/x", "Hudi")]
+)
 def test_other_table_formats_are_refused_by_name(marker, name):
     folder_of(a={"id": [1]})
     write(f"t/{marker}", "{}")

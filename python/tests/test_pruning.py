@@ -92,7 +92,9 @@ def test_nan_is_kept_from_row_groups_of_other_numbers():
 def wide(rows):
     noise = np.random.default_rng(0).random((40, rows))
     id = np.arange(rows)
-    return pa.table({"id": id, "x": id / 2, "part": id * 100 // rows} | {f"f{n}": own for n, own in enumerate(noise)})
+    return pa.table(
+        {"id": id, "x": id / 2, "part": id * 100 // rows} | {f"f{n}": own for n, own in enumerate(noise)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,9 @@ def test_a_count_reads_only_the_footer():
 
 @pytest.mark.parametrize("format", ["parquet", "csv"])
 def test_any_condition_on_folders_skips_them(format):
-    pa.dataset.write_dataset(wide(100_000), "t", format=format, partitioning=["part"], partitioning_flavor="hive")
+    pa.dataset.write_dataset(
+        wide(100_000), "t", format=format, partitioning=["part"], partitioning_flavor="hive"
+    )
     query = colfeed.query("SELECT id, tensor(f0 .. f39) FROM 't' WHERE part * part % 1000 = 49 AND part < 50")
     assert sorted(query.to_arrow()["id"].to_pylist()) == list(range(7000, 8000))
     assert bytes_read(query.to_arrow) < sum(file.stat().st_size for file in Path("t").glob("*/*")) / 20
@@ -135,7 +139,9 @@ def test_any_condition_on_folders_skips_them(format):
 def test_each_footer_in_a_bucket_is_fetched_once(bucket, monkeypatch):
     table = wide(7000)
     for number in range(70):
-        pq.write_table(table.slice(number * 100, 100), f"{bucket.name}/t/{number:02}.parquet", filesystem=bucket.files)
+        pq.write_table(
+            table.slice(number * 100, 100), f"{bucket.name}/t/{number:02}.parquet", filesystem=bucket.files
+        )
     requests = []
 
     def counting(request):

@@ -157,6 +157,8 @@ impl<B: 'static> Loader<B> {
                 .to_owned()
         } else if saved.fit != own.fit {
             "with another fit, by which this query may choose or order its rows".to_owned()
+        } else if saved.partitions.is_some() && saved.partitions != own.partitions {
+            "for other data: its key=value folders had other values".to_owned()
         } else {
             return Ok(());
         };

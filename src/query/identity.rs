@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::util::display::array_value_to_string;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
@@ -28,6 +29,10 @@ pub(crate) struct OrderFactors {
     /// A hash of the learned values, if those can select or order rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fit: Option<String>,
+    /// A hash of the values of the partition columns. They are in the names of folders, which the fingerprint of the
+    /// data leaves out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<String>,
 }
 
 impl Query {
@@ -94,7 +99,15 @@ impl Query {
         let lengths: Vec<usize> = self.tables().iter().flat_map(lengths).collect();
         let hash = |text: String| format!("{:016x}", xxh3_64(text.as_bytes()));
         let fitting = self.0.script.fitting.lock();
+        let mut partitions = String::new();
+        for table in self.tables() {
+            for values in table.partitions().filter_map(|column| table.file_values(column)) {
+                let texts = (0..values.len()).map(|file| array_value_to_string(&values, file).ok());
+                partitions += &json!(texts.collect::<Vec<_>>()).to_string();
+            }
+        }
         OrderFactors {
+            partitions: (!partitions.is_empty()).then(|| hash(partitions)),
             for_prediction: self.spec().for_prediction,
             memory_limit: self.spec().memory_limit.filter(|_| is_fragile),
             chunks: (is_fragile && !lengths.is_empty()).then(|| hash(json!(lengths).to_string())),

@@ -22,8 +22,15 @@ pub(super) fn repeated(by_file: &ArrayRef, file: usize, rows: usize) -> Result<A
 pub(crate) struct Extended {
     inner: Arc<dyn Table>,
     names: Vec<String>,
-    /// For each added column, its value in each file.
-    added: Vec<ArrayRef>,
+    added: Vec<AddedColumn>,
+}
+
+/// A column's value in each file.
+#[derive(Clone)]
+pub(super) struct AddedColumn {
+    pub values: ArrayRef,
+    /// The values as they were written, such as `007` for 7.
+    pub texts: ArrayRef,
 }
 
 impl Extended {
@@ -31,11 +38,12 @@ impl Extended {
     /// returns `table` itself.
     pub(super) fn with(
         table: Arc<dyn Table>,
-        columns: impl Iterator<Item = (String, ArrayRef)>,
+        columns: impl Iterator<Item = (String, AddedColumn)>,
     ) -> Arc<dyn Table> {
-        let is_new =
-            |(name, _): &(String, ArrayRef)| !table.names().iter().any(|own| own.eq_ignore_ascii_case(name));
-        let (names, added): (Vec<String>, Vec<ArrayRef>) = columns.filter(is_new).unzip();
+        let is_new = |(name, _): &(String, AddedColumn)| {
+            !table.names().iter().any(|own| own.eq_ignore_ascii_case(name))
+        };
+        let (names, added): (Vec<String>, Vec<AddedColumn>) = columns.filter(is_new).unzip();
         if added.is_empty() {
             return table;
         }
@@ -45,11 +53,14 @@ impl Extended {
     /// Like [`Self::with`], for columns of nulls.
     pub fn with_nulls<'a>(table: Arc<dyn Table>, names: impl Iterator<Item = &'a str>) -> Arc<dyn Table> {
         let nulls: ArrayRef = Arc::new(NullArray::new(table.origin().count()));
-        Self::with(table, names.map(|name| (name.to_owned(), nulls.clone())))
+        Self::with(
+            table,
+            names.map(|name| (name.to_owned(), AddedColumn { values: nulls.clone(), texts: nulls.clone() })),
+        )
     }
 
     fn added(&self, column: usize) -> Option<&ArrayRef> {
-        Some(&self.added[column.checked_sub(self.inner.names().len())?])
+        Some(&self.added[column.checked_sub(self.inner.names().len())?].values)
     }
 
     fn is_inner(&self, column: usize) -> bool {
@@ -100,6 +111,14 @@ impl Table for Extended {
 
     fn file_values(&self, column: usize) -> Option<ArrayRef> {
         self.added(column).cloned().or_else(|| self.inner.file_values(column))
+    }
+
+    fn with_folders_as_text(&self, columns: &[usize]) -> Option<Arc<dyn Table>> {
+        let mut added = self.added.clone();
+        for at in columns.iter().filter_map(|column| column.checked_sub(self.inner.names().len())) {
+            added[at].values = added[at].texts.clone();
+        }
+        Some(Arc::new(Self { inner: self.inner.clone(), names: self.names.clone(), added }))
     }
 
     fn has_row_groups(&self) -> bool {

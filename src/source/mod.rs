@@ -196,6 +196,12 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
+    /// This table, with those of `columns` that come from the names of folders as the text in those names. `None`
+    /// if it has no such columns.
+    fn with_folders_as_text(&self, _columns: &[usize]) -> Option<Arc<dyn Table>> {
+        None
+    }
+
     /// Whether the files are Parquet, and so can be read from any row on.
     fn has_row_groups(&self) -> bool {
         false
@@ -307,7 +313,17 @@ impl dyn Table {
             return Ok(None);
         };
         let version = self.version().map(|version| format!(" at version {version}")).unwrap_or_default();
-        Ok(identity::stamps(files)?.map(|stamps| stamps + &version))
+        // The same files have other partition columns under a path that spells out more of their folders.
+        let partitions = self.partitions().map(|column| format!(" by {:?}", self.names()[column]));
+        Ok(identity::stamps(files)?.map(|stamps| stamps + &version + &partitions.collect::<String>()))
+    }
+
+    pub fn is_partition(&self, column: usize) -> bool {
+        self.file_values(column).is_some_and(|values| !values.data_type().is_null())
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = usize> {
+        (0..self.names().len()).filter(|column| self.is_partition(*column))
     }
 }
 

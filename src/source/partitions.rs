@@ -8,14 +8,15 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use percent_encoding::percent_decode_str;
 
+use super::extended::AddedColumn;
 use super::files::InputFile;
 
 /// The value that stands for null.
 const NULL_FOLDER: &str = "__HIVE_DEFAULT_PARTITION__";
 
-/// Each key, with its value in each of `files`. Only folders count that `written`, the path in the query, does not
-/// spell out. A file under no folder of some key has null there.
-pub(super) fn partition_columns(written: &Path, files: &[InputFile]) -> Vec<(String, ArrayRef)> {
+/// Each key, with its value in each of `files`. The folders that `written`, the path in the query, begins with
+/// do not count. A file under no folder of some key has null there.
+pub(super) fn partition_columns(written: &Path, files: &[InputFile]) -> Vec<(String, AddedColumn)> {
     fn parts(path: &Path) -> impl Iterator<Item = Component<'_>> {
         path.components().filter(|part| *part != Component::CurDir)
     }
@@ -39,7 +40,8 @@ pub(super) fn partition_columns(written: &Path, files: &[InputFile]) -> Vec<(Str
             columns[column].1[at] = Some(value).filter(|value| value != NULL_FOLDER);
         }
     }
-    columns.into_iter().map(|(key, values)| (key, typed(values.into()))).collect()
+    let column = |texts: StringArray| AddedColumn { values: typed(texts.clone()), texts: Arc::new(texts) };
+    columns.into_iter().map(|(key, texts)| (key, column(texts.into()))).collect()
 }
 
 /// The values in the first type that they are all written in, or as text.

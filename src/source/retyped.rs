@@ -10,7 +10,7 @@ use colfeed_tensor::ScanProjection;
 
 use super::Ambiguous;
 use super::convert::{Converted, Missing, convert, with_missing_as};
-use super::{Bounds, Inspection, RowGroup, ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm};
+use super::{Bounds, Inspection, RowGroup, ScannedMorsel, Table, TableOrigin, TextForm};
 use crate::error::{Error, Location, Result};
 use crate::exec::{Parts, RunContext, Segment, map_jobs};
 
@@ -42,11 +42,17 @@ impl Retyped {
         self.data_type(column) == self.inner.data_type(column)
     }
 
-    fn converted(&self, values: &ArrayRef, column: usize, scanned: &ScannedRows) -> Result<ArrayRef> {
+    /// `locate` gives the place of one of `values`, for an error.
+    fn converted(
+        &self,
+        values: &ArrayRef,
+        column: usize,
+        locate: impl Fn(usize) -> Option<Location>,
+    ) -> Result<ArrayRef> {
         let conversion = &self.conversions[&column];
-        let error_at = |row: usize, message: String| {
-            let (file, name) = (self.origin().name(scanned.file), &self.names()[column]);
-            Error::data(message).at(Location::new(file, scanned.lines[row], Some(name)))
+        let error_at = |row: usize, message: String| match locate(row) {
+            Some(location) => Error::data(message).at(location),
+            None => Error::data(message),
         };
         if let Some((ambiguous, reason)) = &conversion.refused
             && let Some(row) = ambiguous.first_in(values)?
@@ -106,7 +112,13 @@ impl Table for Retyped {
     }
 
     fn file_values(&self, column: usize) -> Option<ArrayRef> {
-        self.inner.file_values(column).filter(|_| !self.conversions.contains_key(&column))
+        let values = self.inner.file_values(column)?;
+        // A value that cannot be converted is an error only once a row of its file is read.
+        if self.conversions.contains_key(&column) {
+            self.converted(&values, column, |_| None).ok()
+        } else {
+            Some(values)
+        }
     }
 
     fn has_row_groups(&self) -> bool {
@@ -168,7 +180,9 @@ impl Table for Retyped {
         map_jobs(self.inner.clone().read(projections, segments, run), move |mut morsel| {
             for scanned in &mut morsel {
                 for &(at, column) in &to_convert {
-                    scanned.arrays[at] = self.converted(&scanned.arrays[at], column, scanned)?;
+                    let (file, name) = (self.origin().name(scanned.file), &self.names()[column]);
+                    let locate = |row: usize| Some(Location::new(file, scanned.lines[row], Some(name)));
+                    scanned.arrays[at] = self.converted(&scanned.arrays[at], column, locate)?;
                 }
             }
             Ok(morsel)

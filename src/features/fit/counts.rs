@@ -149,8 +149,9 @@ impl TextCounts {
     }
 
     /// Whether [`Self::add_keys`] suits `column`. It makes a counter for each entry, perhaps for this batch alone.
+    /// Only text will do, because a number is spelled one way in a dictionary column and another in a plain one.
     pub fn is_worth_counting_by_key(column: &DictionaryArray<Int32Type>) -> bool {
-        column.values().len() <= MAX_ENTRIES_PER_ROW * column.len()
+        column.values().data_type().is_string() && column.values().len() <= MAX_ENTRIES_PER_ROW * column.len()
     }
 
     /// Counts the `entries` of a dictionary that have these `keys`.

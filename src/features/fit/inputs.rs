@@ -127,6 +127,11 @@ impl Inputs {
             table =
                 registry.open(&input.name.name, TableReader::Csv(CsvOptions { text_columns, ..options }))?;
         }
+        let was_text = |column: &usize| {
+            input.trained_column(&*table, *column).is_some_and(|own| own.input_type == InputType::Text)
+        };
+        let text_partitions: Vec<usize> = table.partitions().filter(was_text).collect();
+        let table = table.with_folders_as_text(&text_partitions).unwrap_or(table);
 
         let warnings =
             (0..table.names().len()).filter_map(|column| input.respelling_warning(&*table, column));

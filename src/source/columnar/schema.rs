@@ -126,6 +126,33 @@ fn described(data_type: &DataType) -> String {
     TensorType::of(data_type).map_or_else(|| data_type.to_string(), |tensor| tensor.to_string())
 }
 
+/// Whether the structs within two types of the same layout can be matched. Arrow's cast matches their fields by name
+/// if it finds them all, and otherwise by position, whatever they are called.
+fn have_same_field_names(one: &DataType, other: &DataType) -> bool {
+    let agree =
+        |field: &FieldRef, other: &FieldRef| have_same_field_names(field.data_type(), other.data_type());
+    match (one, other) {
+        (DataType::Struct(fields), DataType::Struct(others)) => {
+            let by_name =
+                |field: &FieldRef| others.find(field.name()).is_some_and(|(_, other)| agree(field, other));
+            let by_position = |(field, other): (&FieldRef, &FieldRef)| {
+                field.name().eq_ignore_ascii_case(other.name()) && agree(field, other)
+            };
+            fields.iter().all(by_name) || fields.iter().zip(others).all(by_position)
+        }
+        // Writers have their own names for a map's key and value.
+        (DataType::Map(entries, _), DataType::Map(others, _))
+            if let (DataType::Struct(pair), DataType::Struct(others)) =
+                (entries.data_type(), others.data_type()) =>
+        {
+            pair.iter().zip(others).all(|(field, other)| agree(field, other))
+        }
+        _ => {
+            list_item(one).zip(list_item(other)).is_none_or(|(one, other)| have_same_field_names(one, other))
+        }
+    }
+}
+
 /// The type in which to read a column that has these two types in two files. `None` if there is none.
 fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
     use DataType::*;
@@ -136,7 +163,7 @@ fn common_type(one: &DataType, other: &DataType) -> Option<DataType> {
         _ if one == other => Some(one.clone()),
         (Null, known) | (known, Null) => Some(known.clone()),
         _ if shape(one) != shape(other) => None,
-        _ if one.equals_datatype(other) => Some(one.clone()),
+        _ if one.equals_datatype(other) && have_same_field_names(one, other) => Some(one.clone()),
         (Dictionary(_, one), Dictionary(_, other)) if one.is_string() && other.is_string() => {
             Some(Dictionary(Box::new(Int32), Box::new(common_type(one, other)?)))
         }

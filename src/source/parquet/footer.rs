@@ -140,14 +140,14 @@ fn check_sizes(footer: &ParquetMetaData) -> ParquetResult<()> {
         // Each row has one value of a plain column, and at least one of a list.
         let agrees = |chunk: &ColumnChunkMetaData| match chunk.column_descr().max_rep_level() {
             0 => chunk.num_values() == group.num_rows(),
-            _ => chunk.num_values() >= group.num_rows(),
+            _ => chunk.num_values() >= group.num_rows() && (chunk.num_values() == 0 || group.num_rows() > 0),
         };
         let has_valid_range = |chunk: &ColumnChunkMetaData| {
             chunk.dictionary_page_offset().unwrap_or(chunk.data_page_offset()) >= 0
                 && chunk.compressed_size() >= 0
         };
-        let has_rows_it_claims =
-            group.num_rows() == 0 || group.num_rows() > 0 && group.columns().iter().any(agrees);
+        let has_rows_it_claims = group.num_rows() >= 0
+            && (group.columns().iter().any(agrees) || group.num_columns() == 0 && group.num_rows() == 0);
         has_rows_it_claims && group.columns().iter().all(has_valid_range)
     };
     match footer.row_groups().iter().position(|group| !is_sound(group)) {
