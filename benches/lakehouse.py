@@ -1,4 +1,4 @@
-"""The benchmark's sections on reading less of a Parquet table, on the block shuffle, and on a distant bucket."""
+"""The benchmark's sections on pruning Parquet, on the block shuffle, and on a distant bucket."""
 
 import itertools
 import os
@@ -148,7 +148,8 @@ def bucket(bench: Bench) -> None:
         typical = statistics.median(seconds() for _ in range(ROUNDS))
         return [order, f"{typical:.2f}", f"**{typical / ROUND_TRIP_SECONDS:.0f}**"]
 
-    command = [sys.executable, Path(__file__).with_name("slow_bucket.py"), folder, str(ROUND_TRIP_SECONDS)]
+    script = Path(__file__).with_name("slow_bucket.py")
+    command = [sys.executable, str(script), str(folder), str(ROUND_TRIP_SECONDS)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None

@@ -2,7 +2,8 @@
 
 Usage: slow_bucket.py FOLDER SECONDS
 
-It prints its port, and then serves the files of FOLDER as any bucket. It only lists them, and reads them by range.
+It prints its port, and then serves the files of FOLDER under any bucket's name. It can only list them, and
+read them by range.
 """
 
 import re

@@ -6,9 +6,10 @@ from typing import Any
 
 import colfeed
 import polars as pl
-import torch
 import workloads
 from measure import Bench, table
+
+import torch
 
 SQL = "SELECT tensor(* EXCLUDE (label)) / 255 AS features, label FROM data"
 EPOCHS = 5

@@ -12,15 +12,16 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-import torch
 from support import ROOT, batches, bytes_read, command, ids, write
+
+import torch
 
 ROWS = 9001
 FILE_ENDS = [0, 5000, 5000, 5003, ROWS]
 
 
 def source(format):
-    """Four files, of which one has no row. The CSV has quoted line breaks, blank lines and Windows line ends."""
+    """Four files, of which one has no row. The CSV has quoted line breaks, blank lines and CRLF."""
     Path(format).mkdir(exist_ok=True)
     for number, (start, end) in enumerate(itertools.pairwise(FILE_ENDS)):
         path = Path(format, f"{number}.{format}")
@@ -93,14 +94,13 @@ def test_filters_and_joins_give_the_rows_of_duckdb_and_even_ranks(format, sql):
     assert sorted(ids(loader_of(format, sql))) == expected
     ranks = [loader_of(format, sql, rank=rank, world_size=3) for rank in range(3)]
     found = list(map(batches, ranks))
-    assert {len(own) for own in found} == {len(own) for own in ranks} and len(
-        {len(own) for own in found}
-    ) == 1
+    assert len({len(own) for own in [*found, *ranks]}) == 1
     assert sum(len(batch) for own in found for batch in own) + ranks[0].stats.left_out_rows == len(expected)
 
 
 def test_a_split_and_a_fit_go_with_it():
-    sql = "SELECT id, standardize(x) AS x, vocab(text) AS word, x + random() AS noisy, split(id) AS split FROM t"
+    features = "standardize(x) AS x, vocab(text) AS word, x + random() AS noisy"
+    sql = f"SELECT id, {features}, split(id) AS split FROM t"
     (expected,) = colfeed.Loader(sql, source("parquet"), split="valid", batch_size=ROWS, format="numpy")
     (found,) = loader_of("parquet", sql, split="valid", batch_size=ROWS)
     for name in ("id", "x", "word"):
@@ -181,6 +181,20 @@ def test_a_sorted_table_is_mixed_and_each_rank_reads_only_its_share(format):
     assert len(list(itertools.islice(stopped, 600))) == 600
     resumed.load_state_dict(stopped.state_dict())
     assert bytes_read(lambda: list(resumed)) < size / 2 + 2 * size / 10
+
+
+def test_a_csv_file_is_not_sniffed_again_for_each_block():
+    Path("many").mkdir()
+    for number, id in enumerate(np.arange(1_200_000).reshape(24, -1)):
+        # The later files have their columns in another order.
+        table = pa.table({"id": id, "twice": 2 * id}).select([0, 1] if number < 20 else [1, 0])
+        pyarrow.csv.write_csv(table, f"many/{number:02}.csv")
+    loader = colfeed.Loader("SELECT * FROM 'many'", batch_size=50_000, shuffle_blocks=8000, format="numpy")
+    found = np.concatenate([np.stack([batch["id"], batch["twice"]], axis=1) for batch in loader])
+    np.testing.assert_array_equal(found[np.argsort(found[:, 0])], np.outer(np.arange(1_200_000), [1, 2]))
+    assert bytes_read(lambda: list(loader)) < 2.5 * sum(
+        file.stat().st_size for file in Path("many").iterdir()
+    )
 
 
 def test_it_needs_no_folder_for_a_cache():

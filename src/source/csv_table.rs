@@ -8,9 +8,9 @@
 //! A *chunk* is a run of whole rows of text, about 512 KiB, which one job decodes. A *profile* is a tally
 //! of the kinds of cell that have been seen in one column.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::DataType;
 use colfeed_common::{find_name, suggestion};
@@ -195,8 +195,14 @@ impl CsvFiles {
         W: Fn(TextChunk) -> Result<T> + Send + Sync + 'static,
     {
         let shared = self.clone();
+        // A block shuffle comes back to a file many times, and finding its layout costs more than reading a block.
+        let in_parts = segments.iter().filter(|segment| segment.range != Segment::EVERYTHING);
+        let layouts: HashMap<usize, OnceLock<_>> =
+            in_parts.map(|segment| (segment.file, OnceLock::new())).collect();
         text_jobs(self.files.clone(), segments, run, move |file, input, buffers| {
-            Ok(shared.matched(file, input, buffers)?.map(|matched| OpenText {
+            let find = || shared.matched(file, input, buffers);
+            let matched = layouts.get(&file).map_or_else(find, |layout| layout.get_or_init(find).clone());
+            Ok(matched?.map(|matched| OpenText {
                 form: shared.form(&matched.layout),
                 // With no row to measure, assume a short number in each cell.
                 row_bytes: matched.layout.row_bytes.unwrap_or(8.0 * matched.positions.len() as f64),

@@ -174,6 +174,17 @@ impl InputFile {
         Ok(Box::new(file.take(range.end.saturating_sub(range.start))))
     }
 
+    /// Starts to fetch `range` of a remote file. `None` for a local one, and if there is nothing to fetch.
+    pub(super) fn start_remote_range(&self, range: Range<u64>) -> Option<Box<dyn Read + Send>> {
+        let range = range.start..range.end.min(self.bytes());
+        match &self.content {
+            FileContent::Remote(object) if !range.is_empty() => {
+                Some(Box::new(RangeReader::started(object.clone(), range)))
+            }
+            _ => None,
+        }
+    }
+
     /// The text in `range`, decompressed and in UTF-8. A byte-order mark decides the encoding, if
     /// there is one. Only plain UTF-8 can be read from the middle.
     pub(super) fn open_text(

@@ -35,6 +35,7 @@ mod pruning;
 mod ranged;
 mod registry;
 mod retyped;
+mod segments_ahead;
 mod snapshot;
 mod table_formats;
 mod tables;

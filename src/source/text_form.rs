@@ -65,7 +65,19 @@ impl TextForm {
         buffers: &BufferPool,
     ) -> Result<Splitter> {
         let text = input.open(self.encoding, segment.range.clone())?;
-        let mut splitter = Splitter::new(text, &input.file.name, &self.dialect, chunk_size, buffers);
+        self.splitter_over(text, input.file, segment, chunk_size, buffers)
+    }
+
+    /// Like [`Self::splitter`], if the segment's `text` is open already.
+    pub(super) fn splitter_over(
+        &self,
+        text: Box<dyn Read + Send>,
+        file: &InputFile,
+        segment: &Segment,
+        chunk_size: ChunkSize,
+        buffers: &BufferPool,
+    ) -> Result<Splitter> {
+        let mut splitter = Splitter::new(text, &file.name, &self.dialect, chunk_size, buffers);
         splitter.line = segment.first_line;
         if segment.range.start == 0 {
             splitter.skip_lines(self.lines_before_data)?;

@@ -9,10 +9,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use colfeed_csv::{BufferPool, ChunkSize, Splitter, TextChunk};
+use parking_lot::Mutex;
 
 use super::files::InputFile;
 use super::prefetch_files;
 use super::ranged::SharedSplitter;
+use super::segments_ahead::SegmentsAhead;
 use super::text_form::{TextForm, TextInput};
 use crate::error::Result;
 use crate::exec::{Job, Jobs, Parts, RunContext, Segment};
@@ -48,7 +50,8 @@ where
     T: 'static,
     W: Fn(TextChunk) -> Result<T> + Send + Sync + 'static,
 {
-    let scan = Arc::new(TextScan { files, segments, run: run.clone(), buffers: BufferPool::default(), open });
+    let (run, buffers, ahead) = (run.clone(), BufferPool::default(), Mutex::default());
+    let scan = Arc::new(TextScan { files, segments, run, buffers, ahead, open });
     let mut next = 0;
     Box::new(std::iter::from_fn(move || -> Option<Jobs<Vec<T>>> {
         let (scan, first) = (scan.clone(), next);
@@ -71,6 +74,7 @@ struct TextScan<F> {
     segments: Vec<Segment>,
     run: RunContext,
     buffers: BufferPool,
+    ahead: Mutex<SegmentsAhead>,
     open: F,
 }
 
@@ -154,6 +158,7 @@ where
     /// `rows_before` are those of the part's earlier segments.
     fn open_segment(&self, at: usize, rows_before: usize) -> Result<Option<(Cutter, Arc<W>)>> {
         prefetch_files(&self.files, &self.segments[at..]);
+        let started = self.ahead.lock().take(&self.files, &self.segments, at);
         let segment = &self.segments[at];
         let input = TextInput::new(&self.files[segment.file]);
         let Some(OpenText { form, row_bytes, work }) = (self.open)(segment.file, &input, &self.buffers)?
@@ -170,7 +175,10 @@ where
             splitter.rows_before = rows_before;
             return Ok(Some((Cutter::Shared(SharedSplitter::new(splitter)), Arc::new(work))));
         }
-        let mut splitter = form.splitter(&input, segment, chunk_size, &self.buffers)?;
+        let mut splitter = match started {
+            Some(text) => form.splitter_over(text, input.file, segment, chunk_size, &self.buffers)?,
+            None => form.splitter(&input, segment, chunk_size, &self.buffers)?,
+        };
         splitter.rows_before = rows_before;
         Ok(Some((Cutter::InOrder(Box::new(splitter)), Arc::new(work))))
     }

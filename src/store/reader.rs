@@ -24,6 +24,12 @@ impl RangeReader {
     pub fn new(object: Object, range: Range<u64>) -> Self {
         Self { object, range, ahead: VecDeque::new(), max_ahead: 1 }
     }
+
+    /// For a range that will be read to its end, and must not be empty. Its first piece is asked for at once.
+    pub fn started(object: Object, range: Range<u64>) -> Self {
+        let first = object.request(range.start..range.end.min(range.start + PIECE_BYTES));
+        Self { object, range, ahead: VecDeque::from([first]), max_ahead: PIECES_AT_ONCE }
+    }
 }
 
 impl Read for RangeReader {

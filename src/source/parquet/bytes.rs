@@ -18,8 +18,8 @@ use crate::store::{Object, RangeRequest};
 
 /// Column chunks that are closer together than this are fetched in one request.
 const GAP_BYTES: u64 = 256 << 10;
-/// Most page headers are shorter than this.
-const HEADER_BYTES: usize = 256;
+/// The header of a page of numbers is shorter than this. A longer one takes more reads.
+const HEADER_BYTES: usize = 96;
 
 #[derive(Clone)]
 pub(super) enum ByteSource {
