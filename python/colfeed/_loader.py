@@ -137,6 +137,8 @@ class Loader:
         self._ranks_of_parent: tuple[int, int] | None = None
         # The input files that planning found. Workers use this list, so that they all read the same files.
         self._files: str | None = None
+        # The last state that was loaded in the middle of an epoch, as JSON, and the position that it gave.
+        self._loaded: tuple[str, EpochPosition] | None = None
         self._coordinator = EpochCoordinator()
         self._reset_process_state()
         self._build()
@@ -158,6 +160,9 @@ class Loader:
         """Yields one pass. As a generator it starts late, so `set_epoch` still takes effect after `iter`."""
         built = self._build()
         self._catch_up_with_workers()
+        if self._loaded and built.loader.place() == self._loaded[1]:
+            # A pickled copy looks up its files again. If they have changed, the position is refused here.
+            built.loader.restore(self._loaded[0])
         epoch = built.loader.epoch()
         self._record_move()
         moves_at_start = self._moves
@@ -220,7 +225,9 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass finish the saved epoch, at any world size and batch size."""
-        self._build().loader.restore(json.dumps(state))
+        loader, text = self._build().loader, json.dumps(state)
+        loader.restore(text)
+        self._loaded = (text, loader.place()) if state["position"] else None
         self._record_move()
 
     @property
@@ -262,6 +269,7 @@ class Loader:
             "source": vars(self._source),
             "settings": self._settings,
             "place": self._position,
+            "loaded": self._loaded,
             "ranks": _distributed_ranks(),
             "board": shared_file,
             # Only a process that is being started gets the list of files. Any other copy lists them again.
@@ -277,7 +285,7 @@ class Loader:
             epoch, position, begun = state["place"]
             self._position = (epoch, position, begun, True)
         self._coordinator = EpochCoordinator(state["board"])
-        self._files = state.get("files")
+        self._files, self._loaded = state.get("files"), state.get("loaded")
         self._reset_process_state()
         _register_with_torch()
 

@@ -114,7 +114,7 @@ def z85(data):
 
 
 def delete_by_vector(add, deleted, storage):
-    """`deltalake` reads deletion vectors and writes none, so this follows Delta's and Roaring's specifications."""
+    """`deltalake` writes no deletion vectors, so this follows Delta's and Roaring's specifications."""
     roaring = struct.pack(f"<IIHHI{len(deleted)}H", 12346, 1, 0, len(deleted) - 1, 16, *deleted)
     bitmap = struct.pack("<IQI", 1681511377, 1, 0) + roaring
     vector = {"storageType": storage, "sizeInBytes": len(bitmap), "cardinality": len(deleted)}
@@ -159,6 +159,34 @@ def test_a_loader_stays_with_its_version_and_a_state_names_it():
     assert ids(resumed) == list(range(10, 50))
 
 
+@pytest.mark.parametrize("table", ["'t'", "data", "read_delta('t')"])
+def test_a_state_resumes_on_the_version_that_its_refusal_names(table):
+    def loader_of(table):
+        return colfeed.Loader(f"SELECT id FROM {table}", {"data": "t"}, batch_size=10, shuffle_blocks=100)
+
+    write_deltalake("t", rows(0, 500))
+    stopped, restored = loader_of(table), loader_of(table)
+    taken = next(iter(stopped))["id"].tolist()
+    restored.load_state_dict(stopped.state_dict())
+    pickled = pickle.dumps(restored)
+    assert sorted(taken + ids(pickle.loads(pickled))) == list(range(500))
+    write_deltalake("t", rows(500, 600), mode="append")
+    with pytest.raises(colfeed.SettingError, match=r"read_delta\(\.\.\., version => 0\)"):
+        ids(pickle.loads(pickled))
+    resumed = loader_of(
+        "read_delta(data, version => 0)" if table == "data" else "read_delta('t', version => 0)"
+    )
+    resumed.load_state_dict(stopped.state_dict())
+    assert sorted(taken + ids(resumed)) == list(range(500))
+
+
+def test_a_pattern_does_not_take_a_checkpoint_for_data():
+    write_deltalake("t", rows(0, 90))
+    DeltaTable("t").create_checkpoint()
+    with pytest.warns(colfeed.ColfeedWarning, match="takes files of the Delta table"):
+        assert rows_of("SELECT count(*) AS n FROM 't/**/*.parquet'") == [{"n": 90}]
+
+
 def test_a_partition_that_is_ruled_out_is_never_opened():
     write_deltalake("t", rows(0, 90), partition_by=["day"])
     for file in Path("t/day=2024-01-02").iterdir():
@@ -175,6 +203,7 @@ def test_a_table_with_no_rows_has_its_columns():
     DeltaTable("t").delete()
     assert len(assert_as_deltalake_reads()) == 0
     assert rows_of("SELECT id FROM 't' WHERE day = '2024-01-01' AND x > 1") == []
+    assert ids(colfeed.Loader("SELECT id FROM 't'", shuffle_blocks=100)) == []
 
 
 def test_what_cannot_be_read_is_named():

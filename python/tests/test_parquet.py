@@ -190,7 +190,10 @@ def test_folders_are_typed_columns_after_the_files_own(format):
     [
         (["01", "12"], [1, 12]),
         (["0.5", "2.0"], [0.5, 2.0]),
+        (["007", "7"], ["007", "7"]),
+        (["10.00", "2.50"], [10.0, 2.5]),
         (["1.1", "1.10"], ["1.1", "1.10"]),
+        (["1.10", "1.9"], ["1.10", "1.9"]),
         (["False", "true"], [False, True]),
         (["1", "99999999999999999999"], ["1", "99999999999999999999"]),
         (["2023-02-28", "2023-02-29"], ["2023-02-28", "2023-02-29"]),
@@ -252,7 +255,7 @@ def test_a_fit_reads_folders_as_training_did():
     for folder in ("old/store=007/rate=0.5", "old/store=A12/rate=1.5", "new/store=007/rate=0.5"):
         Path(folder).mkdir(parents=True)
         write(f"{folder}/0.csv", "1,2\n3,4\n")
-    sql = "SELECT tensor(column0, rate * 2) AS features, vocab(store) AS store FROM t"
+    sql = "SELECT tensor(Col1, rate * 2) AS features, vocab(store) AS store FROM t"
     fit = colfeed.Loader(sql, {"t": "old"}).fit
     (batch,) = colfeed.Loader(sql, {"t": "new"}, fit=fit)
     assert (batch["features"].tolist(), batch["store"].flatten().tolist()) == ([[1, 1], [3, 1]], [0, 0])
@@ -346,6 +349,34 @@ def test_parquet_is_read_whatever_it_is_called():
     }
     with pytest.raises(colfeed.DataError, match="marks: the file is damaged, or of another format"):
         table_of("SELECT * FROM read_parquet('marks')")
+
+
+@pytest.mark.parametrize("other", [pa.decimal128(9, 3), pa.float64(), pa.int64()])
+def test_a_decimal_beside_another_type_of_number_keeps_its_fraction(other):
+    folder_of(
+        a={"x": pa.array([decimal.Decimal("1.25"), decimal.Decimal("2.50")])},
+        b={"x": pa.array([1, 2], pa.int8()).cast(other)},
+    )
+    assert table_of("SELECT x FROM 't'")["x"].to_pylist() == [1.25, 2.5, 1, 2]
+    assert rows_of("SELECT x FROM 't' WHERE x > 2") == [{"x": 2.5}]
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "x = 0.7",
+        "x >= 0.7",
+        "-0.7 < x",
+        "x BETWEEN 0.7 AND 1.1",
+        "x IN (0.1, 0.7)",
+        "x < CAST(0.7 AS DOUBLE)",
+    ],
+)
+def test_a_constant_is_compared_with_a_float32_as_one(condition):
+    id = np.arange(-3000, 3000)
+    pq.write_table(pa.table({"id": id, "x": (id // 100 / 10).astype("f4")}), "t.parquet", row_group_size=100)
+    sql = f"SELECT id FROM 't.parquet' WHERE {condition}"
+    assert table_of(sql)["id"].to_pylist() == duckdb.sql(sql).fetchnumpy()["id"].tolist()
 
 
 def test_files_may_differ_in_how_they_store_a_column():

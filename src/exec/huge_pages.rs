@@ -56,13 +56,11 @@ pub(crate) fn huge_page_pool(idle_bytes: usize) -> OutputPool {
                 slab.insert(new).reserve(bytes).expect("a new slab has room")
             }
         };
-        // Making a region writes to all of it, which other threads need not wait for.
-        drop(slab);
         let start =
             NonNull::new(map.as_mut_ptr().wrapping_add(offset)).expect("a mapping is not at address 0");
-        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, and `reserve`
-        // gives them to no other region.
-        Ok(unsafe { Region::new(start, bytes, map) })
+        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, `reserve`
+        // gives them to no other region, and an anonymous mapping starts as zeros.
+        Ok(unsafe { Region::initialised(start, bytes, map) })
     };
     OutputPool::reusing(Arc::new(allocate)).keeping(idle_bytes)
 }

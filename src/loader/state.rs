@@ -97,7 +97,7 @@ impl<B: 'static> Loader<B> {
         {
             return Err(Error::setting(format!(
                 "the loader state was saved for version {saved} of a Delta table, and this loader reads version \
-                 {own}. For a job that has to resume, name the version from its start: read_delta(..., version => n)"
+                 {own}. To resume, name that version in the query: read_delta(..., version => {saved})"
             )));
         }
         // The two are compared as JSON, so that the error can name the first field that differs.

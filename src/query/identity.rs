@@ -1,9 +1,11 @@
 //! Tells whether a query is the same as an earlier one, for the cache and for a loader's saved state.
 
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::RecordBatch;
 use arrow::util::display::array_value_to_string;
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
@@ -123,6 +125,19 @@ impl Query {
             self.tables().iter().try_for_each(|table| table.origin().hash_content(&mut hash))?;
             self.0.data_fingerprint.get_or_init(|| hash.digest128());
         }
-        Ok((xxh3_128(self.0.script.history.normal_text.as_bytes()), *self.0.data_fingerprint.wait()))
+        let text = without_delta_versions(&self.0.script.history.normal_text);
+        Ok((xxh3_128(text.as_bytes()), *self.0.data_fingerprint.wait()))
     }
+}
+
+/// `tokens`, each of which ends with a zero byte, with only the table in place of each call of `read_delta`.
+///
+/// A state records the versions apart from the text. So when a table has been written to since, the job can still
+/// resume by naming the version that it had.
+fn without_delta_versions(tokens: &str) -> Cow<'_, str> {
+    static CALL: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?i)\x00read_delta\x00\((\x00[^\x00]+)(\x00,\x00version\x00=>\x00\d+)?\x00\)")
+            .expect("it is valid")
+    });
+    CALL.replace_all(tokens, "$1")
 }

@@ -20,6 +20,8 @@ pub(crate) fn refuse_unless_in_blocks(table: &dyn Table) -> Result<()> {
     let export = "Export it to Parquet";
     match table.origin() {
         _ if table.has_row_groups() => Ok(()),
+        // A Delta table with no rows has no files.
+        TableOrigin::Memory(..) if table.version().is_some() => Ok(()),
         TableOrigin::Memory(name, _) => Err(refusal(name, "it is in memory", export)),
         // Only CSV may or may not have a header.
         TableOrigin::Files(files) if table.has_header().is_none() => {
@@ -43,7 +45,7 @@ pub(crate) fn text_blocks(
     run: &RunContext,
 ) -> Result<Vec<Segment>> {
     let own_table = table.clone();
-    let parts = (0..table.origin().count()).map(move |file| {
+    let parts = (0..table.origin().files().len()).map(move |file| {
         let table = own_table.clone();
         opened_later(move || blocks_of_file(&*table, file, block_rows))
     });

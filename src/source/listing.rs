@@ -9,7 +9,9 @@ use rayon::prelude::*;
 
 use super::delta::DeltaFolder;
 use super::files::{InputFile, known_format};
-use super::table_formats::{TableFormat, tables_among, warning_about_local_files, warning_about_objects};
+use super::table_formats::{
+    TableFormat, has_strayed_into_log, tables_among, warning_about_local_files, warning_about_objects,
+};
 use crate::error::{Error, Result};
 use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, is_url, relative_key};
@@ -52,7 +54,9 @@ pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>
         let relative_path = |path: &PathBuf| path.iter().filter(|part| *part != ".").skip(depth).collect();
         data_files(&written, paths, relative_path, warnings)?
     } else if !path.exists() && written.contains(WILDCARDS) {
-        require_match(&written, matching_files(&written, workers)?)?
+        let mut paths = matching_files(&written, workers)?;
+        paths.retain(|path| !has_strayed_into_log(&written, path));
+        require_match(&written, paths)?
     } else {
         return Ok(Listing::Files(vec![InputFile::at(path)?]));
     };
@@ -128,6 +132,7 @@ fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Listing> {
             let mut objects = list_finished(&bucket, folder, |key| pattern.matches_with(key, MATCHING))?;
             let tables = tables_among(&objects);
             objects.retain(|object| pattern.matches_with(&object.key, MATCHING));
+            objects.retain(|object| !has_strayed_into_log(&key, Path::new(&object.key)));
             warnings.extend(warning_about_objects(url, &tables, &objects));
             require_match(url, objects)?
         }

@@ -1,11 +1,12 @@
 //! The columns that Spark, Hive and pyarrow keep in the names of folders, as in `day=3/part-0.parquet`.
 
+use std::collections::HashSet;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use percent_encoding::percent_decode_str;
 
 use super::extended::AddedColumn;
@@ -59,15 +60,31 @@ fn typed(texts: StringArray) -> ArrayRef {
     } else {
         DataType::Float64
     };
-    // A version such as 1.10 is not the number 1.1, so a float has to be written as it would be printed.
-    let reads_back = |values: &ArrayRef| match values.as_primitive_opt::<Float64Type>() {
-        Some(floats) => floats.iter().flatten().zip(texts.iter().flatten()).all(|(float, text)| {
-            float.is_finite() && (float.to_string() == text || format!("{float:?}") == text)
-        }),
-        None => true,
-    };
     let converted = cast(&texts, &data_type).ok();
     let converted =
-        converted.filter(|values| values.null_count() == texts.null_count() && reads_back(values));
+        converted.filter(|values| values.null_count() == texts.null_count() && keeps_meaning(&texts, values));
     converted.unwrap_or_else(|| Arc::new(texts))
+}
+
+/// Whether `texts` are the numbers `values`, and not codes or versions that only look like them.
+fn keeps_meaning(texts: &StringArray, values: &ArrayRef) -> bool {
+    if let Some(integers) = values.as_primitive_opt::<Int64Type>() {
+        // Months and hours are often padded, so a leading zero counts only if it tells two folders apart.
+        return HashSet::<_>::from_iter(integers).len() == HashSet::<_>::from_iter(texts).len();
+    }
+    let Some(floats) = values.as_primitive_opt::<Float64Type>() else {
+        return true;
+    };
+    let all_print_as = |print: &dyn Fn(f64, &str) -> bool| {
+        floats
+            .iter()
+            .flatten()
+            .zip(texts.iter().flatten())
+            .all(|(float, text)| float.is_finite() && print(float, text))
+    };
+    // The version 1.10 is not the number 1.1. So the values must be written as floats are printed, or else all with
+    // the same number of places, as decimals are.
+    let places = texts.iter().flatten().find_map(|text| Some(text.split_once('.')?.1.len())).unwrap_or(0);
+    all_print_as(&|float, text| float.to_string() == text || format!("{float:?}") == text)
+        || all_print_as(&|float, text| format!("{float:.places$}") == text)
 }

@@ -76,6 +76,11 @@ pub(super) fn tables_among(objects: &[Object]) -> BTreeMap<PathBuf, TableFormat>
     tables
 }
 
+/// Whether a wildcard of `pattern` has led into a Delta log, whose checkpoints are Parquet files and hold no rows.
+pub(super) fn has_strayed_into_log(pattern: &str, file: &Path) -> bool {
+    !pattern.contains(DELTA_LOG) && file.iter().any(|part| part == DELTA_LOG)
+}
+
 fn warning(written: &str, table: &Path, format: TableFormat) -> String {
     let advice =
         if format == TableFormat::Delta { ". Name the table's own folder, and use WHERE" } else { "" };

@@ -46,6 +46,15 @@ impl Region {
     pub unsafe fn new(start: NonNull<u8>, bytes: usize, owner: impl Any + Send + Sync) -> Self {
         // SAFETY: the caller promises that these bytes can be written.
         unsafe { start.write_bytes(0, bytes) };
+        // SAFETY: they are initialised now, and the caller promises the rest.
+        unsafe { Self::initialised(start, bytes, owner) }
+    }
+
+    /// Leaves the bytes as they are.
+    ///
+    /// # Safety
+    /// As for [`Self::new`], and the bytes must be initialised.
+    pub unsafe fn initialised(start: NonNull<u8>, bytes: usize, owner: impl Any + Send + Sync) -> Self {
         Self { start, bytes, owner: Box::new(owner) }
     }
 

@@ -239,6 +239,8 @@ impl Table for ColumnarTable {
             // Statistics that cannot be decoded only mean that nothing is skipped.
             let own =
                 positions[column].and_then(|own| catch_expected_panic(|| footer.bounds(own)).ok()?.ok()?);
+            // A fraction in a column of integers is an error, which bounds that were cut to integers could hide.
+            let own = own.filter(|own| !(own.min.data_type().is_decimal() && data_type.is_integer()));
             let own = own.and_then(|own| own.cast(data_type));
             by_file.push(own.unwrap_or_else(|| Bounds::unknown(data_type, footer.group_count())));
             Ok(())

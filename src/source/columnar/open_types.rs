@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, make_array};
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit, TimestampMicrosecondType};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType};
 use colfeed_tensor::{OutputPool, list_item, map_fields};
 use futures::executor::block_on_stream;
 use parking_lot::Mutex;
@@ -100,9 +101,17 @@ fn has_integer_beyond_double(values: &ArrayRef) -> Result<bool> {
     if values.data_type().is_floating() {
         return Ok(false);
     }
+    // A decimal may have a fraction, which is no reason to read it as an integer.
+    if values.data_type().is_decimal() {
+        let doubles = cast(values, &DataType::Float64)?;
+        let is_small = |value: f64| value.abs() < (1u64 << f64::MANTISSA_DIGITS) as f64;
+        if doubles.as_primitive::<Float64Type>().iter().flatten().all(is_small) {
+            return Ok(false);
+        }
+    }
     Ok(match convert(values, &DataType::Int64)? {
         Converted::Whole(integers) => first_changed_by(&integers, &DataType::Float64)?.is_some(),
-        // Only a uint64 from 2^63 on does not fit, and the scan will then say so.
+        // A number this large fits neither type, and the scan will then say so.
         Converted::Unfit(..) => true,
     })
 }
