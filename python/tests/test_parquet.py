@@ -123,6 +123,28 @@ def test_a_tensor_of_many_columns_has_each_cell_in_its_place(writer, dtype, monk
         np.testing.assert_array_equal(found, np.where(np.isnan(expected), gap, expected).astype(dtype))
 
 
+@pytest.mark.parametrize("compression", ["snappy", "zstd", "gzip"])
+@pytest.mark.parametrize("shuffle_blocks", [None, 9000])
+def test_numbers_that_hardly_repeat_keep_their_rows_through_a_dictionary(compression, shuffle_blocks):
+    id = np.arange(70_001)
+    random = np.random.default_rng(0).random((3, len(id)))
+    random[1, id % 37 == 0] = np.nan
+    # The last column's dictionary fills up within each row group.
+    columns = {
+        "a": random[0].astype("f4"),
+        "b": pa.array(random[1].astype("f4"), from_pandas=True),
+        "c": random[2],
+    }
+    options = {"row_group_size": 30_000, "dictionary_pagesize_limit": 200_000, "data_page_size": 9000}
+    pq.write_table(pa.table({"id": id} | columns), "t.parquet", compression=compression, **options)
+    sql = "SELECT id, tensor(a .. c) AS x FROM 't.parquet'"
+    batches = list(
+        colfeed.Loader(sql, batch_size=999, format="numpy", threads=4, shuffle_blocks=shuffle_blocks)
+    )
+    found = {name: np.concatenate([batch[name] for batch in batches]) for name in ("id", "x")}
+    np.testing.assert_array_equal(found["x"][np.argsort(found["id"])], random.T.astype("f4"))
+
+
 def test_missing_cells_are_counted_whether_null_or_nan():
     pq.write_table(pa.table({"a": [1.0, 2.0, None] * 500, "b": [1.0, float("nan"), 3.0] * 500}), "t.parquet")
     with pytest.warns(colfeed.ColfeedWarning, match=r"1,?000 .*line 2, column b"):

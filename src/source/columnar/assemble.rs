@@ -16,6 +16,7 @@ use super::{BatchColumns, ColumnarTable, PendingBatch};
 use crate::error::{Error, Location, Result};
 use crate::exec::RunContext;
 use crate::source::convert::{Converted, convert};
+use crate::source::parquet::ColumnUse;
 use crate::source::{ScannedRows, Table, repeated};
 
 /// The work that all the jobs of one scan do on their batches.
@@ -61,13 +62,15 @@ impl Assembler {
 
     /// A column that may reach a model as it is gets decoded into the run's own pool, which saves a copy.
     pub fn requests(&self) -> Vec<ColumnRequest> {
-        let scratch = OutputPool::default();
-        let mut requests: Vec<_> = self.columns.iter().map(|column| (*column, scratch.clone())).collect();
+        let packed = ColumnUse { pool: OutputPool::default(), is_only_packed: true };
+        let mut requests: Vec<_> = self.columns.iter().map(|column| (*column, packed.clone())).collect();
         for (projection, _) in &self.projections {
-            if let ScanProjection::Column(column) = projection
-                && TensorType::of_any_rank(&self.table.types[*column]).is_some()
-            {
-                requests[self.position_of(*column)].1 = self.pool.clone();
+            if let ScanProjection::Column(column) = projection {
+                let (_, usage) = &mut requests[self.position_of(*column)];
+                usage.is_only_packed = false;
+                if TensorType::of_any_rank(&self.table.types[*column]).is_some() {
+                    usage.pool = self.pool.clone();
+                }
             }
         }
         requests

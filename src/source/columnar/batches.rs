@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{FieldRef, Schema};
-use colfeed_tensor::{OutputPool, row_bytes};
+use colfeed_tensor::row_bytes;
 
 use super::open_types::{has_nanoseconds, in_microseconds};
 use super::{ColumnarData, ColumnarTable, decoding};
 use crate::error::Result;
 use crate::exec::{Job, RunContext, Segment};
 use crate::source::ipc::IpcFile;
-use crate::source::parquet::{FileRead, Footer, PieceSize, pieces};
+use crate::source::parquet::{ColumnUse, FileRead, Footer, PieceSize, pieces};
 use crate::source::prefetch_files;
 
 /// The size that a scan aims at for each batch.
@@ -39,8 +39,8 @@ pub(in crate::source) struct PendingBatch {
 
 pub(super) type PendingBatches = Box<dyn Iterator<Item = Result<PendingBatch>> + Send>;
 
-/// A column of the table, and the pool into which its numbers should be decoded.
-pub(super) type ColumnRequest = (usize, OutputPool);
+/// A column of the table, and what it is decoded for.
+pub(super) type ColumnRequest = (usize, ColumnUse);
 
 impl ColumnarTable {
     /// The batches of `segments`, in series that can be advanced side by side. No column may be asked for twice.
@@ -87,7 +87,7 @@ impl ColumnarTable {
             footer = decoding(self.origin_name(file), || footer.decoded_as(Schema::new(fields)))?;
         }
         let columns =
-            requests.iter().map(|(column, pool)| Some((positions[*column]?, pool.clone()))).collect();
+            requests.iter().map(|(column, usage)| Some((positions[*column]?, usage.clone()))).collect();
         Ok(FileRead { footer, columns })
     }
 

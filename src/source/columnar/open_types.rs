@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, make_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType};
-use colfeed_tensor::{OutputPool, list_item, map_fields};
+use colfeed_tensor::{list_item, map_fields};
 use futures::executor::block_on_stream;
 use parking_lot::Mutex;
 
@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::exec::{Job, Jobs, RunContext, cancel, in_order};
 use crate::source::Table;
 use crate::source::convert::{Converted, convert, first_changed_by};
+use crate::source::parquet::ColumnUse;
 
 /// Why a column may need another type than the files suggest.
 #[derive(Clone, Copy)]
@@ -81,7 +82,7 @@ fn any_batch(
     test: fn(&ArrayRef) -> Result<bool>,
     run: &RunContext,
 ) -> Result<bool> {
-    let parts = table.batches(vec![(column, OutputPool::default())], table.origin().everything(), run);
+    let parts = table.batches(vec![(column, ColumnUse::default())], table.origin().everything(), run);
     let parts = parts.map(move |batches| -> Jobs<bool> {
         Box::new(batches.map(move |batch| -> Result<Job<bool>> {
             let load = batch?.load;

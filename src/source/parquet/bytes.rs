@@ -19,7 +19,7 @@ use crate::store::{Object, RangeRequest};
 /// Column chunks that are closer together than this are fetched in one request.
 const GAP_BYTES: u64 = 256 << 10;
 /// The header of a page of numbers is shorter than this. A longer one takes more reads.
-const HEADER_BYTES: usize = 96;
+const HEADER_BYTES: usize = 80;
 
 #[derive(Clone)]
 pub(super) enum ByteSource {

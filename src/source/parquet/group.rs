@@ -14,6 +14,7 @@ use super::bytes::ByteSource;
 use super::cursor::Cursor;
 use super::page_table::{ClaimedPages, PageBuffers};
 use super::paged::{LoadedRows, PagedChunk, PagedLayout};
+use super::whole_chunk::WholeChunk;
 use crate::error::Result;
 use crate::source::columnar::{BatchColumns, FileColumn, decoding};
 use crate::source::files::InputFile;
@@ -42,11 +43,21 @@ pub(super) fn lock<T>(mutex: &Mutex<T>, patience: Patience) -> Option<MutexGuard
     }
 }
 
+/// What becomes of a column that a scan reads.
+#[derive(Clone, Default)]
+pub(in crate::source) struct ColumnUse {
+    /// The pool for its numbers.
+    pub pool: OutputPool,
+    /// Whether the job only copies it into tensors. It may then be a slice of a much larger array, which would mislead
+    /// any later step that counts memory.
+    pub is_only_packed: bool,
+}
+
 /// What a scan reads of one file.
 pub(in crate::source) struct FileRead {
     pub footer: Footer,
-    /// For each column of the scan, its position in the file if it is there, and the pool for its numbers.
-    pub columns: Vec<Option<(usize, OutputPool)>>,
+    /// For each column of the scan, its position in the file if it is there, and its use.
+    pub columns: Vec<Option<(usize, ColumnUse)>>,
 }
 
 impl FileRead {
@@ -70,12 +81,17 @@ pub(super) struct GroupReader {
     group: usize,
     /// All the rows that the scan reads. A row that it reads twice is in two ranges.
     wanted: Vec<Range<usize>>,
-    /// For each column of the scan, its chunk if that is paged.
-    paged: Vec<Option<PagedChunk>>,
-    /// The file's positions of the other columns, sorted.
+    /// For each column of the scan, its chunk, unless that needs a cursor or is not in the file.
+    chunks: Vec<Option<Chunk>>,
+    /// The file's positions of the columns that need a cursor, sorted.
     unpaged: Vec<usize>,
     buffers: PageBuffers,
     source: OnceLock<Result<Arc<ByteSource>>>,
+}
+
+enum Chunk {
+    Paged(PagedChunk),
+    Whole(WholeChunk),
 }
 
 /// The columns of one piece.
@@ -90,6 +106,7 @@ struct LoadedPiece {
 enum Task<'g> {
     /// A column of the scan, and its pages.
     Paged(usize, &'g PagedChunk, Option<ClaimedPages>),
+    Whole(usize, &'g WholeChunk),
     Cursor(&'g Mutex<Cursor>),
 }
 
@@ -104,19 +121,24 @@ impl GroupReader {
     ) -> Self {
         let footer = &read.footer;
         let mut unpaged = Vec::new();
-        let mut chunk_of = |column: usize| {
-            let (data_type, rows) =
-                (footer.schema().field(column).data_type(), footer.group(group).num_rows());
-            let layout = PagedLayout::of(data_type, footer.chunks(group, column), rows as u64);
-            if layout.is_none() {
-                unpaged.push(column);
-            }
-            layout.map(PagedChunk::new)
+        let rows = footer.group(group).num_rows() as usize;
+        let reads_most = wanted.iter().map(ExactSizeIterator::len).sum::<usize>() > rows / 2;
+        let mut chunk_of = |(column, usage): &(usize, ColumnUse)| {
+            let stored = footer.chunks(group, *column);
+            let Some(layout) =
+                PagedLayout::of(footer.schema().field(*column).data_type(), stored, rows as u64)
+            else {
+                unpaged.push(*column);
+                return None;
+            };
+            let whole =
+                WholeChunk::of(&layout, &stored[0], rows).filter(|_| reads_most && usage.is_only_packed);
+            Some(whole.map_or_else(|| Chunk::Paged(PagedChunk::new(layout)), Chunk::Whole))
         };
-        let paged = read.columns.iter().map(|column| chunk_of(column.as_ref()?.0)).collect();
+        let chunks = read.columns.iter().map(|column| chunk_of(column.as_ref()?)).collect();
         unpaged.sort_unstable();
         let (files, read, buffers) = (files.clone(), read.clone(), buffers.clone());
-        Self { files, file, read, group, wanted, paged, unpaged, buffers, source: OnceLock::new() }
+        Self { files, file, read, group, wanted, chunks, unpaged, buffers, source: OnceLock::new() }
     }
 
     /// The uncompressed size of the columns that are read, and of those among them that need a cursor.
@@ -155,15 +177,17 @@ impl GroupReader {
         let loaded = decoding(&file.name, || self.load_columns(rows, cursors, source));
         // A file that has changed would look damaged, so the change is the error to report.
         let LoadedPiece { of_pages, of_cursors } = file.check().and(loaded)?;
+        let rows = rows.clone();
         Ok(Box::new(move |at| {
-            let Some((column, pool)) = &self.read.columns[at] else {
+            let Some((column, usage)) = &self.read.columns[at] else {
                 return Ok(None);
             };
-            let values = match self.paged[at].as_ref().zip(of_pages[at].as_ref()) {
-                Some((paged, loaded)) => {
-                    decoding(&self.files[self.file].name, || paged.decode(loaded, pool))?
+            let values = match (&self.chunks[at], &of_pages[at]) {
+                (Some(Chunk::Paged(paged)), Some(loaded)) => {
+                    decoding(&self.files[self.file].name, || paged.decode(loaded, &usage.pool))?
                 }
-                None => of_cursors[column].clone(),
+                (Some(Chunk::Whole(whole)), _) => whole.numbers().slice(rows.start, rows.len()),
+                _ => of_cursors[column].clone(),
             };
             Ok(Some(FileColumn { field: self.read.footer.schema().fields()[*column].clone(), values }))
         }))
@@ -179,21 +203,31 @@ impl GroupReader {
         let mut of_pages: Vec<Option<LoadedRows>> = columns.iter().map(|_| None).collect();
         let mut of_cursors = HashMap::new();
         let shared_pool = (!self.is_only_piece(rows)).then_some(&self.buffers.for_sharing);
-        let paged = self.paged.iter().enumerate();
-        let paged = paged.filter_map(|(at, chunk)| Some(Task::Paged(at, chunk.as_ref()?, None)));
-        let mut tasks: Vec<Task> = cursors.iter().map(Task::Cursor).chain(paged).collect();
+        let stored = |at: usize| {
+            let (column, _) = columns[at].as_ref().expect("a column with a chunk is in the file");
+            &footer.chunks(self.group, *column)[0]
+        };
+        let of_chunks = self.chunks.iter().enumerate().filter_map(|(at, chunk)| match chunk.as_ref()? {
+            Chunk::Paged(paged) => Some(Task::Paged(at, paged, None)),
+            Chunk::Whole(whole) => Some(Task::Whole(at, whole)),
+        });
+        let mut tasks: Vec<Task> = cursors.iter().map(Task::Cursor).chain(of_chunks).collect();
         for patience in [Patience::MoveOn, Patience::Wait] {
             for mut task in std::mem::take(&mut tasks) {
                 match &mut task {
                     Task::Paged(at, paged, claimed) => {
-                        let (column, _) = columns[*at].as_ref().expect("a paged column is in the file");
-                        let chunk = &footer.chunks(self.group, *column)[0];
+                        let chunk = stored(*at);
                         let claimed = match claimed {
                             Some(claimed) => claimed,
                             None => claimed.insert(paged.claim(chunk, source, rows, &self.wanted)?),
                         };
                         of_pages[*at] = paged.load(chunk, source, rows, claimed, shared_pool, patience)?;
                         if of_pages[*at].is_none() {
+                            tasks.push(task);
+                        }
+                    }
+                    Task::Whole(at, whole) => {
+                        if !whole.load(stored(*at), source, &self.buffers.for_sharing, patience)? {
                             tasks.push(task);
                         }
                     }

@@ -8,13 +8,15 @@
 //! each column of its piece (`group`) in one of two ways:
 //!
 //! - Numbers, tensors and text in the usual encodings are decoded by `paged`, which can start at any row. The jobs
-//!   share the pages and the dictionary, so each is read and decompressed once.
+//!   share the pages and the dictionary, so each is read and decompressed once. Some chunks are quicker to decode in
+//!   one go: see `whole_chunk`.
 //! - Any other column is decoded in order by the parquet crate's reader, through a `cursor`.
 //!
-//! The parquet crate parses footers and page headers, checks checksums and decompresses for both.
+//! The parquet crate parses footers and page headers and checks checksums for both.
 
 mod bytes;
 mod cursor;
+mod decompress;
 mod footer;
 mod group;
 mod hybrid;
@@ -23,11 +25,12 @@ mod page_table;
 mod paged;
 mod scan;
 mod statistics;
+mod whole_chunk;
 
 use parquet::errors::ParquetError;
 
 pub(super) use footer::{Footer, Footers, starts_and_ends_like_parquet};
-pub(super) use group::FileRead;
+pub(super) use group::{ColumnUse, FileRead};
 pub(super) use scan::{PieceSize, pieces};
 
 fn damaged(what: &str) -> ParquetError {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use colfeed_tensor::OutputPool;
 use parquet::basic::{Compression, Encoding, Type};
-use parquet::column::page::{Page, PageMetadata, PageReader};
+use parquet::column::page::{PageMetadata, PageReader};
 use parquet::errors::Result;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
@@ -16,15 +16,17 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::bytes::ByteSource;
+use super::decompress::{decompress, knows_codec};
 use super::group::{Patience, lock};
 use super::page::DecodedPage;
-use super::{damaged, external, too_few_rows};
+use super::{damaged, too_few_rows};
 use crate::exec::huge_page_pool;
 
 /// What a scan keeps for reuse of the pages of one row group, for those of the next.
 const IDLE_PAGE_BYTES: usize = 128 << 20;
-/// A smaller page stays where the parquet crate has put it.
-const MIN_MOVED_BYTES: usize = 16 << 10;
+
+// A page that only one job reads is decompressed into memory that this thread has used before.
+thread_local!(static SCRATCH: OutputPool = OutputPool::default());
 
 /// The memory of one scan's pages.
 #[derive(Clone)]
@@ -41,16 +43,9 @@ impl Default for PageBuffers {
     }
 }
 
-/// Moves the bytes of `page` into `pool`. The parquet crate's own buffer is then reused for the next page, while it
-/// is still in the CPU's cache.
-fn move_into(pool: &OutputPool, page: &mut Page) -> Result<()> {
-    let (Page::DataPage { buf, .. } | Page::DataPageV2 { buf, .. } | Page::DictionaryPage { buf, .. }) = page;
-    if buf.len() >= MIN_MOVED_BYTES {
-        let mut moved = pool.buffer::<u8>(buf.len()).map_err(external)?;
-        moved.copy_from_slice(buf);
-        *buf = Bytes::from_owner(moved.freeze(buf.len()));
-    }
-    Ok(())
+/// With this in place of `chunk`, the parquet crate's reader leaves the pages as the file has them.
+fn without_codec(chunk: &ColumnChunkMetaData) -> Result<ColumnChunkMetaData> {
+    chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build()
 }
 
 /// A page that is loaded by the first job that needs it.
@@ -63,8 +58,8 @@ pub(super) struct SharedPage {
 }
 
 impl SharedPage {
-    /// Returns `None` if another job is loading the page, and this one would rather not wait. The
-    /// page is kept in `pool`, if there is one.
+    /// Returns `None` if another job is loading the page, and this one would rather not wait. `pool`
+    /// is for a page that other jobs will read too.
     pub fn load(
         &self,
         chunk: &ColumnChunkMetaData,
@@ -81,17 +76,20 @@ impl SharedPage {
                 compressed_page_size: (self.bytes.end - self.bytes.start).try_into()?,
                 first_row_index: 0,
             };
-            let mut reader = SerializedPageReader::new(source.clone(), chunk, 0, Some(vec![location]))?;
+            let raw = knows_codec(chunk).then(|| without_codec(chunk)).transpose()?;
+            let described = raw.as_ref().unwrap_or(chunk);
+            let mut reader = SerializedPageReader::new(source.clone(), described, 0, Some(vec![location]))?;
             // The reader takes whatever lies before the first location for a dictionary.
             if self.bytes.start != chunk.byte_range().0 {
                 reader.skip_next_page()?;
             }
             let mut page = reader.get_next_page()?.ok_or_else(too_few_rows)?;
-            // Texts are copied out of their page anyway.
-            let holds_texts = chunk.column_type() == Type::BYTE_ARRAY
-                && (page.is_dictionary_page() || page.encoding() == Encoding::PLAIN);
-            if let Some(pool) = pool.filter(|_| !holds_texts) {
-                move_into(pool, &mut page)?;
+            if raw.is_some() {
+                // Texts are copied out of their page anyway.
+                let holds_texts = chunk.column_type() == Type::BYTE_ARRAY
+                    && (page.is_dictionary_page() || page.encoding() == Encoding::PLAIN);
+                let pool = pool.filter(|_| !holds_texts);
+                SCRATCH.with(|scratch| decompress(&mut page, chunk, pool.unwrap_or(scratch)))?;
             }
             *decoded = Some(Arc::new(DecodedPage::new(page, chunk.column_descr())?));
         }
@@ -176,8 +174,7 @@ impl PageTable {
     pub fn new(chunk: &ColumnChunkMetaData, source: &Arc<ByteSource>) -> Result<Self> {
         let watch = Arc::new(HeaderWatch { source: source.clone(), last_header: AtomicU64::new(0) });
         // With its own codec, each column's reader would hold on to a decompressor that it never uses.
-        let uncompressed = chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build()?;
-        let reader = SerializedPageReader::new(watch.clone(), &uncompressed, 0, None)?;
+        let reader = SerializedPageReader::new(watch.clone(), &without_codec(chunk)?, 0, None)?;
         let (start, length) = chunk.byte_range();
         let walk = Some(HeaderWalk { reader, watch, end_of_chunk: start + length });
         Ok(Self {

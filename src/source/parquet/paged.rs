@@ -81,6 +81,14 @@ impl PagedLayout {
             slots_per_row,
         })
     }
+
+    /// `None` for texts.
+    pub fn number_bytes_per_row(&self) -> Option<usize> {
+        match &self.content {
+            Content::Numbers(stored) => Some(stored.primitive_width()? * self.slots_per_row),
+            Content::Texts => None,
+        }
+    }
 }
 
 #[expect(deprecated, reason = "old files still list BIT_PACKED")]

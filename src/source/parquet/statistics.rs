@@ -13,18 +13,23 @@ use crate::source::{Bounds, RowGroup};
 /// The size at which most writers end a page.
 const USUAL_PAGE_BYTES: u64 = 1 << 20;
 
+/// The size of a chunk's dictionary in the file, or 0 if the footer tells of none.
+pub(super) fn dictionary_bytes(chunk: &ColumnChunkMetaData) -> u64 {
+    chunk
+        .dictionary_page_offset()
+        .map_or(0, |start| chunk.data_page_offset().saturating_sub(start).max(0) as u64)
+}
+
 /// About how much memory it takes to be in the middle of a chunk: its dictionary, and two pages.
 ///
 /// The order of a block shuffle depends on this, so it must not change.
 fn reading_bytes(chunk: &ColumnChunkMetaData, is_local: bool) -> u64 {
     let (stored, whole) = (chunk.compressed_size() as u64, chunk.uncompressed_size().max(0) as u64);
-    let dictionary =
-        chunk.dictionary_page_offset().map_or(0, |start| chunk.data_page_offset().saturating_sub(start));
     let counts = chunk.page_encoding_stats().into_iter().flatten();
     let counts = counts.filter(|pages| pages.page_type != PageType::DICTIONARY_PAGE);
     let pages: u64 = counts.map(|pages| pages.count.max(0) as u64).sum();
     let page = whole.checked_div(pages).unwrap_or(USUAL_PAGE_BYTES);
-    let decompressed = (dictionary.max(0) as u64).saturating_add(page.saturating_mul(2)).min(whole);
+    let decompressed = dictionary_bytes(chunk).saturating_add(page.saturating_mul(2)).min(whole);
     // A remote chunk is fetched whole.
     decompressed.saturating_add(if is_local { 0 } else { stored })
 }
