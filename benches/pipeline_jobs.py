@@ -227,7 +227,7 @@ def signals_job(path: str) -> Job:
 
 CLICKS = "SELECT ln(1 + greatest(tensor(I1 .. I13, fill => 0), 0)) AS dense, vocab(C1 .. C26) AS ids, label"
 RATING_IDS = "tensor(userId, itemId, dtype => 'int64') AS ids, rating AS label"
-JOBS = {
+CSV_JOBS = {
     "clicks": Job(
         f"{CLICKS} FROM 'clicks.csv'",
         {
@@ -262,6 +262,8 @@ JOBS = {
         "SELECT tensor(*) AS features FROM 'savetxt.csv'",
         {"Polars": lambda: numbers_in_polars("savetxt.csv", [], SIGNALS), "pyarrow": savetxt_in_pyarrow},
     ),
+}
+PARQUET_JOBS = {
     "clicks-parquet": Job(
         f"{CLICKS} FROM 'clicks.parquet'",
         {
@@ -273,3 +275,4 @@ JOBS = {
     "signals-zstd": signals_job("signals-zstd.parquet"),
     "signals-one-group": signals_job("signals-one-group.parquet"),
 }
+JOBS = CSV_JOBS | PARQUET_JOBS

@@ -1,30 +1,29 @@
-"""The benchmark's section on whole pipelines."""
+"""The benchmark's sections on whole pipelines."""
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import parquet_files
 import pipeline_files
 from chart import draw
 from measure import Bench, output_of, table
-from pipeline_jobs import JOBS
+from pipeline_jobs import CSV_JOBS, PARQUET_JOBS
 
 
-def pipelines(bench: Bench) -> None:
-    writers = [*pipeline_files.CSV_WRITERS, parquet_files.clicks_parquet, parquet_files.signals]
-    folder = pipeline_files.made(bench.folder / "pipelines", writers)
-    charted = {}
+def compare(title: str, folder: Path, jobs: Iterable[str]) -> dict[str, float]:
+    """Prints a table of the jobs, and returns the speed-up of each."""
+    speed_ups = {}
 
     def rows() -> Iterator[list[str]]:
-        for name in JOBS:
+        for name in jobs:
             result = json.loads(
                 output_of([sys.executable, Path(__file__).with_name("pipeline_run.py"), folder, name])
             )
             ours = result["seconds"].pop("colfeed")
             theirs, fastest = min((seconds, peer) for peer, seconds in result["seconds"].items())
-            charted[name] = theirs / ours
+            speed_ups[name] = theirs / ours
             yield [
                 name,
                 f"{ours:.3f}",
@@ -33,5 +32,15 @@ def pipelines(bench: Bench) -> None:
                 f"{result['serial']:.1%}",
             ]
 
-    table("Whole pipelines", ["Job", "colfeed, s", "Fastest peer, s", "Ratio", "Serial"], rows())
-    draw(bench, "Whole pipelines", charted)
+    table(title, ["Job", "colfeed, s", "Fastest peer, s", "Ratio", "Serial"], rows())
+    return speed_ups
+
+
+def pipelines(bench: Bench) -> None:
+    folder = pipeline_files.made(bench.folder / "pipelines", pipeline_files.CSV_WRITERS)
+    draw(bench, "Whole pipelines", compare("Whole pipelines", folder, CSV_JOBS))
+
+
+def parquet_pipelines(bench: Bench) -> None:
+    writers = [*pipeline_files.CSV_WRITERS, parquet_files.clicks_parquet, parquet_files.signals]
+    compare("Pipelines from Parquet", pipeline_files.made(bench.folder / "pipelines", writers), PARQUET_JOBS)

@@ -15,7 +15,7 @@ from from_python import python
 from lakehouse import blocks, bucket, pruning
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
-from pipelines import pipelines
+from pipelines import parquet_pipelines, pipelines
 from sorted_training import sorted_training
 from workloads import Workload
 
@@ -192,6 +192,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         larger_than_memory,
         python,
         parquet,
+        parquet_pipelines,
         pruning,
         blocks,
         sorted_training,

@@ -9,6 +9,7 @@ read them by range.
 import re
 import sys
 import time
+import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -25,6 +26,11 @@ class Bucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects = {f"{folder.name}/{file.name}": file.read_bytes() for file in sorted(folder.iterdir())}
         self.delay_seconds = delay_seconds
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        """A loader that is dropped after its first batch cancels its requests, which is no error."""
+        if not isinstance(sys.exception(), ConnectionError):
+            traceback.print_exc()
 
     def listing(self, prefix: str, start: int) -> bytes:
         keys = [key for key in self.objects if key.startswith(prefix)]
