@@ -160,9 +160,7 @@ class Loader:
         """Yields one pass. As a generator it starts late, so `set_epoch` still takes effect after `iter`."""
         built = self._build()
         self._catch_up_with_workers()
-        if self._loaded and built.loader.place() == self._loaded[1]:
-            # A pickled copy looks up its files again. If they have changed, the position is refused here.
-            built.loader.restore(self._loaded[0])
+        self._check_loaded_state()
         epoch = built.loader.epoch()
         self._record_move()
         moves_at_start = self._moves
@@ -220,6 +218,7 @@ class Loader:
                 "the loader cannot tell how many batches were taken from DataLoader's workers. Use "
                 "num_workers=0, which parses in parallel too, or call set_epoch to save an epoch's start"
             )
+        self._check_loaded_state()
         state: dict[str, Any] = json.loads(self._build().loader.state())
         return state
 
@@ -296,6 +295,12 @@ class Loader:
         # Whether code in this worker has moved the loader since its last pass. If so, the next pass starts
         # from there, and not from the position that the coordinator gives.
         self._moved_in_worker = False
+
+    def _check_loaded_state(self) -> None:
+        """A pickled copy looks up its files again. If they have changed, its position is refused here."""
+        loader = self._build().loader
+        if self._loaded and loader.place() == self._loaded[1]:
+            loader.restore(self._loaded[0])
 
     def _catch_up_with_workers(self) -> None:
         """In the parent, moves the loader to the epoch that DataLoader's workers have begun, if any."""

@@ -173,6 +173,8 @@ def test_a_state_resumes_on_the_version_that_its_refusal_names(table):
     write_deltalake("t", rows(500, 600), mode="append")
     with pytest.raises(colfeed.SettingError, match=r"read_delta\(\.\.\., version => 0\)"):
         ids(pickle.loads(pickled))
+    with pytest.raises(colfeed.SettingError, match="saved for version 0"):
+        pickle.loads(pickled).state_dict()
     resumed = loader_of(
         "read_delta(data, version => 0)" if table == "data" else "read_delta('t', version => 0)"
     )

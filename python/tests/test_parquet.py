@@ -401,6 +401,22 @@ def test_a_constant_is_compared_with_a_float32_as_one(condition):
     assert table_of(sql)["id"].to_pylist() == duckdb.sql(sql).fetchnumpy()["id"].tolist()
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT count(*) AS n FROM (SELECT f AS x FROM t UNION ALL SELECT d FROM t) WHERE x = 0.1",
+        "SELECT count(*) AS n FROM t WHERE CASE WHEN f > 0.5 THEN f ELSE d END = 0.1",
+        "SELECT count(*) AS n FROM (SELECT CASE WHEN f > 0.5 THEN f ELSE d END AS x FROM t) WHERE x = 0.1",
+        "SELECT count(*) AS n FROM t WHERE abs(f) = 0.7",
+        "SELECT count(*) AS n FROM t GROUP BY ROLLUP (f >= 0.7) ORDER BY n",
+    ],
+)
+def test_a_constant_is_rounded_only_beside_what_really_is_a_float32(sql):
+    values = np.array([0.1, 0.1, 0.7])
+    t = pa.table({"f": values.astype("f4"), "d": values})
+    assert table_of(sql, {"t": t})["n"].to_pylist() == [n for (n,) in duckdb.sql(sql).fetchall()]
+
+
 def test_files_may_differ_in_how_they_store_a_column():
     many = [f"c{n}" for n in range(201)]
     one = {

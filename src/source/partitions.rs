@@ -82,8 +82,8 @@ fn keeps_meaning(texts: &StringArray, values: &ArrayRef) -> bool {
             .zip(texts.iter().flatten())
             .all(|(float, text)| float.is_finite() && print(float, text))
     };
-    // The version 1.10 is not the number 1.1. So the values must be written as floats are printed, or else all with
-    // the same number of places, as decimals are.
+    // Among 1.9 and 1.10, the second is a version and not the number 1.1. So the values must be written as floats
+    // are printed, or else all with the same number of places, as decimals are.
     let places = texts.iter().flatten().find_map(|text| Some(text.split_once('.')?.1.len())).unwrap_or(0);
     all_print_as(&|float, text| float.to_string() == text || format!("{float:?}") == text)
         || all_print_as(&|float, text| format!("{float:.places$}") == text)

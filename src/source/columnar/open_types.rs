@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, make_array};
-use arrow::compute::cast;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, make_array};
+use arrow::compute::{cast, filter};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, TimeUnit, TimestampMicrosecondType};
 use colfeed_tensor::{list_item, map_fields};
 use futures::executor::block_on_stream;
@@ -102,14 +102,14 @@ fn has_integer_beyond_double(values: &ArrayRef) -> Result<bool> {
     if values.data_type().is_floating() {
         return Ok(false);
     }
-    // A decimal may have a fraction, which is no reason to read it as an integer.
-    if values.data_type().is_decimal() {
+    // A decimal may have a fraction, which is no reason to read it as an integer. So only large ones are looked at.
+    let values = if values.data_type().is_decimal() {
         let doubles = cast(values, &DataType::Float64)?;
-        let is_small = |value: f64| value.abs() < (1u64 << f64::MANTISSA_DIGITS) as f64;
-        if doubles.as_primitive::<Float64Type>().iter().flatten().all(is_small) {
-            return Ok(false);
-        }
-    }
+        let is_large = |value: f64| value.abs() >= (1u64 << f64::MANTISSA_DIGITS) as f64;
+        &filter(values, &BooleanArray::from_unary(doubles.as_primitive::<Float64Type>(), is_large))?
+    } else {
+        values
+    };
     Ok(match convert(values, &DataType::Int64)? {
         Converted::Whole(integers) => first_changed_by(&integers, &DataType::Float64)?.is_some(),
         // A number this large fits neither type, and the scan will then say so.

@@ -4,7 +4,6 @@
 //! hardly compress, that takes longer than the decompression itself.
 
 use std::cell::RefCell;
-use std::io::Read;
 
 use bytes::Bytes;
 use colfeed_tensor::OutputPool;
@@ -27,12 +26,13 @@ pub(super) fn knows_codec(chunk: &ColumnChunkMetaData) -> bool {
     matches!(chunk.compression(), Compression::SNAPPY | Compression::ZSTD(_))
 }
 
-/// Replaces the bytes of `page`, which are as the file has them, with the decompressed ones.
-pub(super) fn decompress(page: &mut Page, chunk: &ColumnChunkMetaData, pool: &OutputPool) -> Result<()> {
+/// Replaces the bytes of `page`, which are as the file has them, with the decompressed ones. Returns false if they do
+/// not state their length. Only the parquet crate can check such a page, against the length in its header.
+pub(super) fn decompress(page: &mut Page, chunk: &ColumnChunkMetaData, pool: &OutputPool) -> Result<bool> {
     // A page of version 2 starts with its levels, which are never compressed.
     let (bytes, level_bytes) = match page {
         Page::DataPage { buf, .. } | Page::DictionaryPage { buf, .. } => (buf, 0),
-        Page::DataPageV2 { is_compressed: false, .. } => return Ok(()),
+        Page::DataPageV2 { is_compressed: false, .. } => return Ok(true),
         Page::DataPageV2 { buf, rep_levels_byte_len, def_levels_byte_len, .. } => {
             (buf, *rep_levels_byte_len as usize + *def_levels_byte_len as usize)
         }
@@ -41,16 +41,12 @@ pub(super) fn decompress(page: &mut Page, chunk: &ColumnChunkMetaData, pool: &Ou
         bytes.split_at_checked(level_bytes).ok_or_else(|| damaged("a page is shorter than its levels"))?;
     // A page of nothing but nulls may have no values to compress.
     if stored.is_empty() {
-        return Ok(());
+        return Ok(true);
     }
     let is_snappy = chunk.compression() == Compression::SNAPPY;
     let length = if is_snappy { Some(snap::raw::decompress_len(stored)?) } else { zstd_length(stored) };
     let Some(length) = length else {
-        let mut whole = levels.to_vec();
-        let limit = MAX_PAGE_BYTES as u64;
-        zstd::Decoder::with_buffer(stored)?.take(limit).read_to_end(&mut whole)?;
-        *bytes = whole.into();
-        return Ok(());
+        return Ok(false);
     };
     if length > MAX_PAGE_BYTES {
         return Err(damaged("a page is larger than Parquet allows"));
@@ -64,50 +60,11 @@ pub(super) fn decompress(page: &mut Page, chunk: &ColumnChunkMetaData, pool: &Ou
         false => ZSTD.with_borrow_mut(|context| context.decompress_to_buffer(stored, values))?,
     };
     *bytes = Bytes::from_owner(whole.freeze(level_bytes + length));
-    Ok(())
+    Ok(true)
 }
 
 /// The decompressed length, if `stored` is one frame that states it. Writers that stream, such as Spark, do not.
 fn zstd_length(stored: &[u8]) -> Option<usize> {
     let length = get_frame_content_size(stored).ok()??;
     (find_frame_compressed_size(stored) == Ok(stored.len())).then_some(length as usize)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use parquet::basic::Encoding;
-    use parquet::schema::parser::parse_message_type;
-    use parquet::schema::types::SchemaDescriptor;
-
-    use super::*;
-
-    fn decompressed(stored: Vec<u8>) -> Result<Bytes> {
-        let schema = SchemaDescriptor::new(Arc::new(parse_message_type("message m { required int32 x; }")?));
-        let chunk = ColumnChunkMetaData::builder(schema.column(0))
-            .set_compression(Compression::ZSTD(Default::default()))
-            .build()?;
-        let mut page = Page::DictionaryPage {
-            buf: stored.into(),
-            num_values: 0,
-            encoding: Encoding::PLAIN,
-            is_sorted: false,
-        };
-        decompress(&mut page, &chunk, &OutputPool::default())?;
-        Ok(page.buffer().clone())
-    }
-
-    #[test]
-    fn zstd_is_read_however_it_was_framed() {
-        let numbers: Vec<u8> = (0..100_000u32).flat_map(u32::to_le_bytes).collect();
-        let frame = |bytes: &[u8]| zstd::bulk::compress(bytes, 1).unwrap();
-        let streamed = zstd::encode_all(&numbers[..], 1).unwrap();
-        assert_eq!(zstd_length(&streamed), None);
-        let in_two = [frame(&numbers[..1000]), frame(&numbers[1000..])].concat();
-        for stored in [frame(&numbers), streamed, in_two] {
-            assert!(decompressed(stored[..stored.len() - 9].to_vec()).is_err());
-            assert_eq!(decompressed(stored).unwrap(), numbers);
-        }
-    }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use colfeed_tensor::OutputPool;
 use parquet::basic::{Compression, Encoding, Type};
-use parquet::column::page::{PageMetadata, PageReader};
+use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::errors::Result;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::page_index::offset_index::PageLocation;
@@ -43,9 +43,29 @@ impl Default for PageBuffers {
     }
 }
 
-/// With this in place of `chunk`, the parquet crate's reader leaves the pages as the file has them.
-fn without_codec(chunk: &ColumnChunkMetaData) -> Result<ColumnChunkMetaData> {
-    chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build()
+/// Has the parquet crate read the page that `stored` holds, with its header, as if `chunk` had this `codec`.
+fn parsed_page(stored: &Bytes, chunk: &ColumnChunkMetaData, codec: Compression) -> Result<Page> {
+    let alone = chunk.clone().into_builder().set_dictionary_page_offset(None).set_data_page_offset(0);
+    let location =
+        PageLocation { offset: 0, compressed_page_size: stored.len().try_into()?, first_row_index: 0 };
+    let alone = alone.set_compression(codec).build()?;
+    let mut reader = SerializedPageReader::new(Arc::new(stored.clone()), &alone, 0, Some(vec![location]))?;
+    reader.get_next_page()?.ok_or_else(too_few_rows)
+}
+
+/// `pool` is for a page that other jobs will read too.
+fn decompressed_page(stored: &Bytes, chunk: &ColumnChunkMetaData, pool: Option<&OutputPool>) -> Result<Page> {
+    if knows_codec(chunk) {
+        let mut page = parsed_page(stored, chunk, Compression::UNCOMPRESSED)?;
+        // Texts are copied out of their page anyway.
+        let holds_texts = chunk.column_type() == Type::BYTE_ARRAY
+            && (page.is_dictionary_page() || page.encoding() == Encoding::PLAIN);
+        let pool = pool.filter(|_| !holds_texts);
+        if SCRATCH.with(|scratch| decompress(&mut page, chunk, pool.unwrap_or(scratch)))? {
+            return Ok(page);
+        }
+    }
+    parsed_page(stored, chunk, chunk.compression())
 }
 
 /// A page that is loaded by the first job that needs it.
@@ -71,26 +91,8 @@ impl SharedPage {
             return Ok(None);
         };
         if decoded.is_none() {
-            let location = PageLocation {
-                offset: self.bytes.start as i64,
-                compressed_page_size: (self.bytes.end - self.bytes.start).try_into()?,
-                first_row_index: 0,
-            };
-            let raw = knows_codec(chunk).then(|| without_codec(chunk)).transpose()?;
-            let described = raw.as_ref().unwrap_or(chunk);
-            let mut reader = SerializedPageReader::new(source.clone(), described, 0, Some(vec![location]))?;
-            // The reader takes whatever lies before the first location for a dictionary.
-            if self.bytes.start != chunk.byte_range().0 {
-                reader.skip_next_page()?;
-            }
-            let mut page = reader.get_next_page()?.ok_or_else(too_few_rows)?;
-            if raw.is_some() {
-                // Texts are copied out of their page anyway.
-                let holds_texts = chunk.column_type() == Type::BYTE_ARRAY
-                    && (page.is_dictionary_page() || page.encoding() == Encoding::PLAIN);
-                let pool = pool.filter(|_| !holds_texts);
-                SCRATCH.with(|scratch| decompress(&mut page, chunk, pool.unwrap_or(scratch)))?;
-            }
+            let stored = source.get_bytes(self.bytes.start, (self.bytes.end - self.bytes.start) as usize)?;
+            let page = decompressed_page(&stored, chunk, pool)?;
             *decoded = Some(Arc::new(DecodedPage::new(page, chunk.column_descr())?));
         }
         Ok(decoded.clone())
@@ -174,7 +176,8 @@ impl PageTable {
     pub fn new(chunk: &ColumnChunkMetaData, source: &Arc<ByteSource>) -> Result<Self> {
         let watch = Arc::new(HeaderWatch { source: source.clone(), last_header: AtomicU64::new(0) });
         // With its own codec, each column's reader would hold on to a decompressor that it never uses.
-        let reader = SerializedPageReader::new(watch.clone(), &without_codec(chunk)?, 0, None)?;
+        let uncompressed = chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build()?;
+        let reader = SerializedPageReader::new(watch.clone(), &uncompressed, 0, None)?;
         let (start, length) = chunk.byte_range();
         let walk = Some(HeaderWalk { reader, watch, end_of_chunk: start + length });
         Ok(Self {
@@ -222,5 +225,41 @@ impl PageTable {
         let found: usize = pages.iter().map(|page| overlap(&page.slots, slots)).sum();
         assert_eq!(found, slots.len(), "only wanted slots are claimed");
         Ok(ClaimedPages { dictionary: self.dictionary.clone(), pages })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use parquet::column::page::{CompressedPage, PageWriter};
+    use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
+    use parquet::schema::parser::parse_message_type;
+    use parquet::schema::types::SchemaDescriptor;
+
+    use super::*;
+
+    /// Reads a page of zstd whose header gives `length` as its decompressed size.
+    fn read_back(frames: &[u8], length: usize) -> Result<Bytes> {
+        let schema = SchemaDescriptor::new(Arc::new(parse_message_type("message m { required int32 x; }")?));
+        let chunk = ColumnChunkMetaData::builder(schema.column(0))
+            .set_compression(Compression::ZSTD(Default::default()))
+            .build()?;
+        let buf = Bytes::copy_from_slice(frames);
+        let page = Page::DictionaryPage { buf, num_values: 0, encoding: Encoding::PLAIN, is_sorted: false };
+        let mut file = TrackedWrite::new(Vec::new());
+        SerializedPageWriter::new(&mut file).write_page(CompressedPage::new(page, length))?;
+        Ok(decompressed_page(&file.into_inner()?.into(), &chunk, None)?.buffer().clone())
+    }
+
+    #[test]
+    fn zstd_is_read_and_checked_however_it_was_framed() {
+        let numbers: Vec<u8> = (0..100_000u32).flat_map(u32::to_le_bytes).collect();
+        let frame = |bytes: &[u8]| zstd::bulk::compress(bytes, 1).unwrap();
+        let streamed = zstd::encode_all(&numbers[..], 1).unwrap();
+        assert!(read_back(&streamed, numbers.len() - 4).is_err());
+        let in_two = [frame(&numbers[..1000]), frame(&numbers[1000..])].concat();
+        for frames in [frame(&numbers), streamed, in_two] {
+            assert!(read_back(&frames[..frames.len() - 9], numbers.len()).is_err());
+            assert_eq!(read_back(&frames, numbers.len()).unwrap(), numbers);
+        }
     }
 }

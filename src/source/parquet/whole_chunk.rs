@@ -1,7 +1,7 @@
 //! Decodes all of a chunk at once, if its numbers hardly repeat and yet have a dictionary.
 //!
 //! That is how pyarrow and Spark store measurements by default. The dictionary is then about as large as the numbers,
-//! and has to be kept until the chunk's last piece. Keeping the numbers in its place takes no more memory, and they
+//! and has to be kept until the chunk's last piece. Keeping the numbers in its place takes little more memory, and they
 //! can be looked up while the dictionary is still in the CPU's cache.
 
 use std::sync::{Arc, Mutex, OnceLock};

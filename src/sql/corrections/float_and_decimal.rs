@@ -2,13 +2,10 @@
 //!
 //! DataFusion turns the float into a decimal. That rounds it, so that unequal values match, and it fails on NaN
 //! and on large values.
-//!
-//! A constant such as `0.7` is a decimal too, to the person who writes it. Beside a float32 it is rounded to one, as
-//! in DuckDB, pandas and Polars. As a double, it would be larger than the float32 that was stored for 0.7.
 
 use arrow::datatypes::DataType;
+use datafusion::common::DFSchema;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
@@ -22,13 +19,11 @@ pub(super) fn compare_as_floats(node: LogicalPlan) -> Result<Transformed<Logical
             return Ok(Transformed::no(expr));
         }
         let name = names.save(&expr);
-        let correct =
-            |part| narrow_constants(part, &schema)?.transform_data(|part| cast_decimals(part, &schema));
-        Ok(expr.transform_up(correct)?.update_data(|expr| name.restore(expr)))
+        Ok(expr.transform_up(|part| cast_decimals(part, &schema))?.update_data(|expr| name.restore(expr)))
     })
 }
 
-fn is_comparison(expr: &Expr) -> bool {
+pub(super) fn is_comparison(expr: &Expr) -> bool {
     use Operator::*;
     match expr {
         Expr::BinaryExpr(binary) => {
@@ -36,34 +31,6 @@ fn is_comparison(expr: &Expr) -> bool {
         }
         other => matches!(other, Expr::Between(_) | Expr::InList(_) | Expr::InSubquery(_)),
     }
-}
-
-/// Rounds the constants of a comparison to float32, if all of its other operands have that type.
-fn narrow_constants(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    if !is_comparison(&expr) {
-        return Ok(Transformed::no(expr));
-    }
-    let mut types = Vec::new();
-    expr.apply_children(|operand| {
-        if operand.as_literal().is_none() {
-            types.push(operand.get_type(schema).ok());
-        }
-        Ok(TreeNodeRecursion::Continue)
-    })?;
-    if types.is_empty() || types.iter().any(|own| *own != Some(DataType::Float32)) {
-        return Ok(Transformed::no(expr));
-    }
-    expr.map_children(|operand| {
-        Ok(match operand {
-            // A constant beyond the range of float32 would become zero or infinity, so it stays as it is.
-            Expr::Literal(ScalarValue::Float64(Some(value)), metadata)
-                if value == 0.0 || (value as f32).is_normal() =>
-            {
-                Transformed::yes(Expr::Literal(ScalarValue::Float32(Some(value as f32)), metadata))
-            }
-            other => Transformed::no(other),
-        })
-    })
 }
 
 fn cast_decimals(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

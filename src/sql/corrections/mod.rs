@@ -6,6 +6,7 @@
 //! that lineage and the leak checks see the expressions as the user wrote them.
 
 mod float_and_decimal;
+mod float_constants;
 mod in_list;
 mod in_subquery;
 mod limit_on_join;
@@ -39,6 +40,7 @@ pub(crate) fn correct_semantics(plan: LogicalPlan) -> Result<LogicalPlan> {
         set_operations::count_duplicates(node)?
             .transform_data(one_row_subquery::keep_unmatched_rows)?
             .transform_data(float_and_decimal::compare_as_floats)?
+            .transform_data(float_constants::round_beside_float32)?
             .transform_data(in_subquery::respect_nulls)
     };
     plan.transform_up_with_subqueries(correct).data()
