@@ -17,6 +17,7 @@ from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
 from pipelines import parquet_pipelines, pipelines
 from sorted_training import sorted_training
+from text_formats import quoting, text_formats
 from workloads import Workload
 
 # Keeps about half of wide-int's rows.
@@ -186,6 +187,8 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         scan,
         memory,
         dialects,
+        quoting,
+        text_formats,
         fitting,
         planning,
         epochs,

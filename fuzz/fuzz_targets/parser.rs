@@ -9,7 +9,7 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use arrow_select::concat::concat;
 use colfeed_csv::{
-    BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, SniffInput, Splitter, TypeBasis,
+    BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, Delimiter, Quoting, SniffInput, Splitter, TypeBasis,
     profile_chunk, sniff,
 };
 use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex};
@@ -33,11 +33,17 @@ fn decode(input: Box<dyn Read + Send>, decoder: &Decoder, bytes: usize) -> Optio
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    // The first byte chooses the options and the dtype, and the second chooses the small chunk size.
-    let [flags, bytes, text @ ..] = input else {
+    // The first two bytes choose the options and the dtype, and the third chooses the small chunk size.
+    let [flags, syntax, bytes, text @ ..] = input else {
         return;
     };
+    let quoting = |quote, escape| Some(Quoting { quote, escape });
+    let quotings = [None, quoting(None, None), quoting(Some(b'\''), None), quoting(Some(b'"'), Some(b'\\'))];
     let options = CsvOptions {
+        quoting: quotings[usize::from(syntax & 3)],
+        delimiter: Delimiter::named(["", "", "::", " | "][usize::from(syntax >> 2 & 3)]),
+        thousands: [None, None, Some(b'.'), Some(b' ')][usize::from(syntax >> 4 & 3)],
+        names: (syntax >> 6 == 3).then(|| vec!["a".to_owned(), "b".to_owned()]),
         comment: (flags & 1 != 0).then_some(b'#'),
         skip_bad_rows: flags & 2 != 0,
         header: (flags & 4 != 0).then_some(false),

@@ -2,6 +2,7 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -99,3 +100,15 @@ def bytes_read(work):
     before = so_far()
     work()
     return so_far() - before
+
+
+def read_with_warnings(sql):
+    """The rows as tuples, and the text of each warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rows = [tuple(row.values()) for row in rows_of(sql)]
+    return rows, [str(warning.message) for warning in caught]
+
+
+def as_windows_saves_it(text, encoding="utf-8-sig"):
+    return text.replace("\n", "\r\n").encode(encoding)

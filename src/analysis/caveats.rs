@@ -4,10 +4,13 @@
 //! alphabetical order. The CSV reader gives such a column a [`Caveat`], which says that it is mostly
 //! numbers or mostly dates. This file decides from the column's use whether that is an error or a warning.
 
-use colfeed_common::as_sql;
+use std::hash::Hash;
+
+use colfeed_common::{as_sql, listed, types_option};
 use colfeed_csv::{Caveat, date_conversion};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
+use indexmap::{IndexMap, IndexSet};
 
 use super::lineage::{Dependency, dependencies, dependencies_of};
 use crate::error::{Error, Location, Result};
@@ -17,7 +20,7 @@ use crate::roles::Role;
 /// Fails if such numbers are compared, or are a label.
 pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
     let mut ordered_columns: Vec<(String, Caveat)> = Vec::new();
-    let mut warnings = Vec::new();
+    let mut selected_as_text: Vec<(Location, String)> = Vec::new();
     for (at, field) in
         plan.schema().fields().iter().enumerate().filter(|(_, field)| field.data_type().is_string())
     {
@@ -26,10 +29,8 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
                 Caveat::Numbers(location, complaint) if Role::Label.is_role_of(field.name()) => {
                     return Err(not_a_number(&location, &complaint));
                 }
-                Caveat::Numbers(location, complaint) => {
-                    warnings.push(format!("{location}: the column is read as text, because {complaint}"))
-                }
-                Caveat::Dates { .. } => {}
+                Caveat::Numbers(location, complaint) => selected_as_text.push((location, complaint)),
+                Caveat::Dates { .. } | Caveat::TruthWords => {}
             }
         }
     }
@@ -49,19 +50,50 @@ pub(super) fn check_text_columns(plan: &LogicalPlan) -> Result<Vec<String>> {
             })
         })
     })?;
-    let warning = |(name, caveat): (String, Caveat)| match caveat {
-        Caveat::Numbers(location, complaint) => Err(not_a_number(&location, &complaint)),
-        Caveat::Dates { example, format } => {
-            let name = as_sql(&name);
-            let order =
-                if format.starts_with("%m") { " (or %d before %m, if the day comes first)" } else { "" };
-            Ok(format!(
-                "{name} holds dates such as '{example}', but is text, so it sorts and compares alphabetically. Use {}{order}",
-                date_conversion(&name, &example, format)
-            ))
+    let mut dates = Vec::new();
+    for (name, caveat) in ordered_columns {
+        match caveat {
+            Caveat::Numbers(location, complaint) => return Err(not_a_number(&location, &complaint)),
+            Caveat::Dates { example, format } => dates.push((format, (name, example))),
+            Caveat::TruthWords => {}
         }
-    };
-    ordered_columns.into_iter().map(warning).chain(warnings.into_iter().map(Ok)).collect()
+    }
+    let of_dates = by_cause(dates).into_iter().map(|(format, columns)| {
+        let (name, example) = (as_sql(&columns[0].0), &columns[0].1);
+        let could_be_day_first = format.starts_with("%m") && format.contains("%d");
+        let order = if could_be_day_first { " (or %d before %m, if the day comes first)" } else { "" };
+        format!(
+            "{name} holds dates such as '{example}', but is text, so it sorts and compares alphabetically. Use {}{order}{}",
+            date_conversion(&name, example, format),
+            and_others(columns.iter().map(|(name, _)| name.as_str()))
+        )
+    });
+    // The advice, which follows the cell, is the same for all the columns that have one cause.
+    let advice_in =
+        |complaint: &str| complaint.rsplit_once(" is not a number. ").map(|(_, advice)| advice.to_owned());
+    let numbers = selected_as_text.into_iter().map(|(location, complaint)| {
+        let cause = advice_in(&complaint).map(|advice| advice.split(", use CAST").next().map(str::to_owned));
+        (cause, (location, complaint))
+    });
+    let of_numbers = by_cause(numbers).into_iter().map(|(_, columns)| {
+        let (location, complaint) = &columns[0];
+        let others = and_others(columns.iter().filter_map(|(location, _)| location.column.as_deref()));
+        format!("{location}: the column is read as text, because {complaint}{others}")
+    });
+    Ok(of_dates.chain(of_numbers).collect())
+}
+
+/// Groups findings by their cause, in the order in which the causes first come.
+fn by_cause<C: Hash + Eq, T>(findings: impl IntoIterator<Item = (C, T)>) -> IndexMap<C, Vec<T>> {
+    let mut groups = IndexMap::<C, Vec<T>>::new();
+    findings.into_iter().for_each(|(cause, finding)| groups.entry(cause).or_default().push(finding));
+    groups
+}
+
+/// The end of a warning about the first of `columns`, which names the others.
+fn and_others<'a>(columns: impl Iterator<Item = &'a str>) -> String {
+    let others: Vec<String> = columns.collect::<IndexSet<_>>().into_iter().skip(1).map(as_sql).collect();
+    if others.is_empty() { String::new() } else { format!(". The same goes for {}", listed(&others)) }
 }
 
 /// The name and the caveat of each column that has one, and whose cells reach the value unchanged.
@@ -108,7 +140,8 @@ fn ordered_operands<'e>(expr: &'e Expr, node: &LogicalPlan) -> Vec<&'e Expr> {
 
 fn not_a_number(location: &Location, complaint: &str) -> Error {
     let name = location.column.as_deref().unwrap_or_default();
-    let message = format!("{complaint}. If the column is text, declare it: types => {{'{name}': 'VARCHAR'}}");
+    let message =
+        format!("{complaint}. If the column is text, declare it: {}", types_option([name], "VARCHAR"));
     Error::data(message).at(location.clone())
 }
 
@@ -125,7 +158,7 @@ pub(crate) fn blame_dirty_cell(error: Error, caveats: &[Caveat]) -> Error {
     }
     let mut dirty = caveats.iter().filter_map(|caveat| match caveat {
         Caveat::Numbers(location, complaint) => Some((location, complaint)),
-        Caveat::Dates { .. } => None,
+        Caveat::Dates { .. } | Caveat::TruthWords => None,
     });
     let quotes_the_cell = |(_, complaint): &(_, &String)| {
         complaint.split(" is ").next().is_some_and(|cell| message.contains(cell))

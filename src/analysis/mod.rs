@@ -10,6 +10,7 @@ mod column_use;
 #[cfg(feature = "cluster")]
 mod divisible;
 mod elements;
+mod keys;
 mod leaks;
 mod lineage;
 mod prediction;
@@ -29,13 +30,14 @@ use crate::error::Result;
 use crate::sql::{Plan, key_warnings};
 
 /// Adds the warnings that `plan` gives cause for, or fails on what would give a wrong result. It also marks
-/// the vocabularies whose ids are a label, so that they refuse unseen text.
+/// the vocabularies whose ids are a label, so that they refuse unseen text, and the columns that are keys.
 pub(crate) fn checked(mut plan: Plan) -> Result<Plan> {
     let query = match &plan.logical {
         LogicalPlan::Explain(explain) => plan.with_logical((*explain.plan).clone()),
         _ => plan.clone(),
     };
     elements::mark_labels(&query.logical);
+    keys::watch_keys(&query.logical)?;
     plan.warnings.extend(query.leak_warnings());
     plan.warnings.extend(key_warnings(&query.logical)?);
     plan.warnings.extend(traps::shared_position_warnings(&query.logical)?);

@@ -21,8 +21,10 @@ pub(crate) struct RunContext {
     /// Where they can, scans end their chunks (the pieces of input that they read as one batch) at multiples
     /// of this many rows.
     pub row_multiple: usize,
-    /// No scan gives more rows than this at once. Only tests lower it.
+    /// No scan gives more rows than this at once. Tests lower it, and so does [`Self::for_rows_of`].
     pub max_batch_rows: usize,
+    /// Whether a row takes far more memory than its text, so that a job must not read several files.
+    pub has_bulky_rows: bool,
     /// Whether to give the rows in the order of release 0.1.0, in which older loader states count. A join then
     /// streams its right side, all SQL runs on the query thread, and no batch has rows of two files.
     pub old_order: bool,
@@ -43,12 +45,23 @@ impl RunContext {
             pool: OutputPool::default(),
             row_multiple: 1,
             max_batch_rows: usize::MAX,
+            has_bulky_rows: false,
             old_order: false,
             order_rests_on_batches: false,
             assignment: Arc::default(),
             report: Arc::default(),
             metrics: Arc::default(),
         }
+    }
+
+    /// The context for a scan of sparse text, whose rows have `values` values each however short their lines are.
+    pub fn for_rows_of(&self, values: usize) -> Self {
+        const MAX_VALUES_PER_BATCH: usize = 2 << 20;
+        let mut rows = MAX_VALUES_PER_BATCH.div_ceil(values);
+        if rows > self.row_multiple {
+            rows -= rows % self.row_multiple;
+        }
+        Self { max_batch_rows: self.max_batch_rows.min(rows), has_bulky_rows: values > 100, ..self.clone() }
     }
 
     /// Finds the context that the run has stored in DataFusion's options. It is kept there because the

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
+use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
-use colfeed_common::counted;
+use colfeed_common::{as_sql, counted, listed, sql_list, types_option};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,7 @@ use crate::error::{Result, catch_panic};
 
 /// What a warning is about. Occurrences of the same kind are counted together, and become one warning.
 ///
-/// Except in `Remark`, the text in a variant only tells one scan or tensor from another.
+/// Except in `Remark`, an unnamed text in a variant only tells one scan or tensor from another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum WarningKind {
     /// A warning that has no count. The text is the whole message.
@@ -23,9 +24,33 @@ pub(crate) enum WarningKind {
     TotalRows(String),
     MissingCells(String),
     RoundedIntegers(String),
+    BlankLines(String),
+    TextAfterQuote(String),
+    SwallowedRows(String),
+    LateKeys(String),
+    /// All the columns of one table share a warning.
+    LeadingZeros {
+        table: String,
+        column: String,
+    },
+    /// All the spellings in one table share a warning.
+    SpelledMissing {
+        table: String,
+        spelling: String,
+    },
 }
 
 impl WarningKind {
+    /// For a kind that shares its warning with others, what they have in common and what it adds of its own.
+    fn shared_cause(&self) -> Option<((Discriminant<Self>, &str), &str)> {
+        match self {
+            Self::LeadingZeros { table, column: own } | Self::SpelledMissing { table, spelling: own } => {
+                Some(((discriminant(self), table), own))
+            }
+            _ => None,
+        }
+    }
+
     fn max_examples(&self) -> usize {
         if matches!(self, Self::BadRows(_)) { 5 } else { 1 }
     }
@@ -94,7 +119,10 @@ impl WarningCounts {
     /// The message for each kind. `complete` says whether the run reached the end of its input. If it did
     /// not, the messages say "at least" before their counts.
     pub fn warnings(&self, complete: bool) -> Vec<(WarningKind, String)> {
-        let describe = |(kind, seen): (&WarningKind, &WarningCount)| {
+        let describe = |same_cause: &[(WarningKind, WarningCount)]| {
+            let (kind, seen) = &same_cause[0];
+            let parts: Vec<&str> =
+                same_cause.iter().filter_map(|(kind, _)| Some(kind.shared_cause()?.1)).collect();
             let count =
                 |noun| format!("{}{}", if complete { "" } else { "at least " }, counted(seen.count, noun));
             let first = &seen.examples[0];
@@ -121,10 +149,46 @@ impl WarningCounts {
                 WarningKind::RoundedIntegers(_) => {
                     format!("{first}. To keep large integers exact, use tensor(..., dtype => 'int64')")
                 }
+                WarningKind::BlankLines(_) => format!(
+                    "left out {}, the first at {first}. In a table of one column they may be missing values. To have \
+                     a row for every line, use read_text()",
+                    count("blank line")
+                ),
+                WarningKind::TextAfterQuote(_) => format!(
+                    "kept the quotes of a cell that goes on after them in {}, the first at {first}. If quotes are \
+                     ordinary characters everywhere, use read_csv(..., quote => ''). If not, use quote => '\"'",
+                    count("row")
+                ),
+                WarningKind::SwallowedRows(_) => format!(
+                    "a quoted cell spans lines that look like whole rows in {}, the first at {first}. If quotes are \
+                     ordinary characters, use read_csv(..., quote => ''). If not, use quote => '\"'",
+                    count("row")
+                ),
+                WarningKind::LateKeys(_) => {
+                    format!("left out keys that the first megabyte does not have, such as {first}")
+                }
+                WarningKind::LeadingZeros { .. } => format!(
+                    "{first}: leading zeros are dropped from {}, so that 0117 and 117 are one key. To keep them, use \
+                     read_csv(..., {})",
+                    listed(&parts.iter().map(|column| as_sql(column)).collect::<Vec<_>>()),
+                    types_option(&parts, "VARCHAR")
+                ),
+                WarningKind::SpelledMissing { .. } => format!(
+                    "{first}: vocab() takes {} for a category. If it means that a value is missing, use \
+                     read_csv(..., nulls => {})",
+                    listed(&parts),
+                    sql_list(&parts)
+                ),
             };
             (kind.clone(), warning)
         };
-        self.0.lock().iter().map(describe).collect()
+        let tallies = self.tallies();
+        tallies
+            .chunk_by(|(one, _), (other, _)| {
+                one.shared_cause().zip(other.shared_cause()).is_some_and(|(one, other)| one.0 == other.0)
+            })
+            .map(describe)
+            .collect()
     }
 }
 

@@ -1,16 +1,21 @@
 //! Finds the lengths of lists that go into a tensor.
 //!
-//! A tensor needs its width at planning, but a variable-size list's type does not give one. So the first
+//! A tensor needs its width at planning, but a variable-size list's type does not give one, nor does that
+//! of a text, which may hold a vector. So the first
 //! plan guesses a width of 1. When the first list arrives, the tensor raises [`UnknownListWidth`], the true
 //! width is stored in [`ListWidths`], and the query is planned again (`query/replan.rs`).
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use colfeed_tensor::list_item;
+use colfeed_tensor::{are_vectors, is_written_vector, list_item, split_vectors};
 use datafusion::sql::sqlparser::tokenizer::Location;
 use parking_lot::Mutex;
+
+use crate::error::Result;
 
 /// Identifies one list in a script. It stays the same when the script is planned again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -83,7 +88,33 @@ impl ListWidths {
 /// The number of elements in a value, if the type alone gives it.
 fn fixed_width(data_type: &DataType) -> Option<usize> {
     match data_type {
-        DataType::FixedSizeList(item, length) => Some(fixed_width(item.data_type())? * *length as usize),
-        other => list_item(other).is_none().then_some(1),
+        DataType::FixedSizeList(item, length) => {
+            let item_width = if is_text(item.data_type()) { 1 } else { fixed_width(item.data_type())? };
+            Some(item_width * *length as usize)
+        }
+        other => (list_item(other).is_none() && !is_text(other)).then_some(1),
     }
+}
+
+fn is_text(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Dictionary(_, values) if values.is_string()) || data_type.is_string()
+}
+
+/// Turns texts such as `[0.5, 1.5]` into lists. Any other argument is returned as it is. `width` is that of the
+/// plan, if it is known. If not, these first rows decide whether each text is a vector or one number.
+pub(super) fn vectors_as_lists(arg: &ArrayRef, width: Option<usize>) -> Result<ArrayRef> {
+    if !is_text(arg.data_type()) {
+        return Ok(arg.clone());
+    }
+    let texts = cast(arg, &DataType::Utf8)?;
+    let texts = texts.as_string::<i32>();
+    let has_vectors = match width {
+        Some(1) => texts.iter().flatten().next().is_some_and(|text| text.trim_start().starts_with('[')),
+        Some(_) => true,
+        None => {
+            let vectors = texts.iter().flatten().filter(|text| is_written_vector(text)).count();
+            are_vectors(vectors, texts.len() - texts.null_count())
+        }
+    };
+    Ok(if has_vectors { split_vectors(texts.iter()) } else { arg.clone() })
 }

@@ -10,16 +10,17 @@ use std::sync::atomic::Ordering;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{Int64Type, UInt64Type};
-use colfeed_common::{as_sql, counted};
-use colfeed_csv::Caveat;
+use colfeed_common::{as_sql, counted, types_option};
+use colfeed_csv::{CORRECT_IT, Caveat};
 use colfeed_tensor::{
     Buckets, Flattened, Packing, RowNote, ScanProjection, TensorType, also_null, elements_of, flatten,
-    innermost, is_packable, list_item, pack, primitive,
+    innermost, is_packable, is_written_vector, list_item, pack, primitive,
 };
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
 use super::categories::UNSEEN_LABEL_ADVICE;
+use super::lists::vectors_as_lists;
 use super::{
     ElementOrigin, FunctionKernel, IdSpace, ListSite, ListWidths, UnknownListWidth, Vocabulary, call,
 };
@@ -246,6 +247,7 @@ impl PackBatch<'_> {
                 return Ok((elements, cells.len()));
             }
         };
+        let arg = &vectors_as_lists(arg, planned)?;
         // The arms that do not return find a row whose list has the wrong length.
         let (row, length, expected) = match (flatten(arg, planned.unwrap_or(1))?, planned) {
             (Flattened::Even(values, width), None) if arg.null_count() == arg.len() => {
@@ -341,20 +343,28 @@ impl PackBatch<'_> {
     fn advice_for_words(&self, element: usize, message: &str) -> Option<String> {
         let PackSpec { parts, tables, .. } = &self.pack.spec;
         let (part, position) = self.part_of(element);
-        let holds_words = match &parts[part].source {
-            PartInput::Cells(cells, _) => {
-                let (table, column) = (&tables[parts[part].table?], cells[position]);
-                table.data_type(column).is_string()
-                    && !matches!(table.caveat(column), Some(Caveat::Numbers(..)))
-            }
-            PartInput::Value(..) => false,
+        let PartInput::Cells(cells, _) = &parts[part].source else {
+            return None;
         };
-        let (cell, _) = message.rsplit_once(" is not a number").filter(|_| holds_words)?;
-        let name = as_sql(&self.column(element).1);
-        Some(format!(
-            "{cell} is not a number, and the column is text. Leave it out with EXCLUDE ({name}), or turn it \
-             into ids with vocab({name})"
-        ))
+        let (table, column) = (&tables[parts[part].table?], cells[position]);
+        let caveat = table.caveat(column);
+        let holds_words = table.data_type(column).is_string() && !matches!(caveat, Some(Caveat::Numbers(..)));
+        let (cell, advice) = message.rsplit_once(" is not a number").filter(|_| holds_words)?;
+        if !advice.is_empty() && !advice.contains(CORRECT_IT) {
+            return None;
+        }
+        let name = as_sql(&table.names()[column]);
+        let fix = if matches!(caveat, Some(Caveat::TruthWords)) {
+            // The other such columns would each fail in turn.
+            let is_alike = |other: &&usize| matches!(table.caveat(**other), Some(Caveat::TruthWords));
+            let names = cells.iter().filter(is_alike).map(|other| &table.names()[*other]);
+            format!("To read it as true or false, use read_csv(..., {})", types_option(names, "BOOLEAN"))
+        } else if is_written_vector(cell.trim_matches('\'')) {
+            format!("To read a vector from each cell, put concat({name}) in its place")
+        } else {
+            format!("Turn it into ids with vocab({name}), or leave it out, as in * EXCLUDE ({name})")
+        };
+        Some(format!("{cell} is not a number, and the column is text. {fix}"))
     }
 
     /// The part that an element of the row is in, and its position there.
@@ -374,7 +384,9 @@ impl PackBatch<'_> {
             (PartInput::Cells(cells, _), table) => {
                 tables[table.expect("cells have a table")].names()[cells[element]].clone()
             }
-            (PartInput::Value(label, _), _) if list_item(self.args[at].data_type()).is_some() => {
+            (PartInput::Value(label, _), _)
+                if list_item(self.args[at].data_type()).is_some() || self.pack.widths[at] > Some(1) =>
+            {
                 format!("{label}[{}]", element + 1)
             }
             (PartInput::Value(label, _), _) => label.clone(),

@@ -152,7 +152,7 @@ impl Session {
             (self.on_warning)(warning);
         }
         let mut inspection =
-            engine.block_on(|| async { table.inspect(&RunContext::new(&engine.workers)) })?;
+            engine.block_on(|| async { Inspection::of(table, &RunContext::new(&engine.workers)) })?;
         inspection.source = path.to_string_lossy().into_owned();
         Ok(inspection)
     }

@@ -10,13 +10,14 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use super::files::InputFile;
+use super::other_formats::binary_format_error;
 use super::text_form::TextInput;
 use super::{FileColumns, match_columns};
 use crate::error::{Error, Result};
 use crate::exec::Segment;
 
 /// How many files are sampled for the types. The others are first opened when the scan nears them.
-const FILES_SAMPLED: usize = 8;
+pub(super) const FILES_SAMPLED: usize = 8;
 /// A worker has to find the rows before its part of a sample too, so smaller parts would save no time.
 const MIN_PART_BYTES: usize = 128 << 10;
 
@@ -75,7 +76,7 @@ pub(super) fn sample_files(
             None => sampled.push(None),
         }
     };
-    let first = MatchedFile::new(layout.clone(), &layout)?;
+    let mut first = MatchedFile::new(layout.clone(), &layout)?;
     sampled.push(Some(first.clone()));
 
     let options = options_after(&first.layout, options);
@@ -95,6 +96,11 @@ pub(super) fn sample_files(
             profile.merge(own);
         }
         sampled.push(Some(matched));
+    }
+    // If the files differ in their quoting, an equal header says nothing about a later file's.
+    let syntax = first.layout.dialect.syntax;
+    if sampled.iter().flatten().any(|other| other.layout.dialect.syntax != syntax) {
+        Arc::make_mut(&mut first.layout).plain_header = None;
     }
     Ok(Sample { first: first.layout, files: sampled, profiles })
 }
@@ -141,5 +147,6 @@ fn with_sniff_input<T>(
     sniff: impl FnOnce(&SniffInput) -> colfeed_csv::Result<T>,
 ) -> Result<T> {
     let open = || input.open(options.encoding, Segment::EVERYTHING).map_err(io::Error::other);
-    Ok(sniff(&SniffInput { name: &input.file.name, open: &open, buffers })?)
+    let sniffed = sniff(&SniffInput { name: &input.file.name, open: &open, buffers });
+    sniffed.map_err(|error| binary_format_error(input.file).unwrap_or_else(|| error.into()))
 }

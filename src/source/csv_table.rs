@@ -8,15 +8,14 @@
 //! A *chunk* is a run of whole rows of text, about 512 KiB, which one job decodes. A *profile* is a tally
 //! of the kinds of cell that have been seen in one column.
 
-use std::collections::{HashMap, HashSet};
-use std::fmt;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::DataType;
 use colfeed_common::{find_name, suggestion};
 use colfeed_csv::{
-    BufferPool, Caveat, ColumnKind, ColumnProfile, ColumnType, CsvOptions, DecodeError, Decoder, FileLayout,
-    TextChunk, TypeBasis, profile_chunk, profile_columns,
+    BufferPool, Caveat, ColumnKind, ColumnProfile, ColumnType, CsvOptions, DecodeError, Decoder, Doubt,
+    FileLayout, KeyUse, TextChunk, TypeBasis, profile_chunk, profile_columns,
 };
 use colfeed_tensor::{InstructionSet, ScanProjection};
 use futures::executor::block_on_stream;
@@ -28,7 +27,7 @@ use super::files::InputFile;
 use super::inspect::{ColumnFacts, Inspection};
 use super::text_form::TextInput;
 use super::text_jobs::{OpenText, text_jobs};
-use super::{ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm};
+use super::{ScannedMorsel, ScannedRows, Table, TableOrigin, TextForm, TypeTooNarrow};
 use crate::error::{Error, Result};
 use crate::exec::{Parts, RunContext, Segment, in_order};
 
@@ -53,6 +52,10 @@ struct CsvFiles {
     /// Types that another process has decided on, and that only it can widen.
     fixed: Option<Vec<ColumnType>>,
     evidence: Mutex<TypeEvidence>,
+    /// The columns that some statement uses as keys.
+    keys: Mutex<BTreeMap<usize, KeyUse>>,
+    /// For each guess about a layout, the warning of the first file for which it was made.
+    doubts: Mutex<HashMap<String, String>>,
 }
 
 /// What the sample, the scans and the planner have found out about the columns' types.
@@ -78,20 +81,10 @@ pub(super) struct CsvTable {
     types: Vec<ColumnType>,
 }
 
-/// The source of the error for a cell that its column's guessed type cannot hold.
-#[derive(thiserror::Error)]
-#[error("the type that was guessed for column {} is too narrow", table.names()[*column])]
-pub(crate) struct TypeTooNarrow {
-    table: Arc<CsvTable>,
-    column: usize,
-    /// The profile of that one cell.
-    cell: ColumnProfile,
-}
-
-impl TypeTooNarrow {
-    /// Adds the cell to what is known of its column. Returns whether the next plan will have another type.
-    pub fn widen(&self, run: &RunContext) -> Result<bool> {
-        let shared = &self.table.shared;
+impl CsvTable {
+    /// Adds the profile of one `cell` to what is known of its column. See [`TypeTooNarrow::widen`].
+    fn widen(&self, column: usize, cell: &ColumnProfile, run: &RunContext) -> Result<bool> {
+        let shared = &self.shared;
         if shared.fixed.is_some() {
             return Ok(false);
         }
@@ -100,20 +93,12 @@ impl TypeTooNarrow {
         if evidence.widenings == WIDENINGS_BEFORE_A_SURVEY + 1 {
             evidence.profiles = shared.survey(usize::MAX, false, run)?.profiles;
         }
-        let profile = &mut evidence.profiles[self.column];
-        profile.merge(self.cell.clone());
-        let ColumnType { kind, basis } = self.table.types[self.column];
+        let profile = &mut evidence.profiles[column];
+        profile.merge(cell.clone());
+        let ColumnType { kind, basis } = self.types[column];
         Ok(basis == TypeBasis::Unknown || profile.kind(shared.options.skip_bad_rows) != kind)
     }
-}
 
-impl fmt::Debug for TypeTooNarrow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl CsvTable {
     /// Samples the first files. `fixed` gives column types to use in place of the guesses.
     pub fn open(
         files: Arc<[InputFile]>,
@@ -123,7 +108,6 @@ impl CsvTable {
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
         let Sample { first, files: sampled, profiles } = sample_files(&files, &options, workers)?;
-        warnings.extend(sampled.iter().flatten().flat_map(|matched| matched.layout.warnings.iter().cloned()));
         let shared = CsvFiles {
             declared: declared_kinds(&options, &first)?,
             evidence: Mutex::new(TypeEvidence { profiles, widenings: 0, looked_for: HashSet::new() }),
@@ -132,7 +116,15 @@ impl CsvTable {
             first,
             sampled,
             fixed,
+            keys: Mutex::default(),
+            doubts: Mutex::default(),
         };
+        for warning in shared.sampled.iter().flatten().flat_map(|matched| shared.warnings_of(&matched.layout))
+        {
+            if !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        }
         Ok(Self::with_current_types(&Arc::new(shared)))
     }
 
@@ -161,7 +153,17 @@ impl CsvTable {
         }
         let in_file =
             projections.iter().map(|projection| projection.moved(|column| matched.positions[column]));
-        Decoder::new(matched.layout.clone(), types, in_file.collect())
+        let mut decoder = Decoder::new(matched.layout.clone(), types, in_file.collect());
+        let mut keys = self.shared.keys.lock().clone();
+        for projection in
+            projections.iter().filter(|projection| matches!(projection, ScanProjection::LookedUp(..)))
+        {
+            keys.extend(projection.columns().iter().map(|column| (*column, KeyUse::Category)));
+        }
+        // A column that this scan does not read is a key of another statement.
+        keys.retain(|column, _| projections.iter().any(|projection| projection.columns().contains(column)));
+        decoder.keys = keys.into_iter().map(|(column, usage)| (matched.positions[column], usage)).collect();
+        decoder
     }
 }
 
@@ -172,6 +174,14 @@ impl CsvFiles {
             Some(matched) => Ok(matched.clone()),
             None => match_later_file(input, &self.options, &self.first, buffers),
         }
+    }
+
+    /// A guess that an earlier file has shared gets that file's warning, which the user is given only once.
+    fn warnings_of(&self, layout: &FileLayout) -> Vec<String> {
+        let mut known = self.doubts.lock();
+        let first =
+            |doubt: &Doubt| known.entry(doubt.guess.clone()).or_insert_with(|| doubt.message.clone()).clone();
+        layout.doubts.iter().map(first).collect()
     }
 
     fn form(&self, layout: &FileLayout) -> TextForm {
@@ -252,12 +262,17 @@ impl CsvFiles {
     }
 }
 
-/// For each column, the type that the options `types` and `all_text` give it, if any.
+/// For each column, the type that the options `types` and `all_text` or the file itself give it, if any.
 fn declared_kinds(options: &CsvOptions, layout: &FileLayout) -> Result<Vec<Option<ColumnKind>>> {
-    let mut kinds = vec![options.all_text.then_some(ColumnKind::Text); layout.names.len()];
+    let mut kinds = match &layout.declared {
+        Some(own) if !options.all_text => own.to_vec(),
+        _ => vec![options.all_text.then_some(ColumnKind::Text); layout.names.len()],
+    };
     for (name, kind) in &options.types {
         let names = || layout.names.iter().map(String::as_str);
-        let column = find_name(name, false, names()).ok_or_else(|| {
+        // Release 0.1.0 kept the `# ` that numpy puts before a header.
+        let unmarked = || find_name(name.strip_prefix("# ")?, false, names());
+        let column = find_name(name, false, names()).or_else(unmarked).ok_or_else(|| {
             Error::sql(format!(
                 "types names a column {name}, which {} does not have{}",
                 layout.file,
@@ -306,9 +321,10 @@ impl Table for CsvTable {
         match self.types[column] {
             // A declared integer has to be checked as one.
             ColumnType { kind: ColumnKind::Integer, basis } => basis != TypeBasis::Declared,
-            ColumnType { kind, .. } => {
-                matches!(kind, ColumnKind::Float | ColumnKind::Boolean | ColumnKind::Text)
+            ColumnType { kind: ColumnKind::Text, .. } => {
+                !self.shared.evidence.lock().profiles[column].has_vectors()
             }
+            ColumnType { kind, .. } => matches!(kind, ColumnKind::Float | ColumnKind::Boolean),
         }
     }
 
@@ -336,20 +352,23 @@ impl Table for CsvTable {
         let own_run = run.clone();
         self.shared.clone().jobs(segments, run, move |file, matched| {
             let decoder = self.decoder(&matched, &projections);
-            let (table, run) = (self.clone(), own_run.clone());
+            let (table, run, doubts) =
+                (self.clone(), own_run.clone(), self.shared.warnings_of(&matched.layout));
             move |chunk| match decoder.decode(&chunk, &run.pool) {
                 Ok(decoded) => Ok(ScannedRows {
                     file,
                     arrays: decoded.arrays,
                     lines: decoded.lines,
                     odd_lines: decoded.odd_lines,
-                    doubts: matched.layout.warnings.clone(),
+                    doubts: doubts.clone(),
                 }),
                 Err(DecodeError { error, unfit_cell: None }) => Err(error.into()),
                 Err(DecodeError { error, unfit_cell: Some(unfit) }) => {
                     let column = matched.positions.iter().position(|at| *at == unfit.column);
                     let column = column.expect("every column is matched");
-                    let cause = TypeTooNarrow { table: table.clone(), column, cell: unfit.profile };
+                    let own = table.clone();
+                    let widen = move |run: &RunContext| own.widen(column, &unfit.profile, run);
+                    let cause = TypeTooNarrow::new(&table.names()[column], widen);
                     Err(Error::from(error).caused_by(cause))
                 }
             }
@@ -389,6 +408,10 @@ impl Table for CsvTable {
             }
         }
         Ok(found > 0)
+    }
+
+    fn watch_key(&self, column: usize, usage: KeyUse) {
+        self.shared.keys.lock().entry(column).and_modify(|known| *known = usage.max(*known)).or_insert(usage);
     }
 
     fn moves_times_to_utc(&self, column: usize) -> Option<bool> {

@@ -22,7 +22,7 @@
 //!
 //! A file that cannot be cut is left whole, as one segment.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Cursor, Read};
 use std::ops::Range;
 
 use colfeed_csv::{BufferPool, ChunkSize, RangeSummary, Splitter};
@@ -207,8 +207,8 @@ pub(crate) fn scan_range(table: &dyn Table, range: &ByteRange) -> Result<Scanned
         return Ok((summary.lines > form.lines_before_data).then_some((start, summary)));
     }
     // A splitter starts outside quotes, so a quote in front of the text puts it inside a quoted cell.
-    let opening_quote: &[u8] = if range.starts_in_quotes { b"\"" } else { b"" };
-    let text = Box::new(opening_quote.chain(file.open_range(start..end)?));
+    let opening_quote = Vec::from_iter(form.dialect.syntax.quote.filter(|_| range.starts_in_quotes));
+    let text = Box::new(Cursor::new(opening_quote).chain(file.open_range(start..end)?));
     let mut summary = Splitter::new(text, &file.name, &form.dialect, ChunkSize::at_multiples_of(1), &buffers)
         .summarize()?;
     if start >= end {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, NullArray, UInt32Array};
 use arrow::compute::take;
 use arrow::datatypes::DataType;
-use colfeed_csv::{Caveat, ColumnType};
+use colfeed_csv::{Caveat, ColumnType, KeyUse};
 use colfeed_tensor::ScanProjection;
 
 use super::{Bounds, Inspection, RowGroup, ScannedMorsel, Table, TableOrigin, TextForm};
@@ -159,6 +159,12 @@ impl Table for Extended {
 
     fn caveat(&self, column: usize) -> Option<Caveat> {
         if self.is_inner(column) { self.inner.caveat(column) } else { None }
+    }
+
+    fn watch_key(&self, column: usize, usage: KeyUse) {
+        if self.is_inner(column) {
+            self.inner.watch_key(column, usage);
+        }
     }
 
     fn has_header(&self) -> Option<bool> {

@@ -15,6 +15,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
+use super::archive::ZipMember;
 use crate::error::{Error, FILE_CHANGED, Result};
 use crate::store::{Object, RangeReader};
 
@@ -25,9 +26,11 @@ const COMPRESSED_EXTENSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "bz2", "x
 /// The format that a file's extension stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FileFormat {
+    /// ARFF is among these, because the CSV reader knows its header.
     Csv,
     Parquet,
     Ipc,
+    JsonLines,
 }
 
 /// The size and modification time of a local file, by which a change to it is noticed.
@@ -48,12 +51,13 @@ impl FileStamp {
 }
 
 /// A file on this machine, with the stamp that it had when it was listed.
+#[derive(Clone)]
 pub(super) struct LocalFile {
     pub path: PathBuf,
     pub stamp: FileStamp,
     /// Set if `path` is a *spool*: our temporary copy of an input that cannot be read twice or in ranges,
-    /// such as a pipe. Dropping this deletes the copy.
-    pub spool: Option<TempPath>,
+    /// such as a pipe. Dropping the last of these deletes the copy.
+    pub spool: Option<Arc<TempPath>>,
 }
 
 impl LocalFile {
@@ -65,6 +69,7 @@ impl LocalFile {
 }
 
 /// Where a file's bytes are.
+#[derive(Clone)]
 pub(super) enum FileContent {
     Local(LocalFile),
     Remote(Object),
@@ -76,6 +81,8 @@ pub(crate) struct InputFile {
     /// and the compression.
     pub name: String,
     pub(super) content: FileContent,
+    /// Set if `content` is a zip archive, and the file is this part of it.
+    pub(super) member: Option<ZipMember>,
 }
 
 /// Joins `Read` and `Seek` for a trait object. It is implemented for every such type.
@@ -105,11 +112,12 @@ impl InputFile {
         Ok(Self {
             name: name.into_owned(),
             content: FileContent::Local(LocalFile { path, stamp, spool: None }),
+            member: None,
         })
     }
 
     pub(super) fn remote(object: Object) -> Self {
-        Self { name: object.name(), content: FileContent::Remote(object) }
+        Self { name: object.name(), content: FileContent::Remote(object), member: None }
     }
 
     /// An input whose content `fill` writes to a temporary file.
@@ -118,11 +126,17 @@ impl InputFile {
         let (copy, spool) = NamedTempFile::new().map_err(failed)?.into_parts();
         fill(copy)?;
         let stamp = FileStamp::of(&fs::metadata(&spool).map_err(failed)?);
-        let content = FileContent::Local(LocalFile { path: spool.to_path_buf(), stamp, spool: Some(spool) });
-        Ok(Self { name: name.to_owned(), content })
+        let content =
+            FileContent::Local(LocalFile { path: spool.to_path_buf(), stamp, spool: Some(spool.into()) });
+        Ok(Self { name: name.to_owned(), content, member: None })
     }
 
+    /// Whether the text can be read only from its start.
     pub fn is_compressed(&self) -> bool {
+        self.member.is_some() || self.has_compression_extension()
+    }
+
+    pub(super) fn has_compression_extension(&self) -> bool {
         COMPRESSED_EXTENSIONS.contains(&extension(Path::new(&self.name)).as_str())
     }
 
@@ -136,7 +150,9 @@ impl InputFile {
 
     /// A file with no known extension is taken for CSV.
     pub(super) fn format(&self) -> FileFormat {
-        known_format(Path::new(&self.name)).unwrap_or(FileFormat::Csv)
+        let path = Path::new(&self.name);
+        let is_json = matches!(&*inner_extension(path), "jsonl" | "ndjson" | "json");
+        known_format(path).unwrap_or(if is_json { FileFormat::JsonLines } else { FileFormat::Csv })
     }
 
     /// Starts to fetch the first bytes of a remote file, so that many small objects do not each wait for a
@@ -193,7 +209,10 @@ impl InputFile {
         range: Range<u64>,
     ) -> Result<Box<dyn Read + Send>> {
         let from_start = range.start == 0;
-        let file = self.open_range(range)?;
+        let file = match &self.member {
+            Some(member) => member.open(self)?,
+            None => self.open_range(range)?,
+        };
         if from_start { self.decode_text(file, encoding) } else { Ok(file) }
     }
 
@@ -264,11 +283,29 @@ impl Seek for CheckedFile {
     }
 }
 
-fn extension(path: &Path) -> String {
+pub(super) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// The format that the extension of `path` names. CSV can have a compression extension after its own, as in
+/// The extension before any that names a compression: `jsonl` for `a.jsonl.gz`.
+pub(super) fn inner_extension(path: &Path) -> String {
+    let last = extension(path);
+    if COMPRESSED_EXTENSIONS.contains(&&*last) { extension(&path.with_extension("")) } else { last }
+}
+
+/// How surely a file in a folder holds the folder's rows. Only the files of the highest rank are read, so that a
+/// download does not count beside what was unpacked from it, nor a `metadata.json` beside the data.
+pub(super) fn rank_as_data(path: &Path) -> u8 {
+    match &*inner_extension(path) {
+        _ if known_format(path).is_some() => 2,
+        "jsonl" | "ndjson" | "arff" => 1,
+        // Spark gives its JSON Lines this extension.
+        "json" if path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"part-")) => 1,
+        _ => 0,
+    }
+}
+
+/// Which of CSV, Parquet and Arrow the extension of `path` names. CSV can have a compression extension after its own, as in
 /// `.csv.gz`. So can Parquet, where it only tells how the pages are compressed, as in `.parquet.gzip`.
 pub(super) fn known_format(path: &Path) -> Option<FileFormat> {
     match extension(path).as_str() {

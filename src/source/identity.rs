@@ -25,7 +25,7 @@ pub(super) fn stamps(files: &[InputFile]) -> Result<Option<String>> {
         let local = match &file.content {
             FileContent::Local(local) if local.spool.is_none() => local,
             FileContent::Remote(object) if object.version.etag.is_some() => {
-                stamps.push(json!([object.url(), object.version]));
+                stamps.push(json!([object.url(), object.version, file.member]));
                 continue;
             }
             _ => return Ok(None),
@@ -55,6 +55,9 @@ pub(super) fn hash_content(files: &[InputFile], hash: &mut Xxh3Default) -> Resul
         let failed = |cause| Error::io(&input.name, cause);
         let bytes = input.bytes();
         hash.update(&bytes.to_le_bytes());
+        if let Some(member) = &input.member {
+            hash.update(&member.checksum.to_le_bytes());
+        }
         let file = match &input.content {
             FileContent::Local(local) => local.open(&input.name)?,
             FileContent::Remote(object) => {

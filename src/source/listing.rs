@@ -7,8 +7,9 @@ use colfeed_common::counted;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
+use super::archive::{is_archive, members, split_at_archive};
 use super::delta::DeltaFolder;
-use super::files::{InputFile, known_format};
+use super::files::{InputFile, known_format, rank_as_data};
 use super::table_formats::{
     TableFormat, has_strayed_into_log, tables_among, warning_about_local_files, warning_about_objects,
 };
@@ -17,7 +18,7 @@ use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, is_url, relative_key};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
-const MATCHING: glob::MatchOptions = glob::MatchOptions {
+pub(super) const MATCHING: glob::MatchOptions = glob::MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
     require_literal_leading_dot: true,
@@ -31,11 +32,37 @@ pub(super) enum Listing {
 }
 
 /// Finds what a path, folder, pattern or URL stands for. A file that exists is taken by its name, even if that
-/// looks like a pattern or a URL.
+/// looks like a pattern or a URL. A zip stands for the table in it.
 pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Listing> {
+    let is_zip = |file: &InputFile| is_archive(Path::new(&file.name));
+    let mut listed = None;
+    // In a bucket or a pattern, a name that ends in `.zip` may yet be a folder.
+    if let Some((archive, within)) = split_at_archive(path)
+        && let Ok(Listing::Files(files)) = list_stored(archive, workers, &mut Vec::new())
+        && files.iter().all(is_zip)
+    {
+        listed = Some((Listing::Files(files), Some(within)));
+    }
+    let (files, within) =
+        match listed.map_or_else(|| list_stored(path, workers, warnings).map(|own| (own, None)), Ok)? {
+            (Listing::Files(files), within) => (files, within),
+            (delta, _) => return Ok(delta),
+        };
+    let mut unpacked = Vec::with_capacity(files.len());
+    for file in files {
+        match is_zip(&file) {
+            true => unpacked.extend(members(&file, within, warnings)?),
+            false => unpacked.push(file),
+        }
+    }
+    Ok(Listing::Files(unpacked))
+}
+
+/// Like [`list`], without looking into archives.
+fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Listing> {
     let written = path.to_string_lossy();
     if let Some(local) = written.strip_prefix("file://") {
-        return list(Path::new(local), workers, warnings);
+        return list_stored(Path::new(local), workers, warnings);
     }
     if is_url(&written) && !path.exists() {
         return list_remote(&written, warnings);
@@ -76,9 +103,9 @@ fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
     if matches.is_empty() { Err(Error::io_message(pattern, "no file matches")) } else { Ok(matches) }
 }
 
-/// Picks the files that hold a folder's rows: those with a known extension or, if there are none, all that
-/// are not hidden. `relative_path` gives a file's path from the folder.
-fn data_files<T>(
+/// Picks the files that hold a folder's rows: of all that are not hidden, those with the highest
+/// [`rank_as_data`]. `relative_path` gives a file's path from the folder.
+pub(super) fn data_files<T>(
     folder: &str,
     mut files: Vec<T>,
     relative_path: impl Fn(&T) -> PathBuf,
@@ -88,23 +115,22 @@ fn data_files<T>(
     files.retain(|file| {
         !relative_path(file).iter().any(|part| matches!(part.as_encoded_bytes(), [b'_' | b'.', ..]))
     });
-    let (known, others): (Vec<_>, Vec<_>) =
-        files.into_iter().partition(|file| known_format(&relative_path(file)).is_some());
-    match (known.is_empty(), others.first()) {
-        (true, None) => return Err(Error::io_message(folder, "the folder has no files")),
-        (true, Some(_)) => return Ok(others),
-        (false, None) => {}
-        (false, Some(first)) => warnings.push(format!(
+    let rank = |file: &T| rank_as_data(&relative_path(file));
+    let highest =
+        files.iter().map(rank).max().ok_or_else(|| Error::io_message(folder, "the folder has no files"))?;
+    let (known, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| rank(file) == highest);
+    if let Some(first) = others.first() {
+        warnings.push(format!(
             "{folder}: left out {} with no CSV, Parquet or Arrow extension, such as {}. To choose the \
              files, use a pattern",
             counted(others.len() as u64, "file"),
             Path::new(folder).join(relative_path(first)).display()
-        )),
+        ));
     }
     Ok(known)
 }
 
-/// Like [`list`], for a URL. Its key is tried as one object, and then as a folder or a pattern.
+/// Like [`list_stored`], for a URL. Its key is tried as one object, and then as a folder or a pattern.
 fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Listing> {
     let (bucket, key) = Bucket::connect(url)?;
     if bucket.is_web() {

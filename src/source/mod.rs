@@ -3,8 +3,8 @@
 //! A name in a query becomes rows in four steps:
 //!
 //! 1. [`TableRegistry`] finds the path or the batches that the name is bound to.
-//! 2. `listing` expands the path into [`InputFile`]s, local or remote.
-//! 3. [`OpenTables`] opens those as a [`Table`]: `csv_table`, `text_table` or `columnar` (Parquet, Delta, Arrow
+//! 2. `listing` expands the path into [`InputFile`]s, local or remote, and `archive` looks into a zip.
+//! 3. [`OpenTables`] opens those as a [`Table`]: `csv_table`, `json`, `libsvm`, `text_table` or `columnar` (Parquet, Delta, Arrow
 //!    IPC and memory). [`Extended`] may add columns to it, and [`Retyped`] may give its columns the types of the
 //!    training data.
 //! 4. [`ScanTable`] presents one use of the table to DataFusion, leaves out what the filters rule out
@@ -13,6 +13,7 @@
 //! To add an input format, start at [`Table`].
 
 mod ambiguous;
+mod archive;
 mod blocks;
 mod columnar;
 mod convert;
@@ -26,8 +27,11 @@ mod files;
 mod identity;
 mod inspect;
 mod ipc;
+mod json;
+mod libsvm;
 mod listing;
 mod observations;
+mod other_formats;
 mod parquet;
 mod partitions;
 mod provider;
@@ -42,6 +46,7 @@ mod tables;
 mod text_form;
 mod text_jobs;
 mod text_table;
+mod widening;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -49,14 +54,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::DataType;
-use colfeed_csv::{Caveat, ColumnType, OddLine};
+use colfeed_csv::{Caveat, ColumnType, KeyUse, OddLine};
 use colfeed_tensor::{ScanProjection, bytes_per_row};
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use ambiguous::Ambiguous;
 pub(crate) use blocks::{refuse_unless_in_blocks, text_blocks};
 pub(crate) use convert::Missing;
-pub(crate) use csv_table::TypeTooNarrow;
 #[cfg(feature = "cluster")]
 pub(crate) use divide::{ByteRange, divide, scan_range};
 pub(crate) use extended::Extended;
@@ -64,6 +68,8 @@ use extended::repeated;
 pub(crate) use files::is_named_like_another_format;
 use files::{FileFormat, InputFile};
 pub use inspect::Inspection;
+pub(crate) use json::JsonOptions;
+pub(crate) use libsvm::LibsvmOptions;
 pub(crate) use observations::{Observations, Observed};
 pub(crate) use provider::{ScanFindings, ScanOutput, ScanTable, ScannedBatch};
 pub(crate) use pruning::Bounds;
@@ -73,6 +79,7 @@ pub use snapshot::FileSnapshot;
 pub use tables::TableData;
 pub(crate) use tables::{OpenTables, TableReader};
 use text_form::TextForm;
+pub(crate) use widening::TypeTooNarrow;
 
 use crate::error::{Error, Location, Result};
 use crate::exec::{Parts, RunContext, Segment};
@@ -263,6 +270,10 @@ pub(crate) trait Table: Send + Sync {
         None
     }
 
+    /// Says that the query uses the column as a key, so that scans report cells whose guessed type changes which
+    /// keys are equal.
+    fn watch_key(&self, _column: usize, _usage: KeyUse) {}
+
     /// Whether the first file has a header row. `None` for a format in which a header is not optional.
     fn has_header(&self) -> Option<bool> {
         None
@@ -363,8 +374,9 @@ impl<'a> TableOrigin<'a> {
     pub fn comparable_bytes(self) -> u64 {
         const COMPRESSION_RATIO: u64 = 4;
         let of_file = |file: &InputFile| {
-            let is_compressed = file.is_compressed() || file.format() == FileFormat::Parquet;
-            file.bytes() * if is_compressed { COMPRESSION_RATIO } else { 1 }
+            let is_compressed = file.has_compression_extension() || file.format() == FileFormat::Parquet;
+            file.member.as_ref().map_or(file.bytes(), |member| member.bytes)
+                * if is_compressed { COMPRESSION_RATIO } else { 1 }
         };
         let of_batch =
             |batch: &RecordBatch| (batch.num_rows() * bytes_per_row(batch.schema_ref().fields())) as u64;

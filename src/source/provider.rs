@@ -15,7 +15,7 @@ use arrow::buffer::ScalarBuffer;
 use arrow::compute::concat_batches;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
-use colfeed_common::{counted, shorten};
+use colfeed_common::{as_sql, counted, shorten};
 use colfeed_csv::{OddLine, OddLineReason};
 use colfeed_tensor::{Packed, ScanProjection};
 use datafusion::catalog::{Session, TableProvider};
@@ -229,6 +229,27 @@ impl ScanTable {
                 OddLineReason::RepeatedHeader => run.report.count(WarningKind::RepeatedHeaders(scan), 1, at),
                 OddLineReason::OnlySeparators => run.report.count(WarningKind::SeparatorRows(scan), 1, at),
                 OddLineReason::LooksLikeTotal => run.report.count(WarningKind::TotalRows(scan), 1, at),
+                OddLineReason::Blank(lines) => run.report.count(WarningKind::BlankLines(scan), *lines, at),
+                OddLineReason::TextAfterQuote => run.report.count(WarningKind::TextAfterQuote(scan), 1, at),
+                OddLineReason::SwallowedRows => run.report.count(WarningKind::SwallowedRows(scan), 1, at),
+                OddLineReason::LeadingZero(column) => {
+                    let table = self.table.origin().name(0).to_owned();
+                    run.report.count(WarningKind::LeadingZeros { table, column: column.clone() }, 1, at);
+                }
+                OddLineReason::SpelledMissing(spelling) => {
+                    let table = self.table.origin().name(0).to_owned();
+                    run.report.count(
+                        WarningKind::SpelledMissing { table, spelling: (*spelling).to_owned() },
+                        1,
+                        at,
+                    );
+                }
+                OddLineReason::LateKey { key, fix } => {
+                    run.report.count(WarningKind::LateKeys(scan), 1, || {
+                        let fix = fix.as_ref().map(|fix| format!(". To read it, use read_json(..., {fix})"));
+                        format!("{} at {}{}", as_sql(key), at(), fix.unwrap_or_default())
+                    })
+                }
                 OddLineReason::Bad(cause) => {
                     run.metrics.skipped_rows.fetch_add(1, Ordering::Relaxed);
                     run.report.count(WarningKind::BadRows(scan), 1, || format!("{}: {cause}", at()));

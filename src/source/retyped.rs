@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use colfeed_csv::{Caveat, ColumnType};
+use colfeed_csv::{Caveat, ColumnType, KeyUse};
 use colfeed_tensor::ScanProjection;
 
 use super::Ambiguous;
@@ -155,6 +155,10 @@ impl Table for Retyped {
 
     fn moves_times_to_utc(&self, column: usize) -> Option<bool> {
         self.inner.moves_times_to_utc(column)
+    }
+
+    fn watch_key(&self, column: usize, usage: KeyUse) {
+        self.inner.watch_key(column, usage);
     }
 
     fn has_header(&self) -> Option<bool> {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use colfeed_csv::ColumnType;
 use serde::{Deserialize, Serialize};
 
+use super::archive::{ZipMember, split_at_archive};
 use super::files::{FileContent, FileStamp, InputFile, LocalFile};
-use super::{OpenTables, TableReader};
+use super::{OpenTables, Table, TableReader};
 use crate::error::{Error, Result};
 use crate::store::{Bucket, Object, ObjectVersion};
 
@@ -31,6 +32,7 @@ pub struct FileSnapshot {
 enum ListedFile {
     Local { name: String, path: PathBuf, stamp: FileStamp },
     Remote { key: String, version: ObjectVersion },
+    InZip { name: String, archive: Box<ListedFile>, member: ZipMember },
 }
 
 impl OpenTables {
@@ -43,7 +45,7 @@ impl OpenTables {
     ///   error. It gets our current column types and may not widen them, because all executors must produce
     ///   one schema.
     pub fn snapshot(&self, nearby: bool) -> Result<FileSnapshot> {
-        let describe = |file: &InputFile| match &file.content {
+        let describe_content = |file: &InputFile| match &file.content {
             FileContent::Local(LocalFile { path, stamp, spool }) if nearby || spool.is_none() => {
                 Ok(ListedFile::Local { name: file.name.clone(), path: path.clone(), stamp: *stamp })
             }
@@ -54,6 +56,21 @@ impl OpenTables {
                 Err(Error::setting(format!("executors cannot read {}. Save it as a file first", file.name)))
             }
         };
+        let describe = |file: &InputFile| {
+            let archive = Box::new(describe_content(file)?);
+            Ok(match file.member.clone() {
+                Some(member) => ListedFile::InZip { name: file.name.clone(), archive, member },
+                None => *archive,
+            })
+        };
+        let has_own_guesses =
+            |table: &&Arc<dyn Table>| table.widened().is_some() && table.guessed_types().is_none();
+        if let Some(table) = self.opened.values().find(has_own_guesses).filter(|_| !nearby) {
+            let (name, format) = (table.origin().name(0), table.format());
+            return Err(Error::setting(format!(
+                "executors cannot read {name}, which is {format}. Export it to Parquet first"
+            )));
+        }
         let listed = self
             .listed
             .iter()
@@ -80,26 +97,50 @@ impl FileSnapshot {
             ..OpenTables::default()
         };
         for (written, files) in self.listed {
-            let is_remote = files.iter().any(|file| matches!(file, ListedFile::Remote { .. }));
+            let is_remote = files.iter().any(ListedFile::is_remote);
             let bucket = if is_remote {
-                let (bucket, _key) = Bucket::connect(&written.to_string_lossy())?;
+                let is_in_zip = matches!(files[0], ListedFile::InZip { .. });
+                let outer = split_at_archive(&written)
+                    .filter(|_| is_in_zip)
+                    .map_or(&*written, |(archive, _)| archive);
+                let (bucket, _key) = Bucket::connect(&outer.to_string_lossy())?;
                 Some(bucket)
             } else {
                 None
             };
-            let restore = |file| match file {
-                ListedFile::Local { name, path, stamp } => {
-                    // A temporary copy belongs to the process that made it, so this one must not delete it.
-                    InputFile { name, content: FileContent::Local(LocalFile { path, stamp, spool: None }) }
-                }
-                ListedFile::Remote { key, version } => {
-                    InputFile::remote(Object::new(bucket.clone().expect("connected above"), key, version))
-                }
-            };
-            let files: Arc<[InputFile]> = files.into_iter().map(restore).collect();
+            let files: Arc<[InputFile]> =
+                files.into_iter().map(|file| file.restore(bucket.as_ref())).collect();
             tables.listed.insert(written, files);
         }
         Ok(tables)
+    }
+}
+
+impl ListedFile {
+    fn is_remote(&self) -> bool {
+        match self {
+            Self::InZip { archive, .. } => archive.is_remote(),
+            other => matches!(other, Self::Remote { .. }),
+        }
+    }
+
+    /// A remote file needs its `bucket`.
+    fn restore(self, bucket: Option<&Arc<Bucket>>) -> InputFile {
+        match self {
+            Self::Local { name, path, stamp } => {
+                // A temporary copy belongs to the process that made it, so this one must not delete it.
+                let content = FileContent::Local(LocalFile { path, stamp, spool: None });
+                InputFile { name, content, member: None }
+            }
+            Self::Remote { key, version } => InputFile::remote(Object::new(
+                bucket.expect("the caller has connected").clone(),
+                key,
+                version,
+            )),
+            Self::InZip { name, archive, member } => {
+                InputFile { name, member: Some(member), ..archive.restore(bucket) }
+            }
+        }
     }
 }
 

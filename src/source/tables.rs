@@ -15,7 +15,10 @@ use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
 use super::delta::DeltaFolder;
 use super::files::{FileContent, FileFormat, InputFile, STANDARD_INPUT_NAME, known_format};
+use super::json::{JsonOptions, JsonTable};
+use super::libsvm::{LibsvmOptions, LibsvmTable};
 use super::listing::{Listing, list};
+use super::other_formats::refuse_other_text;
 use super::parquet::starts_and_ends_like_parquet;
 use super::partitions::partition_columns;
 use super::text_table::TextTable;
@@ -46,6 +49,10 @@ pub(crate) enum TableReader {
     Parquet,
     /// `read_delta(...)`, with the version if one was named.
     Delta(Option<u64>),
+    /// `read_json(...)`, with its options.
+    Json(JsonOptions),
+    /// `read_libsvm(...)`, with its options.
+    Libsvm(LibsvmOptions),
 }
 
 /// The files and tables that a script has opened. A path is listed only once, so every statement and every
@@ -71,7 +78,12 @@ impl OpenTables {
     }
 
     /// The table at `path`. If it is open already, it comes with any types that have been widened since.
-    pub fn open(&mut self, path: &Path, reader: TableReader, workers: &ThreadPool) -> Result<Arc<dyn Table>> {
+    pub fn open(
+        &mut self,
+        path: &Path,
+        reader: TableReader,
+        workers: &Arc<ThreadPool>,
+    ) -> Result<Arc<dyn Table>> {
         let key = (path.to_owned(), reader);
         if let Some(table) = self.opened.get(&key) {
             return Ok(table.widened().unwrap_or_else(|| table.clone()));
@@ -95,9 +107,13 @@ impl OpenTables {
         &mut self,
         key @ (path, reader): &(PathBuf, TableReader),
         files: Arc<[InputFile]>,
-        workers: &ThreadPool,
+        workers: &Arc<ThreadPool>,
     ) -> Result<Arc<dyn Table>> {
-        let (format, options) = match reader {
+        let partitions = partition_columns(path, &files);
+        let fixed = self.fixed.get(key).cloned();
+        let mut csv =
+            |files, options| CsvTable::open(files, options, fixed.clone(), workers, &mut self.warnings);
+        let table: Arc<dyn Table> = match reader {
             TableReader::Text(encoding) => return Ok(Arc::new(TextTable::new(files, *encoding))),
             TableReader::Delta(_) => {
                 return Err(Error::data(format!(
@@ -105,21 +121,19 @@ impl OpenTables {
                     path.display()
                 )));
             }
-            TableReader::Csv(options) => (FileFormat::Csv, options.clone()),
-            TableReader::Parquet => (FileFormat::Parquet, CsvOptions::default()),
-            TableReader::ByExtension => (common_format(&files)?, CsvOptions::default()),
-        };
-        let partitions = partition_columns(path, &files);
-        let table: Arc<dyn Table> = match format {
-            FileFormat::Csv => Arc::new(CsvTable::open(
-                files,
-                options,
-                self.fixed.get(key).cloned(),
-                workers,
-                &mut self.warnings,
-            )?),
-            FileFormat::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
-            FileFormat::Ipc => Arc::new(ColumnarTable::of_ipc(files)?),
+            TableReader::Csv(options) => Arc::new(csv(files, options.clone())?),
+            TableReader::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
+            TableReader::Json(options) => Arc::new(JsonTable::open(files, options)?),
+            TableReader::Libsvm(options) => Arc::new(LibsvmTable::open(files, *options, workers)?),
+            TableReader::ByExtension => match common_format(&files)? {
+                FileFormat::Csv => {
+                    refuse_other_text(&files[0], path)?;
+                    Arc::new(csv(files, CsvOptions::default())?)
+                }
+                FileFormat::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
+                FileFormat::Ipc => Arc::new(ColumnarTable::of_ipc(files)?),
+                FileFormat::JsonLines => Arc::new(JsonTable::open(files, &JsonOptions::default())?),
+            },
         };
         Ok(Extended::with(table, partitions.into_iter()))
     }
@@ -133,7 +147,7 @@ impl OpenTables {
         let named_version = match reader {
             TableReader::Delta(version) => *version,
             TableReader::ByExtension | TableReader::Parquet => None,
-            TableReader::Csv(_) | TableReader::Text(_) => {
+            TableReader::Csv(_) | TableReader::Text(_) | TableReader::Json(_) | TableReader::Libsvm(_) => {
                 return Err(Error::data(format!(
                     "{name} is a Delta table, and not text. Read it with read_delta()"
                 )));

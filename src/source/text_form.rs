@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use colfeed_csv::{BufferPool, ChunkSize, Dialect, RangeSplitter, RangedText, Splitter};
+use colfeed_csv::{
+    BufferPool, ChunkSize, Delimiter, Dialect, RangeSplitter, RangedText, Splitter, TextChunk,
+};
 use colfeed_tensor::InstructionSet;
 use encoding_rs::Encoding;
 
@@ -56,6 +58,19 @@ pub(crate) struct TextForm {
 }
 
 impl TextForm {
+    /// The form of a file in which each line stands alone.
+    pub(super) fn of_lines(encoding: Option<&'static Encoding>) -> Self {
+        Self { dialect: Dialect::new(Delimiter::None), encoding, lines_before_data: 0 }
+    }
+
+    /// About the first megabyte of `file`, in whole rows. `None` if it is empty.
+    pub(super) fn sample(&self, file: &InputFile) -> Result<Option<TextChunk>> {
+        let size = ChunkSize { bytes: 1 << 20, rows: usize::MAX, ..ChunkSize::at_multiples_of(1) };
+        Ok(self
+            .splitter(&TextInput::new(file), &Segment::whole(0), size, &BufferPool::default())?
+            .next_chunk()?)
+    }
+
     /// Opens `segment` of a file to be cut into chunks of whole rows, starting at its first row of data.
     pub(super) fn splitter(
         &self,
@@ -129,7 +144,7 @@ impl TextForm {
         let source = RangedText {
             input,
             file: file.name.clone(),
-            delimiter: self.dialect.delimiter,
+            syntax: self.dialect.syntax,
             buffers: buffers.clone(),
             instruction_set: InstructionSet::best(),
         };

@@ -107,6 +107,7 @@ impl<F> TextScan<F> {
         let mut total = 0;
         while first >= UNGROUPED_FILES
             && !self.run.old_order
+            && !self.run.has_bulky_rows
             && group.len() < GROUP_FILES
             && total < GROUP_BYTES
             && let Some(bytes) = self.plain_bytes(group.end)

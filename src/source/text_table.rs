@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::DataType;
 use colfeed_common::excerpt;
-use colfeed_csv::{Delimiter, Dialect, TextChunk};
+use colfeed_csv::TextChunk;
 use colfeed_tensor::ScanProjection;
 use encoding_rs::Encoding;
 
@@ -32,7 +32,7 @@ impl TextTable {
     }
 
     fn form(&self) -> TextForm {
-        TextForm { dialect: Dialect::new(Delimiter::None), encoding: self.encoding, lines_before_data: 0 }
+        TextForm::of_lines(self.encoding)
     }
 
     /// Every projection is the one column, so the result has the same array `copies` times.

@@ -96,6 +96,22 @@ fn inspect_folds_a_wide_table_and_gives_a_query_that_runs() {
 }
 
 #[test]
+fn the_query_that_inspect_suggests_trains_as_it_stands() {
+    let row = |id: usize| {
+        let (age, city) = (["31", "", "58", "NA", "17"][id % 5], ["Oslo", "Lima", "NA"][id % 3]);
+        let bought = if id == 7 { "" } else { ["yes", "no"][usize::from(city == "Lima")] };
+        format!("{id},person {id},{age},{city},{bought}\n")
+    };
+    let folder =
+        Folder::with("id,name,age,city,bought\n".to_owned() + &(0..600).map(row).collect::<String>());
+    let out = folder.run(&["inspect", "t.csv"]).out;
+    assert_has(&out, &["The label is a guess: bought", "Left out as ids: id.", "categories: name."]);
+    let trained = folder.run(&["train", out.lines().last().unwrap(), "--json", "--lr", "0.03"]);
+    assert_eq!(trained.json().last().unwrap()["valid_accuracy"], 1.0);
+    assert!(!trained.err.contains("warning"), "{}", trained.err);
+}
+
+#[test]
 fn export_writes_one_file() {
     let folder = learnable();
     assert_eq!(folder.run(&["export", WIDE, "--table", "data=t.csv", "-o", "out.parquet"]).status, Some(0));

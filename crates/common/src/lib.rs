@@ -9,4 +9,4 @@ mod wording;
 
 pub use location::Location;
 pub use names::{as_sql, distinct_names, find_name, is_named_like_id, suggestion};
-pub use wording::{counted, excerpt, shorten};
+pub use wording::{counted, excerpt, listed, shorten, sql_list, sql_text, types_option};

@@ -20,7 +20,7 @@ const POSITIONS: [u8; 64] = {
 
 impl Simd for Avx512 {
     #[inline(always)]
-    fn masks(self, block: &[u8; 64], [one, other]: [u8; 2]) -> Masks {
+    fn masks(self, block: &[u8; 64], [one, other]: [u8; 2], quote: u8) -> Masks {
         // SAFETY: `self` shows that the CPU has these instructions, and any 64 bytes are a valid vector.
         unsafe {
             let block = transmute::<[u8; 64], __m512i>(*block);
@@ -29,7 +29,7 @@ impl Simd for Avx512 {
                 delimiter: equal_bytes(block, one) | equal_bytes(block, other),
                 line_end: line_feed | equal_bytes(block, b'\r'),
                 line_feed,
-                quote: equal_bytes(block, b'"'),
+                quote: equal_bytes(block, quote),
             }
         }
     }

@@ -7,11 +7,11 @@
 //!
 //! | Mask | The bytes that it marks |
 //! |---|---|
-//! | `delimiter`, `line_end`, `quote` | Each delimiter, each CR or LF, and each `"`, in quotes or not. |
+//! | `delimiter`, `line_end`, `quote` | Each delimiter, each CR or LF, and each quote, in quotes or not. |
 //! | `after_separator` | Bytes after a delimiter or line end, where a cell may start. |
 //! | `quotes` | Quotes that open or close quoted text. Usually this equals `quote`. |
 //! | `quoted` | Quoted text, with its opening quote and without its closing one. |
-//! | `opening` | The quotes that open quoted text, if every `"` counts. |
+//! | `opening` | The quotes that open quoted text, if every quote counts. |
 //! | `separators` | The result: delimiters and line ends that are not `quoted`. |
 //! | `after_quotes` | Bytes after one of `quotes`. |
 //!
@@ -22,6 +22,9 @@
 //! Counting is wrong for a quote in the middle of an unquoted cell, as in `5" nail`, which is an ordinary
 //! character. So each `opening` quote must follow a delimiter, a line end or another quote. If one does
 //! not, [`BlockScanner::real_quotes`] goes through that block's quotes one at a time.
+//!
+//! A quote that follows an odd number of escape bytes is taken out of `quote` before all this. A delimiter of
+//! several bytes is found by its first byte, and only that byte is a separator.
 //!
 //! # Example
 //!
@@ -43,20 +46,25 @@
 //! # What must change with this file
 //!
 //! `cut.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
-//! are stated on [`Dialect`](crate::Dialect), and written twice more as scalar code: `CommentScanner` in
-//! `comments.rs` tracks quotes to recognise comment lines, and `cell.rs` removes them from a cell. A new
+//! are stated on [`Syntax`], and written twice more as scalar code: `CommentScanner` in
+//! `comments.rs` tracks quotes to recognise comment lines, and `quotes.rs` removes them from a cell. A new
 //! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs`, `avx2/mod.rs` and
 //! `avx512.rs`.
 //!
 //! # Tests
 //!
 //! The slow twin is the `csv-core` crate: see `cells_match_csv_core` in `twin_tests.rs`, which covers
-//! commas and quotes. `fuzz/fuzz_targets/parser.rs` checks, for any dialect that it sniffs, that the result
+//! commas and quotes. `syntax_tests.rs` has a twin for every other syntax. `fuzz/fuzz_targets/parser.rs` checks, for any dialect that it sniffs, that the result
 //! depends neither on the instruction set nor on the chunk size.
 
-use crate::Delimiter;
+use crate::dialect::LongDelimiter;
 use crate::simd::{Masks, Simd, set_bits};
 use crate::text::PaddedText;
+use crate::{Delimiter, Syntax};
+
+/// Until the input ends, a block is scanned only if this much text lies after its start. It needs one byte more
+/// than its own to tell CR from CRLF, and several to match a long delimiter.
+pub(crate) const LOOKAHEAD: usize = 64 + Delimiter::MAX_BYTES;
 
 /// What the scanner found in one block. Bit `i` of each mask stands for the byte at `start + i`.
 pub(crate) struct ByteBlock {
@@ -75,6 +83,10 @@ pub(crate) struct ByteBlock {
     pub has_quote: bool,
     /// Whether some cell may have a quote that is neither its first byte nor the one that closes it.
     pub has_inner_quote: bool,
+    /// Whether some cell may have an escape byte that is not part of its text.
+    pub has_escape: bool,
+    /// The bytes that follow a closing quote and do not end its cell. They may be mere padding.
+    pub after_closed: u64,
 }
 
 /// What [`BlockScanner::count_while_unquoted`] has passed.
@@ -86,7 +98,7 @@ pub(crate) struct Passed {
 /// A position in the text, with the state that one block passes on to the next.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockScanner {
-    delimiter: Delimiter,
+    syntax: Syntax,
     /// The offset of the next block in the padded text.
     pub next: usize,
     /// All ones when the next block starts inside quotes, and zero otherwise.
@@ -97,12 +109,22 @@ pub(crate) struct BlockScanner {
     after_quote: u64,
     /// Whether that byte is a line end outside quotes: 0 or 1.
     after_row: u64,
+    /// The first bytes of the next block that belong to a long delimiter which has begun.
+    delimiter_rest: u64,
 }
 
 impl BlockScanner {
     /// Makes a scanner that begins at offset `row_start`, where a row starts.
-    pub fn new(delimiter: Delimiter, row_start: usize) -> Self {
-        Self { delimiter, next: row_start, quoted: 0, after_separator: 1, after_quote: 0, after_row: 1 }
+    pub fn new(syntax: Syntax, row_start: usize) -> Self {
+        Self {
+            syntax,
+            next: row_start,
+            quoted: 0,
+            after_separator: 1,
+            after_quote: 0,
+            after_row: 1,
+            delimiter_rest: 0,
+        }
     }
 
     pub fn in_quotes(&self) -> bool {
@@ -123,14 +145,14 @@ impl BlockScanner {
         slots: impl Iterator<Item = T>,
         mut visit: impl FnMut(T, u64),
     ) {
-        let (Delimiter::Byte(delimiter), 0) = (self.delimiter, self.quoted) else {
+        let (Delimiter::Byte(delimiter), 0) = (self.syntax.delimiter, self.quoted) else {
             return;
         };
-        let mut next = self.next;
+        let (mut next, quote) = (self.next, self.syntax.sought_quote());
         for (bytes, slot) in
             text.padded().get(next..limit).unwrap_or_default().as_chunks().0.iter().zip(slots)
         {
-            let Some(separators) = simd.plain_mask(bytes, delimiter) else {
+            let Some(separators) = simd.plain_mask(bytes, delimiter, quote) else {
                 break;
             };
             next += 64;
@@ -145,14 +167,16 @@ impl BlockScanner {
     /// Advances over whole blocks before `limit` for as long as they are free of quotes, and only counts their
     /// rows and lines. `limit` must be before the end of `text`.
     ///
-    /// This too is only a shortcut for [`Self::advance`], and does nothing inside quotes.
+    /// This too is only a shortcut for [`Self::advance`], and does nothing inside quotes or with a long
+    /// delimiter.
     #[inline(always)]
     pub fn count_while_unquoted(&mut self, simd: impl Simd, text: &PaddedText, limit: usize) -> Passed {
         let mut passed = Passed { rows: 0, lines: 0 };
         let (text, start) = (text.padded(), self.next);
-        while self.next + 64 <= limit && !self.in_quotes() {
+        let (delimiter, quote) = (self.syntax.delimiter, self.syntax.sought_quote());
+        while self.next + 64 <= limit && !self.in_quotes() && delimiter.extra_bytes() == 0 {
             let (bytes, after) = text[self.next..].split_first_chunk().expect("the block is before `limit`");
-            let Masks { line_end, line_feed, quote, .. } = simd.masks(bytes, self.delimiter.bytes());
+            let Masks { line_end, line_feed, quote, .. } = simd.masks(bytes, delimiter.first_bytes(), quote);
             if quote != 0 {
                 break;
             }
@@ -163,7 +187,7 @@ impl BlockScanner {
             self.next += 64;
         }
         if self.next > start {
-            let after_delimiter = self.delimiter.bytes().contains(&text[self.next - 1]);
+            let after_delimiter = delimiter.first_bytes().contains(&text[self.next - 1]);
             self.after_separator = self.after_row | u64::from(after_delimiter);
             self.after_quote = 0;
         }
@@ -175,7 +199,7 @@ impl BlockScanner {
     pub fn advance(&mut self, simd: impl Simd, text: &PaddedText) -> ByteBlock {
         let start = self.next;
         let bytes = text.padded()[start..].first_chunk().expect("the margin is a block long");
-        let mut masks = simd.masks(bytes, self.delimiter.bytes());
+        let mut masks = simd.masks(bytes, self.syntax.delimiter.first_bytes(), self.syntax.sought_quote());
         // The margin after the text holds stale bytes, which must not count.
         if text.end() - start < 64 {
             let present = (1 << (text.end() - start)) - 1;
@@ -184,12 +208,27 @@ impl BlockScanner {
             masks.line_feed &= present;
             masks.quote &= present;
         }
-        let separating = masks.delimiter | masks.line_end;
+        let mut separating = masks.delimiter | masks.line_end;
+        if let Delimiter::Long(long) = self.syntax.delimiter {
+            let rest = &text.padded()[start..text.end()];
+            let (starts, covered) = match_long(long, masks.delimiter, self.delimiter_rest, rest);
+            (masks.delimiter, separating) = (starts, covered as u64 | masks.line_end);
+            self.delimiter_rest = (covered >> 64) as u64;
+        }
+        let mut has_escape = false;
+        if let Some(escape) = self.syntax.escape
+            && masks.quote | self.quoted != 0
+        {
+            let escapes = simd.masks(bytes, [escape; 2], escape).delimiter;
+            let first_is_escaped = masks.quote != 0 && is_escaped(&text.padded()[..start], escape);
+            has_escape = escapes != 0 || first_is_escaped;
+            masks.quote &= !escaped_bytes(escapes, first_is_escaped);
+        }
         let after_separator = separating << 1 | self.after_separator;
         let mut quoted = self.quoted;
         let mut quotes = 0;
         let mut has_inner_quote = false;
-        if masks.quote != 0 && self.delimiter != Delimiter::None {
+        if masks.quote != 0 && self.syntax.quote.is_some() {
             quotes = masks.quote;
             let opening = quotes & (simd.prefix_xor(quotes) ^ quoted);
             has_inner_quote = opening & !after_separator != 0;
@@ -199,7 +238,7 @@ impl BlockScanner {
             quoted ^= simd.prefix_xor(quotes);
         }
         // Only the first space of a run ends a cell, and spaces at the start of a row end none.
-        if self.delimiter == Delimiter::Spaces {
+        if matches!(self.syntax.delimiter, Delimiter::Spaces) {
             masks.delimiter &= !after_separator;
         }
         let after_quotes = quotes << 1 | self.after_quote;
@@ -222,6 +261,8 @@ impl BlockScanner {
             after_quotes,
             has_quote: quotes != 0,
             has_inner_quote,
+            has_escape,
+            after_closed: after_quotes & !(quoted | quotes | separating),
         }
     }
 
@@ -233,7 +274,7 @@ impl BlockScanner {
         let (mut real, mut quoted) = (0u64, self.in_quotes());
         for bit in set_bits(masks.quote) {
             let doubled = (real << 1 | self.after_quote) >> bit & 1 == 1;
-            if quoted || doubled || starts_cell(&text[..start + bit], self.delimiter) {
+            if quoted || doubled || starts_cell(&text[..start + bit], self.syntax.delimiter) {
                 real |= 1 << bit;
                 quoted = !quoted;
             }
@@ -242,9 +283,57 @@ impl BlockScanner {
     }
 }
 
+/// Returns where a long delimiter starts in the block that `text` begins with, and all the bytes that such
+/// delimiters cover, which may reach into the next block. `taken` are covered by one from the block before.
+#[inline(never)]
+fn match_long(delimiter: LongDelimiter, first_bytes: u64, taken: u64, text: &[u8]) -> (u64, u128) {
+    let delimiter = delimiter.as_bytes();
+    let (mut starts, mut covered) = (0, u128::from(taken));
+    let mut candidates = first_bytes & !taken;
+    while candidates != 0 {
+        let bit = candidates.trailing_zeros() as usize;
+        // The text never ends within a delimiter, because it ends in a line end or has `LOOKAHEAD` bytes more.
+        if delimiter.iter().zip(&text[bit..]).all(|(sought, byte)| sought == byte) {
+            starts |= 1 << bit;
+            covered |= ((1 << delimiter.len()) - 1) << bit;
+        }
+        candidates &= (candidates - 1) & !covered as u64;
+    }
+    (starts, covered)
+}
+
+/// The bytes of a block that follow an escape byte which is not escaped itself.
+#[inline(always)]
+fn escaped_bytes(mut escapes: u64, first_is_escaped: bool) -> u64 {
+    let mut escaped = u64::from(first_is_escaped);
+    escapes &= !escaped;
+    while escapes != 0 {
+        let first = escapes & escapes.wrapping_neg();
+        escaped |= first << 1;
+        escapes &= !(first | first << 1);
+    }
+    escaped
+}
+
+/// Whether the byte that follows `before` is escaped.
+#[inline(always)]
+pub(crate) fn is_escaped(before: &[u8], escape: u8) -> bool {
+    before.iter().rev().take_while(|byte| **byte == escape).count() % 2 == 1
+}
+
 /// Whether the byte that follows `before` is the first of its cell, not counting spaces and tabs.
 pub(crate) fn starts_cell(before: &[u8], delimiter: Delimiter) -> bool {
-    let separates = |byte: &u8| delimiter.bytes().contains(byte) || matches!(byte, b'\r' | b'\n');
+    if let Delimiter::Long(long) = delimiter {
+        // Matches can overlap, so they are sought from the last byte that cannot be a part of one.
+        let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t');
+        let stop = before.iter().rposition(|byte| !delimiter.contains(*byte) && !is_blank(byte));
+        let run = &before[stop.map_or(0, |at| at + 1)..];
+        return match memchr::memmem::find_iter(run, long.as_bytes()).last() {
+            Some(at) => run[at + long.as_bytes().len()..].iter().all(is_blank),
+            None => run.iter().all(is_blank) && stop.is_none_or(|at| matches!(before[at], b'\r' | b'\n')),
+        };
+    }
+    let separates = |byte: &u8| delimiter.contains(*byte) || matches!(byte, b'\r' | b'\n');
     let last = (before.iter().rev()).find(|byte| separates(byte) || !matches!(byte, b' ' | b'\t'));
     last.is_none_or(separates)
 }

@@ -1,78 +1,20 @@
-//! The slow path, which reads one cell: it takes off the padding and quotes, and parses what is left.
-//!
-//! A parameter named `written` is a cell as it stands in the file. One named `cell` has been through
-//! [`bare`].
+//! The slow path, which parses one cell. Each `cell` here has been through [`Syntax::bare`](crate::Syntax::bare).
 
 use std::borrow::Cow;
 
 use arrow_cast::parse::string_to_datetime;
 use chrono::{DateTime, Utc};
-use colfeed_common::excerpt;
-use colfeed_tensor::{CellValue, Element, parse_number};
+use colfeed_tensor::{CellValue, Element, parse_integer, parse_number};
 
-use crate::{Dialect, NOT_UTF8};
-
-/// The cell's value as text: without padding or enclosing quotes, and with `""` unescaped. Spaces inside
-/// the quotes are kept.
-#[inline]
-pub(crate) fn unquote(written: &[u8]) -> Cow<'_, [u8]> {
-    match written.trim_ascii() {
-        [b'"', inner @ .., b'"'] if !inner.contains(&b'"') => Cow::Borrowed(inner),
-        [b'"', rest @ ..] => Cow::Owned(unescape(rest).text),
-        plain => Cow::Borrowed(plain),
-    }
-}
-
-/// The text of a quoted cell.
-struct Unescaped {
-    text: Vec<u8>,
-    has_text_after_quote: bool,
-}
-
-/// Unescapes a quoted cell. `rest` is what follows its opening quote.
-fn unescape(mut rest: &[u8]) -> Unescaped {
-    let mut text = Vec::with_capacity(rest.len());
-    while let Some(quote) = memchr::memchr(b'"', rest) {
-        text.extend_from_slice(&rest[..quote]);
-        rest = &rest[quote + 1..];
-        let Some(after_pair) = rest.strip_prefix(b"\"") else {
-            break;
-        };
-        text.push(b'"');
-        rest = after_pair;
-    }
-    text.extend_from_slice(rest);
-    Unescaped { text, has_text_after_quote: !rest.is_empty() }
-}
-
-/// Whether a cell spans lines and goes on after its closing quote. That is how a quote that was
-/// never closed looks, once it has taken in the rows up to the next quote.
-pub(crate) fn is_runaway(written: &[u8]) -> bool {
-    match written.trim_ascii() {
-        [b'"', rest @ ..] => {
-            memchr::memchr2(b'\r', b'\n', rest).is_some() && unescape(rest).has_text_after_quote
-        }
-        _ => false,
-    }
-}
-
-/// The cell without padding or enclosing quotes, ready to be parsed as any type but text. Unlike
-/// [`unquote`], it also trims spaces inside the quotes, and does not unescape.
-#[inline]
-pub(crate) fn bare(written: &[u8]) -> &[u8] {
-    match written.trim_ascii() {
-        [b'"', inner @ .., b'"'] => inner.trim_ascii(),
-        plain => plain,
-    }
-}
+use crate::Dialect;
 
 #[inline]
 pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> CellValue<T> {
     if dialect.is_null(cell) {
-        CellValue::Missing
-    } else if dialect.decimal == b'.' {
-        parse_number(cell)
-    } else {
+        return CellValue::Missing;
+    }
+    let mut cell = ungrouped(cell, dialect);
+    if dialect.decimal == b',' {
         // With a decimal comma, `1.234` may mean 1234. Turning its point into a comma makes it fail to
         // parse.
         let swap = |byte: &u8| match *byte {
@@ -80,7 +22,64 @@ pub(crate) fn number<T: Element>(cell: &[u8], dialect: &Dialect) -> CellValue<T>
             b',' => b'.',
             other => other,
         };
-        parse_number(&cell.iter().map(swap).collect::<Vec<u8>>())
+        cell = cell.iter().map(swap).collect();
+    }
+    match parse_number(&cell) {
+        CellValue::NotANumber => fortran_number(&cell),
+        parsed => parsed,
+    }
+}
+
+/// Parses a double as Fortran writes it: `1.5D-02`. It needs the point and the sign, because `12D3` is as likely
+/// to be a code.
+fn fortran_number<T: Element>(cell: &[u8]) -> CellValue<T> {
+    match cell.iter().position(|byte| matches!(byte, b'D' | b'd')) {
+        Some(at) if cell[..at].contains(&b'.') && matches!(cell.get(at + 1), Some(b'+' | b'-')) => {
+            parse_number(&[&cell[..at], b"e", &cell[at + 1..]].concat())
+        }
+        _ => CellValue::NotANumber,
+    }
+}
+
+/// The value of a cell that is written as an integer, with no decimal mark or exponent.
+#[inline]
+pub(crate) fn integer(cell: &[u8], dialect: &Dialect) -> Option<i128> {
+    parse_integer(&ungrouped(cell, dialect))
+}
+
+/// The cell without the marks that group its digits. If they stand where no such mark can, as in `1,5`, it is
+/// returned as it is, and so is no number.
+#[inline]
+fn ungrouped<'a>(cell: &'a [u8], dialect: &Dialect) -> Cow<'a, [u8]> {
+    dialect
+        .thousands
+        .and_then(|mark| without_marks(cell, mark, dialect.decimal))
+        .map_or(cell.into(), Cow::Owned)
+}
+
+fn without_marks(cell: &[u8], mark: u8, decimal: u8) -> Option<Vec<u8>> {
+    let text = str::from_utf8(cell).ok()?;
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let (whole, fraction) = unsigned.split_at(unsigned.find(char::from(decimal)).unwrap_or(unsigned.len()));
+    let is_mark = |c: char| c == char::from(mark) || mark == b' ' && matches!(c, '\u{a0}' | '\u{202f}');
+    let (others, last) = whole.rsplit_once(is_mark)?;
+    // India groups all but the last three digits in twos.
+    let mut lengths = others.split(is_mark).map(str::len);
+    let is_grouped = matches!(lengths.next(), Some(1..=3))
+        && lengths.all(|length| matches!(length, 2 | 3))
+        && last.len() == 3
+        && !whole.starts_with('0');
+    let sign = &text[..text.len() - unsigned.len()];
+    is_grouped
+        .then(|| [sign].into_iter().chain(whole.split(is_mark)).chain([fraction]).collect::<String>().into())
+}
+
+/// Reads any usual spelling of a truth value. Only a column that is known to be boolean may be read with it.
+pub(crate) fn truth(cell: &[u8]) -> Option<bool> {
+    let is_among = |words: [&str; 4]| words.iter().any(|word| cell.eq_ignore_ascii_case(word.as_bytes()));
+    match (is_among(["t", "yes", "y", "1"]), is_among(["f", "no", "n", "0"])) {
+        (false, false) => boolean(cell),
+        (is_true, _) => Some(is_true),
     }
 }
 
@@ -152,28 +151,6 @@ pub(crate) fn timestamp(cell: &[u8]) -> Option<DateTime<Utc>> {
 pub(crate) fn time_offset(timestamp: &[u8]) -> Option<&[u8]> {
     let time = timestamp.get(11..)?;
     time.iter().position(|byte| matches!(byte, b'Z' | b'z' | b'+' | b'-')).map(|start| &time[start..])
-}
-
-/// Says that `cell` is not `expected`, and what can be done about it.
-pub(crate) fn mismatch_message(cell: &[u8], expected: &str, dialect: &Dialect) -> String {
-    let shown = excerpt(cell);
-    if std::str::from_utf8(cell).is_err() {
-        return format!("{shown} {NOT_UTF8}");
-    }
-    let other_mark = if dialect.decimal == b'.' { b',' } else { b'.' };
-    let with_other_mark = Dialect { decimal: other_mark, ..Dialect::new(dialect.delimiter) };
-    if cell.contains(&other_mark) && number::<f64>(cell, &with_other_mark) != CellValue::NotANumber {
-        let mark = char::from(other_mark);
-        return format!(
-            "{shown} is not {expected}: its '{mark}' may mark decimals or thousands. For \
-             decimals use read_csv(..., decimal => '{mark}'); for thousands, remove it with \
-             replace()"
-        );
-    }
-    format!(
-        "{shown} is not {expected}. Correct it, call it missing with read_csv(..., nulls => \
-         [{shown}]), or drop such rows with on_bad_row => 'skip'"
-    )
 }
 
 #[cfg(test)]

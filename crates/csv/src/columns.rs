@@ -8,11 +8,11 @@ use arrow_array::{ArrayRef, PrimitiveArray, new_null_array};
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder, NullBuffer};
 use colfeed_common::excerpt;
 use colfeed_tensor::{
-    CellValue, Notes, OutputBuffer, OutputPool, Packed, Packing, TensorType, parse_integer, primitive,
-    with_element,
+    CellValue, Notes, OutputBuffer, OutputPool, Packed, Packing, TensorType, primitive, with_element,
 };
 
-use crate::cell::{self, bare};
+use crate::advice::mismatch_message;
+use crate::cell;
 use crate::error::Result;
 use crate::grid::CellGrid;
 use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
@@ -57,7 +57,7 @@ pub(crate) fn column_builder<'a>(
             // `3.0` is an integer only in a declared column. In a guessed one it is a mismatch, which
             // widens the type as it would have in the sample.
             let parse = move |cell: &[u8], dialect: &Dialect| match cell::number(cell, dialect) {
-                CellValue::Value(value) if declared || parse_integer(cell).is_some() => Some(value),
+                CellValue::Value(value) if declared || cell::integer(cell, dialect).is_some() => Some(value),
                 _ => None,
             };
             NumberColumn::<i64, _>::boxed(selection, rows, pool, parse)?
@@ -71,7 +71,7 @@ pub(crate) fn column_builder<'a>(
             NumberColumn::<f64, _>::boxed(selection, rows, pool, parse)?
         }
         ColumnKind::Boolean => {
-            Box::new(BooleanColumn { column, values: BooleanBuilder::with_capacity(rows) })
+            Box::new(BooleanColumn { column, declared, values: BooleanBuilder::with_capacity(rows) })
         }
         ColumnKind::Date => TimeColumn::<Date32Type>::boxed(column, rows, cell::date),
         ColumnKind::Timestamp => TimeColumn::<TimestampMicrosecondType>::boxed(column, rows, |cell| {
@@ -89,9 +89,10 @@ pub(crate) fn column_builder<'a>(
 }
 
 /// Makes the builder for a tensor, with room for `rows` rows. `booleans` says which elements come from
-/// boolean columns.
+/// boolean columns, and `names` are those of the file's columns.
 pub(crate) fn tensor_builder<'a>(
     selection: &'a ColumnSelection,
+    names: &'a [String],
     booleans: &'a [bool],
     packing: &Packing,
     rows: usize,
@@ -99,6 +100,7 @@ pub(crate) fn tensor_builder<'a>(
 ) -> Result<Box<dyn ColumnBuilder + 'a>> {
     Ok(with_element!(packing.dtype, T => Box::new(TensorColumn::<T> {
         selection,
+        names,
         booleans,
         values: pool.buffer(rows * selection.columns.len())?,
         notes: packing.notes(),
@@ -109,6 +111,7 @@ pub(crate) fn tensor_builder<'a>(
 /// is recorded in its row's note, which is returned beside the values.
 struct TensorColumn<'a, T> {
     selection: &'a ColumnSelection,
+    names: &'a [String],
     booleans: &'a [bool],
     values: OutputBuffer<T>,
     notes: Notes<T>,
@@ -133,13 +136,16 @@ impl<T: ParseInBulk> ColumnBuilder for TensorColumn<'_, T> {
                 row += 1;
             }
             let element = at - row * width;
-            let cell = bare(grid.cell(row, self.selection.columns[element]));
+            let column = self.selection.columns[element];
+            let cell = grid.bare_cell(row, column);
             let mut parsed = cell::number(cell, dialect);
             if parsed == CellValue::NotANumber && self.booleans[element] {
-                parsed = cell::boolean(cell).map_or(parsed, |truth| T::from_integer(truth.into()));
+                parsed = cell::truth(cell).map_or(parsed, |truth| T::from_integer(truth.into()));
             }
             let describe = || match parsed {
-                CellValue::NotANumber => cell::mismatch_message(cell, "a number", dialect),
+                CellValue::NotANumber => {
+                    mismatch_message(cell, &self.names[column], ColumnKind::Float, dialect)
+                }
                 _ => excerpt(cell),
             };
             out[at] = match (parsed, gap) {
@@ -205,7 +211,7 @@ impl<T: ParseInBulk, F: Fn(&[u8], &Dialect) -> Option<T>> ColumnBuilder for Numb
         }
         let column = self.selection.columns[0];
         for row in numbers.declined.iter().map(|row| *row as usize) {
-            let cell = bare(grid.cell(row, column));
+            let cell = grid.bare_cell(row, column);
             out[row] = if dialect.is_null(cell) {
                 self.present.set_bit(grid.rows_before + row, false);
                 T::default()
@@ -232,7 +238,7 @@ fn each_cell<T>(
     mut append: impl FnMut(Option<T>),
 ) -> Result<(), TypeMismatch> {
     for row in 0..grid.rows {
-        let cell = bare(grid.cell(row, column));
+        let cell = grid.bare_cell(row, column);
         append(match dialect.is_null(cell) {
             true => None,
             false => Some(parse(cell).ok_or(TypeMismatch { row, column })?),
@@ -265,6 +271,8 @@ impl ColumnBuilder for BlankColumn {
 /// Builds a boolean column from `true` and `false` in any case, or from `0` and `1`.
 struct BooleanColumn {
     column: usize,
+    /// A declared column also takes such spellings as `t` and `no`.
+    declared: bool,
     values: BooleanBuilder,
 }
 
@@ -277,6 +285,7 @@ impl ColumnBuilder for BooleanColumn {
     ) -> Result<(), TypeMismatch> {
         let parse = |cell: &[u8]| match cell {
             b"0" | b"1" => Some(cell == b"1"),
+            _ if self.declared => cell::truth(cell),
             _ => cell::boolean(cell),
         };
         each_cell(grid, dialect, self.column, parse, |value| self.values.append_option(value))

@@ -10,8 +10,8 @@ use std::iter::repeat;
 
 use colfeed_tensor::InstructionSet;
 
-use crate::Delimiter;
-use crate::blocks::{BlockScanner, ByteBlock};
+use crate::Syntax;
+use crate::blocks::{BlockScanner, ByteBlock, LOOKAHEAD};
 use crate::simd::{Kernels, Simd, TextPass, set_bits};
 use crate::text::PaddedText;
 
@@ -90,8 +90,8 @@ struct CountedBlock {
 }
 
 impl RowCounter {
-    fn at(start: RowStart, delimiter: Delimiter) -> Self {
-        Self { blocks: BlockScanner::new(delimiter, start.offset), rows: start.rows, lines: start.lines }
+    fn at(start: RowStart, syntax: Syntax) -> Self {
+        Self { blocks: BlockScanner::new(syntax, start.offset), rows: start.rows, lines: start.lines }
     }
 
     /// Returns the next block that may have a line end, unless it would start at `limit` or later.
@@ -136,13 +136,13 @@ impl CountedBlock {
 }
 
 /// Finds the marks of `text`, which may start anywhere in a file. Their counts have an arbitrary origin.
-pub(crate) fn find_marks(text: &PaddedText, delimiter: Delimiter, kernels: InstructionSet) -> Vec<RowStart> {
-    kernels.run(FindMarks { text, delimiter })
+pub(crate) fn find_marks(text: &PaddedText, syntax: Syntax, kernels: InstructionSet) -> Vec<RowStart> {
+    kernels.run(FindMarks { text, syntax })
 }
 
 struct FindMarks<'a> {
     text: &'a PaddedText,
-    delimiter: Delimiter,
+    syntax: Syntax,
 }
 
 impl TextPass for FindMarks<'_> {
@@ -150,22 +150,22 @@ impl TextPass for FindMarks<'_> {
 
     #[inline(always)]
     fn run(self, simd: impl Simd) -> Vec<RowStart> {
-        let Self { text, delimiter } = self;
+        let Self { text, syntax } = self;
         let Some(line_end) = memchr::memchr2(b'\r', b'\n', text.content()) else {
             return Vec::new();
         };
         let first = RowStart { offset: text.start() + line_end + 1, rows: 0, lines: 0 };
-        let mut counter = RowCounter::at(first, delimiter);
+        let mut counter = RowCounter::at(first, syntax);
         let mut marks = Vec::with_capacity(text.content().len() / MARK_SPACING + 1);
         let mut due = first.offset;
-        // A block needs one byte after it, to tell CR from CRLF.
-        while let Some(counted) = counter.next(simd, text, text.end() - 64) {
+        let limit = text.end().saturating_sub(LOOKAHEAD);
+        while let Some(counted) = counter.next(simd, text, limit) {
             if counted.block.start >= due
                 && let Some(mark) = counted.last_row_start()
             {
                 marks.push(mark);
                 due = mark.offset + MARK_SPACING;
-                let passed = counter.blocks.count_while_unquoted(simd, text, due.min(text.end() - 64));
+                let passed = counter.blocks.count_while_unquoted(simd, text, due.min(limit));
                 counter.rows += passed.rows;
                 counter.lines += passed.lines;
             }
@@ -177,7 +177,7 @@ impl TextPass for FindMarks<'_> {
 /// How far the search for the end of one chunk has come.
 #[derive(Clone, Copy)]
 pub(crate) struct CutSearch<'m> {
-    delimiter: Delimiter,
+    syntax: Syntax,
     size: ChunkSize,
     /// The offset of the chunk's first byte.
     start: usize,
@@ -193,14 +193,14 @@ pub(crate) struct CutSearch<'m> {
 impl<'m> CutSearch<'m> {
     pub fn new(
         text: &PaddedText,
-        delimiter: Delimiter,
+        syntax: Syntax,
         size: ChunkSize,
         rows_before: usize,
         marks: &'m [RowStart],
     ) -> Self {
         let latest = RowStart { offset: text.start(), rows: 0, lines: 0 };
-        let counter = RowCounter::at(latest, delimiter);
-        Self { delimiter, size, start: text.start(), rows_before, counter, marks, latest }
+        let counter = RowCounter::at(latest, syntax);
+        Self { syntax, size, start: text.start(), rows_before, counter, marks, latest }
     }
 
     pub fn in_quotes(&self) -> bool {
@@ -210,8 +210,7 @@ impl<'m> CutSearch<'m> {
     /// Searches the text that has been added since the last call, and returns whether it holds the cut.
     /// `is_complete` says that no more text will follow.
     pub fn run(&mut self, text: &PaddedText, is_complete: bool, kernels: InstructionSet) -> bool {
-        // Until the input ends, a block needs one byte after it, to tell CR from CRLF.
-        let limit = text.end() - if is_complete { 0 } else { 64 };
+        let limit = text.end().saturating_sub(if is_complete { 0 } else { LOOKAHEAD });
         kernels.run(FindCut { search: self, text, limit })
     }
 
@@ -261,7 +260,7 @@ impl<'m> CutSearch<'m> {
         }
         if last > 0 {
             self.latest = recounted(&self.marks[last]);
-            self.counter = RowCounter::at(self.latest, self.delimiter);
+            self.counter = RowCounter::at(self.latest, self.syntax);
         }
         self.marks = &self.marks[last + 1..];
     }

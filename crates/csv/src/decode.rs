@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use arrow_array::ArrayRef;
-use colfeed_common::{Location, excerpt};
+use colfeed_common::{Location, excerpt, types_option};
 use colfeed_tensor::{
     Buckets, CellValue, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::cell::{self, bare};
+use crate::advice::mismatch_message;
+use crate::cell;
 use crate::columns::{ColumnBuilder, TypeMismatch, column_builder, tensor_builder};
 use crate::error::{Error, Result};
 use crate::grid::TableRows;
 use crate::ids::{IdColumn, IdMapping};
+use crate::keys::{KeyUse, first_doubtful_key};
 use crate::numbers::{ColumnSelection, NumberParser};
 use crate::profile::CellClass;
 use crate::{ColumnKind, ColumnProfile, FileLayout, OddLine, OddLineReason, TextChunk};
@@ -96,6 +98,8 @@ pub struct Decoder {
     outputs: Vec<DecodeTarget>,
     /// Set only with `on_bad_row => 'skip'`.
     row_checks: Option<RowChecks>,
+    /// The columns in which to look for cells that make doubtful keys.
+    pub keys: Vec<(usize, KeyUse)>,
     pub instruction_set: InstructionSet,
 }
 
@@ -127,6 +131,7 @@ impl Decoder {
             layout,
             types,
             row_checks,
+            keys: Vec::new(),
             instruction_set: InstructionSet::best(),
         }
     }
@@ -139,17 +144,25 @@ impl Decoder {
         let mut builders = self.builders(max_rows, pool)?;
         let mut numbers = NumberParser::new(dialect, self.instruction_set);
         let mut rows = TableRows::new(chunk, &self.layout, self.instruction_set);
+        let mut watched_keys = self.keys.clone();
         while let Some(shape_result) = rows.step() {
             self.drop_bad_rows(&mut rows, &mut numbers);
             let grid = rows.grid();
             let mismatches =
                 builders.iter_mut().filter_map(|builder| builder.append(&grid, dialect, &mut numbers).err());
             if let Some(TypeMismatch { row, column }) = mismatches.min() {
-                return Err(self.type_mismatch(bare(grid.cell(row, column)), rows.line(row), column));
+                return Err(self.type_mismatch(grid.bare_cell(row, column), rows.line(row), column));
             }
             // A malformed row is reported only after the rows above it are parsed, so that the error is the
             // first one in the file.
             shape_result?;
+            // One report for each column and chunk is enough.
+            watched_keys.retain(|&(column, usage)| {
+                let found = first_doubtful_key(&rows.grid(), &self.layout, column, self.types[column], usage);
+                found
+                    .map(|(row, reason)| rows.odd_lines.push(OddLine { line: rows.line(row), reason }))
+                    .is_none()
+            });
         }
         let TableRows { lines, mut odd_lines, .. } = rows;
         odd_lines.sort_by_key(|odd| odd.line);
@@ -163,7 +176,7 @@ impl Decoder {
                 column_builder(selection, self.types[selection.columns[0]], rows, pool)
             }
             DecodeTarget::Tensor { selection, booleans, packing } => {
-                tensor_builder(selection, booleans, packing, rows, pool)
+                tensor_builder(selection, &self.layout.names, booleans, packing, rows, pool)
             }
             DecodeTarget::Hashed(columns, buckets) => {
                 IdColumn::boxed(columns, IdMapping::Hashed(*buckets), rows, pool)
@@ -188,7 +201,7 @@ impl Decoder {
         let mut bad = vec![false; grid.rows];
         let mut bad_lines = Vec::new();
         for (row, column) in suspects {
-            let cell = bare(grid.cell(row, column));
+            let cell = grid.bare_cell(row, column);
             if !bad[row] && self.is_bad(cell, self.types[column]) {
                 bad[row] = true;
                 let (name, expected) = (&self.layout.names[column], self.types[column].kind.noun());
@@ -213,6 +226,7 @@ impl Decoder {
             }
             (class, ColumnKind::Integer | ColumnKind::Float) => !class.is_number(),
             (_, ColumnKind::Boolean) if matches!(cell, b"0" | b"1") => false,
+            (_, ColumnKind::Boolean) if basis == TypeBasis::Declared => cell::truth(cell).is_none(),
             (CellClass::Is(found), _) if basis == TypeBasis::Declared => kind.join(found) != kind,
             (CellClass::Is(found), _) => kind.join(found) == ColumnKind::Text,
             _ => true,
@@ -227,7 +241,7 @@ impl Decoder {
         let name = &names[column];
         let location = Location::new(file, line, Some(name));
         if basis == TypeBasis::Declared || kind == ColumnKind::Text {
-            return Error::data(cell::mismatch_message(cell, kind.noun(), dialect)).at(location).into();
+            return Error::data(mismatch_message(cell, name, kind, dialect)).at(location).into();
         }
         let mut profile = ColumnProfile::default();
         profile.add(cell, &self.layout, line, column);
@@ -235,7 +249,7 @@ impl Decoder {
             TypeBasis::Unknown => profile.kind(false),
             _ => kind.join(profile.kind(false)),
         };
-        let fix = format!("read_csv(..., types => {{'{name}': '{}'}})", wider.sql_name());
+        let fix = format!("read_csv(..., {})", types_option([name], wider.sql_name()));
         let message = match wider {
             _ if basis == TypeBasis::Unknown => format!(
                 "{} is the column's first value, and earlier rows were already handed out as DOUBLE. Declare the type: {fix}",
@@ -243,7 +257,7 @@ impl Decoder {
             ),
             ColumnKind::Text => format!(
                 "{}. To keep the column as text, use {fix}",
-                cell::mismatch_message(cell, kind.noun(), dialect)
+                mismatch_message(cell, name, kind, dialect)
             ),
             _ => format!(
                 "{} is not {}, and earlier rows were already handed out as {}. Declare the type: {fix}",

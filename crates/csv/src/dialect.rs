@@ -11,32 +11,117 @@ pub enum Delimiter {
     Byte(u8),
     /// Any run of spaces and tabs.
     Spaces,
-    /// A row is one line, and quotes mean nothing.
+    /// A row is one line.
     None,
+    /// Several bytes, such as `::`. Where two matches overlap, the first counts.
+    Long(LongDelimiter),
+}
+
+/// The bytes of a [`Delimiter::Long`], which hold no quote, escape or line end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LongDelimiter {
+    bytes: [u8; Delimiter::MAX_BYTES],
+    length: u8,
+}
+
+impl LongDelimiter {
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..usize::from(self.length)]
+    }
 }
 
 impl Delimiter {
-    /// The bytes that can separate cells.
-    pub(crate) fn bytes(self) -> [u8; 2] {
+    pub const MAX_BYTES: usize = 16;
+
+    /// The delimiter that `text` stands for in the option `delim`. `None` if it cannot be one.
+    pub fn named(text: &str) -> Option<Self> {
+        match text.replace("\\t", "\t").as_bytes() {
+            bytes if bytes.contains(&b'\r') || bytes.contains(&b'\n') => None,
+            [] => None,
+            [b' '] => Some(Self::Spaces),
+            [byte] => Some(Self::Byte(*byte)),
+            long => {
+                let mut bytes = [0; Self::MAX_BYTES];
+                bytes.get_mut(..long.len())?.copy_from_slice(long);
+                Some(Self::Long(LongDelimiter { bytes, length: long.len() as u8 }))
+            }
+        }
+    }
+
+    /// The text that [`Self::named`] takes for this delimiter.
+    pub fn name(self) -> String {
+        match self {
+            Self::Byte(byte) => char::from(byte).to_string(),
+            Self::Spaces => " ".to_owned(),
+            Self::None => String::new(),
+            Self::Long(long) => String::from_utf8_lossy(long.as_bytes()).into_owned(),
+        }
+        .replace('\t', "\\t")
+    }
+
+    /// Whether `byte` is a part of the delimiter.
+    pub fn contains(self, byte: u8) -> bool {
+        match self {
+            Self::Long(long) => long.as_bytes().contains(&byte),
+            _ => self.first_bytes().contains(&byte),
+        }
+    }
+
+    /// The bytes with which a delimiter can start.
+    #[inline(always)]
+    pub(crate) fn first_bytes(self) -> [u8; 2] {
         match self {
             Self::Byte(byte) => [byte; 2],
             Self::Spaces => [b' ', b'\t'],
             Self::None => [b'\n'; 2],
+            Self::Long(long) => [long.bytes[0]; 2],
         }
+    }
+
+    /// How many bytes follow the first. A separator's offset is that of its first byte.
+    #[inline(always)]
+    pub(crate) fn extra_bytes(self) -> u32 {
+        if let Self::Long(long) = self { u32::from(long.length) - 1 } else { 0 }
     }
 }
 
-/// The syntax of one file. It is RFC 4180, with these departures:
+/// What decides where cells and rows end. It is RFC 4180, with these departures:
 ///
 /// - A line ends in LF, CRLF or CR.
 /// - Spaces and tabs around a cell are not part of it, and may come before its opening quote.
 /// - A quote inside an unquoted cell is an ordinary character.
-/// - Text after a closing quote joins the cell, unless the cell spans lines.
+/// - A cell with text after its closing quote is kept as it is written, quotes and all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syntax {
+    pub delimiter: Delimiter,
+    /// With `None`, no cell is quoted.
+    pub quote: Option<u8>,
+    /// Before a quote or before itself, this byte makes the next an ordinary character. Anywhere else it is one
+    /// itself. A doubled quote keeps its meaning.
+    pub escape: Option<u8>,
+}
+
+impl Syntax {
+    /// The syntax with double quotes, or with none if a row is a line.
+    pub fn new(delimiter: Delimiter) -> Self {
+        Self { delimiter, quote: (delimiter != Delimiter::None).then_some(b'"'), escape: None }
+    }
+
+    /// The byte that the kernels look for. With no quotes, it is one that UTF-8 never has, and so costs no time.
+    #[inline(always)]
+    pub(crate) fn sought_quote(self) -> u8 {
+        self.quote.unwrap_or(0xff)
+    }
+}
+
+/// How one file is written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dialect {
-    pub delimiter: Delimiter,
+    pub syntax: Syntax,
     /// The decimal mark: `.` or `,`.
     pub decimal: u8,
+    /// The mark that groups digits. A space stands for the spaces that do not break, too.
+    pub thousands: Option<u8>,
     /// A row that starts with this byte is a comment.
     pub comment: Option<u8>,
     /// The user's spellings of a missing value, which replace the usual ones.
@@ -45,7 +130,11 @@ pub struct Dialect {
 
 impl Dialect {
     pub fn new(delimiter: Delimiter) -> Self {
-        Self { delimiter, decimal: b'.', comment: None, nulls: None }
+        Self { syntax: Syntax::new(delimiter), decimal: b'.', thousands: None, comment: None, nulls: None }
+    }
+
+    pub(crate) fn with_syntax(&self, syntax: Syntax) -> Self {
+        Self { syntax, ..self.clone() }
     }
 
     /// Whether `cell` is missing in a column of any type but text.
@@ -64,10 +153,22 @@ impl Dialect {
     }
 }
 
+/// What the user has said about quotes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Quoting {
+    pub quote: Option<u8>,
+    pub escape: Option<u8>,
+}
+
 /// The options of `read_csv`. Whatever is unset is found from the file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CsvOptions {
     pub delimiter: Option<Delimiter>,
+    pub quoting: Option<Quoting>,
+    /// The columns' names, which replace those of any header.
+    pub names: Option<Vec<String>>,
+    pub thousands: Option<u8>,
     pub header: Option<bool>,
     /// The number of lines to discard at the start of the file.
     pub skip: Option<u64>,
@@ -82,4 +183,32 @@ pub struct CsvOptions {
     /// not as declared, so `""` in them is a missing value.
     pub text_columns: Vec<usize>,
     pub skip_bad_rows: bool,
+}
+
+impl CsvOptions {
+    /// The dialect that these options give with `delimiter`, before anything else has been guessed.
+    pub(crate) fn dialect(&self, delimiter: Delimiter) -> Dialect {
+        let syntax = match self.quoting {
+            Some(Quoting { quote, escape }) if delimiter != Delimiter::None => {
+                Syntax { delimiter, quote, escape }
+            }
+            _ => Syntax::new(delimiter),
+        };
+        Dialect {
+            syntax,
+            decimal: self.known_decimal().unwrap_or(b'.'),
+            thousands: self.thousands,
+            comment: self.comment,
+            nulls: self.nulls.clone(),
+        }
+    }
+
+    /// The decimal mark, if it is given or follows from the mark for thousands.
+    pub(crate) fn known_decimal(&self) -> Option<u8> {
+        self.decimal.or(match self.thousands {
+            Some(b'.') => Some(b','),
+            Some(b',') => Some(b'.'),
+            _ => None,
+        })
+    }
 }

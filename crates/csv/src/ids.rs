@@ -10,7 +10,6 @@ use colfeed_tensor::{
 };
 
 use crate::Dialect;
-use crate::cell::unquote;
 use crate::columns::{ColumnBuilder, TypeMismatch};
 use crate::error::Result;
 use crate::grid::{CellGrid, bare_text};
@@ -76,7 +75,7 @@ impl<'a> IdColumn<'a> {
         let (column, width) = (self.columns[element], self.columns.len());
         let out = &mut self.ids[grid.rows_before * width + element..];
         let needs_check = !is_utf8 || dialect.nulls.is_some();
-        if !needs_check && grid.is_all_bare(dialect.delimiter) {
+        if !needs_check && grid.is_all_bare() {
             self.mapping.write_ids(element, grid.text, grid.column(column).map(bare_text), out, width);
             return Ok(());
         }
@@ -93,9 +92,10 @@ impl<'a> IdColumn<'a> {
             }
         });
         self.mapping.write_ids(element, grid.text, texts, out, width);
+        let mut scratch = Vec::new();
         for &row in &self.declined {
-            let text = unquote(grid.cell(row, column));
-            let text = if dialect.is_named_null(&text) { "" } else { str::from_utf8(&text).or(Err(row))? };
+            let text = grid.syntax.unquote(grid.cell(row, column), &mut scratch);
+            let text = if dialect.is_named_null(text) { "" } else { str::from_utf8(text).or(Err(row))? };
             out[row * width] = match self.mapping {
                 IdMapping::Hashed(buckets) => buckets.id(text.as_bytes()),
                 IdMapping::LookedUp(vocabularies) => {
@@ -118,7 +118,7 @@ impl ColumnBuilder for IdColumn<'_> {
             return Ok(());
         }
         let last_column = self.columns.iter().max().expect("a tensor has an element");
-        // Separators are ASCII, so if all of the text is valid, each cell is.
+        // No separator splits a character, so if all of the text is valid, each cell is.
         let is_utf8 = str::from_utf8(grid.text_through(*last_column)).is_ok();
         // Going down one column at a time keeps that column's vocabulary in the CPU's cache.
         let mismatches = (0..self.columns.len()).filter_map(|element| {

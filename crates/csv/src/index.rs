@@ -8,7 +8,7 @@ use crate::blocks::{BlockScanner, ends_line};
 use crate::cut::SHORT_ROW_BYTES;
 use crate::simd::{Kernels, SCRATCH, Simd, TextPass, set_bits};
 use crate::text::PaddedText;
-use crate::{Delimiter, MAX_COLUMNS, TextChunk};
+use crate::{Delimiter, MAX_COLUMNS, Syntax, TextChunk};
 
 /// The blocks of 64 bytes that are scanned at a time. They are few enough that the offsets, and the text
 /// that they point to, stay in the first two levels of cache.
@@ -62,6 +62,7 @@ struct LineEndBlock {
 /// [`Self::list_rows`] or [`Self::pass_over`].
 pub(crate) struct CellIndex<'a> {
     text: &'a PaddedText,
+    pub syntax: Syntax,
     instruction_set: InstructionSet,
     blocks: BlockScanner,
     /// The offsets in the text of the delimiters and line ends that end a cell. Only the first `found` are
@@ -87,16 +88,21 @@ pub(crate) struct CellIndex<'a> {
     pub has_quotes: bool,
     /// Whether some cell so far may have a quote between its first byte and its closing quote.
     pub has_inner_quotes: bool,
+    /// Whether some cell so far may have an escape byte that is not part of its text.
+    pub has_escapes: bool,
+    /// Whether some cell so far may go on after its closing quote.
+    pub has_loose_quotes: bool,
     /// An upper bound on the number of cells so far that do not end with a closing quote.
     unquoted_cells: usize,
 }
 
 impl<'a> CellIndex<'a> {
-    pub fn new(chunk: &'a TextChunk, delimiter: Delimiter, instruction_set: InstructionSet) -> Self {
+    pub fn new(chunk: &'a TextChunk, syntax: Syntax, instruction_set: InstructionSet) -> Self {
         Self {
             text: &chunk.text,
+            syntax,
             instruction_set,
-            blocks: BlockScanner::new(delimiter, chunk.text.start()),
+            blocks: BlockScanner::new(syntax, chunk.text.start()),
             separators: vec![chunk.text.start() as u32 - 1],
             found: 1,
             masks: vec![0; BLOCKS_PER_STEP],
@@ -110,6 +116,8 @@ impl<'a> CellIndex<'a> {
             rows: Vec::new(),
             has_quotes: false,
             has_inner_quotes: false,
+            has_escapes: false,
+            has_loose_quotes: false,
             unquoted_cells: 0,
         }
     }
@@ -243,6 +251,38 @@ impl<'a> CellIndex<'a> {
         self.joined_cells(row, &(column..column + 1))
     }
 
+    /// See [`Syntax::bare`].
+    #[inline]
+    pub fn bare_cell(&self, row: &RowSpan, column: usize) -> &'a [u8] {
+        self.syntax.bare(self.cell(row, column))
+    }
+
+    pub fn is_blank(&self, row: &RowSpan) -> bool {
+        (0..row.cells).all(|column| self.bare_cell(row, column).is_empty())
+    }
+
+    /// The first of the row's cells that goes on after its closing quote.
+    pub fn loose_cell(&self, row: &RowSpan) -> Option<usize> {
+        let is_loose = |cell| self.syntax.has_text_after_quote(cell);
+        if self.has_loose_quotes { self.cells(row).position(is_loose) } else { None }
+    }
+
+    /// Whether the row spans lines that would each be a row of `width` cells, if quotes meant nothing.
+    pub fn swallows_rows(&self, row: &RowSpan, width: usize) -> bool {
+        let has_width = |line: &[u8]| match self.syntax.delimiter {
+            Delimiter::Byte(byte) => memchr::memchr_iter(byte, line).count() + 1 == width,
+            Delimiter::Long(long) => memchr::memmem::find_iter(line, long.as_bytes()).count() + 1 == width,
+            Delimiter::Spaces | Delimiter::None => false,
+        };
+        let lines = self.line(row).split(|byte| matches!(byte, b'\r' | b'\n'));
+        row.line < row.last_line && width > 1 && lines.filter(|line| !line.is_empty()).all(has_width)
+    }
+
+    /// The number of lines of the row that has begun inside quotes and not ended, or zero if there is none.
+    pub fn unclosed_lines(&self) -> u64 {
+        self.open.last_line - self.open.line
+    }
+
     pub fn cells(&self, row: &RowSpan) -> impl Iterator<Item = &'a [u8]> {
         (0..row.cells).map(move |column| self.cell(row, column))
     }
@@ -251,7 +291,8 @@ impl<'a> CellIndex<'a> {
     #[inline]
     pub fn joined_cells(&self, row: &RowSpan, columns: &Range<usize>) -> &'a [u8] {
         let bounds = self.bounds(row);
-        &self.text()[bounds[columns.start] as usize + 1..bounds[columns.end] as usize]
+        let extra = if columns.start == 0 { 0 } else { self.syntax.delimiter.extra_bytes() };
+        &self.text()[(bounds[columns.start] + extra) as usize + 1..bounds[columns.end] as usize]
     }
 
     /// The whole row as it is written.
@@ -278,7 +319,8 @@ impl TextPass for &mut CellIndex<'_> {
         let line_end_blocks = &mut self.line_end_blocks[..];
         let has_long_rows = !self.has_short_rows;
         let mut expect_plain = has_long_rows;
-        let (mut has_quotes, mut has_inner_quotes) = (false, false);
+        let (mut has_quotes, mut has_inner_quotes, mut has_escapes, mut after_closed) =
+            (false, false, false, 0);
         let (mut line_ends, mut unquoted_line_ends, mut rows, mut quoted_cells) = (0, 0, 0, 0);
         loop {
             if expect_plain {
@@ -297,6 +339,8 @@ impl TextPass for &mut CellIndex<'_> {
             expect_plain = has_long_rows && !block.has_quote;
             has_quotes |= block.has_quote;
             has_inner_quotes |= block.has_inner_quote;
+            has_escapes |= block.has_escape;
+            after_closed |= block.after_closed;
             quoted_cells += (block.separators & block.after_quotes).count_ones() as usize;
             // Line ends come at random, so every block is written, and only one that has some is kept.
             line_end_blocks[with_ends] = LineEndBlock {
@@ -323,5 +367,7 @@ impl TextPass for &mut CellIndex<'_> {
         self.unquoted_line_ends += unquoted_line_ends;
         self.has_quotes |= has_quotes;
         self.has_inner_quotes |= has_inner_quotes;
+        self.has_escapes |= has_escapes;
+        self.has_loose_quotes |= after_closed != 0;
     }
 }

@@ -18,6 +18,7 @@
 //!
 //! This crate is a part of `colfeed`, and has no stable API of its own.
 
+mod advice;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -28,34 +29,38 @@ mod columns;
 mod comments;
 mod cut;
 mod decode;
-mod delimiter;
 mod dialect;
 mod error;
 mod grid;
-mod header;
 mod ids;
 mod index;
+mod keys;
 mod lookalike;
 mod numbers;
 mod profile;
+mod quotes;
 mod read_ahead;
 mod rows;
 mod simd;
 mod sniff;
 mod split;
+#[cfg(test)]
+mod syntax_tests;
 mod text;
 mod text_column;
 #[cfg(test)]
 mod twin_tests;
 
+pub use advice::CORRECT_IT;
 pub use cut::ChunkSize;
 pub use decode::{ColumnType, DecodeError, Decoded, Decoder, TypeBasis, UnfitCell};
-pub use dialect::{CsvOptions, Delimiter, Dialect};
+pub use dialect::{CsvOptions, Delimiter, Dialect, Quoting, Syntax};
 pub use error::{Error, Result};
+pub use keys::{KeyUse, as_missing_text};
 pub use lookalike::date_conversion;
 pub use profile::{Caveat, ColumnKind, ColumnProfile, profile_chunk, profile_columns, profile_part};
 pub use read_ahead::{RangeSplitter, RangedText, ReadAt, Window};
-pub use rows::{FileLayout, OddLine, OddLineReason};
+pub use rows::{Doubt, FileLayout, OddLine, OddLineReason};
 pub use sniff::{SniffInput, sniff, sniff_like};
 pub use split::{RangeSummary, Splitter, TextChunk};
 pub use text::BufferPool;

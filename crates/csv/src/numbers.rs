@@ -93,15 +93,17 @@ impl<'d> NumberParser<'d> {
             return;
         };
         let text = grid.text;
-        let padded = self.dialect.delimiter == Delimiter::Spaces || grid.cell(row, *column).starts_with(b" ");
+        let padded = grid.syntax.delimiter == Delimiter::Spaces || grid.cell(row, *column).starts_with(b" ");
         // `quoted` must be certain, since the kernels then skip each cell's first and last bytes unchecked.
         let quoted = grid.is_all_quoted && !padded;
         self.quoted = quoted;
         // `some_quoted` is a guess from one row. The kernels decline a cell with a quote in it, so a wrong
         // guess only costs time.
-        let has_quote = |run: &Range<usize>| memchr::memchr(b'"', grid.joined_cells(row, run)).is_some();
+        let quote = grid.syntax.sought_quote();
+        let has_quote = |run: &Range<usize>| memchr::memchr(quote, grid.joined_cells(row, run)).is_some();
         let some_quoted = !quoted && grid.has_quotes && selection.runs.iter().any(has_quote);
-        if padded || some_quoted || selection.columns.len() < LONG_RUN * selection.runs.len() {
+        let is_long = grid.syntax.delimiter.extra_bytes() > 0;
+        if padded || some_quoted || is_long || selection.columns.len() < LONG_RUN * selection.runs.len() {
             self.gather(grid, selection, padded, some_quoted);
             let (before, after) = (&self.before[..out.len()], &self.after[..out.len()]);
             let cells = CellSpans { text, before, after, quoted };
@@ -164,11 +166,14 @@ impl<'d> NumberParser<'d> {
             self.after.resize(cells + COPIED_AT_ONCE, 0);
         }
         let (before, after) = (&mut self.before[..], &mut self.after[..]);
+        // Only `CellGrid::column` allows for the rest of a long delimiter.
+        let is_long = grid.syntax.delimiter.extra_bytes() > 0;
         if let [run] = &selection.runs[..]
             && width <= COPIED_AT_ONCE
+            && !is_long
         {
             copy_short_run(grid, run, before, after);
-        } else if width < SHORT_RUN * selection.runs.len() {
+        } else if is_long || width < SHORT_RUN * selection.runs.len() {
             for (element, column) in selection.columns.iter().enumerate() {
                 let slots = before[element..].chunks_mut(width).zip(after[element..].chunks_mut(width));
                 for ((before, after), bounds) in slots.zip(grid.column(*column)) {
@@ -195,9 +200,10 @@ impl<'d> NumberParser<'d> {
             }
         }
         if some_quoted {
+            let quote = grid.syntax.sought_quote();
             for (before, after) in before.iter_mut().zip(after) {
                 // A cell that opens a quote also closes it, so the two are different bytes.
-                let quoted = (text[*before as usize + 1] == b'"') & (text[*after as usize - 1] == b'"');
+                let quoted = (text[*before as usize + 1] == quote) & (text[*after as usize - 1] == quote);
                 *before += u32::from(quoted);
                 *after -= u32::from(quoted);
             }

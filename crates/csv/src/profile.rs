@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use arrow_schema::{DataType, TimeUnit};
-use colfeed_common::{Location, excerpt};
-use colfeed_tensor::{CellValue, InstructionSet, parse_integer};
+use colfeed_common::{Location, excerpt, types_option};
+use colfeed_tensor::{CellValue, InstructionSet, is_written_vector};
 use serde::{Deserialize, Serialize};
 
-use crate::cell::{self, bare};
+use crate::advice::mismatch_message;
+use crate::cell;
 use crate::error::Result;
 use crate::grid::TableRows;
 use crate::numbers::{ColumnSelection, NumberParser};
@@ -107,7 +108,7 @@ impl CellClass {
     pub fn of(cell: &[u8], dialect: &Dialect) -> Self {
         if dialect.is_null(cell) {
             Self::Missing
-        } else if let Some(integer) = parse_integer(cell) {
+        } else if let Some(integer) = cell::integer(cell, dialect) {
             i64::try_from(integer).map_or(Self::HugeInteger, |_| Self::Is(ColumnKind::Integer))
         } else if cell.iter().all(u8::is_ascii_digit) {
             Self::HugeInteger
@@ -152,6 +153,8 @@ pub enum Caveat {
     Numbers(Location, String),
     /// The column is mostly dates. `example` is one of its cells, and `format` is the chrono format for it.
     Dates { example: String, format: &'static str },
+    /// Every cell is a word such as `t` or `no`, which a column that is declared as boolean takes.
+    TruthWords,
 }
 
 /// A count of the cells in one family: a set of kinds that join into something other than text.
@@ -196,6 +199,10 @@ pub struct ColumnProfile {
     like_dates: u64,
     /// Cells such as `-`, which spreadsheets write for a missing number.
     dashes: u64,
+    /// Cells such as `t` and `no`.
+    truth_words: u64,
+    /// Cells such as `[0.5, 1.5]`.
+    vectors: u64,
     /// Whether some time was written with no UTC offset.
     has_local_time: bool,
     /// Whether some time was written with an offset that is not zero.
@@ -249,17 +256,19 @@ impl ColumnProfile {
             }
         }
         self.present += 1;
+        self.truth_words += u64::from(!class.is_number() && cell::truth(cell).is_some());
+        self.vectors += u64::from(class.is_text() && str::from_utf8(cell).is_ok_and(is_written_vector));
         if !matches!(class, CellClass::Is(ColumnKind::Integer | ColumnKind::Float))
             && self.first_non_number.is_none()
         {
             let location = Location::new(&layout.file, line, Some(&layout.names[column]));
             let message = match class {
                 CellClass::HugeInteger => format!(
-                    "{} is too large for BIGINT. To round it, use read_csv(..., types => {{'{}': 'DOUBLE'}})",
+                    "{} is too large for BIGINT. To round it, use read_csv(..., {})",
                     excerpt(cell),
-                    layout.names[column]
+                    types_option([&layout.names[column]], "DOUBLE")
                 ),
-                _ => cell::mismatch_message(cell, "a number", &layout.dialect),
+                _ => mismatch_message(cell, &layout.names[column], ColumnKind::Float, &layout.dialect),
             };
             self.first_non_number = Some(Box::new(NonNumber { location, message }));
         }
@@ -274,6 +283,8 @@ impl ColumnProfile {
         self.like_numbers += later.like_numbers;
         self.like_dates += later.like_dates;
         self.dashes += later.dashes;
+        self.truth_words += later.truth_words;
+        self.vectors += later.vectors;
         self.has_local_time |= later.has_local_time;
         self.has_shifted_time |= later.has_shifted_time;
         self.has_distant_time |= later.has_distant_time;
@@ -324,8 +335,19 @@ impl ColumnProfile {
         }
     }
 
-    /// Returns a caveat if the column, whose kind must be text, is mostly numbers or mostly dates.
+    /// Whether each cell holds several numbers.
+    pub fn has_vectors(&self) -> bool {
+        colfeed_tensor::are_vectors(self.vectors as usize, self.present as usize)
+    }
+
+    /// Returns a caveat if the column, whose kind must be text, looks like something else.
     pub fn caveat(&self) -> Option<Caveat> {
+        if self.has_vectors() {
+            return None;
+        }
+        if self.truth_words > 0 && self.truth_words == self.present {
+            return Some(Caveat::TruthWords);
+        }
         let mostly = |cells: u64| 2 * cells >= self.present;
         let numbers = self.families[NUMBERS].cells + self.like_numbers;
         if numbers > 0 && mostly(numbers + self.dashes) {
@@ -398,7 +420,7 @@ fn profile_steps(
             }
             for (column, has_fraction) in has_fraction.iter_mut().enumerate() {
                 if declined.next_if_eq(&(row * width + column)).is_some() {
-                    profiles[column].add(bare(grid.cell(row, column)), layout, table_rows.line(row), column);
+                    profiles[column].add(grid.bare_cell(row, column), layout, table_rows.line(row), column);
                 } else if any_fraction && !*has_fraction {
                     let is_mark = |byte: &u8| *byte == layout.dialect.decimal || *byte | 0x20 == b'e';
                     *has_fraction = grid.cell(row, column).iter().any(is_mark);
@@ -430,7 +452,7 @@ pub fn profile_columns(
         let grid = table_rows.grid();
         for row in 0..grid.rows {
             for (profile, &column) in profiles.iter_mut().zip(columns) {
-                profile.add(bare(grid.cell(row, column)), layout, table_rows.line(row), column);
+                profile.add(grid.bare_cell(row, column), layout, table_rows.line(row), column);
             }
         }
     }

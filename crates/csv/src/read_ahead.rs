@@ -14,7 +14,7 @@ use colfeed_tensor::InstructionSet;
 use crate::cut::{RowStart, find_marks};
 use crate::error::{Error, Result};
 use crate::text::{MARGIN, PaddedText};
-use crate::{BufferPool, ChunkSize, Delimiter, Dialect, Splitter, TextChunk};
+use crate::{BufferPool, ChunkSize, Dialect, Splitter, Syntax, TextChunk};
 
 /// The least that a window reaches past each guessed end of its chunk.
 const MIN_SLACK_BYTES: f64 = 1024.0;
@@ -66,7 +66,7 @@ pub struct RangedText {
     pub input: Arc<dyn ReadAt>,
     /// The file's name, for messages.
     pub file: String,
-    pub delimiter: Delimiter,
+    pub syntax: Syntax,
     pub buffers: BufferPool,
     pub instruction_set: InstructionSet,
 }
@@ -88,7 +88,7 @@ impl RangedText {
                 break;
             }
         }
-        let marks = find_marks(&text, self.delimiter, self.instruction_set);
+        let marks = find_marks(&text, self.syntax, self.instruction_set);
         Ok(Window { range: range.start..reader.range.start, text, marks })
     }
 }
@@ -141,10 +141,10 @@ impl RangeSplitter {
             marks.clear();
             self.rest.start
         };
-        let RangedText { input, file, delimiter, buffers, instruction_set } = &*self.source;
+        let RangedText { input, file, syntax, buffers, instruction_set } = &*self.source;
         let after_window = Box::new(RangeReader { input: input.clone(), range: read_on_from..self.rest.end });
-        let mut splitter =
-            Splitter::new(after_window, file, &Dialect::new(*delimiter), self.chunk_size, buffers);
+        let dialect = Dialect { syntax: *syntax, ..Dialect::new(syntax.delimiter) };
+        let mut splitter = Splitter::new(after_window, file, &dialect, self.chunk_size, buffers);
         splitter.instruction_set = *instruction_set;
         splitter.line = self.line;
         splitter.rows_before = self.rows_before;

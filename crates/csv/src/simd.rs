@@ -54,12 +54,12 @@ pub(crate) const SCRATCH: usize = 64;
 /// that they are compiled with the CPU features of the [`TextPass`] that calls them.
 pub(crate) trait Simd: Copy {
     /// Finds the special bytes of a block. Either of `delimiters` counts as a delimiter.
-    fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks;
+    fn masks(self, block: &[u8; 64], delimiters: [u8; 2], quote: u8) -> Masks;
 
     /// Returns the mask of `delimiter`, or `None` if the block has a quote or a line end.
     #[inline(always)]
-    fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
-        let masks = self.masks(block, [delimiter; 2]);
+    fn plain_mask(self, block: &[u8; 64], delimiter: u8, quote: u8) -> Option<u64> {
+        let masks = self.masks(block, [delimiter; 2], quote);
         (masks.quote | masks.line_end == 0).then_some(masks.delimiter)
     }
 
@@ -89,7 +89,7 @@ struct Portable;
 
 impl Simd for Portable {
     #[inline(always)]
-    fn masks(self, block: &[u8; 64], delimiters: [u8; 2]) -> Masks {
+    fn masks(self, block: &[u8; 64], delimiters: [u8; 2], quote: u8) -> Masks {
         let either = |[one, other]: [u8; 2]| {
             let hits = block.map(|byte| u8::from(byte == one || byte == other));
             // The product gathers the low bit of each byte into the top byte.
@@ -100,7 +100,7 @@ impl Simd for Portable {
             delimiter: either(delimiters),
             line_end: either(*b"\r\n"),
             line_feed: either([b'\n'; 2]),
-            quote: either([b'"'; 2]),
+            quote: either([quote; 2]),
         }
     }
 

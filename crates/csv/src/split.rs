@@ -9,12 +9,13 @@ use std::io::Read;
 use colfeed_common::{Location, excerpt};
 use colfeed_tensor::InstructionSet;
 
+use crate::advice::quote_advice;
 use crate::blocks::ends_line;
 use crate::comments::CommentScanner;
 use crate::cut::{ChunkSize, CutSearch, RowStart};
 use crate::error::{Error, Result};
 use crate::text::{BufferPool, MARGIN, PaddedText};
-use crate::{Delimiter, Dialect, MAX_ROW_BYTES};
+use crate::{Dialect, MAX_ROW_BYTES, Syntax};
 
 /// The largest read. It is small enough to be scanned while it is still in the cache of the core.
 const MAX_READ_BYTES: usize = 256 << 10;
@@ -35,6 +36,10 @@ impl TextChunk {
         self.text.content().len()
     }
 
+    pub fn as_bytes(&self) -> &[u8] {
+        self.text.content()
+    }
+
     /// Each line without its line end.
     pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.text.content();
@@ -50,7 +55,7 @@ impl TextChunk {
 pub struct Splitter {
     input: Box<dyn Read + Send>,
     file: String,
-    delimiter: Delimiter,
+    syntax: Syntax,
     comment: Option<u8>,
     chunk_size: ChunkSize,
     pub instruction_set: InstructionSet,
@@ -92,7 +97,7 @@ impl Splitter {
         Self {
             input,
             file: file.to_owned(),
-            delimiter: dialect.delimiter,
+            syntax: dialect.syntax,
             comment: dialect.comment,
             chunk_size,
             instruction_set: InstructionSet::best(),
@@ -174,11 +179,11 @@ impl Splitter {
 
     /// Reads until the chunk that starts `text` has an end. Returns `None` if there is no more text.
     fn find_cut(&mut self, marks: &[RowStart]) -> Result<Option<RowStart>> {
-        let mut search = CutSearch::new(&self.text, self.delimiter, self.chunk_size, self.rows_before, marks);
+        let mut search = CutSearch::new(&self.text, self.syntax, self.chunk_size, self.rows_before, marks);
         let mut comments = CommentScanner::default();
         loop {
             if let Some(mark) = self.comment {
-                comments.blank_quotes(self.text.content_mut(), mark, self.delimiter);
+                comments.blank_quotes(self.text.content_mut(), mark, self.syntax);
             }
             if search.run(&self.text, self.ended, self.instruction_set) {
                 break;
@@ -241,12 +246,15 @@ impl Splitter {
     }
 
     fn unfinished_row_error(&self, search: &CutSearch, too_long: bool) -> Error {
-        let row = excerpt(&self.text.padded()[search.latest.offset..self.text.end()]);
+        let text = &self.text.padded()[search.latest.offset..self.text.end()];
+        let (row, fix) = (excerpt(text), quote_advice(text, self.syntax));
         let limit = format!("the limit of {} MiB a row", MAX_ROW_BYTES >> 20);
         let message = match (search.in_quotes(), too_long) {
-            (true, false) => format!("a quote in the row {row} is never closed. Close it or remove it"),
+            (true, false) => {
+                format!("a quote in the row {row} is never closed. Close it or remove it. {fix}")
+            }
             (true, true) => {
-                format!("a quote in the row {row} is not closed within {limit}. Close it or remove it")
+                format!("a quote in the row {row} is not closed within {limit}. Close it or remove it. {fix}")
             }
             (false, _) => format!("the row {row} is longer than {limit}"),
         };

@@ -7,7 +7,6 @@ use arrow_array::{ArrayRef, StringArray};
 use arrow_buffer::{BooleanBuffer, MutableBuffer, NullBuffer, OffsetBuffer, bit_util};
 
 use crate::Dialect;
-use crate::cell::unquote;
 use crate::columns::{ColumnBuilder, TypeMismatch};
 use crate::grid::{CellGrid, bare_text};
 use crate::numbers::NumberParser;
@@ -28,6 +27,8 @@ pub(crate) struct TextColumn {
     offsets: Vec<i32>,
     /// The rows that have the empty text. Every other row with no bytes is null.
     empty_texts: Vec<usize>,
+    /// Room in which to unescape one cell.
+    scratch: Vec<u8>,
 }
 
 impl TextColumn {
@@ -36,7 +37,7 @@ impl TextColumn {
         let bytes = Vec::with_capacity(8 * rows + SHORT_BYTES * rows.min(256));
         let mut offsets = Vec::with_capacity(rows + 1);
         offsets.push(0);
-        Self { column, keeps_empty, bytes, offsets, empty_texts: Vec::new() }
+        Self { column, keeps_empty, bytes, offsets, empty_texts: Vec::new(), scratch: Vec::new() }
     }
 
     /// The bytes of the cells before `row`.
@@ -75,12 +76,14 @@ impl TextColumn {
     }
 
     fn copy_any_cell(&mut self, written: &[u8], dialect: &Dialect, row: usize) {
-        let (text, mut length) = (unquote(written), self.length_before(row));
-        if !dialect.is_named_null(&text) {
-            self.make_room(length + text.len());
-            self.bytes[length..][..text.len()].copy_from_slice(&text);
+        let mut length = self.length_before(row);
+        // The text is never longer than the cell.
+        self.make_room(length + written.len());
+        let text = dialect.syntax.unquote(written, &mut self.scratch);
+        if !dialect.is_named_null(text) {
+            self.bytes[length..][..text.len()].copy_from_slice(text);
             length += text.len();
-            if text.is_empty() && self.keeps_empty && written.contains(&b'"') {
+            if text.is_empty() && self.keeps_empty && !written.trim_ascii().is_empty() {
                 self.empty_texts.push(row);
             }
         }
@@ -132,7 +135,7 @@ impl ColumnBuilder for TextColumn {
         let rows = grid.rows_before + grid.rows;
         self.offsets.resize(rows + 1, 0);
         let is_simple = dialect.nulls.is_none() && !(self.keeps_empty && grid.has_quotes);
-        if is_simple && grid.is_all_bare(dialect.delimiter) {
+        if is_simple && grid.is_all_bare() {
             self.copy_cells(grid, dialect, |bounds| Some(bare_text(bounds)));
         } else {
             self.copy_cells(grid, dialect, |bounds| grid.simple_text(bounds).filter(|_| is_simple));

@@ -16,13 +16,12 @@ use colfeed_tensor::{
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::cell::unquote;
 use crate::grid::TableRows;
 use crate::index::CellIndex;
 use crate::numbers::{ColumnSelection, NumberParser, ParseInBulk};
 use crate::*;
 
-fn config(cases: u32) -> ProptestConfig {
+pub(super) fn config(cases: u32) -> ProptestConfig {
     ProptestConfig {
         cases,
         rng_seed: RngSeed::Fixed(1623),
@@ -63,16 +62,23 @@ impl Read for Trickle {
     }
 }
 
+fn unquote(cell: &[u8]) -> Vec<u8> {
+    Syntax::new(Delimiter::Byte(b',')).unquote(cell, &mut Vec::new()).to_vec()
+}
+
 fn chunks(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> crate::Result<Vec<TextChunk>> {
+    chunks_in(&Dialect::new(Delimiter::Byte(b',')), text, bytes, instruction_set)
+}
+
+pub(super) fn chunks_in(
+    dialect: &Dialect,
+    text: &[u8],
+    bytes: usize,
+    instruction_set: InstructionSet,
+) -> crate::Result<Vec<TextChunk>> {
     let input = Box::new(Trickle { text: Cursor::new(text.to_vec()), max_read: bytes + 7 });
     let chunk_size = ChunkSize { bytes, ..ChunkSize::at_multiples_of(1) };
-    let mut splitter = Splitter::new(
-        input,
-        "test",
-        &Dialect::new(Delimiter::Byte(b',')),
-        chunk_size,
-        &BufferPool::default(),
-    );
+    let mut splitter = Splitter::new(input, "test", dialect, chunk_size, &BufferPool::default());
     splitter.instruction_set = instruction_set;
     std::iter::from_fn(|| splitter.next_chunk().transpose()).collect()
 }
@@ -81,19 +87,18 @@ fn chunks(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> crate::
 fn fast_rows(text: &[u8], bytes: usize, instruction_set: InstructionSet) -> Option<Vec<Vec<Vec<u8>>>> {
     let mut rows = Vec::new();
     for chunk in chunks(text, bytes, instruction_set).ok()? {
-        let mut index = CellIndex::new(&chunk, Delimiter::Byte(b','), instruction_set);
+        let mut index = CellIndex::new(&chunk, Syntax::new(Delimiter::Byte(b',')), instruction_set);
         let before = rows.len();
         while index.step() {
-            rows.extend(
-                index.rows.iter().map(|row| index.cells(row).map(|cell| unquote(cell).to_vec()).collect()),
-            );
+            rows.extend(index.rows.iter().map(|row| index.cells(row).map(unquote).collect()));
         }
         assert_eq!(rows.len() - before, chunk.rows);
     }
     Some(rows)
 }
 
-/// Each row's cells as csv-core reads them, or `None` if the text ends inside quotes.
+/// Each row's cells as csv-core reads them, or `None` if the text ends inside quotes. csv-core drops the quotes
+/// of a cell that goes on after them, so such a cell is taken as it is written.
 fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
     use csv_core::ReadFieldResult::*;
     let text = [text, b"\n"].concat();
@@ -101,10 +106,14 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
     let (mut rows, mut row, mut cell) = (Vec::new(), Vec::new(), vec![0; text.len()]);
     while !rest.is_empty() {
         let (result, read, written) = reader.read_field(rest, &mut cell);
+        let as_written = rest[..read.saturating_sub(1)].trim_ascii();
         rest = &rest[read..];
         match result {
             Field { record_end } => {
-                row.push(cell[..written].to_vec());
+                let requoted =
+                    format!("\"{}\"", String::from_utf8_lossy(&cell[..written]).replace('"', "\"\""));
+                let goes_on = as_written.starts_with(b"\"") && as_written != requoted.as_bytes();
+                row.push(if goes_on { as_written } else { &cell[..written] }.to_vec());
                 if record_end {
                     rows.push(std::mem::take(&mut row));
                 }
@@ -117,7 +126,7 @@ fn slow_rows(text: &[u8]) -> Option<Vec<Vec<Vec<u8>>>> {
 }
 
 /// The layout of `width` columns with commas between them.
-fn layout(width: usize) -> FileLayout {
+pub(super) fn layout(width: usize) -> FileLayout {
     FileLayout {
         file: "test".into(),
         dialect: Dialect::new(Delimiter::Byte(b',')),
@@ -128,7 +137,9 @@ fn layout(width: usize) -> FileLayout {
         plain_header: None,
         skip_bad_rows: false,
         row_bytes: None,
-        warnings: Vec::new(),
+        declared: None,
+        has_guessed_quotes: true,
+        doubts: Vec::new(),
     }
 }
 
@@ -350,15 +361,23 @@ fn facts_of(mut next: impl FnMut() -> crate::Result<Option<TextChunk>>) -> (Vec<
 }
 
 /// Cuts `text` in order, and again from the windows that `window_for` gives for each chunk's true start.
-fn check_windows(text: &[u8], size: ChunkSize, mut window_for: impl FnMut(u64) -> std::ops::Range<u64>) {
-    let dialect = Dialect::new(Delimiter::Byte(b','));
+fn check_windows(text: &[u8], size: ChunkSize, window_for: impl FnMut(u64) -> std::ops::Range<u64>) {
+    check_windows_in(&Dialect::new(Delimiter::Byte(b',')), text, size, window_for);
+}
+
+pub(super) fn check_windows_in(
+    dialect: &Dialect,
+    text: &[u8],
+    size: ChunkSize,
+    mut window_for: impl FnMut(u64) -> std::ops::Range<u64>,
+) {
     let buffers = BufferPool::default();
-    let mut in_order = Splitter::new(Box::new(Cursor::new(text.to_vec())), "test", &dialect, size, &buffers);
+    let mut in_order = Splitter::new(Box::new(Cursor::new(text.to_vec())), "test", dialect, size, &buffers);
     let expected = facts_of(|| in_order.next_chunk());
     let source = Arc::new(RangedText {
         input: Arc::new(text.to_vec()),
         file: "test".to_owned(),
-        delimiter: dialect.delimiter,
+        syntax: dialect.syntax,
         buffers,
         instruction_set: InstructionSet::best(),
     });
@@ -431,7 +450,7 @@ proptest! {
         *place.get_mut(&mut cells) = odd.replace(delimiter, "");
         let text: String = cells.iter().map(|cell| format!("{cell}{delimiter}x\n")).collect();
         let mut layout = layout(2);
-        layout.dialect.delimiter = Delimiter::Byte(delimiter as u8);
+        layout.dialect.syntax.delimiter = Delimiter::Byte(delimiter as u8);
         let (known, buckets) = (["a", "ab", "a b", "a\"b"].map(str::to_owned), Buckets::new(1000));
         let projections = vec![
             ScanProjection::Column(0),
@@ -446,7 +465,7 @@ proptest! {
         let (texts, hashed, looked_up) = (arrays[0].as_string::<i32>(), ids(1), ids(2));
         prop_assert_eq!(texts.len(), cells.len());
         for (row, cell) in cells.iter().enumerate() {
-            let expected = String::from_utf8(unquote(cell.as_bytes()).to_vec()).unwrap();
+            let expected = String::from_utf8(unquote(cell.as_bytes())).unwrap();
             prop_assert_eq!((texts.value(row), texts.is_null(row)), (&expected[..], expected.is_empty()));
             prop_assert_eq!(hashed.value(row), buckets.id(expected.as_bytes()));
             let position = known.iter().position(|text| *text == expected).unwrap_or(known.len());
@@ -468,7 +487,7 @@ proptest! {
         layout.repeatable_header = Some([b"id".to_vec()].into());
         let width = layout.names.len();
         for chunk in chunks(text.as_bytes(), usize::MAX / 2, InstructionSet::best()).unwrap() {
-            let mut index = CellIndex::new(&chunk, layout.dialect.delimiter, InstructionSet::best());
+            let mut index = CellIndex::new(&chunk, layout.dialect.syntax, InstructionSet::best());
             let (mut expected, mut odd_lines) = (Vec::new(), Vec::new());
             while index.step() {
                 layout.retain_table_rows(&mut index, &mut odd_lines).unwrap();
@@ -482,6 +501,7 @@ proptest! {
                 found.extend((0..grid.rows).map(|row| (rows.line(row), grid.joined_cells(row, &(0..width)).to_vec())));
             }
             prop_assert!(found == expected);
+            rows.odd_lines.retain(|odd| !matches!(odd.reason, OddLineReason::Blank(_)));
             prop_assert_eq!(rows.odd_lines, odd_lines);
         }
     }

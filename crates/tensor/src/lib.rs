@@ -29,6 +29,7 @@ mod simd;
 mod take;
 mod transpose;
 mod vocabulary;
+mod written_vectors;
 
 pub use buckets::{Buckets, as_keys};
 pub use dictionary_ids::{IdMapper, IdRule, as_dictionary};
@@ -54,3 +55,4 @@ pub use simd::{Avx2, Avx512};
 pub use simd::{InstructionSet, prefetch, prefetch_lines, set_bits};
 pub use take::{filter_rows, take_rows};
 pub use vocabulary::{VocabularyIndex, value_ranges};
+pub use written_vectors::{are_vectors, is_written_vector, split_vectors};

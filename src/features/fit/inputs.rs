@@ -12,6 +12,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use colfeed_common::{listed, types_option};
 use colfeed_csv::{ColumnKind, CsvOptions, TypeBasis};
 use colfeed_tensor::innermost;
 use serde::{Deserialize, Serialize};
@@ -133,9 +134,7 @@ impl Inputs {
         let text_partitions: Vec<usize> = table.partitions().filter(was_text).collect();
         let table = table.with_folders_as_text(&text_partitions).unwrap_or(table);
 
-        let warnings =
-            (0..table.names().len()).filter_map(|column| input.respelling_warning(&*table, column));
-        registry.tables.lock().warnings.extend(warnings);
+        registry.tables.lock().warnings.extend(input.respelling_warning(&*table));
         let mut conversions = HashMap::new();
         for column in 0..table.names().len() {
             if let Some(conversion) = input.conversion(&*table, column) {
@@ -284,7 +283,7 @@ impl InputTable {
         let rounded_integers = (was_integer && own_type.is_floating()).then(|| {
             let reason = format!(
                 "is a float past 2^53, so it may have been rounded, and {name} had exact integers in training. Read \
-                 it as integers, as in read_csv(..., types => {{'{name}': 'BIGINT'}})"
+                 it as integers, as in read_csv(..., {})", types_option([name], "BIGINT")
             );
             (Ambiguous::LargeFloats, reason)
         });
@@ -314,21 +313,31 @@ impl InputTable {
         }
         let explanation = format!(
             "does not fit {trained}, which {name} was in training. Correct it, or train again with a type that \
-             holds it, as in read_csv(..., types => {{'{name}': '{}'}})",
-            if innermost(&own_type).is_numeric() { "DOUBLE" } else { "VARCHAR" }
+             holds it, as in read_csv(..., {})",
+            types_option([name], if innermost(&own_type).is_numeric() { "DOUBLE" } else { "VARCHAR" })
         );
         Some(Conversion { missing: missing.filter(|_| target.is_floating()), target, explanation, refused })
     }
 
-    /// A warning for a column that was text in training and has another type here. Converting it to text
+    /// A warning for the columns that were text in training and have another type here. Converting them to text
     /// may not give the spelling that training had.
-    fn respelling_warning(&self, table: &dyn Table, column: usize) -> Option<String> {
-        let was_text = self.trained_column(table, column)?.input_type == InputType::Text;
-        let own = input_type(table, column).filter(|own| was_text && *own != InputType::Text)?;
-        (basis_of(table, column) != Some(TypeBasis::Declared)).then(|| format!(
-            "{} was text in training, and is {own} here. It is turned into text, which may be spelled otherwise \
-             than in training, as 2134 is for 02134. Give the column as text",
-            table.names()[column]
+    fn respelling_warning(&self, table: &dyn Table) -> Option<String> {
+        let respelled = |column: usize| {
+            let was_text = self.trained_column(table, column)?.input_type == InputType::Text;
+            let own = input_type(table, column).filter(|own| was_text && *own != InputType::Text)?;
+            (basis_of(table, column) != Some(TypeBasis::Declared)).then(|| (&table.names()[column], own))
+        };
+        let mut columns = (0..table.names().len()).filter_map(respelled);
+        let (name, own) = columns.next()?;
+        let others: Vec<&String> = columns.map(|(name, _)| name).collect();
+        let others = if others.is_empty() {
+            String::new()
+        } else {
+            format!(". The same goes for {}", listed(&others))
+        };
+        Some(format!(
+            "{name} was text in training, and is {own} here. It is turned into text, which may be spelled otherwise \
+             than in training, as 2134 is for 02134. Give the column as text{others}"
         ))
     }
 }

@@ -1,12 +1,14 @@
 //! The options of `read_csv` and the other functions that read files.
 
-use colfeed_csv::{ColumnKind, CsvOptions, Delimiter};
+use std::collections::HashSet;
+
+use colfeed_csv::{ColumnKind, CsvOptions, Delimiter, MAX_COLUMNS, Quoting};
 use datafusion::sql::sqlparser::ast::Expr;
 use encoding_rs::Encoding;
 
 use super::syntax::{Arguments, boolean_in, list_in, number_in, text_in};
 use crate::error::{Error, Result};
-use crate::source::TableReader;
+use crate::source::{JsonOptions, LibsvmOptions, TableReader};
 
 /// Takes the options out of `arguments`, and refuses any that `function` does not have.
 pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<TableReader> {
@@ -16,6 +18,15 @@ pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<Ta
             arguments.option("version", "a whole number", |value| number_in(value)?.parse().ok())?,
         ),
         "read_text" => TableReader::Text(encoding(arguments)?),
+        "read_json" => {
+            TableReader::Json(JsonOptions { encoding: encoding(arguments)?, types: types(arguments)? })
+        }
+        "read_libsvm" => TableReader::Libsvm(LibsvmOptions {
+            width: arguments.option("width", &format!("a number from 1 to {MAX_COLUMNS}"), |value| {
+                number_in(value)?.parse().ok().filter(|width| (1..=MAX_COLUMNS).contains(width))
+            })?,
+            zero_based: arguments.option("zero_based", "true or false", boolean_in)?,
+        }),
         _ => TableReader::Csv(CsvOptions { encoding: encoding(arguments)?, ..csv_options(arguments)? }),
     };
     arguments.finish()?;
@@ -31,13 +42,17 @@ fn encoding(arguments: &mut Arguments) -> Result<Option<&'static Encoding>> {
 
 fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
     let null = |value: &Expr| text_in(value).or_else(|| number_in(value));
+    let delimiters =
+        format!("a text of 1 to {} bytes with no line end, such as ';', '\\t' or '::'", Delimiter::MAX_BYTES);
     let options = CsvOptions {
-        delimiter: arguments.option("delim", "one ASCII character, such as ';' or '\\t'", |value| {
-            match &*text_in(value)? {
-                "\\t" => Some(Delimiter::Byte(b'\t')),
-                " " => Some(Delimiter::Spaces),
-                _ => character_in(value).map(Delimiter::Byte),
-            }
+        delimiter: arguments.option("delim", &delimiters, |value| Delimiter::named(&text_in(value)?))?,
+        quoting: quoting(arguments)?,
+        names: arguments.option("names", "a list of different names, such as ['a', 'b']", |value| {
+            let names = list_in(value, |name| text_in(name).filter(|name| !name.is_empty()))?;
+            (!names.is_empty() && names.iter().collect::<HashSet<_>>().len() == names.len()).then_some(names)
+        })?,
+        thousands: arguments.option("thousands", "',', '.', ' ', '''' or '_'", |value| {
+            character_in(value).filter(|mark| b",. '_".contains(mark))
         })?,
         header: arguments.option("header", "true or false", boolean_in)?,
         skip: arguments.option("skip", "a number of lines", |value| number_in(value)?.parse().ok())?,
@@ -50,13 +65,7 @@ fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
         comment: arguments.option("comment", "one ASCII character, such as '#'", character_in)?,
         encoding: None,
         text_columns: Vec::new(),
-        types: arguments
-            .option(
-                "types",
-                "like {'zip': 'VARCHAR'}, with BIGINT, DOUBLE, BOOLEAN, DATE, TIMESTAMP or VARCHAR",
-                types_in,
-            )?
-            .unwrap_or_default(),
+        types: types(arguments)?,
         all_text: arguments.option("all_text", "true or false", boolean_in)?.unwrap_or(false),
         skip_bad_rows: arguments
             .option("on_bad_row", "'error' or 'skip'", |value| match &*text_in(value)? {
@@ -66,10 +75,61 @@ fn csv_options(arguments: &mut Arguments) -> Result<CsvOptions> {
             })?
             .unwrap_or(false),
     };
-    if options.comment.is_some() && options.comment.map(Delimiter::Byte) == options.delimiter {
-        return Err(Error::sql("comment and delim in read_csv() must differ"));
+    refuse_clashes(&options).map(|()| options)
+}
+
+/// Fails if one character would have two meanings.
+fn refuse_clashes(options: &CsvOptions) -> Result<()> {
+    let Quoting { quote, escape } = options.quoting.unwrap_or(Quoting { quote: Some(b'"'), escape: None });
+    let is_in_delimiter =
+        |byte: Option<u8>| byte.zip(options.delimiter).is_some_and(|(byte, own)| own.contains(byte));
+    let are_equal = |one: Option<u8>, other: Option<u8>| one.is_some() && one == other;
+    let clashes = [
+        (
+            "comment and delim",
+            options.comment.is_some() && options.comment.map(Delimiter::Byte) == options.delimiter,
+        ),
+        ("quote and delim", is_in_delimiter(quote)),
+        ("escape and delim", is_in_delimiter(escape)),
+        ("comment and quote", are_equal(options.comment, quote)),
+        ("thousands and decimal", are_equal(options.thousands, options.decimal)),
+        ("thousands and quote", are_equal(options.thousands, quote)),
+    ];
+    match clashes.into_iter().find(|(_, clash)| *clash) {
+        Some((pair, _)) => Err(Error::sql(format!("{pair} in read_csv() must differ"))),
+        None => Ok(()),
     }
-    Ok(options)
+}
+
+/// `None` if neither `quote` nor `escape` is given.
+fn quoting(arguments: &mut Arguments) -> Result<Option<Quoting>> {
+    // The marks that are left out are parts of numbers, or delimiters that may yet be found.
+    let mut mark = |option: &'static str, example: &str| {
+        let expected = format!("'' or one punctuation mark that is none of + - . , ; | :, such as {example}");
+        arguments.option(option, &expected, |value| match text_in(value)?.as_bytes() {
+            [] => Some(None),
+            [byte] if byte.is_ascii_punctuation() && !b"+-.,;|:".contains(byte) => Some(Some(*byte)),
+            _ => None,
+        })
+    };
+    let (quote, escape) = (mark("quote", "''''")?, mark("escape", "'\\'")?);
+    if quote.is_none() && escape.is_none() {
+        return Ok(None);
+    }
+    let quote = quote.unwrap_or(Some(b'"'));
+    // A quote that escapes itself is the usual doubled quote.
+    let escape = escape.flatten().filter(|escape| Some(*escape) != quote);
+    if quote.is_none() && escape.is_some() {
+        return Err(Error::sql(
+            "escape in read_csv() stands before a quote, so it cannot go with quote => ''",
+        ));
+    }
+    Ok(Some(Quoting { quote, escape }))
+}
+
+fn types(arguments: &mut Arguments) -> Result<Vec<(String, ColumnKind)>> {
+    let expected = "like {'zip': 'VARCHAR'}, with BIGINT, DOUBLE, BOOLEAN, DATE, TIMESTAMP or VARCHAR";
+    Ok(arguments.option("types", expected, types_in)?.unwrap_or_default())
 }
 
 /// The byte of a one-character ASCII text, unless it is a double quote or a line break.

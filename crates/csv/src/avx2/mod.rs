@@ -56,7 +56,7 @@ pub(super) fn parse_i64(_: Avx2, cells: CellSpans, out: &mut [i64], unparsed: &m
 
 impl Simd for Avx2 {
     #[inline(always)]
-    fn masks(self, block: &[u8; 64], [one, other]: [u8; 2]) -> Masks {
+    fn masks(self, block: &[u8; 64], [one, other]: [u8; 2], quote: u8) -> Masks {
         #[inline]
         #[target_feature(enable = "avx2")]
         fn either(halves: [__m256i; 2], one: u8, other: u8) -> u64 {
@@ -74,13 +74,17 @@ impl Simd for Avx2 {
                 delimiter: either(halves, one, other),
                 line_end: either(halves, b'\r', b'\n'),
                 line_feed: either(halves, b'\n', b'\n'),
-                quote: either(halves, b'"', b'"'),
+                quote: either(halves, quote, quote),
             }
         }
     }
 
     #[inline(always)]
-    fn plain_mask(self, block: &[u8; 64], delimiter: u8) -> Option<u64> {
+    fn plain_mask(self, block: &[u8; 64], delimiter: u8, quote: u8) -> Option<u64> {
+        if quote != b'"' {
+            let masks = self.masks(block, [delimiter; 2], quote);
+            return (masks.quote | masks.line_end == 0).then_some(masks.delimiter);
+        }
         // A lookup table, indexed by the low four bits of a byte. The entry equals the byte itself only for
         // `"`, LF and CR, so one shuffle and one comparison find all three.
         const SPECIAL: [u8; 16] = *b"\xff\xff\"\xff\xff\xff\xff\xff\xff\xff\n\xff\xff\r\xff\xff";

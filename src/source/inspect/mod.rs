@@ -1,46 +1,64 @@
 //! A summary of a table for a person: what was detected, and a query to start from.
 
+mod starter_query;
+mod values;
+
+use std::error::Error as _;
 use std::fmt;
 use std::sync::Arc;
 
-use colfeed_common::{as_sql, counted, shorten};
-use colfeed_csv::{Caveat, Delimiter, FileLayout, date_conversion};
-use colfeed_tensor::{ScanProjection, list_item};
+use arrow::datatypes::DataType;
+use colfeed_common::{as_sql, counted, shorten, sql_text};
+use colfeed_csv::{Caveat, Delimiter, FileLayout, Syntax, date_conversion};
+use colfeed_tensor::ScanProjection;
 use futures::executor::block_on_stream;
 
-use super::Table;
+use self::starter_query::StarterQuery;
+use self::values::{ValueCounts, count_values};
+use super::{Table, TypeTooNarrow};
 use crate::error::Result;
 use crate::exec::{RunContext, in_order, map_jobs};
 
 /// A *run* is a group of adjacent columns that the summary shows on one line. This many runs fit a screen,
 /// with the lines around them.
 const MAX_RUNS_SHOWN: usize = 24;
-/// Names that people give to the column to be learned.
-const LABEL_NAMES: [&str; 5] = ["label", "target", "class", "y", "labels"];
+/// How many jobs of a scan are read, each of which is about half a megabyte.
+const JOBS_INSPECTED: usize = 128;
 
 /// What the summary says of one column.
 pub(super) struct ColumnFacts {
     pub name: String,
     pub type_name: String,
-    /// Whether the column holds numbers or booleans, or lists of them, and so goes into the suggested
-    /// query.
-    pub numeric: bool,
+    pub data_type: DataType,
+    /// Whether the suggested query may use the column.
+    pub is_usable: bool,
     pub missing: u64,
     pub caveat: Option<Caveat>,
+    /// `None` for the inner columns of a wide table of numbers, which are surely features.
+    pub values: Option<ValueCounts>,
 }
 
 impl ColumnFacts {
     pub fn of(table: &dyn Table, column: usize, missing: u64) -> Self {
         let data_type = table.data_type(column);
-        let item = list_item(&data_type).unwrap_or(&data_type);
         Self {
             name: table.names()[column].clone(),
             type_name: shorten(&data_type.to_string(), 40),
-            numeric: (item.is_numeric() || *item == arrow::datatypes::DataType::Boolean)
-                && !table.is_hidden(column),
+            data_type,
+            is_usable: !table.is_hidden(column),
             missing,
             caveat: table.caveat(column),
+            values: None,
         }
+    }
+
+    fn is_number(&self) -> bool {
+        self.data_type.is_numeric() || self.data_type == DataType::Boolean
+    }
+
+    fn is_text(&self) -> bool {
+        matches!(&self.data_type, DataType::Dictionary(_, values) if values.is_string())
+            || self.data_type.is_string()
     }
 }
 
@@ -56,6 +74,19 @@ pub struct Inspection {
 }
 
 impl Inspection {
+    pub(crate) fn of(mut table: Arc<dyn Table>, run: &RunContext) -> Result<Self> {
+        loop {
+            let inspected = table.clone().inspect(run).and_then(|mut inspection| {
+                count_values(table.widened().unwrap_or_else(|| table.clone()), &mut inspection.columns, run)?;
+                Ok(inspection)
+            });
+            match inspected.as_ref().err().and_then(|error| error.source()?.downcast_ref::<TypeTooNarrow>()) {
+                Some(too_narrow) if too_narrow.widen(run)? => table = table.widened().unwrap_or(table),
+                _ => return inspected,
+            }
+        }
+    }
+
     pub(super) fn new(
         table: &dyn Table,
         layout: Option<&FileLayout>,
@@ -76,7 +107,6 @@ impl Inspection {
 
     /// Inspects any table by reading every column of its first rows.
     pub(super) fn by_reading(table: Arc<dyn Table>, run: &RunContext) -> Result<Self> {
-        const JOBS_INSPECTED: usize = 128;
         let width = table.names().len();
         let jobs = table.clone().read(
             (0..width).map(ScanProjection::Column).collect(),
@@ -104,32 +134,21 @@ impl Inspection {
     /// Adds a column whose values are in the names of folders. It is left out of the suggested query, because
     /// data is usually partitioned by date or by origin.
     pub(super) fn add_folder_column(&mut self, table: &dyn Table, column: usize) {
-        self.columns.push(ColumnFacts { numeric: false, ..ColumnFacts::of(table, column, 0) });
+        self.columns.push(ColumnFacts { is_usable: false, ..ColumnFacts::of(table, column, 0) });
     }
 
-    /// A query that packs the numeric columns, and takes a likely one as the label.
+    /// A query that `colfeed train` can run, on one line. Its label is a guess. Its features are the other numbers
+    /// and the categories, with gaps filled and ids left out.
     pub fn query(&self) -> String {
-        let from = format!("FROM '{}'", self.source.replace('\'', "''"));
-        let numeric: Vec<usize> = (0..self.columns.len()).filter(|at| self.columns[*at].numeric).collect();
-        let named = |at: &usize| LABEL_NAMES.contains(&self.columns[*at].name.to_lowercase().as_str());
-        let Some(label) =
-            numeric.iter().copied().find(named).or(numeric.last().copied()).filter(|_| numeric.len() > 1)
-        else {
-            return format!("SELECT * {from}");
-        };
-        let features: Vec<usize> = numeric.into_iter().filter(|at| *at != label).collect();
-        let ranges = features.chunk_by(|left, right| left + 1 == *right);
-        let ranges: Vec<String> =
-            ranges.map(|run| span(&self.columns[run[0]..=run[run.len() - 1]])).collect();
-        let label = as_sql(&self.columns[label].name);
-        format!("SELECT tensor({}) AS features, {label} AS label {from}", ranges.join(", "))
+        StarterQuery::of(self).sql
     }
 
     /// Groups the columns into runs. Each column is its own run if they all fit. Otherwise neighbours of
     /// one type are joined, and if that is not enough, numeric neighbours of any type. A column with a
     /// caveat always stands alone.
     fn runs(&self) -> Vec<&[ColumnFacts]> {
-        let plain = |one: &ColumnFacts, other: &ColumnFacts| one.caveat.is_none() && other.caveat.is_none();
+        let is_plain = |column: &ColumnFacts| matches!(column.caveat, None | Some(Caveat::TruthWords));
+        let plain = |one: &ColumnFacts, other: &ColumnFacts| is_plain(one) && is_plain(other);
         let mut runs: Vec<_> = self.columns.chunks(1).collect();
         if runs.len() > MAX_RUNS_SHOWN {
             runs = self
@@ -139,7 +158,7 @@ impl Inspection {
         }
         if runs.len() > MAX_RUNS_SHOWN {
             let alike = |one: &ColumnFacts, other: &ColumnFacts| {
-                one.type_name == other.type_name || one.numeric && other.numeric
+                one.type_name == other.type_name || one.is_number() && other.is_number()
             };
             runs = self.columns.chunk_by(|one, other| plain(one, other) && alike(one, other)).collect();
         }
@@ -156,16 +175,25 @@ fn span(run: &[ColumnFacts]) -> String {
 }
 
 fn describe(layout: &FileLayout) -> String {
-    let delimiter = match layout.dialect.delimiter {
+    if layout.declared.is_some() {
+        return format!("ARFF, data from line {}", layout.lines_before_data + 1);
+    }
+    let Syntax { delimiter, quote, escape } = layout.dialect.syntax;
+    let delimiter = match delimiter {
         Delimiter::Byte(b',') => "comma".to_owned(),
         Delimiter::Byte(b';') => "semicolon".to_owned(),
         Delimiter::Byte(b'\t') => "tab".to_owned(),
         Delimiter::Byte(b'|') => "pipe".to_owned(),
-        Delimiter::Byte(other) => format!("'{}'", char::from(other)),
         Delimiter::Spaces | Delimiter::None => "spaces".to_owned(),
+        other => sql_text(&other.name()),
+    };
+    let quoting = match (quote, escape) {
+        (None, _) => ", no quoting",
+        (_, Some(_)) => ", backslash before a quote",
+        _ => "",
     };
     format!(
-        "csv, delimiter {delimiter}, decimal mark '{}', {}, data from line {}",
+        "csv, delimiter {delimiter}{quoting}, decimal mark '{}', {}, data from line {}",
         char::from(layout.dialect.decimal),
         if layout.has_header { "header" } else { "no header" },
         layout.lines_before_data + 1
@@ -202,13 +230,16 @@ impl fmt::Display for Inspection {
                 Some(Caveat::Dates { example, format }) => {
                     writeln!(f, "  dates: use {}", date_conversion(&span(run), example, format))?
                 }
-                None => writeln!(f)?,
+                Some(Caveat::TruthWords) | None => writeln!(f)?,
             }
         }
         let hidden: usize = runs[shown.len()..].iter().map(|run| run.len()).sum();
         if hidden > 0 {
             writeln!(f, "and {}", counted(hidden as u64, "more column"))?;
         }
-        write!(f, "\nA query to start from:\n  {}", self.query())
+        let StarterQuery { sql, notes } = StarterQuery::of(self);
+        writeln!(f)?;
+        notes.iter().try_for_each(|note| writeln!(f, "{note}"))?;
+        write!(f, "A query to start from:\n  {sql}")
     }
 }

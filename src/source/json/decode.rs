@@ -1,0 +1,219 @@
+//! Turns one chunk of JSON Lines into the arrays that a scan has asked for.
+//!
+//! The first try asks arrow-json for every key, and has it refuse any other. If that works, the chunk has nothing
+//! that the table's types do not foresee. If not, a slower pass finds out why: a damaged line, a value that needs
+//! a wider type, or only something new in a column that the scan does not read.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::error::ArrowError;
+use arrow::json::ReaderBuilder;
+use colfeed_common::{as_sql, excerpt, types_option};
+use colfeed_csv::{OddLine, OddLineReason, TextChunk};
+use colfeed_tensor::{OutputPool, Packer, ScanProjection};
+use indexmap::IndexMap;
+
+use super::JsonTable;
+use super::lines::{as_strict_json, key_types, object_lines};
+use super::types::JsonType;
+use crate::error::{Error, Location, Result, type_name};
+use crate::exec::RunContext;
+use crate::source::{ScannedRows, Table, TypeTooNarrow};
+
+/// The work that all the jobs of one scan do on their chunks.
+pub(super) struct JsonDecoder {
+    table: Arc<JsonTable>,
+    projections: Vec<ScanProjection>,
+    /// The columns that the projections need, sorted.
+    columns: Vec<usize>,
+    /// What to ask arrow-json for, of every column and of `columns` alone.
+    all_keys: SchemaRef,
+    needed_keys: SchemaRef,
+    pool: OutputPool,
+}
+
+impl JsonDecoder {
+    pub fn new(table: Arc<JsonTable>, projections: Vec<ScanProjection>, pool: &OutputPool) -> Self {
+        let width = table.types.len();
+        let (mut is_read, mut is_packed) = (vec![false; width], vec![false; width]);
+        for projection in &projections {
+            for column in projection.columns() {
+                is_read[*column] = true;
+                is_packed[*column] |= projection.packed_type().is_some();
+            }
+        }
+        let field = |column: usize| {
+            let own = &table.types[column];
+            // Text takes any plain value. A tensor rounds it only once, and an unread one need not be parsed.
+            let is_text = table.shared.declared[column].is_some()
+                || is_packed[column]
+                || !is_read[column] && own.is_plain();
+            Field::new(
+                &table.names()[column],
+                if is_text { DataType::Utf8 } else { own.decoded_type() },
+                true,
+            )
+        };
+        let schema =
+            |columns: &[usize]| Arc::new(Schema::new(columns.iter().copied().map(field).collect::<Vec<_>>()));
+        let columns: Vec<usize> = (0..width).filter(|column| is_read[*column]).collect();
+        let (all_keys, needed_keys) = (schema(&Vec::from_iter(0..width)), schema(&columns));
+        Self { table, projections, columns, all_keys, needed_keys, pool: pool.clone() }
+    }
+
+    pub fn decode(&self, file: usize, chunk: &TextChunk) -> Result<ScannedRows> {
+        let lines: Vec<u64> = object_lines(chunk).map(|(_, line)| line).collect();
+        let mut odd_lines = Vec::new();
+        let arrays = match self.arrays(chunk.as_bytes(), lines.len(), true) {
+            Ok(arrays) => arrays,
+            Err(_) => {
+                self.arrays_after_a_closer_look(self.table.origin().name(file), chunk, &mut odd_lines)?
+            }
+        };
+        Ok(ScannedRows { file, arrays, lines, odd_lines, doubts: Vec::new() })
+    }
+
+    /// Decodes `text`, which should hold `rows` objects. If `is_strict`, a key that is not a column is an error.
+    fn arrays(&self, text: &[u8], rows: usize, is_strict: bool) -> Result<Vec<ArrayRef>> {
+        let schema = if is_strict { &self.all_keys } else { &self.needed_keys };
+        let builder =
+            ReaderBuilder::new(schema.clone()).with_strict_mode(is_strict).with_coerce_primitive(true);
+        // The room for one row more shows a line with two objects.
+        let mut decoder = builder.with_batch_size(rows + 1).build_decoder()?;
+        if !schema.fields().is_empty() {
+            decoder.decode(&as_strict_json(text, "1e999"))?;
+            if decoder.len() != rows {
+                return Err(ArrowError::JsonError("a line does not hold one object".to_owned()).into());
+            }
+        }
+        let batch = decoder.flush()?.unwrap_or_else(|| RecordBatch::new_empty(schema.clone()));
+        let values = |column: usize| {
+            batch.column(if is_strict {
+                column
+            } else {
+                self.columns.partition_point(|other| *other < column)
+            })
+        };
+        let project = |projection: &ScanProjection| match projection {
+            ScanProjection::Tensor(columns, packing) => {
+                let mut packer = Packer::new(rows, columns.len(), packing, &self.pool)?;
+                columns.iter().try_for_each(|column| packer.add(values(*column), 1))?;
+                Ok(packer.finish().into_column(&projection.packed_type().expect("it is a tensor")))
+            }
+            _ => {
+                let (column, exact) =
+                    (projection.columns()[0], CastOptions { safe: false, ..CastOptions::default() });
+                Ok(cast_with_options(values(column), &self.table.data_type(column), &exact)?)
+            }
+        };
+        self.projections.iter().map(project).collect()
+    }
+
+    fn arrays_after_a_closer_look(
+        &self,
+        file: &str,
+        chunk: &TextChunk,
+        odd_lines: &mut Vec<OddLine>,
+    ) -> Result<Vec<ArrayRef>> {
+        let found = key_types(object_lines(chunk), file)?;
+        let each_line = || {
+            object_lines(chunk).filter_map(|line| Some((key_types([line].into_iter(), file).ok()?, line.1)))
+        };
+        if self.too_narrow(&found).is_some() {
+            let first = each_line().find_map(|(own, line)| Some((self.too_narrow(&own)?, line)));
+            let ((column, wider), line) = first.expect("some line has that value");
+            return Err(self.widening_error(column, &wider, found, file, line));
+        }
+        let is_new = |key: &&String| !self.table.shared.positions.contains_key(*key);
+        if found.keys().any(|key| is_new(&key)) {
+            let new_key = |(own, line): (IndexMap<String, JsonType>, u64)| {
+                let key = own.keys().find(is_new)?;
+                let fix = types_option([key], sql_type(&found[key]).unwrap_or("VARCHAR"));
+                Some(OddLine {
+                    line,
+                    reason: OddLineReason::LateKey {
+                        key: key.clone(),
+                        fix: found[key].is_plain().then_some(fix),
+                    },
+                })
+            };
+            odd_lines.extend(each_line().find_map(new_key));
+        }
+        self.arrays(chunk.as_bytes(), object_lines(chunk).count(), false).map_err(|error| {
+            let located = object_lines(chunk).find_map(|(text, line)| self.error_in_line(text, file, line));
+            located.unwrap_or_else(|| Error::io(file, error))
+        })
+    }
+
+    /// The first column that is read and cannot hold its values in `found`, with the type that can.
+    fn too_narrow(&self, found: &IndexMap<String, JsonType>) -> Option<(usize, JsonType)> {
+        self.columns.iter().filter(|column| self.table.shared.declared[**column].is_none()).find_map(
+            |&column| {
+                let mut wider = self.table.types[column].clone();
+                wider.merge(found.get(&self.table.names()[column])?);
+                (wider != self.table.types[column]).then_some((column, wider))
+            },
+        )
+    }
+
+    /// The query plans again if it can, so the message is written for the case where it cannot.
+    fn widening_error(
+        &self,
+        column: usize,
+        wider: &JsonType,
+        found: IndexMap<String, JsonType>,
+        file: &str,
+        line: u64,
+    ) -> Error {
+        let (table, name) = (self.table.clone(), &self.table.names()[column]);
+        let fix = match sql_type(wider) {
+            Some(sql_type) => format!("Declare the type: read_json(..., {})", types_option([name], sql_type)),
+            None => "Export the table to Parquet, which reads all of it first".to_owned(),
+        };
+        let handed_out = type_name(&table.data_type(column));
+        let message = format!(
+            "the value needs a wider type, and earlier rows were already handed out as {handed_out}. {fix}"
+        );
+        let widen = move |_: &RunContext| {
+            table.shared.learn(&found);
+            Ok(true)
+        };
+        Error::data(message)
+            .at(Location::new(file, line, Some(name)))
+            .caused_by(TypeTooNarrow::new(name, widen))
+    }
+
+    /// What is wrong with one line of valid JSON, which no wider type would mend.
+    fn error_in_line(&self, text: &[u8], file: &str, line: u64) -> Option<Error> {
+        self.arrays(text, 1, false).err()?;
+        let fails = |column: &&usize| {
+            let alone = Self::new(self.table.clone(), vec![ScanProjection::Column(**column)], &self.pool);
+            alone.arrays(text, 1, false).is_err()
+        };
+        let column = *self.columns.iter().find(fails)?;
+        let name = &self.table.names()[column];
+        let message = match self.table.shared.declared[column] {
+            Some(kind) => format!("the value in {} does not fit {}", excerpt(text), kind.sql_name()),
+            None => format!(
+                "the key holds a list or an object here, and another kind of value on other lines, so it cannot be a \
+                 column. Leave it out, as in SELECT * EXCLUDE ({})",
+                as_sql(name)
+            ),
+        };
+        Some(Error::data(message).at(Location::new(file, line, Some(name))))
+    }
+}
+
+/// The name that the option `types` has for a type, if it has one.
+fn sql_type(found: &JsonType) -> Option<&'static str> {
+    match found {
+        JsonType::Boolean => Some("BOOLEAN"),
+        JsonType::Integer => Some("BIGINT"),
+        JsonType::Float => Some("DOUBLE"),
+        JsonType::Null | JsonType::Text => Some("VARCHAR"),
+        _ => None,
+    }
+}

@@ -1,0 +1,64 @@
+//! Finds the objects of a chunk, and their types.
+
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use colfeed_common::excerpt;
+use colfeed_csv::TextChunk;
+use indexmap::IndexMap;
+use memchr::memmem;
+use regex::bytes::{Captures, Regex};
+
+use super::ONE_DOCUMENT;
+use super::types::JsonType;
+use crate::error::{Error, Location, Result};
+
+/// The lines that are not blank, each with its number.
+pub(super) fn object_lines(chunk: &TextChunk) -> impl Iterator<Item = (&[u8], u64)> {
+    chunk.lines().zip(chunk.first_line..).filter(|(text, _)| !text.trim_ascii_start().is_empty())
+}
+
+/// Python's `json` module writes `NaN` and `Infinity`, which are not JSON. This makes the first null, and the
+/// second the number `infinity`.
+pub(super) fn as_strict_json<'a>(text: &'a [u8], infinity: &str) -> Cow<'a, [u8]> {
+    static STRING_OR_WORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(?-u)"(?:[^"\\]|\\.)*"|NaN|Infinity"#).expect("it is valid"));
+    if memmem::find(text, b"NaN").is_none() && memmem::find(text, b"Infinity").is_none() {
+        return text.into();
+    }
+    STRING_OR_WORD.replace_all(text, |found: &Captures| match &found[0] {
+        b"NaN" => b"null".to_vec(),
+        b"Infinity" => infinity.into(),
+        string => string.to_vec(),
+    })
+}
+
+/// The type of each key in `lines`, which are those of [`object_lines`]. It fails at a line that is not one
+/// object.
+pub(super) fn key_types<'a>(
+    lines: impl Iterator<Item = (&'a [u8], u64)>,
+    file: &str,
+) -> Result<IndexMap<String, JsonType>> {
+    let mut rows = JsonType::Object(IndexMap::new());
+    for (text, line) in lines {
+        let text = text.trim_ascii();
+        let refuse = |message: String| Error::data(message).at(Location::new(file, line, None));
+        if str::from_utf8(text).is_err() {
+            let fix = "Name the file's encoding, such as read_json(..., encoding => 'windows-1252')";
+            return Err(refuse(format!("{} is not UTF-8. {fix}", excerpt(text))));
+        }
+        if text == b"{" || text == b"[" || text.starts_with(b"[{") {
+            return Err(Error::data(format!("{file} {ONE_DOCUMENT}")));
+        }
+        if !text.starts_with(b"{") {
+            return Err(refuse(format!("{} is not a JSON object, as each line must be", excerpt(text))));
+        }
+        // Only the type matters here, and serde_json refuses a number that is out of range.
+        rows.add_line(&as_strict_json(text, "1.0")).map_err(|cause| {
+            let cause = cause.to_string().replace(" line 1 column ", " byte ");
+            refuse(format!("{} is not valid JSON: {cause}", excerpt(text)))
+        })?;
+    }
+    let JsonType::Object(keys) = rows else { unreachable!("each line was an object") };
+    Ok(keys)
+}
