@@ -69,7 +69,16 @@ def test_json_lines_are_read_as_duckdb_reads_them(source):
 def test_a_late_json_value_widens_its_column(early, late, first):
     write("t.jsonl", json_lines({"id": n, "v": early if n < 99_999 else late} for n in range(100_000)))
     expected = [(first,), (str(late) if late == 2**63 else late,)]
-    assert read_with_warnings("SELECT v FROM 't.jsonl' WHERE id IN (0, 99999) ORDER BY id") == (expected, [])
+    assert read_with_warnings("SELECT v FROM 't.jsonl' WHERE id IN (0, 99999) ORDER BY id")[0] == expected
+
+
+@pytest.mark.parametrize("before", [3, 100_000])
+def test_one_text_among_json_numbers_is_not_sorted_in_silence(before):
+    write("t.jsonl", json_lines({"v": v} for v in [*[9] * before, "n/a", 10]))
+    with pytest.raises(colfeed.DataError, match=f"line {before + 1}, column v") as error:
+        table_of("SELECT max(v) FROM 't.jsonl'")
+    (fix,) = re.findall(r"TRY_CAST\(.*?\)", str(error.value))
+    assert read_with_warnings(f"SELECT max({fix}) FROM 't.jsonl'") == ([(10.0,)], [])
 
 
 def test_a_late_json_key_is_reported_with_the_option_that_reads_it():

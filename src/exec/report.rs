@@ -147,7 +147,9 @@ impl WarningCounts {
                     count("missing cell")
                 ),
                 WarningKind::RoundedIntegers(_) => {
-                    format!("{first}. To keep large integers exact, use tensor(..., dtype => 'int64')")
+                    format!(
+                        "{first}. To keep large integers exact, give them a tensor(..., dtype => 'int64') of their own"
+                    )
                 }
                 WarningKind::BlankLines(_) => format!(
                     "left out {}, the first at {first}. In a table of one column they may be missing values. To have \

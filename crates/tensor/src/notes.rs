@@ -145,6 +145,9 @@ impl<T: Element> Notes<T> {
             CellValue::Missing => "the value is missing, and only a float can be NaN. Drop such rows \
                 with WHERE, or give them a value with coalesce() or tensor(..., fill => 0)"
                 .to_owned(),
+            CellValue::DoesNotFit if dtype == crate::Dtype::Float64 => {
+                format!("{} does not fit {dtype}", describe())
+            }
             CellValue::DoesNotFit => format!(
                 "{} does not fit {dtype}. Choose another type with tensor(..., dtype => 'float64')",
                 describe()

@@ -17,7 +17,7 @@ use colfeed_tensor::{OutputPool, Packer, ScanProjection};
 use indexmap::IndexMap;
 
 use super::JsonTable;
-use super::lines::{as_strict_json, key_types, object_lines};
+use super::lines::{as_strict_json, dirty_number, key_types, object_lines};
 use super::types::JsonType;
 use crate::error::{Error, Location, Result, type_name};
 use crate::exec::RunContext;
@@ -154,7 +154,9 @@ impl JsonDecoder {
             |&column| {
                 let mut wider = self.table.types[column].clone();
                 wider.merge(found.get(&self.table.names()[column])?);
-                (wider != self.table.types[column]).then_some((column, wider))
+                let own = &self.table.types[column];
+                (wider.data_type() != own.data_type() || wider.decoded_type() != own.decoded_type())
+                    .then_some((column, wider))
             },
         )
     }
@@ -177,13 +179,15 @@ impl JsonDecoder {
         let message = format!(
             "the value needs a wider type, and earlier rows were already handed out as {handed_out}. {fix}"
         );
+        let location = Location::new(file, line, Some(name));
+        let was_numbers = matches!(table.types[column], JsonType::Integer | JsonType::Float);
+        let caveat = (was_numbers && *wider == JsonType::MixedPlain).then(|| dirty_number(location.clone()));
         let widen = move |_: &RunContext| {
+            table.shared.caveats.lock().extend(caveat.clone().map(|caveat| (column, caveat)));
             table.shared.learn(&found);
             Ok(true)
         };
-        Error::data(message)
-            .at(Location::new(file, line, Some(name)))
-            .caused_by(TypeTooNarrow::new(name, widen))
+        Error::data(message).at(location).caused_by(TypeTooNarrow::new(name, widen))
     }
 
     /// What is wrong with one line of valid JSON, which no wider type would mend.
@@ -213,7 +217,7 @@ fn sql_type(found: &JsonType) -> Option<&'static str> {
         JsonType::Boolean => Some("BOOLEAN"),
         JsonType::Integer => Some("BIGINT"),
         JsonType::Float => Some("DOUBLE"),
-        JsonType::Null | JsonType::Text => Some("VARCHAR"),
+        JsonType::Null | JsonType::Text | JsonType::MixedPlain => Some("VARCHAR"),
         _ => None,
     }
 }

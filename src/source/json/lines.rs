@@ -1,13 +1,15 @@
 //! Finds the objects of a chunk, and their types.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use colfeed_common::excerpt;
-use colfeed_csv::TextChunk;
+use colfeed_common::{as_sql, excerpt};
+use colfeed_csv::{Caveat, TextChunk};
 use indexmap::IndexMap;
 use memchr::memmem;
 use regex::bytes::{Captures, Regex};
+use serde_json::Value;
 
 use super::ONE_DOCUMENT;
 use super::types::JsonType;
@@ -61,4 +63,38 @@ pub(super) fn key_types<'a>(
     }
     let JsonType::Object(keys) = rows else { unreachable!("each line was an object") };
     Ok(keys)
+}
+
+/// The caveat for a key that holds numbers, apart from the value at `location`.
+pub(super) fn dirty_number(location: Location) -> Caveat {
+    let name = as_sql(location.column.as_deref().unwrap_or_default());
+    let fix = format!("To call such values missing, use TRY_CAST({name} AS DOUBLE)");
+    Caveat::Numbers(location, format!("the value is not a number. {fix}"))
+}
+
+/// A caveat for each of `keys` whose values in `samples` are mostly numbers. Each sample has its file's name, and
+/// its lines are valid.
+pub(super) fn dirty_numbers<'a>(
+    samples: &[(&str, TextChunk)],
+    keys: &[&'a String],
+) -> HashMap<&'a String, Caveat> {
+    // For each key: its numbers less its other values, and where the first of those is.
+    let mut tallies = vec![(0, None); keys.len()];
+    for (file, sample) in samples.iter().filter(|_| !keys.is_empty()) {
+        for (text, line) in object_lines(sample) {
+            let row: Value = serde_json::from_slice(&as_strict_json(text, "1.0")).unwrap_or_default();
+            for (key, (lead, first_other)) in keys.iter().zip(&mut tallies) {
+                match &row[key] {
+                    Value::Null => {}
+                    Value::Number(_) => *lead += 1,
+                    _ => {
+                        *lead -= 1;
+                        first_other.get_or_insert_with(|| Location::new(file, line, Some(key)));
+                    }
+                }
+            }
+        }
+    }
+    let mostly_numbers = keys.iter().zip(tallies).filter(|(_, (lead, _))| *lead >= 0);
+    mostly_numbers.filter_map(|(key, (_, first_other))| Some((*key, dirty_number(first_other?)))).collect()
 }

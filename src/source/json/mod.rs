@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use colfeed_common::find_name;
-use colfeed_csv::ColumnKind;
+use colfeed_csv::{Caveat, ColumnKind};
 use colfeed_tensor::ScanProjection;
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::decode::JsonDecoder;
-use self::lines::{key_types, object_lines};
+use self::lines::{dirty_numbers, key_types, object_lines};
 use self::types::JsonType;
 use super::csv_sample::FILES_SAMPLED;
 use super::files::InputFile;
@@ -54,6 +54,8 @@ struct JsonFiles {
     row_bytes: f64,
     /// The types of all the values that have been seen so far.
     evidence: Mutex<Vec<JsonType>>,
+    /// The columns that are text only because a few of their values are not numbers.
+    caveats: Mutex<HashMap<usize, Caveat>>,
 }
 
 impl JsonFiles {
@@ -74,7 +76,7 @@ impl JsonTable {
     pub fn open(files: Arc<[InputFile]>, options: &JsonOptions) -> Result<Self> {
         files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
         let mut keys = IndexMap::<String, JsonType>::new();
-        let (mut bytes, mut rows) = (0, 0);
+        let (mut bytes, mut rows, mut samples) = (0, 0, Vec::new());
         for (at, file) in files.iter().enumerate() {
             if at >= FILES_SAMPLED && !keys.is_empty() {
                 break;
@@ -85,6 +87,7 @@ impl JsonTable {
                     keys.entry(key).or_default().merge(&own);
                 }
                 (bytes, rows) = (bytes + sample.bytes(), rows + sample.lines().count());
+                samples.push((file.name.as_str(), sample));
             }
         }
         if keys.is_empty() {
@@ -97,6 +100,10 @@ impl JsonTable {
             declared.resize(keys.len(), None);
             declared[column] = Some(*kind);
         }
+        let mixed: Vec<&String> =
+            keys.iter().filter(|(_, own)| **own == JsonType::MixedPlain).map(|(key, _)| key).collect();
+        let by_column = |(key, caveat)| Some((keys.get_index_of::<String>(key)?, caveat));
+        let caveats = Mutex::new(dirty_numbers(&samples, &mixed).into_iter().filter_map(by_column).collect());
         let (names, types): (Vec<String>, Vec<JsonType>) = keys.into_iter().unzip();
         let shared = JsonFiles {
             files,
@@ -104,6 +111,7 @@ impl JsonTable {
             positions: names.iter().cloned().zip(0..).collect(),
             names,
             declared,
+            caveats,
             row_bytes: bytes as f64 / rows as f64,
             evidence: Mutex::new(types.clone()),
         };
@@ -159,6 +167,10 @@ impl Table for JsonTable {
                 work,
             }))
         })
+    }
+
+    fn caveat(&self, column: usize) -> Option<Caveat> {
+        self.shared.caveats.lock().get(&column).filter(|_| self.shared.declared[column].is_none()).cloned()
     }
 
     fn widened(&self) -> Option<Arc<dyn Table>> {

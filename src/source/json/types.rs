@@ -14,8 +14,9 @@ pub(super) enum JsonType {
     Boolean,
     Integer,
     Float,
-    /// Strings, or a mix of plain values, which keep the spelling that they have in the file.
     Text,
+    /// A mix of plain values. They are text, with the spelling that they have in the file.
+    MixedPlain,
     List(Box<JsonType>),
     /// The keys are in the order in which they first came.
     Object(IndexMap<String, JsonType>),
@@ -42,7 +43,7 @@ impl JsonType {
             }
             (own, other) if own == other => {}
             (Self::Integer | Self::Float, Self::Integer | Self::Float) => *self = Self::Float,
-            (own, other) if own.is_plain() && other.is_plain() => *self = Self::Text,
+            (own, other) if own.is_plain() && other.is_plain() => *self = Self::MixedPlain,
             _ => *self = Self::Mixed,
         }
     }
