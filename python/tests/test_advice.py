@@ -50,6 +50,8 @@ CASES = [
     ("a,b\n" + "1,plain\n" * LATE + '2,"a 5\\" nail"\n', "b", [('a 5" nail',)]),
     ("a,b\n" + "1,plain\n" * LATE + '2,"5\\""\n', "b", [('5"',)]),
     ("a\tb\n" + "1\tplain\n" * LATE + '2\t"so\n3\tends"\n', "b", [('ends"',), ("so\n3\tends",)]),
+    ("a\tb\n" + "1\tplain\n" * LATE + '"Up\t"Up\n', "b", [('"Up',), ("plain",)]),
+    ("a,b\n1,2\n".encode("utf-16le").decode(), "*", [(1, 2)]),
     ('it\'s,b\n"0117",01\n"117",1\n', 'vocab("it\'s"), vocab(b)', [(1, 1)]),
     ("code,b\n" + "117,1\n" * LATE + "0117,1\n", "code, hash_bucket(code, 1)", [("0117", 0)]),
     ("code,b\n117,1\n0117,1\n", "code, split(code, all => 1)", [("0117", "all")]),

@@ -85,6 +85,33 @@ FILES = [
     ("v\n1.5\n3.5\n\n", "v", [(1.5,), (3.5,)], None),
     ("# a,b,y\n1.5,2.5,1\n", "a|b|y", [(1.5, 2.5, 1)], None),
     ("# of rooms,price\n3,2.5\n", "# of rooms|price", [(3, 2.5)], None),
+    ("1,5 2,5\n3,5 4,5\n", "Col1|Col2", [(1.5, 2.5), (3.5, 4.5)], "delim => ','"),
+    (
+        "Contiguous U.S., Mean\nUnits: F\nDate,Value\n1895,50.3\n1896,52\n",
+        "Date|Value",
+        [(1895, 50.3), (1896, 52.0)],
+        "skip => 2",
+    ),
+    # These only resemble one of the forms above.
+    ("#id,kind,x\n1,dog,3.5,\n2,red,8.5,\n", "#id|kind|x", [(1, "dog", 3.5), (2, "red", 8.5)], None),
+    (
+        'id\tcode\n1\t"if a:\n\tb"\n2\t"if c:\n\t""d"""\n',
+        "id|code",
+        [(1, "if a:\n\tb"), (2, 'if c:\n\t"d"')],
+        "look like whole rows",
+    ),
+    ("1\t12:30\t13:45\n2\t14:10\t15:20\n", "Col1|Col2|Col3", [(1, "12:30", "13:45"), (2, "14:10", "15:20")], None),
+    ("1\t2:1\n2\t0:3\n", "Col1|Col2", [(1, "2:1"), (2, "0:3")], None),
+    ("web,fe80::1\nweb,fe80::2\n", "Col1|Col2", [("web", "fe80::1"), ("web", "fe80::2")], "header => true"),
+    (
+        "[1.5  2  3  4  5]\t0\n[6.5  7  8  9  1]\t1\n",
+        "Col1|Col2",
+        [("[1.5  2  3  4  5]", 0), ("[6.5  7  8  9  1]", 1)],
+        None,
+    ),
+    ("v\n[1 2 3 4 5 6]\n[2 3 4 5 6 7]\n", "v", [("[1 2 3 4 5 6]",), ("[2 3 4 5 6 7]",)], None),
+    ('"Sales"\n"Ann",3\n"Bob",4\n', "Col1|Col2", [("Ann", 3), ("Bob", 4)], "title"),
+    ("start time\n16:46\n17:02\n", "start time", [("16:46",), ("17:02",)], None),
 ]
 
 
@@ -166,6 +193,32 @@ def test_names_replace_a_header_and_never_cost_a_row_in_silence():
     write("t.csv", "cat,red\ndog,blue\n")
     rows, (warning,) = read_with_warnings(sql)
     assert rows == [("cat", "red"), ("dog", "blue")] and "header => true" in warning
+    write("t.csv", "bob,x\nann,NA\ncy,z\n")
+    assert len(read_with_warnings(sql)[0]) == 3
+
+
+def test_names_follow_the_header_of_each_file():
+    for part in range(20):
+        write(f"parts/{part:02}.csv", f"y,x\n{-part},{part}\n" if part % 2 else f"x,y\n{part},{-part}\n")
+    found = read_with_warnings("SELECT * FROM read_csv('parts', names => ['a', 'b'])")
+    assert found == ([(part, -part) for part in range(20)], [])
+
+
+def test_files_with_one_header_have_the_same_names_whatever_is_under_it():
+    write("parts/1.csv", "# a,b\n1,2\n")
+    write("parts/2.csv", "# a,b\n3,x\n")
+    assert read_with_warnings("SELECT a FROM 'parts'")[0] == [(1,), (3,)]
+
+
+def test_a_first_row_with_the_usual_gaps_is_no_title():
+    write("t.csv", "Ann,,\nBob,1,\nCy,2,3\nDi,4,5\nEd,6,\nFay,,\nGus,,\n")
+    assert len(read_with_warnings("SELECT * FROM read_csv('t.csv', header => false)")[0]) == 7
+
+
+@pytest.mark.parametrize("mark", [" ", ","])
+def test_the_mark_for_thousands_is_not_taken_for_the_delimiter(mark):
+    write("t.csv", f"1{mark}234\n12{mark}000\n")
+    assert read_with_warnings(f"SELECT * FROM read_csv('t.csv', thousands => '{mark}')") == ([(1234,), (12000,)], [])
 
 
 @pytest.mark.parametrize(
@@ -197,6 +250,9 @@ def test_a_vector_in_a_cell_is_a_tensor(spell):
         (["[1, 2]", "[1, 2"], "line 3"),
         (["1 200", "2 500"], "thousands => ' '"),
         (["1,5 2,5", "3,5 4,5"], "not a number"),
+        (["52,52, 13,40", "48,13, 11,58"], "not a number"),
+        (["(5,[2],[1.0])", "(5,[],[])"], "not a number"),
+        (["(0, 5]", "(5, 10]"], "not a number"),
     ],
 )
 def test_a_bad_or_doubtful_vector_is_an_error(cells, message):

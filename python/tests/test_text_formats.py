@@ -64,11 +64,13 @@ def test_json_lines_are_read_as_duckdb_reads_them(source):
         ([1], [1.5], [1.0]),
         ([], ["a"], []),
         (1, 2**63, "1"),
+        (1, 10**21 + 1, "1"),
+        (7, "007", "7"),
     ],
 )
 def test_a_late_json_value_widens_its_column(early, late, first):
     write("t.jsonl", json_lines({"id": n, "v": early if n < 99_999 else late} for n in range(100_000)))
-    expected = [(first,), (str(late) if late == 2**63 else late,)]
+    expected = [(first,), (str(late) if first == "1" else late,)]
     assert read_with_warnings("SELECT v FROM 't.jsonl' WHERE id IN (0, 99999) ORDER BY id")[0] == expected
 
 
@@ -95,6 +97,26 @@ def test_the_numbers_that_python_writes_and_json_lacks():
     assert read_with_warnings("SELECT * FROM 't.jsonl'")[0] == [
         (x, "NaN") for x in [1.5, None, np.inf, -np.inf]
     ]
+    found = read_with_warnings("SELECT tensor(x, fill => 0) FROM 't.jsonl'")[0]
+    assert found == [([x],) for x in [1.5, 0, np.inf, -np.inf]]
+
+
+def test_escaped_characters_of_every_plane():
+    texts = [f'"{chr(code)}\\ud842' for code in range(0x10000, 0x110000, 0x101)]
+    write("t.jsonl", json_lines({"t": text} for text in texts))
+    assert table_of("SELECT t FROM 't.jsonl'")["t"].to_pylist() == texts
+
+
+def test_deep_lists_and_many_keys_in_lists():
+    deep = json.loads("[" * 9 + "1" + "]" * 9)
+    write("t.jsonl", json_lines({"id": n, "deep": deep, "wide": [{f"k{n % 2000}": n}]} for n in range(ROWS)))
+    assert rows_of("SELECT id, deep FROM 't.jsonl'") == [{"id": n, "deep": deep} for n in range(ROWS)]
+
+
+def test_a_whole_table_on_one_line_of_json_is_warned_of():
+    pd.DataFrame({"a": [1, 2]}).to_json("t.json")
+    (warning,) = read_with_warnings("SELECT * FROM 't.json'")[1]
+    assert "one line as one row" in warning
 
 
 @pytest.mark.parametrize("before", [1, 100_000])
@@ -143,6 +165,13 @@ def test_a_zip_of_several_tables_lists_them_and_a_path_picks_one():
         table_of("SELECT * FROM 'it''s.zip/other.csv'")
 
 
+@pytest.mark.parametrize("other", ["licenses.csv", "train.jsonl", "train.json", "train.tsv.zip"])
+def test_no_table_in_a_zip_is_passed_over(other):
+    zipped("t.zip", {"sample.csv": "id\n1\n", other: "x", "LICENSE.txt": "x"})
+    with pytest.raises(colfeed.DataError, match=f"several files: .*{other}"):
+        table_of("SELECT * FROM 't.zip'")
+
+
 def test_a_zips_tables_have_caches_of_their_own_and_survive_pickling():
     def loader(name):
         return colfeed.Loader("SELECT id FROM t", {"t": f"t.zip/{name}"}, cache="disk", format="numpy")
@@ -178,6 +207,34 @@ def test_arff_is_read_as_scipy_reads_it(quote):
     assert rows_of("SELECT min(_line) AS a, max(_line) AS z FROM 't.arff'") == [{"a": 9, "z": 2 * ROWS + 9}]
 
 
+def test_arff_text_has_wekas_escapes_quotes_and_comments():
+    cells = {
+        r"'say \"hi\", it\'s 50\%'": "say \"hi\", it's 50%",
+        r"'a\nb\\n'": "a\nb\\n",
+        '"a b"': "a b",
+        "'a b' % checked": "a b",
+        "yes % checked": "yes",
+        "'?'": "?",
+        "?": None,
+    }
+    rows = "".join(f"{n},{cell}\n" for n in range(ROWS // 4) for cell in cells)
+    write("t.arff", "@relation t\n@attribute n real\n@attribute s string\n@data\n" + rows)
+    expected = [*cells.values()] * (ROWS // 4)
+    assert table_of("SELECT s FROM 't.arff'")["s"].to_pylist() == expected
+    buckets = "SELECT hash_bucket(s, 1000) AS id FROM t"
+    assert rows_of(buckets, {"t": "t.arff"}) == rows_of(buckets, {"t": pd.DataFrame({"s": expected})})
+
+
+def test_libsvm_indices_that_could_start_at_zero_are_warned_of():
+    write("t", "1 1:2 2:3\n")
+    rows, (warning,) = read_with_warnings("SELECT features FROM read_libsvm('t', width => 3)")
+    assert rows == [([2, 3, 0],)]
+    fixes = re.findall(r"zero_based => \w+", warning)
+    found = [read_with_warnings(f"SELECT features FROM read_libsvm('t', width => 3, {fix})") for fix in fixes]
+    assert found == [([([2, 3, 0],)], []), ([([0, 2, 3],)], [])]
+
+
+@pytest.mark.filterwarnings("ignore:.*count from 1")
 @pytest.mark.parametrize("zero_based", [False, True])
 @pytest.mark.parametrize("options", ["", ", width => 30"])
 def test_libsvm_is_read_as_scikit_learn_reads_it(zero_based, options):
@@ -214,8 +271,10 @@ def test_whole_libsvm_labels_reach_a_loader_as_classes():
         ("1 2", "", "index:value"),
         ("1,2 2:1", "", "one label"),
         ("1 99999999999:1", "", "limit"),
+        ("1 99999999999:1 2:1", "", "limit"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*count from 1")
 def test_a_bad_libsvm_line_is_named(line, options, cause):
     write("t", "1 1:1 3:2\n" * 150_000 + line)
     with pytest.raises(colfeed.DataError, match=f"t, line 150001.*{cause}"):
@@ -234,6 +293,8 @@ def test_another_format_is_named():
         "t.xlsx": "Excel",
         "packed.csv": "gzip",
         write("a9a", "-1 3:1 11:1\n"): r"read_libsvm\('a9a'\)",
+        write("t.mtx", "%%MatrixMarket matrix coordinate real general\n"): "Matrix Market",
+        write("lfs.csv", "version https://git-lfs.github.com/spec/v1\nsize 5\n"): "Git LFS",
         write("lines.txt", '{"a": 1, "b": 2}\n'): r"read_json\('lines.txt'\)",
         write("t.json", json.dumps([{"a": 1}], indent=2)): "one JSON document",
         write("t.arff", "@relation t\n@attribute a real\n@data\n{0 1}\n"): "sparse ARFF",

@@ -10,8 +10,8 @@ use flate2::CrcReader;
 use serde::{Deserialize, Serialize};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::files::{FileFormat, InputFile, SeekableInput, extension};
-use super::listing::{MATCHING, data_files};
+use super::files::{FileFormat, InputFile, SeekableInput, extension, rank_as_data};
+use super::listing::{MATCHING, data_files, is_hidden};
 use crate::error::{Error, Result};
 use crate::exec::cancel;
 
@@ -94,7 +94,12 @@ pub(super) fn members(
     within: Option<&Path>,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<InputFile>> {
-    let unreadable = |cause| Error::io(format!("{} cannot be read as a zip", archive.name), cause);
+    let unreadable = |cause| {
+        Error::io(
+            format!("{} cannot be read as a zip, and may be cut off or in another format", archive.name),
+            cause,
+        )
+    };
     let mut zip = ZipArchive::new(BufReader::new(archive.open()?)).map_err(unreadable)?;
     let mut entries = Vec::new();
     for (index, name) in zip.file_names().enumerate() {
@@ -128,16 +133,17 @@ fn choose(
         return Err(Error::io_message(archive, "the zip has no files"));
     }
     let Some(within) = within else {
-        // Kaggle and UCI put a description beside the table.
-        let is_description = |(path, _): &Entry| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            name.starts_with("readme")
-                || name.starts_with("license")
-                || matches!(&*extension(path), "md" | "pdf" | "names")
+        let mut tables: Vec<Entry> =
+            entries.iter().filter(|(path, _)| !is_description(path)).cloned().collect();
+        // In a folder the likeliest format wins, but Kaggle puts a sample in CSV beside tables in other formats.
+        let may_be_table = |entry: &&Entry| {
+            let path = visible(entry);
+            !is_hidden(&path) && (rank_as_data(&path) > 0 || matches!(&*extension(&path), "zip" | "json"))
         };
-        let candidates: Vec<Entry> = entries.iter().filter(|entry| !is_description(entry)).cloned().collect();
-        let tables =
-            data_files(archive, if candidates.is_empty() { entries } else { candidates }, visible, warnings)?;
+        tables = match Vec::from_iter(tables.iter().filter(may_be_table).cloned()) {
+            several if several.len() > 1 => several,
+            _ => data_files(archive, if tables.is_empty() { entries } else { tables }, visible, warnings)?,
+        };
         if tables.len() > 1 {
             let is_usual = |(path, _): &&Entry| path.to_string_lossy().contains("train");
             let (example, _) = tables.iter().find(is_usual).unwrap_or(&tables[0]);
@@ -167,6 +173,15 @@ fn choose(
         )),
         matched => Ok(matched),
     }
+}
+
+/// Whether `path` is of the kind that Kaggle and UCI put beside a table to describe it.
+fn is_description(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let stem = name.split('.').next().unwrap_or_default();
+    matches!(&*extension(path), "md" | "pdf" | "names")
+        || name == "index"
+        || matches!(stem, "readme" | "license" | "licence") && rank_as_data(path) == 0
 }
 
 fn member_file(

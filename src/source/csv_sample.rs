@@ -30,7 +30,10 @@ pub(super) struct MatchedFile {
 }
 
 impl MatchedFile {
-    fn new(layout: FileLayout, first: &FileLayout) -> Result<Self> {
+    fn new(mut layout: FileLayout, first: &FileLayout) -> Result<Self> {
+        if !Arc::ptr_eq(&layout.names, &first.names) {
+            layout.take_names_of(first);
+        }
         let positions = match_columns(
             FileColumns { file: &first.file, names: &first.names },
             FileColumns { file: &layout.file, names: &layout.names },

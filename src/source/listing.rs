@@ -103,6 +103,11 @@ fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
     if matches.is_empty() { Err(Error::io_message(pattern, "no file matches")) } else { Ok(matches) }
 }
 
+/// Spark and others keep their markers and unfinished work under names that start with `_` or `.`.
+pub(super) fn is_hidden(relative_path: &Path) -> bool {
+    relative_path.iter().any(|part| matches!(part.as_encoded_bytes(), [b'_' | b'.', ..]))
+}
+
 /// Picks the files that hold a folder's rows: of all that are not hidden, those with the highest
 /// [`rank_as_data`]. `relative_path` gives a file's path from the folder.
 pub(super) fn data_files<T>(
@@ -111,17 +116,14 @@ pub(super) fn data_files<T>(
     relative_path: impl Fn(&T) -> PathBuf,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<T>> {
-    // Spark and others keep their markers and unfinished work under names that start with `_` or `.`.
-    files.retain(|file| {
-        !relative_path(file).iter().any(|part| matches!(part.as_encoded_bytes(), [b'_' | b'.', ..]))
-    });
+    files.retain(|file| !is_hidden(&relative_path(file)));
     let rank = |file: &T| rank_as_data(&relative_path(file));
     let highest =
         files.iter().map(rank).max().ok_or_else(|| Error::io_message(folder, "the folder has no files"))?;
     let (known, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| rank(file) == highest);
     if let Some(first) = others.first() {
         warnings.push(format!(
-            "{folder}: left out {} with no CSV, Parquet or Arrow extension, such as {}. To choose the \
+            "{folder}: left out {} of another kind than the table's, such as {}. To choose the \
              files, use a pattern",
             counted(others.len() as u64, "file"),
             Path::new(folder).join(relative_path(first)).display()

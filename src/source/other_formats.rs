@@ -5,9 +5,9 @@ use std::path::Path;
 
 use colfeed_common::sql_text;
 
-use super::files::{InputFile, inner_extension};
+use super::files::{InputFile, inner_extension, known_format};
 use super::json::is_json_object;
-use super::libsvm::is_libsvm_row;
+use super::libsvm::are_libsvm_rows;
 use crate::error::{Error, Location, Result};
 use crate::exec::Segment;
 
@@ -82,14 +82,29 @@ pub(super) fn refuse_other_text(file: &InputFile, path: &Path) -> Result<()> {
     let Some(first) = lines.next() else {
         return Ok(());
     };
+    // ORC starts with three letters, which alone make a valid header.
+    if first.starts_with(b"ORC")
+        && let Some(error) = binary_format_error(file)
+    {
+        return Err(error);
+    }
     let path = sql_text(&path.to_string_lossy());
     let fix = if is_json_object(first) {
         format!("is JSON Lines. Read it with read_json({path})")
     } else if first == b"{" || first.starts_with(b"[{\"") || first == b"[" {
         super::json::ONE_DOCUMENT.to_owned()
-    } else if is_libsvm_row(first) {
-        format!("is in the LIBSVM format. Read it with read_libsvm({path})")
-    } else if first.starts_with(b"<?xml") || first.to_ascii_lowercase().starts_with(b"<!doctype html") {
+    } else if known_format(Path::new(&file.name)).is_none()
+        && are_libsvm_rows([first].into_iter().chain(lines))
+    {
+        format!("looks like LIBSVM. Read it with read_libsvm({path}), or if it is not, with read_csv({path})")
+    } else if first.starts_with(b"%%MatrixMarket") {
+        format!("is a Matrix Market file, which cannot be read as a table. {CONVERT}")
+    } else if first.starts_with(b"version https://git-lfs") {
+        "is only a pointer of Git LFS. Fetch its content with git lfs pull".to_owned()
+    } else if ["<?xml", "<!doctype html", "<html", "<table"]
+        .iter()
+        .any(|tag| first.to_ascii_lowercase().starts_with(tag.as_bytes()))
+    {
         "is XML or a web page, which cannot be read as a table. If it was downloaded, check the link"
             .to_owned()
     } else {

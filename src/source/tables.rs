@@ -123,8 +123,10 @@ impl OpenTables {
             }
             TableReader::Csv(options) => Arc::new(csv(files, options.clone())?),
             TableReader::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
-            TableReader::Json(options) => Arc::new(JsonTable::open(files, options)?),
-            TableReader::Libsvm(options) => Arc::new(LibsvmTable::open(files, *options, workers)?),
+            TableReader::Json(options) => Arc::new(JsonTable::open(files, options, &mut self.warnings)?),
+            TableReader::Libsvm(options) => {
+                Arc::new(LibsvmTable::open(files, *options, workers, &mut self.warnings)?)
+            }
             TableReader::ByExtension => match common_format(&files)? {
                 FileFormat::Csv => {
                     refuse_other_text(&files[0], path)?;
@@ -132,7 +134,9 @@ impl OpenTables {
                 }
                 FileFormat::Parquet => Arc::new(ColumnarTable::of_parquet(files, workers)?),
                 FileFormat::Ipc => Arc::new(ColumnarTable::of_ipc(files)?),
-                FileFormat::JsonLines => Arc::new(JsonTable::open(files, &JsonOptions::default())?),
+                FileFormat::JsonLines => {
+                    Arc::new(JsonTable::open(files, &JsonOptions::default(), &mut self.warnings)?)
+                }
             },
         };
         Ok(Extended::with(table, partitions.into_iter()))

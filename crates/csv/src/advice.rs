@@ -45,7 +45,9 @@ fn number_advice(text: &str, name: &str, expected: ColumnKind, dialect: &Dialect
     let with_marks = |decimal: u8, thousands: Option<u8>| Dialect { decimal, thousands, ..dialect.clone() };
     let mark = |byte: u8| sql_text(&char::from(byte).to_string());
     let mut fixes = Vec::new();
-    if let Some(decimal) = [b'.', b','].into_iter().find(|decimal| fits(text, &with_marks(*decimal, None))) {
+    let marks_decimals =
+        |decimal: &u8| dialect.thousands != Some(*decimal) && fits(text, &with_marks(*decimal, None));
+    if let Some(decimal) = [b'.', b','].into_iter().find(marks_decimals) {
         fixes.push(format!("If {0} marks decimals, use read_csv(..., decimal => {0})", mark(decimal)));
     }
     let pairs = [(b'.', b','), (b',', b'.'), (b'.', b' '), (b',', b' '), (b'.', b'\''), (b'.', b'_')];
@@ -91,20 +93,32 @@ pub(crate) fn quote_advice(row: &[u8], syntax: Syntax) -> &'static str {
 /// What can be done about a row that has the wrong number of cells.
 pub(crate) fn width_advice<'a>(
     row: &[u8],
-    mut cells: impl Iterator<Item = &'a [u8]>,
+    cells: impl Iterator<Item = &'a [u8]>,
     dialect: &Dialect,
 ) -> String {
-    let syntax = dialect.syntax;
+    let (syntax, cells) = (dialect.syntax, Vec::from_iter(cells));
     let opens_single_quote = |cell: &[u8]| matches!(cell.trim_ascii(), [b'\'', .., last] if *last != b'\'');
-    let likely = if hints_at_escape(row, syntax) {
+    let likely = if hints_at_escape(row, syntax) || cells.iter().any(|cell| syntax.has_text_after_quote(cell))
+    {
         quote_advice(row, syntax)
     } else if row.starts_with(b"#") && dialect.comment.is_none() && syntax.delimiter != Delimiter::Byte(b'#')
     {
         "If it is a comment, use read_csv(..., comment => '#')"
-    } else if syntax.quote != Some(b'\'') && cells.any(opens_single_quote) {
+    } else if syntax.quote != Some(b'\'') && cells.into_iter().any(opens_single_quote) {
         "For cells in single quotes, use read_csv(..., quote => '''')"
     } else {
         return "Correct the row, or drop such rows with read_csv(..., on_bad_row => 'skip')".to_owned();
     };
     format!("{likely}. Otherwise correct the row, or drop such rows with on_bad_row => 'skip'")
+}
+
+/// What can be done about a first line with a zero byte, which no encoding of one byte a character explains.
+pub(crate) fn zero_byte_advice(line: &[u8]) -> &'static str {
+    match line {
+        [1..=255, 0] | [1..=255, 0, 1..=255, 0, ..] => {
+            "If it is UTF-16, use read_csv(..., encoding => 'utf-16le')"
+        }
+        [0, 1..=255, 0, ..] => "If it is UTF-16, use read_csv(..., encoding => 'utf-16be')",
+        _ => "It has zero bytes, as binary files and UTF-32 do. Save the table as CSV in UTF-8",
+    }
 }

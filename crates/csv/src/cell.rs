@@ -61,13 +61,15 @@ fn without_marks(cell: &[u8], mark: u8, decimal: u8) -> Option<Vec<u8>> {
     let text = str::from_utf8(cell).ok()?;
     let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
     let (whole, fraction) = unsigned.split_at(unsigned.find(char::from(decimal)).unwrap_or(unsigned.len()));
-    let is_mark = |c: char| c == char::from(mark) || mark == b' ' && matches!(c, '\u{a0}' | '\u{202f}');
+    let is_mark =
+        |c: char| c == char::from(mark) || matches!((mark, c), (b' ', '\u{a0}' | '\u{202f}') | (b'\'', '’'));
     let (others, last) = whole.rsplit_once(is_mark)?;
     // India groups all but the last three digits in twos.
     let mut lengths = others.split(is_mark).map(str::len);
     let is_grouped = matches!(lengths.next(), Some(1..=3))
         && lengths.all(|length| matches!(length, 2 | 3))
         && last.len() == 3
+        && whole.chars().all(|c| c.is_ascii_digit() || is_mark(c))
         && !whole.starts_with('0');
     let sign = &text[..text.len() - unsigned.len()];
     is_grouped

@@ -3,7 +3,7 @@
 use colfeed_tensor::is_usual_null;
 use serde::{Deserialize, Serialize};
 
-use crate::ColumnKind;
+use crate::{ColumnKind, arff_cells};
 
 /// What separates the cells of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -120,17 +120,26 @@ pub struct Dialect {
     pub syntax: Syntax,
     /// The decimal mark: `.` or `,`.
     pub decimal: u8,
-    /// The mark that groups digits. A space stands for the spaces that do not break, too.
+    /// The mark that groups digits. A space also stands for those that do not break, and `'` for `’`.
     pub thousands: Option<u8>,
     /// A row that starts with this byte is a comment.
     pub comment: Option<u8>,
     /// The user's spellings of a missing value, which replace the usual ones.
     pub nulls: Option<Vec<String>>,
+    /// Whether text follows the rules of ARFF.
+    pub is_arff: bool,
 }
 
 impl Dialect {
     pub fn new(delimiter: Delimiter) -> Self {
-        Self { syntax: Syntax::new(delimiter), decimal: b'.', thousands: None, comment: None, nulls: None }
+        Self {
+            syntax: Syntax::new(delimiter),
+            decimal: b'.',
+            thousands: None,
+            comment: None,
+            nulls: None,
+            is_arff: false,
+        }
     }
 
     pub(crate) fn with_syntax(&self, syntax: Syntax) -> Self {
@@ -144,6 +153,19 @@ impl Dialect {
             _ if cell.is_empty() => true,
             Some(_) => self.is_named_null(cell),
             None => !cell[0].is_ascii_digit() && is_usual_null(cell),
+        }
+    }
+
+    /// The value of a cell in a column of text, or `None` if it is a spelling of a missing value. `scratch` holds the
+    /// result if it is not a part of `written`.
+    #[inline]
+    pub(crate) fn text<'a>(&self, written: &'a [u8], scratch: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        match self.is_arff {
+            // ARFF's own `?` is missing only without quotes.
+            true => {
+                arff_cells::text(written, scratch).filter(|text| *text == b"?" || !self.is_named_null(text))
+            }
+            false => Some(self.syntax.unquote(written, scratch)).filter(|text| !self.is_named_null(text)),
         }
     }
 
@@ -200,6 +222,7 @@ impl CsvOptions {
             thousands: self.thousands,
             comment: self.comment,
             nulls: self.nulls.clone(),
+            is_arff: false,
         }
     }
 

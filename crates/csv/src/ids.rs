@@ -82,7 +82,7 @@ impl<'a> IdColumn<'a> {
         let declined = &mut self.declined;
         declined.clear();
         let texts = grid.column(column).enumerate().map(|(row, bounds)| {
-            let is_usable = |text: &[u8]| text.is_ascii() && !dialect.is_named_null(text);
+            let is_usable = |text: &[u8]| text.is_ascii() && !dialect.is_arff && !dialect.is_named_null(text);
             match grid.simple_text(bounds) {
                 Some(text) if !needs_check || is_usable(&grid.text[text.clone()]) => text,
                 _ => {
@@ -94,8 +94,8 @@ impl<'a> IdColumn<'a> {
         self.mapping.write_ids(element, grid.text, texts, out, width);
         let mut scratch = Vec::new();
         for &row in &self.declined {
-            let text = grid.syntax.unquote(grid.cell(row, column), &mut scratch);
-            let text = if dialect.is_named_null(text) { "" } else { str::from_utf8(text).or(Err(row))? };
+            let text = dialect.text(grid.cell(row, column), &mut scratch).unwrap_or_default();
+            let text = str::from_utf8(text).or(Err(row))?;
             out[row * width] = match self.mapping {
                 IdMapping::Hashed(buckets) => buckets.id(text.as_bytes()),
                 IdMapping::LookedUp(vocabularies) => {

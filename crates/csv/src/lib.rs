@@ -19,6 +19,7 @@
 //! This crate is a part of `colfeed`, and has no stable API of its own.
 
 mod advice;
+mod arff_cells;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]

@@ -1,5 +1,6 @@
 //! Separates the table's rows from a file's other lines: comments, repeated headers and malformed rows.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use colfeed_common::{Location, counted, excerpt};
@@ -82,6 +83,22 @@ pub struct OddLine {
 }
 
 impl FileLayout {
+    /// If this file's header has the cells of `first`'s in any order, gives each column the name that it has in
+    /// `first`. The option `names` goes by position, and would otherwise swap the columns of such a file.
+    pub fn take_names_of(&mut self, first: &Self) {
+        let (Some(own), Some(other)) = (&self.repeatable_header, &first.repeatable_header) else {
+            return;
+        };
+        if own == other && self.names.len() == first.names.len() {
+            self.names = first.names.clone();
+        } else if [own.len(), other.len(), self.names.len()] == [first.names.len(); 3] {
+            let mut names: HashMap<_, _> = other.iter().zip(first.names.iter()).collect();
+            if let Some(names) = own.iter().map(|cell| names.remove(cell).cloned()).collect() {
+                self.names = names;
+            }
+        }
+    }
+
     /// Leaves only the table's rows in `index.rows`, each of which then has a cell for every column, and
     /// adds to `odd_lines`. After an error, `index.rows` holds the table's rows above the one at fault.
     pub(crate) fn retain_table_rows(

@@ -79,8 +79,7 @@ impl TextColumn {
         let mut length = self.length_before(row);
         // The text is never longer than the cell.
         self.make_room(length + written.len());
-        let text = dialect.syntax.unquote(written, &mut self.scratch);
-        if !dialect.is_named_null(text) {
+        if let Some(text) = dialect.text(written, &mut self.scratch) {
             self.bytes[length..][..text.len()].copy_from_slice(text);
             length += text.len();
             if text.is_empty() && self.keeps_empty && !written.trim_ascii().is_empty() {

@@ -25,6 +25,34 @@ fn is_bracketed(text: &str) -> bool {
     text.starts_with(OPENING) && text.ends_with(CLOSING)
 }
 
+/// Whether the items of `text` can only be read as one run of numbers. That rules out a text that has been cut off,
+/// an interval such as `(0, 5]`, Spark's sparse `(5,[2],[1.0])`, and the decimal commas of `52,52, 13,40`.
+fn is_regular(text: &str) -> bool {
+    let (mut closers, mut item_depth) = (Vec::new(), None);
+    let (mut has_tight_comma, mut has_spaced_comma) = (false, false);
+    let bytes = text.as_bytes();
+    for (at, byte) in bytes.iter().enumerate() {
+        match byte {
+            b'[' => closers.push(b']'),
+            b'{' => closers.push(b'}'),
+            b'(' => closers.push(b')'),
+            b']' | b'}' | b')' => {
+                let is_empty_part = closers.len() > 1 && OPENING.contains(&char::from(bytes[at - 1]));
+                if closers.pop() != Some(*byte) || is_empty_part {
+                    return false;
+                }
+            }
+            b',' if at > 0 && bytes[at - 1].is_ascii_digit() => {
+                has_tight_comma |= bytes.get(at + 1).is_some_and(u8::is_ascii_digit);
+                has_spaced_comma |= bytes.get(at + 1) == Some(&b' ');
+            }
+            b'0'..=b'9' if *item_depth.get_or_insert(closers.len()) != closers.len() => return false,
+            _ => {}
+        }
+    }
+    closers.is_empty() && !(has_tight_comma && has_spaced_comma)
+}
+
 /// Whether `text` is a vector of numbers, and could not be one number such as `1,5`, `1 200` or `(5)`.
 pub fn is_written_vector(text: &str) -> bool {
     /// Judging the start of a long vector is enough.
@@ -36,7 +64,7 @@ pub fn is_written_vector(text: &str) -> bool {
     let items: Vec<&str> = items(text).take(ITEMS_JUDGED).collect();
     let is_number = |item: &&str| parse_number::<f64>(item.as_bytes()) != CellValue::NotANumber;
     let is_item = |item: &&str| is_number(item) || is_usual_null(item.as_bytes());
-    if !items.iter().all(is_item) || !items.iter().any(is_number) {
+    if !items.iter().all(is_item) || !items.iter().any(is_number) || !is_regular(text) {
         return false;
     }
     if is_bracketed(text) && !text.starts_with('(') {
@@ -70,10 +98,8 @@ pub fn split_vectors<'a>(texts: impl Iterator<Item = Option<&'a str>>) -> ArrayR
         let text =
             text.map(str::trim_ascii).filter(|text| !text.is_empty() && !is_usual_null(text.as_bytes()));
         match text {
-            // A vector that has been cut off stays whole, and so is reported as no number.
-            Some(text) if text.starts_with(OPENING) != text.ends_with(CLOSING) => {
-                lists.values().append_value(text)
-            }
+            // Such a text stays whole, and so is reported as no number.
+            Some(text) if !is_regular(text) => lists.values().append_value(text),
             Some(text) => items(text).for_each(|item| lists.values().append_value(item)),
             None => {}
         }

@@ -10,9 +10,9 @@ use super::{ColumnFacts, Inspection, span};
 const LABEL_NAMES: [&str; 4] = ["label", "labels", "target", "y"];
 /// Names of things that are usually predicted. One of these may also be a feature beside a better name.
 const OUTCOME_NAMES: &str = "class outcome response result survived survival died churn churned exited attrition \
-    default fraud isfraud spam diagnosis disease species variety sentiment click clicked income salary quality rating";
+    default fraud isfraud spam diagnosis disease species variety sentiment emotion click clicked income salary quality rating";
 /// Columns with few values that describe a row, and are seldom what is predicted.
-const DESCRIPTION_NAMES: &str = "year month day weekday hour season sex gender fold split set";
+const DESCRIPTION_NAMES: &str = "year month day weekday hour season sex gender fold split set usage";
 /// A column with up to this many values may be classes.
 const MAX_CLASSES: usize = 30;
 /// A category gets an element for at most this many of its values.
@@ -158,7 +158,8 @@ impl StarterQuery {
             }
         };
         let (Some(features), Some((label, reason))) = (features, label) else {
-            return Self { sql: format!("SELECT * {from}"), notes: Vec::new() };
+            let note = "There is nothing to train on as it stands: that takes a label, and numbers or categories beside it.";
+            return Self { sql: format!("SELECT * {from}"), notes: vec![note.to_owned()] };
         };
 
         let label = &columns[label];
@@ -207,7 +208,16 @@ fn one_hot(column: &ColumnFacts, is_complete: bool) -> String {
 
 fn label_sql(column: &ColumnFacts, is_complete: bool) -> String {
     let Some(values) = column.values.as_ref().filter(|_| column.is_text()) else {
-        return as_sql(&column.name);
+        // Training takes an integer for a class. Many classes are numbered without gaps, unlike prices.
+        let is_amount = |values: &ValueCounts| {
+            let distinct = values.counts.len();
+            let is_class = |value: &String| value.parse::<usize>().is_ok_and(|class| class <= distinct);
+            values.has_many || distinct > MAX_CLASSES && !values.counts.keys().all(is_class)
+        };
+        return match column.data_type.is_integer() && column.values.as_ref().is_some_and(is_amount) {
+            true => format!("CAST({} AS DOUBLE)", as_sql(&column.name)),
+            false => as_sql(&column.name),
+        };
     };
     let mut classes: Vec<&String> = values.counts.keys().collect();
     classes.sort();

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::error::ArrowError;
@@ -17,11 +17,15 @@ use colfeed_tensor::{OutputPool, Packer, ScanProjection};
 use indexmap::IndexMap;
 
 use super::JsonTable;
-use super::lines::{as_strict_json, dirty_number, key_types, object_lines};
+use super::lines::{dirty_number, for_decoding, key_types, object_lines};
 use super::types::JsonType;
 use crate::error::{Error, Location, Result, type_name};
 use crate::exec::RunContext;
 use crate::source::{ScannedRows, Table, TypeTooNarrow};
+
+/// arrow-json takes room for every key of every object in a list. So the first try is left out if a column that the
+/// scan does not read has more keys than this.
+const MAX_UNREAD_KEYS: usize = 64;
 
 /// The work that all the jobs of one scan do on their chunks.
 pub(super) struct JsonDecoder {
@@ -32,6 +36,7 @@ pub(super) struct JsonDecoder {
     /// What to ask arrow-json for, of every column and of `columns` alone.
     all_keys: SchemaRef,
     needed_keys: SchemaRef,
+    tries_all_keys: bool,
     pool: OutputPool,
 }
 
@@ -61,17 +66,17 @@ impl JsonDecoder {
             |columns: &[usize]| Arc::new(Schema::new(columns.iter().copied().map(field).collect::<Vec<_>>()));
         let columns: Vec<usize> = (0..width).filter(|column| is_read[*column]).collect();
         let (all_keys, needed_keys) = (schema(&Vec::from_iter(0..width)), schema(&columns));
-        Self { table, projections, columns, all_keys, needed_keys, pool: pool.clone() }
+        let tries_all_keys =
+            table.types.iter().zip(is_read).all(|(own, is_read)| is_read || own.arrays() <= MAX_UNREAD_KEYS);
+        Self { table, projections, columns, all_keys, needed_keys, tries_all_keys, pool: pool.clone() }
     }
 
     pub fn decode(&self, file: usize, chunk: &TextChunk) -> Result<ScannedRows> {
         let lines: Vec<u64> = object_lines(chunk).map(|(_, line)| line).collect();
         let mut odd_lines = Vec::new();
-        let arrays = match self.arrays(chunk.as_bytes(), lines.len(), true) {
-            Ok(arrays) => arrays,
-            Err(_) => {
-                self.arrays_after_a_closer_look(self.table.origin().name(file), chunk, &mut odd_lines)?
-            }
+        let arrays = match self.tries_all_keys.then(|| self.arrays(chunk.as_bytes(), lines.len(), true)) {
+            Some(Ok(arrays)) => arrays,
+            _ => self.arrays_after_a_closer_look(self.table.origin().name(file), chunk, &mut odd_lines)?,
         };
         Ok(ScannedRows { file, arrays, lines, odd_lines, doubts: Vec::new() })
     }
@@ -84,7 +89,7 @@ impl JsonDecoder {
         // The room for one row more shows a line with two objects.
         let mut decoder = builder.with_batch_size(rows + 1).build_decoder()?;
         if !schema.fields().is_empty() {
-            decoder.decode(&as_strict_json(text, "1e999"))?;
+            decoder.decode(&for_decoding(text))?;
             if decoder.len() != rows {
                 return Err(ArrowError::JsonError("a line does not hold one object".to_owned()).into());
             }
@@ -106,6 +111,11 @@ impl JsonDecoder {
             _ => {
                 let (column, exact) =
                     (projection.columns()[0], CastOptions { safe: false, ..CastOptions::default() });
+                let is_guessed_integer = self.table.types[column] == JsonType::Integer
+                    && self.table.shared.declared[column].is_none();
+                if is_guessed_integer && has_padded_integer(values(column)) {
+                    return Err(ArrowError::JsonError("a text is among integers".to_owned()).into());
+                }
                 Ok(cast_with_options(values(column), &self.table.data_type(column), &exact)?)
             }
         };
@@ -209,6 +219,17 @@ impl JsonDecoder {
         };
         Some(Error::data(message).at(Location::new(file, line, Some(name))))
     }
+}
+
+/// Whether some of `texts` would lose a part as an integer, as `007` would. No JSON number is written so.
+fn has_padded_integer(texts: &ArrayRef) -> bool {
+    let is_plain = |text: &str| {
+        matches!(
+            text.strip_prefix('-').unwrap_or(text).as_bytes(),
+            [b'0'..=b'9'] | [b'1'..=b'9', .., b'0'..=b'9']
+        )
+    };
+    !texts.as_string::<i32>().iter().flatten().all(is_plain)
 }
 
 /// The name that the option `types` has for a type, if it has one.

@@ -20,18 +20,59 @@ pub(super) fn object_lines(chunk: &TextChunk) -> impl Iterator<Item = (&[u8], u6
     chunk.lines().zip(chunk.first_line..).filter(|(text, _)| !text.trim_ascii_start().is_empty())
 }
 
-/// Python's `json` module writes `NaN` and `Infinity`, which are not JSON. This makes the first null, and the
-/// second the number `infinity`.
-pub(super) fn as_strict_json<'a>(text: &'a [u8], infinity: &str) -> Cow<'a, [u8]> {
-    static STRING_OR_WORD: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"(?-u)"(?:[^"\\]|\\.)*"|NaN|Infinity"#).expect("it is valid"));
-    if memmem::find(text, b"NaN").is_none() && memmem::find(text, b"Infinity").is_none() {
+/// Applies `replace` to each string, number, `NaN` and `Infinity` in `text`. It returns `None` to keep one.
+fn rewritten<'a>(text: &'a [u8], replace: impl Fn(&[u8]) -> Option<Vec<u8>>) -> Cow<'a, [u8]> {
+    static VALUE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?-u)"(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*"#).expect("it is valid")
+    });
+    VALUE.replace_all(text, |found: &Captures| replace(&found[0]).unwrap_or_else(|| found[0].to_vec()))
+}
+
+/// Whether `text` may have `NaN` or `Infinity`, which Python's `json` module writes and which are not JSON.
+fn has_python_words(text: &[u8]) -> bool {
+    memmem::find(text, b"NaN").is_some() || memmem::find(text, b"Infinity").is_some()
+}
+
+fn quoted(value: &[u8]) -> Vec<u8> {
+    [b"\"", value, b"\""].concat()
+}
+
+/// The text in a form from which arrow-json gets the right values. It parses a string in a column of numbers.
+pub(super) fn for_decoding(text: &[u8]) -> Cow<'_, [u8]> {
+    // arrow-json 59 takes 65,536 off an escaped character of every second plane, such as the rarer Chinese ones.
+    // These are their first surrogates.
+    static MISREAD_ESCAPE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?i-u)\\ud[89ab][4-7c-f]").expect("it is valid"));
+    if !has_python_words(text) && !MISREAD_ESCAPE.is_match(text) {
         return text.into();
     }
-    STRING_OR_WORD.replace_all(text, |found: &Captures| match &found[0] {
-        b"NaN" => b"null".to_vec(),
-        b"Infinity" => infinity.into(),
-        string => string.to_vec(),
+    rewritten(text, |value| match value {
+        b"NaN" => Some(b"null".to_vec()),
+        b"Infinity" | b"-Infinity" => Some(quoted(value)),
+        _ if MISREAD_ESCAPE.is_match(value) => {
+            serde_json::to_vec(&serde_json::from_slice::<String>(value).ok()?).ok()
+        }
+        _ => None,
+    })
+}
+
+/// The text in a form from which serde_json gets the right types.
+pub(super) fn for_typing(text: &[u8]) -> Cow<'_, [u8]> {
+    static LONG_INTEGER: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(?-u)[^0-9."][0-9]{19}"#).expect("it is valid"));
+    if !has_python_words(text) && !LONG_INTEGER.is_match(text) {
+        return text.into();
+    }
+    let is_huge_integer = |value: &[u8]| {
+        value.iter().skip(1).all(u8::is_ascii_digit)
+            && value.len() >= 19
+            && str::from_utf8(value).is_ok_and(|digits| digits.parse::<i64>().is_err())
+    };
+    rewritten(text, |value| match value {
+        b"NaN" => Some(b"null".to_vec()),
+        b"Infinity" | b"-Infinity" => Some(b"1.0".to_vec()),
+        // An integer past int64 is text, because two such ids could round to the same float.
+        _ => is_huge_integer(value).then(|| quoted(value)),
     })
 }
 
@@ -55,8 +96,7 @@ pub(super) fn key_types<'a>(
         if !text.starts_with(b"{") {
             return Err(refuse(format!("{} is not a JSON object, as each line must be", excerpt(text))));
         }
-        // Only the type matters here, and serde_json refuses a number that is out of range.
-        rows.add_line(&as_strict_json(text, "1.0")).map_err(|cause| {
+        rows.add_line(&for_typing(text)).map_err(|cause| {
             let cause = cause.to_string().replace(" line 1 column ", " byte ");
             refuse(format!("{} is not valid JSON: {cause}", excerpt(text)))
         })?;
@@ -82,7 +122,7 @@ pub(super) fn dirty_numbers<'a>(
     let mut tallies = vec![(0, None); keys.len()];
     for (file, sample) in samples.iter().filter(|_| !keys.is_empty()) {
         for (text, line) in object_lines(sample) {
-            let row: Value = serde_json::from_slice(&as_strict_json(text, "1.0")).unwrap_or_default();
+            let row: Value = serde_json::from_slice(&for_typing(text)).unwrap_or_default();
             for (key, (lead, first_other)) in keys.iter().zip(&mut tallies) {
                 match &row[key] {
                     Value::Null => {}

@@ -73,7 +73,7 @@ pub(super) struct JsonTable {
 }
 
 impl JsonTable {
-    pub fn open(files: Arc<[InputFile]>, options: &JsonOptions) -> Result<Self> {
+    pub fn open(files: Arc<[InputFile]>, options: &JsonOptions, warnings: &mut Vec<String>) -> Result<Self> {
         files.iter().take(FILES_SAMPLED).for_each(InputFile::prefetch);
         let mut keys = IndexMap::<String, JsonType>::new();
         let (mut bytes, mut rows, mut samples) = (0, 0, Vec::new());
@@ -92,6 +92,14 @@ impl JsonTable {
         }
         if keys.is_empty() {
             return Err(Error::data(format!("{}: the file is empty", files[0].name)));
+        }
+        // That is how pandas and most web services write a whole table.
+        if rows == 1 && files.len() == 1 && !keys.values().any(JsonType::is_plain) {
+            let file = &files[0].name;
+            warnings.push(format!(
+                "{file}: took its one line as one row. If it holds a whole table, save that as JSON Lines, with one \
+                 object on each line"
+            ));
         }
         let mut declared = vec![None; keys.len()];
         for (name, kind) in &options.types {
@@ -123,7 +131,7 @@ impl JsonTable {
 pub(super) fn is_json_object(line: &[u8]) -> bool {
     let is_cut_off = |cause: serde_json::Error| cause.is_eof() && line.len() > 1000;
     line.starts_with(b"{")
-        && JsonType::Null.add_line(&lines::as_strict_json(line, "1.0")).map_or_else(is_cut_off, |()| true)
+        && JsonType::Null.add_line(&lines::for_typing(line)).map_or_else(is_cut_off, |()| true)
 }
 
 impl Table for JsonTable {

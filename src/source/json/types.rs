@@ -124,9 +124,8 @@ impl<'de> Visitor<'de> for &mut JsonType {
         self.add(JsonType::Integer)
     }
 
-    /// An integer past int64 is text, because two such ids could round to the same float.
-    fn visit_u64<E>(self, value: u64) -> Result<(), E> {
-        self.add(if i64::try_from(value).is_ok() { JsonType::Integer } else { JsonType::Text })
+    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
+        self.add(JsonType::Integer)
     }
 
     fn visit_f64<E>(self, _: f64) -> Result<(), E> {

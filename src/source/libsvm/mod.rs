@@ -13,7 +13,7 @@ use futures::executor::block_on_stream;
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::rows::is_libsvm_row;
+pub(super) use self::rows::are_libsvm_rows;
 use self::rows::{SparseRow, number, row_lines};
 use super::csv_sample::FILES_SAMPLED;
 use super::files::InputFile;
@@ -54,13 +54,16 @@ impl Survey {
             let at_line = |message: String| Error::data(message).at(Location::new(file, line, None));
             let row = SparseRow::of(text).map_err(at_line)?;
             let (first, last) = row.index_range().map_err(at_line)?.unwrap_or((1, 0));
-            if last > MAX_COLUMNS {
-                return Err(at_line(format!("the index {last} is past the limit of {MAX_COLUMNS} features")));
+            let largest = last.max(first);
+            if largest > MAX_COLUMNS {
+                return Err(at_line(format!(
+                    "the index {largest} is past the limit of {MAX_COLUMNS} features"
+                )));
             }
             survey = survey.with(Self {
                 has_rows: true,
                 has_index_zero: first == 0,
-                largest_index: last.max(first),
+                largest_index: largest,
                 has_fractional_label: !row.has_whole_label(),
                 has_query_ids: row.query_id.is_some(),
             });
@@ -125,13 +128,28 @@ pub(super) struct LibsvmTable {
 
 impl LibsvmTable {
     /// With no width among the `options`, this reads all of the files to find it.
-    pub fn open(files: Arc<[InputFile]>, options: LibsvmOptions, workers: &Arc<ThreadPool>) -> Result<Self> {
+    pub fn open(
+        files: Arc<[InputFile]>,
+        options: LibsvmOptions,
+        workers: &Arc<ThreadPool>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
         let mut survey = Survey::of_samples(&files)?;
         if !survey.has_rows {
             return Err(Error::data(format!("{}: the file is empty", files[0].name)));
         }
         if options.width.is_none() {
             survey = Survey::of_everything(&files, workers)?;
+        }
+        // A test file whose first feature is always zero would otherwise be shifted against its training file.
+        let fits_both =
+            options.width.is_some_and(|width| !survey.has_index_zero && survey.largest_index < width);
+        if fits_both && options.zero_based.is_none() {
+            warnings.push(format!(
+                "{}: took the indices to count from 1, but they could count from 0, as scikit-learn writes them. Use \
+                 read_libsvm(..., zero_based => false) or zero_based => true",
+                files[0].name
+            ));
         }
         let first_index = usize::from(!options.zero_based.unwrap_or(survey.has_index_zero));
         Ok(Self {

@@ -75,15 +75,26 @@ fn split_entry(word: &[u8]) -> Result<(usize, &[u8]), String> {
     split.ok_or_else(|| format!("{} is not of the form index:value", excerpt(word)))
 }
 
-/// Whether `line`, which may have been cut off, starts like a row. One pair is not enough if it could be
-/// a time of day.
-pub(in crate::source) fn is_libsvm_row(line: &[u8]) -> bool {
-    let Ok(row) = SparseRow::of(line) else {
-        return false;
-    };
-    let is_value = |text: &[u8]| number::<f64>(text).is_ok() && !matches!(text, [b'0', b'0'..=b'9', ..]);
-    let entries: Vec<_> = row.entries().take(3).collect();
-    number::<f64>(row.label).is_ok()
-        && entries.iter().all(|entry| entry.as_ref().is_ok_and(|(_, value)| is_value(value)))
-        && (entries.len() > 1 || entries.iter().flatten().any(|(_, value)| value.len() != 2))
+/// Whether `lines`, of which the last may have been cut off, start like rows. Times of day and scores are pairs too,
+/// so some line must have several, and some value must not have two digits.
+pub(in crate::source) fn are_libsvm_rows<'a>(lines: impl Iterator<Item = &'a [u8]>) -> bool {
+    let (mut has_several, mut is_unlike_time) = (false, false);
+    let is_number = |text: &[u8]| number::<f64>(text).is_ok() && !matches!(text, [b'0', b'0'..=b'9', ..]);
+    for line in lines {
+        let Some(row) = SparseRow::of(line).ok().filter(|row| number::<f64>(row.label).is_ok()) else {
+            return false;
+        };
+        let Ok(entries) = row.entries().take(3).collect::<Result<Vec<_>, _>>() else {
+            return false;
+        };
+        if !entries.iter().all(|(_, value)| is_number(value)) {
+            return false;
+        }
+        has_several |= entries.len() > 1;
+        is_unlike_time |= entries.iter().any(|(_, value)| value.len() != 2);
+        if has_several && is_unlike_time {
+            return true;
+        }
+    }
+    false
 }

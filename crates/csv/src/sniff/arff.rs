@@ -38,7 +38,7 @@ pub(super) fn layout(
         }
         names = given.clone();
     }
-    let mut dialect = Dialect { comment: Some(b'%'), ..options.dialect(Delimiter::None) };
+    let mut dialect = Dialect { comment: Some(b'%'), is_arff: true, ..options.dialect(Delimiter::None) };
     dialect.nulls.get_or_insert_with(|| vec!["?".to_owned()]);
     dialect.syntax = find_syntax(source, &dialect, last_line, names.len(), options)?;
     Ok(Some(FileLayout {
@@ -148,7 +148,7 @@ fn find_syntax(
         if width > 1 && !first.text.contains(&b',') {
             syntax.delimiter = Delimiter::Spaces;
         }
-        // Whichever quote opens a cell first is the file's.
+        // Whichever quote opens a cell first is the one that can hide a delimiter.
         let unquoted = Syntax { quote: None, escape: None, ..syntax };
         let mut index = CellIndex::new(&lines, unquoted, colfeed_tensor::InstructionSet::best());
         let mut opening = None;

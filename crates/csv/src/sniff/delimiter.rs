@@ -1,10 +1,12 @@
 //! Finds the delimiter.
 
+use std::net::Ipv6Addr;
+
 use colfeed_common::{excerpt, sql_text};
 use colfeed_tensor::CellValue;
 
 use super::decimal_mark::proves_decimal_mark;
-use super::header::has_quoted_row_names;
+use super::header::{has_quoted_row_names, is_remark};
 use super::sample::{SampleRow, mode, sample_rows};
 use crate::profile::CellClass;
 use crate::{ColumnKind, CsvOptions, Delimiter, Dialect, Doubt, TextChunk, cell};
@@ -23,6 +25,8 @@ struct DelimiterScore {
     regular: f64,
     /// The share of cells that are numbers.
     numeric: f64,
+    /// The share of those numbers that have a decimal comma.
+    with_comma: f64,
     /// Whether the first row has the usual number of cells.
     first_row_fits: bool,
     /// The usual number of cells.
@@ -35,6 +39,14 @@ impl DelimiterScore {
     fn of(lines: &TextChunk, delimiter: Delimiter, options: &CsvOptions) -> Option<Self> {
         let dialect = options.dialect(delimiter);
         let mut rows = sample_rows(lines, &dialect, ROWS_JUDGED);
+        // These spaces are within a number, or within a vector such as `[1 2 3]`.
+        let opens_vector =
+            |cell: &&[u8]| cell.strip_prefix(b"[").is_some_and(|rest| rest.is_empty() || is_number(rest));
+        if delimiter == Delimiter::Spaces
+            && (options.thousands == Some(b' ') || rows.last()?.cells.iter().any(opens_vector))
+        {
+            return None;
+        }
         let is_from_r = has_quoted_row_names(&rows, &dialect);
         if is_from_r {
             rows.remove(0);
@@ -55,11 +67,12 @@ impl DelimiterScore {
             .copied()
             .filter(|cell| !cell.is_empty())
             .collect();
-        let numbers =
-            judged.iter().filter(|cell| is_number(cell) || proves_decimal_mark(b',', cell).is_some());
+        let with_comma = judged.iter().filter(|cell| proves_decimal_mark(b',', cell).is_some()).count();
+        let numbers = with_comma + judged.iter().filter(|cell| is_number(cell)).count();
         Some(Self {
             regular: table.iter().filter(|row| cells(row) == usual).count() as f64 / table.len() as f64,
-            numeric: numbers.count() as f64 / judged.len().max(1) as f64,
+            numeric: numbers as f64 / judged.len().max(1) as f64,
+            with_comma: with_comma as f64 / numbers.max(1) as f64,
             first_row_fits: cells(&rows[0]) == usual,
             width: usual,
             is_from_r,
@@ -106,37 +119,45 @@ pub(super) fn guess_delimiter(
     // `max_by` returns the last of equal scores, so the order is reversed to let the first win.
     let best = splits.iter().rev().max_by(|(_, one), (_, other)| one.score().total_cmp(&other.score()));
     let Some((best, split)) = best else {
-        let delimiter = Delimiter::Byte(if options.known_decimal() == Some(b',') { b';' } else { b',' });
+        let delimiter = Delimiter::Byte(if has_commas_in_numbers(options) { b';' } else { b',' });
         let doubt = one_column_doubt(lines, file, options);
         let first = sample_rows(lines, &options.dialect(Delimiter::None), 1);
         let starts_with_data = doubt.is_some() && first.iter().all(|row| is_mostly_numbers(row.text));
         return DelimiterGuess { delimiter, is_flawless: false, doubt, starts_with_data };
     };
-    let is_flawless = split.is_flawless();
+    let (mut best, mut is_flawless) = (*best, split.is_flawless());
     let mut runner_up =
-        splits.iter().map(|(delimiter, _)| *delimiter).find(|other| is_flawless && other != best);
-    if *best != Delimiter::Spaces
-        && split.numeric <= 0.5
+        splits.iter().map(|(delimiter, _)| *delimiter).find(|other| is_flawless && *other != best);
+    if best != Delimiter::Spaces
+        && split.numeric < 1.0
+        && lines.as_bytes().contains(&b' ')
         && let Some(spaced) = DelimiterScore::of(lines, Delimiter::Spaces, options)
         && spaced.is_table_of_numbers()
-        && spaced.width > split.width
-        && let Some(cell) = cell_of_spaced_numbers(lines, &options.dialect(*best))
     {
-        // Numbers that are lined up, or that stand beside a tab and quoted text, are columns. With single spaces
-        // they may be one vector.
-        let rows = sample_rows(lines, &options.dialect(*best), ROWS_JUDGED);
-        let is_quoted = |row: &SampleRow| row.text.ends_with(b"\"") && !row.text.starts_with(b"\"");
-        if *best == Delimiter::Byte(b'\t')
-            && (cell.windows(2).any(|pair| pair == b"  ") || rows.iter().all(is_quoted))
+        if best == Delimiter::Byte(b',') && (spaced.with_comma > 0.5 || has_commas_in_numbers(options)) {
+            // `1,5 2,5` is two numbers. `1,5 2 3,5` may as well have a vector in its middle.
+            if has_commas_in_numbers(options) || spaced.with_comma == 1.0 {
+                runner_up = Some(best).filter(|_| !has_commas_in_numbers(options));
+                (best, is_flawless) = (Delimiter::Spaces, true);
+            } else {
+                runner_up = Some(Delimiter::Spaces);
+            }
+        } else if split.numeric <= 0.5
+            && spaced.width > split.width
+            && let Some(cell) = cell_of_spaced_numbers(lines, &options.dialect(best))
         {
-            return DelimiterGuess {
-                delimiter: Delimiter::Spaces,
-                is_flawless: true,
-                doubt: None,
-                starts_with_data: false,
-            };
+            // Numbers that are lined up, or that stand beside a tab and quoted text, are columns. With single
+            // spaces they may be one vector.
+            let rows = sample_rows(lines, &options.dialect(best), ROWS_JUDGED);
+            let is_quoted = |row: &SampleRow| row.text.ends_with(b"\"") && !row.text.starts_with(b"\"");
+            if best == Delimiter::Byte(b'\t')
+                && (cell.windows(2).any(|pair| pair == b"  ") || rows.iter().all(is_quoted))
+            {
+                (best, is_flawless, runner_up) = (Delimiter::Spaces, true, None);
+            } else {
+                runner_up = Some(Delimiter::Spaces);
+            }
         }
-        runner_up = Some(Delimiter::Spaces);
     }
     let doubt = runner_up.map(|other| {
         let (taken, other) = (sql_text(&best.name()), sql_text(&other.name()));
@@ -145,7 +166,11 @@ pub(super) fn guess_delimiter(
         );
         Doubt::new(format!("delimiter {taken}"), message)
     });
-    DelimiterGuess { delimiter: *best, is_flawless, doubt, starts_with_data: false }
+    DelimiterGuess { delimiter: best, is_flawless, doubt, starts_with_data: false }
+}
+
+fn has_commas_in_numbers(options: &CsvOptions) -> bool {
+    options.known_decimal() == Some(b',') || options.thousands == Some(b',')
 }
 
 /// The candidates that split `lines` well enough to be chosen.
@@ -155,7 +180,7 @@ fn likely_splits(lines: &TextChunk, options: &CsvOptions) -> Vec<(Delimiter, Del
     let mut splits: Vec<(Delimiter, DelimiterScore)> = candidates
         .filter_map(|delimiter| Some((delimiter, DelimiterScore::of(lines, delimiter, options)?)))
         .collect();
-    if options.known_decimal() == Some(b',') || options.thousands == Some(b',') {
+    if has_commas_in_numbers(options) {
         // One column of decimal commas splits as evenly as two columns of integers. Only the first row,
         // other text or quotes can show that the comma is a delimiter too.
         splits.retain(|(delimiter, split)| {
@@ -165,7 +190,10 @@ fn likely_splits(lines: &TextChunk, options: &CsvOptions) -> Vec<(Delimiter, Del
     }
     // MovieLens has `::` between its cells, and commas and pipes within them.
     let colons = Delimiter::named("::").expect("it is short");
-    if present(&b':') && !splits.iter().any(|(_, split)| split.is_flawless() && split.numeric > 0.0) {
+    if present(&b':')
+        && !splits.iter().any(|(_, split)| split.is_flawless() && split.numeric > 0.0)
+        && !has_ipv6_addresses(lines)
+    {
         let split = DelimiterScore::of(lines, colons, options)
             .filter(|split| split.is_flawless() && split.numeric > 0.0);
         splits.extend(split.map(|split| (colons, split)));
@@ -189,6 +217,18 @@ fn likely_splits(lines: &TextChunk, options: &CsvOptions) -> Vec<(Delimiter, Del
     splits
 }
 
+/// Whether most lines have an address such as `fe80::1`. Two numbers with `::` between them do not count.
+fn has_ipv6_addresses(lines: &TextChunk) -> bool {
+    let is_address = |word: &[u8]| {
+        str::from_utf8(word).is_ok_and(|word| {
+            word.parse::<Ipv6Addr>().is_ok() && !word.split("::").all(|part| is_number(part.as_bytes()))
+        })
+    };
+    let has_address = |line: &[u8]| line.split(|byte| b" \t;|,\"/".contains(byte)).any(is_address);
+    let found: Vec<bool> = lines.lines().take(ROWS_JUDGED).map(has_address).collect();
+    2 * found.iter().filter(|has| **has).count() >= found.len()
+}
+
 /// A cell of the first row that is several numbers with spaces between them.
 fn cell_of_spaced_numbers<'a>(lines: &'a TextChunk, dialect: &Dialect) -> Option<&'a [u8]> {
     let first = sample_rows(lines, dialect, 1).pop()?;
@@ -209,14 +249,15 @@ fn is_mostly_numbers(line: &[u8]) -> bool {
 
 /// The warning for a file that no candidate splits, if its lines are mostly numbers with something between them.
 fn one_column_doubt(lines: &TextChunk, file: &str, options: &CsvOptions) -> Option<Doubt> {
-    let dialect = options.dialect(Delimiter::Byte(b','));
-    let rows = sample_rows(lines, &dialect, ROWS_JUDGED);
+    let dialect = options.dialect(Delimiter::Byte(if has_commas_in_numbers(options) { b';' } else { b',' }));
+    let mut rows = sample_rows(lines, &dialect, ROWS_JUDGED);
+    rows.retain(|row| !is_remark(row.text));
     let holds_numbers = |row: &&SampleRow| {
         let is_text = matches!(
             CellClass::of(row.cells[0], &dialect),
             CellClass::Is(ColumnKind::Text) | CellClass::LikeNumber
         );
-        is_text && !row.is_quoted(0, &dialect) && is_mostly_numbers(row.text)
+        is_text && !row.is_quoted(0, &dialect) && !row.text.starts_with(b"[") && is_mostly_numbers(row.text)
     };
     let example = rows.iter().filter(holds_numbers).nth(rows.len() / 2)?.text;
     let between = example.split(|byte| is_in_number(byte) || *byte == b'-').filter(|piece| !piece.is_empty());
@@ -231,7 +272,9 @@ fn one_column_doubt(lines: &TextChunk, file: &str, options: &CsvOptions) -> Opti
             format!("If they are columns, use read_csv(..., delim => {})", sql_text(&delimiter.name()))
         }
         // One name above the lines shows that they are meant as one column.
-        None if !holds_numbers(&&rows[0]) && !rows[0].text.contains(&b' ') => return None,
+        None if !holds_numbers(&&rows[0]) && !(rows[0].text.contains(&b' ') && example.contains(&b' ')) => {
+            return None;
+        }
         None => "No delimiter fits every line. For columns of fixed width, use read_text() and substr()"
             .to_owned(),
     };

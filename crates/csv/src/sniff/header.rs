@@ -16,6 +16,8 @@ use crate::{ColumnKind, Delimiter, Dialect};
 const YEARS: RangeInclusive<f64> = 1800.0..=2200.0;
 /// How many rows under the first are compared with it.
 const ROWS_COMPARED: usize = 32;
+/// More rows of words than this are taken for a part of the table.
+const MAX_TITLE_ROWS: usize = 12;
 
 /// The result of [`find_header`].
 pub(super) struct HeaderGuess {
@@ -44,9 +46,17 @@ pub(super) fn has_quoted_row_names(rows: &[SampleRow], dialect: &Dialect) -> boo
     };
     let has_names_next =
         || width == 1 && find_header(&body[0], &body[1..], dialect).is_ok_and(|next| next.has_header);
+    // One quoted cell above two columns, or some above quoted cells alone, could as well be a title.
+    let is_unlike_title = || {
+        let has_bare_cell = |row: &SampleRow| (1..=width).any(|column| !row.is_quoted(column, dialect));
+        dialect.syntax.delimiter == Delimiter::Spaces
+            || body.iter().all(|row| CellClass::of(row.cells[0], dialect).is_number())
+            || width > 1 && body.iter().any(has_bare_cell)
+    };
     !body.is_empty()
         && (0..width).all(|column| header.is_quoted(column, dialect))
         && body.iter().all(is_named)
+        && is_unlike_title()
         && body.iter().any(|row| row.filled() > width)
         && body.iter().map(|row| row.cells[0]).collect::<HashSet<_>>().len() == body.len()
         // A program that quotes every cell can give a title this form. R quotes no numbers.
@@ -64,7 +74,8 @@ pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
     // Where rows end in gaps of all lengths, a few titles of one length can be the most common.
     let mut filled: Vec<usize> = rows.iter().map(SampleRow::filled).collect();
     let median_filled = *filled.select_nth_unstable((rows.len() - 1) / 2).1;
-    let usual_filled = mode(rows.iter().rev().map(SampleRow::filled)).max(median_filled.min(usual_cells));
+    let commonest_filled = mode(rows.iter().rev().map(SampleRow::filled));
+    let usual_filled = commonest_filled.max(median_filled.min(usual_cells));
     let is_remark = |row: &SampleRow| is_remark(row.text);
     let fits = |row: &SampleRow| (usual_filled..=usual_cells).contains(&row.filled());
     let Some(mut start) = rows.iter().position(fits) else {
@@ -78,11 +89,25 @@ pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
     {
         start += 1;
     }
+    // A title with a comma in it can have the table's width. A short row between it and the real header shows that.
+    let has_number = |row: &SampleRow| row.cells.iter().any(|cell| classify(cell).is_number());
+    let wordy_rows = rows[start..].iter().take_while(|row| !has_number(row)).count();
+    if let [_, .., short, names] = &rows[start..start + wordy_rows]
+        && short.cells.len() < usual_cells
+        && wordy_rows <= MAX_TITLE_ROWS
+        && fits(names)
+        && compare(names, &rows[start + wordy_rows..], dialect).names > 0
+        && start + wordy_rows < rows.len()
+    {
+        return Ok(start + wordy_rows - 1);
+    }
     let (titles, first, body) = (&rows[..start], &rows[start], &rows[start + 1..]);
     if titles.is_empty() || body.is_empty() || titles.iter().any(|row| classify(row.cells[0]).is_number()) {
         return Ok(0);
     }
-    let lone_cells = titles.iter().all(|row| row.filled() == 1 || is_remark(row));
+    // A row that is filled as far as most are is a title only above names of numbers.
+    let is_like_most = |row: &SampleRow| row.cells.len() == usual_cells && row.filled() == commonest_filled;
+    let lone_cells = titles.iter().all(|row| row.filled() == 1 && !is_like_most(row) || is_remark(row));
     if find_header(first, body, dialect).is_ok_and(|guess| guess.has_header) {
         // Over rows of text alone, a wide first row may be a header with a name missing.
         let typed = body

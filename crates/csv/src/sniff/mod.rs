@@ -21,8 +21,9 @@ use self::quoting::guess_quoting;
 pub use self::sample::SniffInput;
 use self::sample::{SAMPLE_BYTES, SampleRow, mode, sample_rows};
 use self::table::{Titles, find_layout};
+use crate::advice::zero_byte_advice;
 use crate::error::{Error, Result};
-use crate::{CsvOptions, Delimiter, Dialect, FileLayout, NOT_UTF8, Syntax, TextChunk};
+use crate::{CsvOptions, Delimiter, Dialect, FileLayout, Syntax, TextChunk};
 
 /// How many rows the layout is judged on. Types are judged on the whole sample.
 const LAYOUT_ROWS: usize = 128;
@@ -77,7 +78,7 @@ fn guess_layout(source: &SniffInput, options: &CsvOptions) -> Result<Option<File
     };
     let first = sample_rows(&lines, &as_lines, 1).remove(0);
     if first.text.contains(&0) {
-        let message = format!("{} {NOT_UTF8}", excerpt(first.text));
+        let message = format!("{} is not UTF-8. {}", excerpt(first.text), zero_byte_advice(first.text));
         return Err(Error::data(message).at(Location::new(file, first.line, None)));
     }
     if let Some(layout) = arff::layout(source, first.text, options)? {
@@ -149,7 +150,10 @@ fn remarks_above(
     below: &TextChunk,
     dialect: &Dialect,
 ) -> Option<Titles> {
-    let width = mode(sample_rows(below, dialect, LAYOUT_ROWS).iter().map(|row| row.cells.len()));
+    let rows = sample_rows(below, dialect, LAYOUT_ROWS);
+    let width = mode(rows.iter().map(|row| row.cells.len()));
+    // The rows may end in a separator that their header lacks, or the other way round.
+    let widths = mode(rows.iter().map(SampleRow::filled)).max(2)..=width;
     // A quote in a remark need not be closed.
     let unquoted = dialect.with_syntax(Syntax { quote: None, ..dialect.syntax });
     let mut remarks = sample_rows(lines, &unquoted, remarks_end as usize);
@@ -157,7 +161,8 @@ fn remarks_above(
     let is_spaced = dialect.syntax.delimiter == Delimiter::Spaces;
     let is_title = |row: &SampleRow| {
         let is_last = remarks.last().is_some_and(|last| last.line == row.line);
-        is_spaced || row.cells.len() != width || is_remark(row.text) && !is_last
+        let fits = row.cells.len() == width || widths.contains(&row.filled());
+        is_spaced || !fits || is_remark(row.text) && !is_last
     };
     let last = remarks.iter().rposition(is_title)?;
     Some(Titles::of(&remarks[..=last]))

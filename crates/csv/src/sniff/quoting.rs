@@ -37,7 +37,7 @@ impl Reading {
                 reading.broken += usize::from(is_broken);
                 reading.swallowing += usize::from(index.swallows_rows(row, row.cells));
                 widths.push(row.cells);
-                if is_broken || row.line < row.last_line || !index.has_quotes {
+                if is_broken || !index.has_quotes {
                     continue;
                 }
                 enclosed_by_column.resize(row.cells.max(enclosed_by_column.len()), 0);
@@ -45,7 +45,7 @@ impl Reading {
                 for (cell, count) in index.cells(row).zip(&mut enclosed_by_column) {
                     if let Some(inner) = syntax.enclosed(cell.trim_ascii()) {
                         *count += 1;
-                        reading.enclosed += 1;
+                        reading.enclosed += usize::from(row.line == row.last_line);
                         reading.are_quotes_meant |= inner.contains(&syntax.sought_quote());
                     }
                 }

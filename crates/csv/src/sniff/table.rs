@@ -31,7 +31,8 @@ impl Titles {
     pub fn of(rows: &[SampleRow]) -> Self {
         let last = &rows[rows.len() - 1];
         let remark = String::from_utf8_lossy(last.text.strip_prefix(b"#").unwrap_or_default());
-        let last_words = remark.split_whitespace().map(str::to_owned).collect();
+        let last_words =
+            remark.split_whitespace().map(|word| word.trim_end_matches(',').to_owned()).collect();
         Self { rows: rows.len(), last_line: last.last_line, first: excerpt(rows[0].text), last_words }
     }
 
@@ -150,10 +151,16 @@ fn guess_header(
     if let Some(names) = &options.names {
         // Names are usually given because the file has none, so text above text is then no reason to drop a row.
         let is_name = |(name, cell): (&String, &&[u8])| name.as_bytes().eq_ignore_ascii_case(cell);
-        let is_typed = |cell: &&[u8]| !cell.is_empty() && !CellClass::of(cell, dialect).is_text();
+        let is_typed = |column: usize| {
+            let cells = body.iter().filter_map(|row| row.cells.get(column));
+            let classes = cells.map(|cell| CellClass::of(cell, dialect));
+            let (texts, typed): (Vec<_>, Vec<_>) =
+                classes.filter(|class| *class != CellClass::Missing).partition(|class| class.is_text());
+            typed.len() > texts.len()
+        };
         if names.iter().zip(&first.cells).all(is_name) {
             guess = HeaderGuess { has_header: true, sure: true };
-        } else if guess.has_header && !body.iter().any(|row| row.cells.iter().any(is_typed)) {
+        } else if guess.has_header && !(0..first.cells.len()).any(is_typed) {
             guess = HeaderGuess { has_header: false, sure: false };
         }
     }
