@@ -85,6 +85,7 @@ FILES = [
     ("v\n1.5\n3.5\n\n", "v", [(1.5,), (3.5,)], None),
     ("# a,b,y\n1.5,2.5,1\n", "a|b|y", [(1.5, 2.5, 1)], None),
     ("# of rooms,price\n3,2.5\n", "# of rooms|price", [(3, 2.5)], None),
+    ("# Orders,price\n3,2.5\n", "# Orders|price", [(3, 2.5)], None),
     ("1,5 2,5\n3,5 4,5\n", "Col1|Col2", [(1.5, 2.5), (3.5, 4.5)], "delim => ','"),
     (
         "Contiguous U.S., Mean\nUnits: F\nDate,Value\n1895,50.3\n1896,52\n",

@@ -55,6 +55,15 @@ def test_json_lines_are_read_as_duckdb_reads_them(source):
     assert found["_line"].to_pylist() == [n % (2000 if "parts" in source else ROWS) + 1 for n in range(ROWS)]
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (" , ", " : ")])
+def test_flat_json_lines_with_gaps_and_a_few_keys_out_of_order(separators):
+    records = [{key: value for key, value in record(n).items() if key not in ("v", "user")} for n in range(ROWS)]
+    for at in (15_000, ROWS - 1):
+        records[at] = dict(reversed(records[at].items()))
+    write("t.jsonl", "".join(json.dumps(own, separators=separators) + "\r\n\r\n" for own in records))
+    assert rows_of("SELECT * FROM 't.jsonl'") == [{"gap": None, **own} for own in records]
+
+
 @pytest.mark.parametrize(
     ("early", "late", "first"),
     [
@@ -99,6 +108,23 @@ def test_the_numbers_that_python_writes_and_json_lacks():
     ]
     found = read_with_warnings("SELECT tensor(x, fill => 0) FROM 't.jsonl'")[0]
     assert found == [([x],) for x in [1.5, 0, np.inf, -np.inf]]
+
+
+@pytest.mark.parametrize(("late", "report"), [(2**24 + 1, "round"), (1e39, "does not fit float32")])
+def test_json_numbers_become_float32_as_those_of_csv_do(late, report):
+    # The first number rounds to another float32 if it is made a float64 on the way.
+    cells = ["1.00000005960464478", *map(str, range(3 * ROWS)), str(late)]
+    write("t.jsonl", "".join(f'{{"x": {cell}}}\n' for cell in cells))
+    write("t.csv", "\n".join(cells))
+
+    def outcome(path):
+        try:
+            return read_with_warnings(f"SELECT tensor(x) FROM {path}")
+        except colfeed.DataError as error:
+            return None, [str(error)]
+
+    (found, (message,)), (expected, _) = outcome("'t.jsonl'"), outcome("read_csv('t.csv', names => ['x'])")
+    assert found == expected and report in message and f"line {len(cells)}" in message
 
 
 def test_escaped_characters_of_every_plane():

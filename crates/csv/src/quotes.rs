@@ -32,6 +32,12 @@ impl Syntax {
         };
         scratch.clear();
         match cell {
+            [first, inner @ .., last]
+                if [*first, *last] == [quote; 2]
+                    && memchr::memchr2(quote, self.escape.unwrap_or(quote), inner).is_none() =>
+            {
+                inner
+            }
             [first, rest @ ..] if *first == quote => {
                 let is_whole = self.unescape(rest, true, |piece| scratch.extend_from_slice(piece));
                 if is_whole { scratch } else { cell }

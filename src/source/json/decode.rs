@@ -5,18 +5,21 @@
 //! a wider type, or only something new in a column that the scan does not read.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Float32Type, Schema, SchemaRef};
 use arrow::error::ArrowError;
-use arrow::json::ReaderBuilder;
+use arrow::json::StructMode;
 use colfeed_common::{as_sql, excerpt, types_option};
 use colfeed_csv::{OddLine, OddLineReason, TextChunk};
-use colfeed_tensor::{OutputPool, Packer, ScanProjection};
+use colfeed_tensor::{Dtype, OutputPool, Packer, ScanProjection};
 use indexmap::IndexMap;
 
 use super::JsonTable;
+use super::decoder_pool::{DecoderKind, DecoderPool};
+use super::keyless::as_lists;
 use super::lines::{dirty_number, for_decoding, key_types, object_lines};
 use super::types::JsonType;
 use crate::error::{Error, Location, Result, type_name};
@@ -27,16 +30,32 @@ use crate::source::{ScannedRows, Table, TypeTooNarrow};
 /// scan does not read has more keys than this.
 const MAX_UNREAD_KEYS: usize = 64;
 
+/// Up to here, float32 holds every integer.
+const EXACT_IN_FLOAT32: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
+
+/// What to ask arrow-json for.
+struct Keys {
+    /// Of every column.
+    all: SchemaRef,
+    /// Of those that the projections need.
+    needed: SchemaRef,
+}
+
 /// The work that all the jobs of one scan do on their chunks.
 pub(super) struct JsonDecoder {
     table: Arc<JsonTable>,
     projections: Vec<ScanProjection>,
     /// The columns that the projections need, sorted.
     columns: Vec<usize>,
-    /// What to ask arrow-json for, of every column and of `columns` alone.
-    all_keys: SchemaRef,
-    needed_keys: SchemaRef,
+    /// The numbers of float32 tensors are asked for as such, which is much faster. But arrow-json does not say if it
+    /// has rounded an integer or overflowed, so once one is large enough for that, they are asked for as text.
+    as_float32: Keys,
+    as_text: Keys,
+    has_met_large_number: AtomicBool,
     tries_all_keys: bool,
+    /// The columns' names as JSON strings, if all of their values are plain.
+    flat_keys: Option<Vec<Vec<u8>>>,
+    decoders: DecoderPool,
     pool: OutputPool,
 }
 
@@ -44,31 +63,51 @@ impl JsonDecoder {
     pub fn new(table: Arc<JsonTable>, projections: Vec<ScanProjection>, pool: &OutputPool) -> Self {
         let width = table.types.len();
         let (mut is_read, mut is_packed) = (vec![false; width], vec![false; width]);
+        let mut is_only_float32 = vec![true; width];
         for projection in &projections {
+            let dtype = projection.packed_type().map(|tensor| tensor.dtype);
             for column in projection.columns() {
                 is_read[*column] = true;
-                is_packed[*column] |= projection.packed_type().is_some();
+                is_packed[*column] |= dtype.is_some();
+                is_only_float32[*column] &= dtype == Some(Dtype::Float32);
             }
         }
-        let field = |column: usize| {
+        let decoded_type = |column: usize, takes_float32: bool| {
             let own = &table.types[column];
             // Text takes any plain value. A tensor rounds it only once, and an unread one need not be parsed.
             let is_text = table.shared.declared[column].is_some()
                 || is_packed[column]
                 || !is_read[column] && own.is_plain();
-            Field::new(
-                &table.names()[column],
-                if is_text { DataType::Utf8 } else { own.decoded_type() },
-                true,
-            )
+            match is_text {
+                true if takes_float32 && is_packed[column] && is_only_float32[column] => DataType::Float32,
+                true => DataType::Utf8,
+                false => own.decoded_type(),
+            }
         };
-        let schema =
-            |columns: &[usize]| Arc::new(Schema::new(columns.iter().copied().map(field).collect::<Vec<_>>()));
         let columns: Vec<usize> = (0..width).filter(|column| is_read[*column]).collect();
-        let (all_keys, needed_keys) = (schema(&Vec::from_iter(0..width)), schema(&columns));
-        let tries_all_keys =
-            table.types.iter().zip(is_read).all(|(own, is_read)| is_read || own.arrays() <= MAX_UNREAD_KEYS);
-        Self { table, projections, columns, all_keys, needed_keys, tries_all_keys, pool: pool.clone() }
+        let keys = |takes_float32: bool| {
+            let field = |at: &usize| Field::new(&table.names()[*at], decoded_type(*at, takes_float32), true);
+            let schema = |columns: &[usize]| Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
+            Keys { all: schema(&Vec::from_iter(0..width)), needed: schema(&columns) }
+        };
+        let is_cheap = |column: usize| is_read[column] || table.types[column].arrays() <= MAX_UNREAD_KEYS;
+        let as_json = |name: &String| serde_json::to_vec(name).expect("any text can be JSON");
+        Self {
+            flat_keys: table
+                .types
+                .iter()
+                .all(JsonType::is_plain)
+                .then(|| table.names().iter().map(as_json).collect()),
+            as_float32: keys(true),
+            as_text: keys(false),
+            has_met_large_number: AtomicBool::new(false),
+            tries_all_keys: (0..width).all(is_cheap),
+            decoders: DecoderPool::default(),
+            pool: pool.clone(),
+            table,
+            projections,
+            columns,
+        }
     }
 
     pub fn decode(&self, file: usize, chunk: &TextChunk) -> Result<ScannedRows> {
@@ -83,18 +122,18 @@ impl JsonDecoder {
 
     /// Decodes `text`, which should hold `rows` objects. If `is_strict`, a key that is not a column is an error.
     fn arrays(&self, text: &[u8], rows: usize, is_strict: bool) -> Result<Vec<ArrayRef>> {
-        let schema = if is_strict { &self.all_keys } else { &self.needed_keys };
-        let builder =
-            ReaderBuilder::new(schema.clone()).with_strict_mode(is_strict).with_coerce_primitive(true);
-        // The room for one row more shows a line with two objects.
-        let mut decoder = builder.with_batch_size(rows + 1).build_decoder()?;
-        if !schema.fields().is_empty() {
-            decoder.decode(&for_decoding(text))?;
-            if decoder.len() != rows {
-                return Err(ArrowError::JsonError("a line does not hold one object".to_owned()).into());
-            }
+        let keys =
+            if self.has_met_large_number.load(Ordering::Relaxed) { &self.as_text } else { &self.as_float32 };
+        let schema = if is_strict { &keys.all } else { &keys.needed };
+        let objects = for_decoding(text);
+        let lists = self.flat_keys.as_ref().filter(|_| is_strict).and_then(|keys| as_lists(&objects, keys));
+        let struct_mode = if lists.is_some() { StructMode::ListOnly } else { StructMode::ObjectOnly };
+        let kind = DecoderKind { schema: schema.clone(), is_strict, struct_mode };
+        let batch = self.decoders.decode(kind, lists.as_deref().unwrap_or(&objects), rows)?;
+        if batch.columns().iter().any(has_large_float32) {
+            self.has_met_large_number.store(true, Ordering::Relaxed);
+            return self.arrays(text, rows, is_strict);
         }
-        let batch = decoder.flush()?.unwrap_or_else(|| RecordBatch::new_empty(schema.clone()));
         let values = |column: usize| {
             batch.column(if is_strict {
                 column
@@ -219,6 +258,11 @@ impl JsonDecoder {
         };
         Some(Error::data(message).at(Location::new(file, line, Some(name))))
     }
+}
+
+fn has_large_float32(array: &ArrayRef) -> bool {
+    let values = array.as_primitive_opt::<Float32Type>().map_or(&[][..], |floats| floats.values());
+    values.iter().fold(false, |any, value| any | (value.abs() >= EXACT_IN_FLOAT32))
 }
 
 /// Whether some of `texts` would lose a part as an integer, as `007` would. No JSON number is written so.

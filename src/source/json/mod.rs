@@ -5,6 +5,8 @@
 //! the columns of a table never change.
 
 mod decode;
+mod decoder_pool;
+mod keyless;
 mod lines;
 mod types;
 

@@ -40,8 +40,9 @@ impl DelimiterScore {
         let dialect = options.dialect(delimiter);
         let mut rows = sample_rows(lines, &dialect, ROWS_JUDGED);
         // These spaces are within a number, or within a vector such as `[1 2 3]`.
-        let opens_vector =
-            |cell: &&[u8]| cell.strip_prefix(b"[").is_some_and(|rest| rest.is_empty() || is_number(rest));
+        let opens_vector = |cell: &&[u8]| {
+            memchr::memrchr(b'[', cell).is_some_and(|at| at + 1 == cell.len() || is_number(&cell[at + 1..]))
+        };
         if delimiter == Delimiter::Spaces
             && (options.thousands == Some(b' ') || rows.last()?.cells.iter().any(opens_vector))
         {

@@ -181,10 +181,14 @@ fn header_names<'a>(header: &'a [Vec<u8>], body: &[SampleRow], dialect: &Dialect
         str::from_utf8(name).map_err(|_| Error::data(format!("{} {NOT_UTF8}", excerpt(name))))
     };
     let mut names = header.iter().map(as_text).collect::<Result<Vec<_>>>()?;
-    // numpy puts `# ` before a header, and writes only numbers under it. In `# of rooms` the mark is a word.
+    // numpy puts `# ` before a header, and writes only numbers under it. In `# of rooms` and `# Orders`, the mark
+    // is a word.
+    let is_plural =
+        |name: &str| name.len() > 3 && name.ends_with('s') && !name.ends_with("ss") && !name.ends_with("us");
     let is_number = |cell: &&[u8]| !CellClass::of(cell, dialect).is_text();
     if let Some(name) = names.first().and_then(|name| name.strip_prefix("# "))
         && !name.contains(' ')
+        && !is_plural(name)
         && !names.contains(&name)
         && body.iter().all(|row| row.cells.iter().all(is_number))
     {
