@@ -3,6 +3,7 @@
 import re
 
 import colfeed
+import pandas as pd
 import pytest
 from support import read_with_warnings, write
 
@@ -82,6 +83,17 @@ def test_the_expression_that_is_advised_gives_the_number(cell, value):
         r"CAST\(.* AS DOUBLE\)", message_of("""SELECT tensor("the price") FROM 't.csv'""")
     )
     assert read_with_warnings(f"SELECT tensor({expression}) FROM 't.csv'") == ([([value],)], [])
+
+
+def test_the_advice_for_vectors_that_parquet_holds_as_text():
+    pd.DataFrame({"the vector": ["[0.5, 1.5]", "[2, 3]"]}).to_parquet("t.parquet")
+    (expression,) = re.findall(
+        r"concat\(.*?\)", message_of("""SELECT tensor("the vector") FROM 't.parquet'""")
+    )
+    assert read_with_warnings(f"SELECT tensor({expression}) FROM 't.parquet'") == (
+        [([0.5, 1.5],), ([2, 3],)],
+        [],
+    )
 
 
 @pytest.mark.parametrize(

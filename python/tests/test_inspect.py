@@ -89,5 +89,7 @@ def test_the_suggested_query_trains(make, label, used, unused, accuracy):
 
 @pytest.mark.parametrize(("step", "label"), [(500, "CAST(last AS DOUBLE) AS label"), (1, " last AS label")])
 def test_whole_amounts_are_not_taken_for_classes(step, label):
-    pd.DataFrame({"x": np.arange(400) / 8, "last": np.arange(400) * 7 % 100 * step}).to_csv("t.csv", index=False)
+    pd.DataFrame({"x": np.arange(400) / 8, "last": np.arange(400) * 7 % 100 * step}).to_csv(
+        "t.csv", index=False
+    )
     assert label in command("inspect", "t.csv").stdout

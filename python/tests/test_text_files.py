@@ -101,7 +101,12 @@ FILES = [
         [(1, "if a:\n\tb"), (2, 'if c:\n\t"d"')],
         "look like whole rows",
     ),
-    ("1\t12:30\t13:45\n2\t14:10\t15:20\n", "Col1|Col2|Col3", [(1, "12:30", "13:45"), (2, "14:10", "15:20")], None),
+    (
+        "1\t12:30\t13:45\n2\t14:10\t15:20\n",
+        "Col1|Col2|Col3",
+        [(1, "12:30", "13:45"), (2, "14:10", "15:20")],
+        None,
+    ),
     ("1\t2:1\n2\t0:3\n", "Col1|Col2", [(1, "2:1"), (2, "0:3")], None),
     ("web,fe80::1\nweb,fe80::2\n", "Col1|Col2", [("web", "fe80::1"), ("web", "fe80::2")], "header => true"),
     (
@@ -219,7 +224,10 @@ def test_a_first_row_with_the_usual_gaps_is_no_title():
 @pytest.mark.parametrize("mark", [" ", ","])
 def test_the_mark_for_thousands_is_not_taken_for_the_delimiter(mark):
     write("t.csv", f"1{mark}234\n12{mark}000\n")
-    assert read_with_warnings(f"SELECT * FROM read_csv('t.csv', thousands => '{mark}')") == ([(1234,), (12000,)], [])
+    assert read_with_warnings(f"SELECT * FROM read_csv('t.csv', thousands => '{mark}')") == (
+        [(1234,), (12000,)],
+        [],
+    )
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,9 @@ def test_json_lines_are_read_as_duckdb_reads_them(source):
 
 @pytest.mark.parametrize("separators", [(",", ":"), (" , ", " : ")])
 def test_flat_json_lines_with_gaps_and_a_few_keys_out_of_order(separators):
-    records = [{key: value for key, value in record(n).items() if key not in ("v", "user")} for n in range(ROWS)]
+    records = [
+        {key: value for key, value in record(n).items() if key not in ("v", "user")} for n in range(ROWS)
+    ]
     for at in (15_000, ROWS - 1):
         records[at] = dict(reversed(records[at].items()))
     write("t.jsonl", "".join(json.dumps(own, separators=separators) + "\r\n\r\n" for own in records))
@@ -208,6 +210,12 @@ def test_a_zips_tables_have_caches_of_their_own_and_survive_pickling():
     assert any(Path(".cache").iterdir())
 
 
+def test_a_zip_in_a_bucket(bucket):
+    files = {"test.csv": "id\n1\n", "train.csv": Path(counting(10 * ROWS)).read_text()}
+    bucket.put("t.zip", Path(zipped("t.zip", files, zipfile.ZIP_STORED)).read_bytes())
+    assert table_of(f"SELECT id FROM '{bucket.url}/t.zip/train.csv'")["id"].to_pylist() == [*range(10 * ROWS)]
+
+
 def test_a_damaged_zip_is_an_error():
     whole = Path(
         zipped("t.zip", {"t.csv": Path(counting(4 * ROWS)).read_text()}, zipfile.ZIP_STORED)
@@ -235,7 +243,7 @@ def test_arff_is_read_as_scipy_reads_it(quote):
 
 def test_arff_text_has_wekas_escapes_quotes_and_comments():
     cells = {
-        r"'say \"hi\", it\'s 50\%'": "say \"hi\", it's 50%",
+        r"'say \"hi\", it\'s 50\%'": 'say "hi", it\'s 50%',
         r"'a\nb\\n'": "a\nb\\n",
         '"a b"': "a b",
         "'a b' % checked": "a b",
