@@ -9,8 +9,8 @@ use std::sync::Arc;
 use arrow_array::ArrayRef;
 use arrow_select::concat::concat;
 use colfeed_csv::{
-    BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, Delimiter, Quoting, SniffInput, Splitter, TypeBasis,
-    profile_chunk, sniff,
+    BufferPool, ChunkSize, ColumnProfile, ColumnType, CsvOptions, Decoder, Delimiter, Quoting, SniffInput,
+    Splitter, TypeBasis, profile_chunk, sniff,
 };
 use colfeed_tensor::{Buckets, Dtype, InstructionSet, OutputPool, Packing, ScanProjection, VocabularyIndex};
 
