@@ -268,14 +268,13 @@ fn one_column_doubt(lines: &TextChunk, file: &str, options: &CsvOptions) -> Opti
                 && DelimiterScore::of(lines, *delimiter, options)
                     .is_some_and(|split| split.is_table_of_numbers())
         });
+    let could_be_aligned = rows[0].text.contains(&b' ') && example.contains(&b' ');
     let fix = match split {
         Some(delimiter) => {
             format!("If they are columns, use read_csv(..., delim => {})", sql_text(&delimiter.name()))
         }
         // One name above the lines shows that they are meant as one column.
-        None if !holds_numbers(&&rows[0]) && !(rows[0].text.contains(&b' ') && example.contains(&b' ')) => {
-            return None;
-        }
+        None if !holds_numbers(&&rows[0]) && !could_be_aligned => return None,
         None => "No delimiter fits every line. For columns of fixed width, use read_text() and substr()"
             .to_owned(),
     };
