@@ -117,6 +117,8 @@ FILES = [
     ),
     ("v\n[1 2 3 4 5 6]\n[2 3 4 5 6 7]\n", "v", [("[1 2 3 4 5 6]",), ("[2 3 4 5 6 7]",)], None),
     ('"Sales"\n"Ann",3\n"Bob",4\n', "Col1|Col2", [("Ann", 3), ("Bob", 4)], "title"),
+    ("word n\nthe 1\ncat 2\n[ 3\n", "word|n", [("the", 1), ("cat", 2), ("[", 3)], None),
+    ("<table_id>,<n>\n1,2\n", "<table_id>|<n>", [(1, 2)], None),
     ("start time\n16:46\n17:02\n", "start time", [("16:46",), ("17:02",)], None),
 ]
 
@@ -203,9 +205,12 @@ def test_names_replace_a_header_and_never_cost_a_row_in_silence():
     assert len(read_with_warnings(sql)[0]) == 3
 
 
-def test_names_follow_the_header_of_each_file():
+@pytest.mark.parametrize(("one", "other"), [("x,y", "y,x"), ("# x,y", "# y,x"), ("x,y", "Y,X")])
+def test_names_follow_the_header_of_each_file(one, other):
     for part in range(20):
-        write(f"parts/{part:02}.csv", f"y,x\n{-part},{part}\n" if part % 2 else f"x,y\n{part},{-part}\n")
+        write(
+            f"parts/{part:02}.csv", f"{other}\n{-part},{part}\n" if part % 2 else f"{one}\n{part},{-part}\n"
+        )
     found = read_with_warnings("SELECT * FROM read_csv('parts', names => ['a', 'b'])")
     assert found == ([(part, -part) for part in range(20)], [])
 
@@ -214,6 +219,12 @@ def test_files_with_one_header_have_the_same_names_whatever_is_under_it():
     write("parts/1.csv", "# a,b\n1,2\n")
     write("parts/2.csv", "# a,b\n3,x\n")
     assert read_with_warnings("SELECT a FROM 'parts'")[0] == [(1,), (3,)]
+
+
+def test_a_short_row_does_not_make_a_title_of_the_header():
+    write("t.csv", "name,score\nbad\ncy,absent\nbob,1\ndi,2\n")
+    with pytest.raises(colfeed.DataError, match="line 2"):
+        table_of("SELECT * FROM 't.csv'")
 
 
 def test_a_first_row_with_the_usual_gaps_is_no_title():

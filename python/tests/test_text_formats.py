@@ -77,6 +77,7 @@ def test_flat_json_lines_with_gaps_and_a_few_keys_out_of_order(separators):
         (1, 2**63, "1"),
         (1, 10**21 + 1, "1"),
         (7, "007", "7"),
+        (1.5, 10**20, 1.5),
     ],
 )
 def test_a_late_json_value_widens_its_column(early, late, first):
@@ -167,7 +168,11 @@ def test_a_bad_json_line_is_named(before, line, cause):
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
 def test_the_only_table_in_a_zip(method):
     text = as_windows_saves_it(Path(counting(4 * ROWS)).read_text())
-    zipped("t.zip", {"README.txt": "x", "__MACOSX/._t.csv": "x", "../../out/t.csv": text}, method)
+    zipped(
+        "t.zip",
+        {"README_en.txt": "x", "datapackage.json": "x", "__MACOSX/._t.csv": "x", "../../out/t.csv": text},
+        method,
+    )
     found, warnings = read_with_warnings("SELECT id, a, _line FROM 't.zip'")
     assert (found, warnings) == ([(n, 2 * n, n + 2) for n in range(4 * ROWS)], [])
     assert not Path("../../out").exists()
@@ -193,7 +198,7 @@ def test_a_zip_of_several_tables_lists_them_and_a_path_picks_one():
         table_of("SELECT * FROM 'it''s.zip/other.csv'")
 
 
-@pytest.mark.parametrize("other", ["licenses.csv", "train.jsonl", "train.json", "train.tsv.zip"])
+@pytest.mark.parametrize("other", ["licenses.csv", "train.jsonl", "train.json", "train.tsv.zip", "train.txt"])
 def test_no_table_in_a_zip_is_passed_over(other):
     zipped("t.zip", {"sample.csv": "id\n1\n", other: "x", "LICENSE.txt": "x"})
     with pytest.raises(colfeed.DataError, match=f"several files: .*{other}"):

@@ -138,7 +138,11 @@ fn choose(
         // In a folder the likeliest format wins, but Kaggle puts a sample in CSV beside tables in other formats.
         let may_be_table = |entry: &&Entry| {
             let path = visible(entry);
-            !is_hidden(&path) && (rank_as_data(&path) > 0 || matches!(&*extension(&path), "zip" | "json"))
+            let is_for_training = path.file_stem().is_some_and(|stem| stem == "train");
+            !is_hidden(&path)
+                && (rank_as_data(&path) > 0
+                    || is_for_training
+                    || matches!(&*extension(&path), "zip" | "json"))
         };
         tables = match Vec::from_iter(tables.iter().filter(may_be_table).cloned()) {
             several if several.len() > 1 => several,
@@ -178,10 +182,10 @@ fn choose(
 /// Whether `path` is of the kind that Kaggle and UCI put beside a table to describe it.
 fn is_description(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let stem = name.split('.').next().unwrap_or_default();
+    let is_about_use = matches!(name.split('.').next(), Some("license" | "licence"));
     matches!(&*extension(path), "md" | "pdf" | "names")
-        || name == "index"
-        || matches!(stem, "readme" | "license" | "licence") && rank_as_data(path) == 0
+        || matches!(&*name, "index" | "dataset-metadata.json" | "datapackage.json")
+        || (name.starts_with("readme") || is_about_use) && rank_as_data(path) == 0
 }
 
 fn member_file(

@@ -101,9 +101,9 @@ pub(super) fn refuse_other_text(file: &InputFile, path: &Path) -> Result<()> {
         format!("is a Matrix Market file, which cannot be read as a table. {CONVERT}")
     } else if first.starts_with(b"version https://git-lfs") {
         "is only a pointer of Git LFS. Fetch its content with git lfs pull".to_owned()
-    } else if ["<?xml", "<!doctype html", "<html", "<table"]
-        .iter()
-        .any(|tag| first.to_ascii_lowercase().starts_with(tag.as_bytes()))
+    } else if first.starts_with(b"<?xml")
+        || first.to_ascii_lowercase().starts_with(b"<!doctype html")
+        || first.starts_with(b"<") && matches!(&*inner_extension(Path::new(&file.name)), "html" | "htm")
     {
         "is XML or a web page, which cannot be read as a table. If it was downloaded, check the link"
             .to_owned()

@@ -92,8 +92,9 @@ impl FileLayout {
         if own == other && self.names.len() == first.names.len() {
             self.names = first.names.clone();
         } else if [own.len(), other.len(), self.names.len()] == [first.names.len(); 3] {
-            let mut names: HashMap<_, _> = other.iter().zip(first.names.iter()).collect();
-            if let Some(names) = own.iter().map(|cell| names.remove(cell).cloned()).collect() {
+            let key = |cell: &Vec<u8>| cell.strip_prefix(b"# ").unwrap_or(cell).to_ascii_lowercase();
+            let mut names: HashMap<_, _> = other.iter().map(key).zip(first.names.iter()).collect();
+            if let Some(names) = own.iter().map(|cell| names.remove(&key(cell)).cloned()).collect() {
                 self.names = names;
             }
         }

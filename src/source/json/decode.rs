@@ -230,7 +230,7 @@ impl JsonDecoder {
         );
         let location = Location::new(file, line, Some(name));
         let was_numbers = matches!(table.types[column], JsonType::Integer | JsonType::Float);
-        let caveat = (was_numbers && *wider == JsonType::MixedPlain).then(|| dirty_number(location.clone()));
+        let caveat = (was_numbers && wider.hides_numbers()).then(|| dirty_number(location.clone()));
         let widen = move |_: &RunContext| {
             table.shared.caveats.lock().extend(caveat.clone().map(|caveat| (column, caveat)));
             table.shared.learn(&found);
@@ -282,7 +282,7 @@ fn sql_type(found: &JsonType) -> Option<&'static str> {
         JsonType::Boolean => Some("BOOLEAN"),
         JsonType::Integer => Some("BIGINT"),
         JsonType::Float => Some("DOUBLE"),
-        JsonType::Null | JsonType::Text | JsonType::MixedPlain => Some("VARCHAR"),
+        JsonType::Null | JsonType::HugeInteger | JsonType::Text | JsonType::MixedPlain => Some("VARCHAR"),
         _ => None,
     }
 }

@@ -33,10 +33,6 @@ fn has_python_words(text: &[u8]) -> bool {
     memmem::find(text, b"NaN").is_some() || memmem::find(text, b"Infinity").is_some()
 }
 
-fn quoted(value: &[u8]) -> Vec<u8> {
-    [b"\"", value, b"\""].concat()
-}
-
 /// The text in a form from which arrow-json gets the right values. It parses a string in a column of numbers.
 pub(super) fn for_decoding(text: &[u8]) -> Cow<'_, [u8]> {
     // arrow-json 59 takes 65,536 off an escaped character of every second plane, such as the rarer Chinese ones.
@@ -48,7 +44,7 @@ pub(super) fn for_decoding(text: &[u8]) -> Cow<'_, [u8]> {
     }
     rewritten(text, |value| match value {
         b"NaN" => Some(b"null".to_vec()),
-        b"Infinity" | b"-Infinity" => Some(quoted(value)),
+        b"Infinity" | b"-Infinity" => Some([b"\"", value, b"\""].concat()),
         _ if MISREAD_ESCAPE.is_match(value) => {
             serde_json::to_vec(&serde_json::from_slice::<String>(value).ok()?).ok()
         }
@@ -71,8 +67,8 @@ pub(super) fn for_typing(text: &[u8]) -> Cow<'_, [u8]> {
     rewritten(text, |value| match value {
         b"NaN" => Some(b"null".to_vec()),
         b"Infinity" | b"-Infinity" => Some(b"1.0".to_vec()),
-        // An integer past int64 is text, because two such ids could round to the same float.
-        _ => is_huge_integer(value).then(|| quoted(value)),
+        // serde_json would take a still larger integer for a float.
+        _ => is_huge_integer(value).then(|| u64::MAX.to_string().into()),
     })
 }
 
@@ -108,8 +104,8 @@ pub(super) fn key_types<'a>(
 /// The caveat for a key that holds numbers, apart from the value at `location`.
 pub(super) fn dirty_number(location: Location) -> Caveat {
     let name = as_sql(location.column.as_deref().unwrap_or_default());
-    let fix = format!("To call such values missing, use TRY_CAST({name} AS DOUBLE)");
-    Caveat::Numbers(location, format!("the value is not a number. {fix}"))
+    let fix = format!("For floats, with any text as missing, use TRY_CAST({name} AS DOUBLE)");
+    Caveat::Numbers(location, format!("the value is not a number, or is too large for BIGINT. {fix}"))
 }
 
 /// A caveat for each of `keys` whose values in `samples` are mostly numbers. Each sample has its file's name, and
@@ -126,7 +122,7 @@ pub(super) fn dirty_numbers<'a>(
             for (key, (lead, first_other)) in keys.iter().zip(&mut tallies) {
                 match &row[key] {
                     Value::Null => {}
-                    Value::Number(_) => *lead += 1,
+                    Value::Number(number) if number.is_i64() || number.is_f64() => *lead += 1,
                     _ => {
                         *lead -= 1;
                         first_other.get_or_insert_with(|| Location::new(file, line, Some(key)));

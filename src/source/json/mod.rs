@@ -111,7 +111,7 @@ impl JsonTable {
             declared[column] = Some(*kind);
         }
         let mixed: Vec<&String> =
-            keys.iter().filter(|(_, own)| **own == JsonType::MixedPlain).map(|(key, _)| key).collect();
+            keys.iter().filter(|(_, own)| own.hides_numbers()).map(|(key, _)| key).collect();
         let by_column = |(key, caveat)| Some((keys.get_index_of::<String>(key)?, caveat));
         let caveats = Mutex::new(dirty_numbers(&samples, &mixed).into_iter().filter_map(by_column).collect());
         let (names, types): (Vec<String>, Vec<JsonType>) = keys.into_iter().unzip();

@@ -13,6 +13,8 @@ pub(super) enum JsonType {
     Null,
     Boolean,
     Integer,
+    /// Integers of which some are past int64. They are text, because two such ids could round to the same float.
+    HugeInteger,
     Float,
     Text,
     /// A mix of plain values. They are text, with the spelling that they have in the file.
@@ -42,10 +44,22 @@ impl JsonType {
                 other.iter().for_each(|(key, value)| own.entry(key.clone()).or_default().merge(value));
             }
             (own, other) if own == other => {}
-            (Self::Integer | Self::Float, Self::Integer | Self::Float) => *self = Self::Float,
+            (Self::Integer | Self::HugeInteger, Self::Integer | Self::HugeInteger) => {
+                *self = Self::HugeInteger
+            }
+            (own, other) if own.is_number() && other.is_number() => *self = Self::Float,
             (own, other) if own.is_plain() && other.is_plain() => *self = Self::MixedPlain,
             _ => *self = Self::Mixed,
         }
+    }
+
+    fn is_number(&self) -> bool {
+        matches!(self, Self::Integer | Self::HugeInteger | Self::Float)
+    }
+
+    /// Whether a column of this type is text, though some of its values may be numbers.
+    pub fn hides_numbers(&self) -> bool {
+        matches!(self, Self::HugeInteger | Self::MixedPlain)
     }
 
     pub fn is_plain(&self) -> bool {
@@ -124,8 +138,8 @@ impl<'de> Visitor<'de> for &mut JsonType {
         self.add(JsonType::Integer)
     }
 
-    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
-        self.add(JsonType::Integer)
+    fn visit_u64<E>(self, value: u64) -> Result<(), E> {
+        self.add(if i64::try_from(value).is_ok() { JsonType::Integer } else { JsonType::HugeInteger })
     }
 
     fn visit_f64<E>(self, _: f64) -> Result<(), E> {

@@ -43,8 +43,9 @@ impl DelimiterScore {
         let opens_vector = |cell: &&[u8]| {
             memchr::memrchr(b'[', cell).is_some_and(|at| at + 1 == cell.len() || is_number(&cell[at + 1..]))
         };
+        let has_vector = |row: &&SampleRow| row.written.iter().any(opens_vector);
         if delimiter == Delimiter::Spaces
-            && (options.thousands == Some(b' ') || rows.last()?.cells.iter().any(opens_vector))
+            && (options.thousands == Some(b' ') || 2 * rows.iter().filter(has_vector).count() >= rows.len())
         {
             return None;
         }

@@ -89,11 +89,13 @@ pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
     {
         start += 1;
     }
-    // A title with a comma in it can have the table's width. A short row between it and the real header shows that.
+    // A title such as `Boulder, Colorado` can have the table's width. More titles under it show that it is no header.
     let has_number = |row: &SampleRow| row.cells.iter().any(|cell| classify(cell).is_number());
     let wordy_rows = rows[start..].iter().take_while(|row| !has_number(row)).count();
-    if let [_, .., short, names] = &rows[start..start + wordy_rows]
-        && short.cells.len() < usual_cells
+    if let [title, more_titles @ .., names] = &rows[start..start + wordy_rows]
+        && title.written.get(1).is_some_and(|cell| cell.starts_with(b" "))
+        && !more_titles.is_empty()
+        && more_titles.iter().all(|row| row.cells.len() == 1 && !is_remark(row))
         && wordy_rows <= MAX_TITLE_ROWS
         && fits(names)
         && compare(names, &rows[start + wordy_rows..], dialect).names > 0
