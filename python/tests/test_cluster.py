@@ -4,6 +4,7 @@ import gzip
 import os
 import random
 import subprocess
+import zipfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -70,13 +71,33 @@ def test_quoted_line_ends_stay_in_their_rows(cluster, line_end):
     chosen = random.Random(1).choices(cells, [20, 20, 20, 20, 1, 20], k=3000)
     rows = "".join(f"{n},{cell}\n" + '# it"s\n' * (n % 9 == 0) for n, cell in enumerate(chosen))
     Path("t.csv").write_text("\ufeffn,s\n" + rows.rstrip(), newline=line_end)
-    assert same_as_local(cluster, "SELECT *, _line FROM read_csv('t.csv', comment => '#')", shards=23) > 15
+    # Some cells look like whole rows, which is warned of unless the quote is named.
+    sql = """SELECT *, _line FROM read_csv('t.csv', comment => '#', quote => '"')"""
+    assert same_as_local(cluster, sql, shards=23) > 15
     assert same_as_local(cluster, "SELECT line, _line FROM read_text('t.csv')") == 7
 
 
 def test_parquet_is_divided_by_row_groups(cluster):
     pq.write_table(pa.table({"id": range(20_000)}), "t.parquet", row_group_size=1000)
     assert same_as_local(cluster, "SELECT id, _line FROM 't.parquet'", shards=5) == 5
+
+
+def test_other_quotes_and_a_zip_reach_the_executors(cluster):
+    write("t.csv", "n::s\n" + "".join(f"{n}::'it\\'s\n{n}::x'\n" for n in range(5000)))
+    options = "delim => '::', quote => '''', escape => '\\'"
+    assert same_as_local(cluster, f"SELECT *, _line FROM read_csv('t.csv', {options})", shards=9) == 9
+    assert rows_of("SELECT n, s FROM 'out'") == [{"n": n, "s": f"it's\n{n}::x"} for n in range(5000)]
+    with zipfile.ZipFile("t.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(counting(5000, "inner.csv"))
+    assert same_as_local(cluster, "SELECT *, _file, _line FROM 't.zip'") == 1
+
+
+@pytest.mark.parametrize("source", ["'t.jsonl'", "read_json('t.jsonl')", "read_libsvm('t.svm')"])
+def test_json_lines_and_libsvm_are_refused(cluster, source):
+    write("t.jsonl", '{"a": 1}\n')
+    write("t.svm", "1 1:2\n")
+    with pytest.raises(colfeed.SettingError, match="Export it to Parquet first"):
+        colfeed.export(f"SELECT * FROM {source}", "out", cluster=cluster)
 
 
 def test_fitted_functions_and_splits_work(cluster):

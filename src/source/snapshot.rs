@@ -8,8 +8,8 @@ use colfeed_csv::ColumnType;
 use serde::{Deserialize, Serialize};
 
 use super::archive::{ZipMember, split_at_archive};
-use super::files::{FileContent, FileStamp, InputFile, LocalFile};
-use super::{OpenTables, Table, TableReader};
+use super::files::{FileContent, FileFormat, FileStamp, InputFile, LocalFile};
+use super::{OpenTables, TableReader};
 use crate::error::{Error, Result};
 use crate::store::{Bucket, Object, ObjectVersion};
 
@@ -63,9 +63,15 @@ impl OpenTables {
                 None => *archive,
             })
         };
-        let has_own_guesses =
-            |table: &&Arc<dyn Table>| table.widened().is_some() && table.guessed_types().is_none();
-        if let Some(table) = self.opened.values().find(has_own_guesses).filter(|_| !nearby) {
+        // Each executor would guess the types of these tables anew, and could come to others.
+        let has_own_guesses = |(path, reader): &(PathBuf, TableReader)| match reader {
+            TableReader::Json(_) | TableReader::Libsvm(_) => true,
+            TableReader::ByExtension => {
+                self.listed.get(path).is_some_and(|files| files[0].format() == FileFormat::JsonLines)
+            }
+            _ => false,
+        };
+        if let Some((_, table)) = self.opened.iter().find(|(key, _)| !nearby && has_own_guesses(key)) {
             let (name, format) = (table.origin().name(0), table.format());
             return Err(Error::setting(format!(
                 "executors cannot read {name}, which is {format}. Export it to Parquet first"
