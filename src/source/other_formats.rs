@@ -82,7 +82,7 @@ pub(super) fn refuse_other_text(file: &InputFile, path: &Path) -> Result<()> {
     let Some(first) = lines.next() else {
         return Ok(());
     };
-    // ORC starts with three letters, which alone make a valid header.
+    // An ORC file can start with the line `ORC`, which the CSV reader would accept as a header.
     if first.starts_with(b"ORC")
         && let Some(error) = binary_format_error(file)
     {

@@ -20,12 +20,16 @@ pub(super) fn object_lines(chunk: &TextChunk) -> impl Iterator<Item = (&[u8], u6
     chunk.lines().zip(chunk.first_line..).filter(|(text, _)| !text.trim_ascii_start().is_empty())
 }
 
-/// Applies `replace` to each string, number, `NaN` and `Infinity` in `text`. It returns `None` to keep one.
-fn rewritten<'a>(text: &'a [u8], replace: impl Fn(&[u8]) -> Option<Vec<u8>>) -> Cow<'a, [u8]> {
-    static VALUE: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"(?-u)"(?:[^"\\]|\\.)*"|NaN|-?Infinity|-?[0-9][0-9.eE+-]*"#).expect("it is valid")
-    });
-    VALUE.replace_all(text, |found: &Captures| replace(&found[0]).unwrap_or_else(|| found[0].to_vec()))
+/// Matches each string, `NaN` and `Infinity`. Matching whole strings keeps the words inside them from being changed.
+const STRING_OR_WORD: &str = r#"(?-u)"(?:[^"\\]|\\.)*"|NaN|-?Infinity"#;
+
+/// Applies `replace` to each match of `values` in `text`. Where it returns `None`, the match is kept.
+fn rewritten<'a>(
+    text: &'a [u8],
+    values: &Regex,
+    replace: impl Fn(&[u8]) -> Option<Vec<u8>>,
+) -> Cow<'a, [u8]> {
+    values.replace_all(text, |found: &Captures| replace(&found[0]).unwrap_or_else(|| found[0].to_vec()))
 }
 
 /// Whether `text` may have `NaN` or `Infinity`, which Python's `json` module writes and which are not JSON.
@@ -33,16 +37,18 @@ fn has_python_words(text: &[u8]) -> bool {
     memmem::find(text, b"NaN").is_some() || memmem::find(text, b"Infinity").is_some()
 }
 
-/// The text in a form from which arrow-json gets the right values. It parses a string in a column of numbers.
+/// The text in a form from which arrow-json gets the right values. `Infinity` is put in quotes, because
+/// arrow-json parses a string that it finds in a column of numbers.
 pub(super) fn for_decoding(text: &[u8]) -> Cow<'_, [u8]> {
-    // arrow-json 59 takes 65,536 off an escaped character of every second plane, such as the rarer Chinese ones.
-    // These are their first surrogates.
+    static VALUES: LazyLock<Regex> = LazyLock::new(|| Regex::new(STRING_OR_WORD).expect("it is valid"));
+    // JSON escapes a character past U+FFFF as two surrogates. arrow-json 59 joins them wrongly in Unicode's planes 2,
+    // 4, 6 and so on, which hold the rarer Chinese characters. This matches the first surrogate of such a pair.
     static MISREAD_ESCAPE: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?i-u)\\ud[89ab][4-7c-f]").expect("it is valid"));
     if !has_python_words(text) && !MISREAD_ESCAPE.is_match(text) {
         return text.into();
     }
-    rewritten(text, |value| match value {
+    rewritten(text, &VALUES, |value| match value {
         b"NaN" => Some(b"null".to_vec()),
         b"Infinity" | b"-Infinity" => Some([b"\"", value, b"\""].concat()),
         _ if MISREAD_ESCAPE.is_match(value) => {
@@ -54,6 +60,8 @@ pub(super) fn for_decoding(text: &[u8]) -> Cow<'_, [u8]> {
 
 /// The text in a form from which serde_json gets the right types.
 pub(super) fn for_typing(text: &[u8]) -> Cow<'_, [u8]> {
+    static VALUES: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(&format!("{STRING_OR_WORD}|-?[0-9][0-9.eE+-]*")).expect("it is valid"));
     static LONG_INTEGER: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"(?-u)[^0-9."][0-9]{19}"#).expect("it is valid"));
     if !has_python_words(text) && !LONG_INTEGER.is_match(text) {
@@ -64,7 +72,7 @@ pub(super) fn for_typing(text: &[u8]) -> Cow<'_, [u8]> {
             && value.len() >= 19
             && str::from_utf8(value).is_ok_and(|digits| digits.parse::<i64>().is_err())
     };
-    rewritten(text, |value| match value {
+    rewritten(text, &VALUES, |value| match value {
         b"NaN" => Some(b"null".to_vec()),
         b"Infinity" | b"-Infinity" => Some(b"1.0".to_vec()),
         // serde_json would take a still larger integer for a float.

@@ -95,7 +95,7 @@ impl JsonTable {
         if keys.is_empty() {
             return Err(Error::data(format!("{}: the file is empty", files[0].name)));
         }
-        // That is how pandas and most web services write a whole table.
+        // pandas and most web services write a whole table as one line that holds only lists and objects.
         if rows == 1 && files.len() == 1 && !keys.values().any(JsonType::is_plain) {
             let file = &files[0].name;
             warnings.push(format!(

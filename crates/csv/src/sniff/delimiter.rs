@@ -39,7 +39,7 @@ impl DelimiterScore {
     fn of(lines: &TextChunk, delimiter: Delimiter, options: &CsvOptions) -> Option<Self> {
         let dialect = options.dialect(delimiter);
         let mut rows = sample_rows(lines, &dialect, ROWS_JUDGED);
-        // These spaces are within a number, or within a vector such as `[1 2 3]`.
+        // Spaces are no delimiter if they group thousands, or if most rows have them in a vector such as `[1 2 3]`.
         let opens_vector = |cell: &&[u8]| {
             memchr::memrchr(b'[', cell).is_some_and(|at| at + 1 == cell.len() || is_number(&cell[at + 1..]))
         };
@@ -122,45 +122,20 @@ pub(super) fn guess_delimiter(
     let best = splits.iter().rev().max_by(|(_, one), (_, other)| one.score().total_cmp(&other.score()));
     let Some((best, split)) = best else {
         let delimiter = Delimiter::Byte(if has_commas_in_numbers(options) { b';' } else { b',' });
-        let doubt = one_column_doubt(lines, file, options);
+        let doubt = one_column_doubt(lines, delimiter, file, options);
         let first = sample_rows(lines, &options.dialect(Delimiter::None), 1);
         let starts_with_data = doubt.is_some() && first.iter().all(|row| is_mostly_numbers(row.text));
         return DelimiterGuess { delimiter, is_flawless: false, doubt, starts_with_data };
     };
-    let (mut best, mut is_flawless) = (*best, split.is_flawless());
-    let mut runner_up =
-        splits.iter().map(|(delimiter, _)| *delimiter).find(|other| is_flawless && *other != best);
-    if best != Delimiter::Spaces
-        && split.numeric < 1.0
-        && lines.as_bytes().contains(&b' ')
-        && let Some(spaced) = DelimiterScore::of(lines, Delimiter::Spaces, options)
-        && spaced.is_table_of_numbers()
-    {
-        if best == Delimiter::Byte(b',') && (spaced.with_comma > 0.5 || has_commas_in_numbers(options)) {
-            // `1,5 2,5` is two numbers. `1,5 2 3,5` may as well have a vector in its middle.
-            if has_commas_in_numbers(options) || spaced.with_comma == 1.0 {
-                runner_up = Some(best).filter(|_| !has_commas_in_numbers(options));
-                (best, is_flawless) = (Delimiter::Spaces, true);
-            } else {
-                runner_up = Some(Delimiter::Spaces);
-            }
-        } else if split.numeric <= 0.5
-            && spaced.width > split.width
-            && let Some(cell) = cell_of_spaced_numbers(lines, &options.dialect(best))
-        {
-            // Numbers that are lined up, or that stand beside a tab and quoted text, are columns. With single
-            // spaces they may be one vector.
-            let rows = sample_rows(lines, &options.dialect(best), ROWS_JUDGED);
-            let is_quoted = |row: &SampleRow| row.text.ends_with(b"\"") && !row.text.starts_with(b"\"");
-            if best == Delimiter::Byte(b'\t')
-                && (cell.windows(2).any(|pair| pair == b"  ") || rows.iter().all(is_quoted))
-            {
-                (best, is_flawless, runner_up) = (Delimiter::Spaces, true, None);
-            } else {
-                runner_up = Some(Delimiter::Spaces);
-            }
+    let (best, is_flawless, runner_up) = match weigh_spaces(lines, *best, split, options) {
+        SpacesVerdict::Surely => (Delimiter::Spaces, true, None),
+        SpacesVerdict::Probably => (Delimiter::Spaces, true, Some(*best)),
+        SpacesVerdict::Possibly => (*best, split.is_flawless(), Some(Delimiter::Spaces)),
+        SpacesVerdict::No => {
+            let other = splits.iter().map(|(delimiter, _)| *delimiter).find(|other| other != best);
+            (*best, split.is_flawless(), other.filter(|_| split.is_flawless()))
         }
-    }
+    };
     let doubt = runner_up.map(|other| {
         let (taken, other) = (sql_text(&best.name()), sql_text(&other.name()));
         let message = format!(
@@ -169,6 +144,56 @@ pub(super) fn guess_delimiter(
         Doubt::new(format!("delimiter {taken}"), message)
     });
     DelimiterGuess { delimiter: best, is_flawless, doubt, starts_with_data: false }
+}
+
+/// Whether spaces are the delimiter, though another candidate has the best score.
+enum SpacesVerdict {
+    Surely,
+    Probably,
+    Possibly,
+    No,
+}
+
+/// Compares spaces with `best`, whose score is `split`, if they would give a table of numbers.
+fn weigh_spaces(
+    lines: &TextChunk,
+    best: Delimiter,
+    split: &DelimiterScore,
+    options: &CsvOptions,
+) -> SpacesVerdict {
+    if best == Delimiter::Spaces || split.numeric == 1.0 || !lines.as_bytes().contains(&b' ') {
+        return SpacesVerdict::No;
+    }
+    let spaced = DelimiterScore::of(lines, Delimiter::Spaces, options);
+    let Some(spaced) = spaced.filter(DelimiterScore::is_table_of_numbers) else {
+        return SpacesVerdict::No;
+    };
+    if best == Delimiter::Byte(b',') {
+        // `1,5 2,5` is two numbers. `1,5 2 3,5` may as well have a vector in its middle.
+        if has_commas_in_numbers(options) {
+            return SpacesVerdict::Surely;
+        } else if spaced.with_comma == 1.0 {
+            return SpacesVerdict::Probably;
+        } else if spaced.with_comma > 0.5 {
+            return SpacesVerdict::Possibly;
+        }
+    }
+    if split.numeric > 0.5 || spaced.width <= split.width {
+        return SpacesVerdict::No;
+    }
+    let Some(cell) = cell_of_spaced_numbers(lines, &options.dialect(best)) else {
+        return SpacesVerdict::No;
+    };
+    // Numbers that are lined up, or that stand beside a tab and quoted text, are columns. With single spaces they may
+    // be one vector.
+    let rows = sample_rows(lines, &options.dialect(best), ROWS_JUDGED);
+    let is_quoted = |row: &SampleRow| row.text.ends_with(b"\"") && !row.text.starts_with(b"\"");
+    let are_columns = cell.windows(2).any(|pair| pair == b"  ") || rows.iter().all(is_quoted);
+    if best == Delimiter::Byte(b'\t') && are_columns {
+        SpacesVerdict::Surely
+    } else {
+        SpacesVerdict::Possibly
+    }
 }
 
 fn has_commas_in_numbers(options: &CsvOptions) -> bool {
@@ -250,8 +275,9 @@ fn is_mostly_numbers(line: &[u8]) -> bool {
 }
 
 /// The warning for a file that no candidate splits, if its lines are mostly numbers with something between them.
-fn one_column_doubt(lines: &TextChunk, file: &str, options: &CsvOptions) -> Option<Doubt> {
-    let dialect = options.dialect(Delimiter::Byte(if has_commas_in_numbers(options) { b';' } else { b',' }));
+/// `unused` is the delimiter that the file is read with.
+fn one_column_doubt(lines: &TextChunk, unused: Delimiter, file: &str, options: &CsvOptions) -> Option<Doubt> {
+    let dialect = options.dialect(unused);
     let mut rows = sample_rows(lines, &dialect, ROWS_JUDGED);
     rows.retain(|row| !is_remark(row.text));
     let holds_numbers = |row: &&SampleRow| {

@@ -107,7 +107,7 @@ pub(super) fn find_table_start(rows: &[SampleRow], dialect: &Dialect) -> Result<
     if titles.is_empty() || body.is_empty() || titles.iter().any(|row| classify(row.cells[0]).is_number()) {
         return Ok(0);
     }
-    // A row that is filled as far as most are is a title only above names of numbers.
+    // If most rows have only their first cell filled, such a row at the top is no sign of a title.
     let is_like_most = |row: &SampleRow| row.cells.len() == usual_cells && row.filled() == commonest_filled;
     let lone_cells = titles.iter().all(|row| row.filled() == 1 && !is_like_most(row) || is_remark(row));
     if find_header(first, body, dialect).is_ok_and(|guess| guess.has_header) {
