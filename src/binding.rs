@@ -1,7 +1,6 @@
 //! What the Python package needs beyond the public API. This module changes with that package, so no other
 //! program should use it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,48 +8,56 @@ use colfeed_tensor::OutputPool;
 pub use colfeed_tensor::{Allocator, Region};
 
 use crate::error::{Error, Result};
-use crate::exec::Metrics;
+use crate::exec::RunContext;
 pub use crate::exec::cancel::{abandonable, interruptible};
-use crate::loader::{BatchGatherer, CachedTable, Delivery, Handover, Loader, LoaderBuilder, Transfer};
-pub use crate::loader::{EpochPosition, HostTensor};
+use crate::loader::{
+    BatchGatherer, CachedTable, Delivery, Handover, Loader, LoaderBuilder, ResidentTable, Transfer,
+};
+pub use crate::loader::{EpochPosition, HostColumn, HostTensor};
 pub use crate::query::QuerySpec;
 pub use crate::source::{FileSnapshot, TableData};
 use crate::{Fit, Query, Session};
 
 /// A batch in main memory, from which the Python package makes tensors or arrays.
-pub enum HostBatch {
-    /// The batch and, for each column, its tensor, or `None` if the column cannot be one. Each numeric column
-    /// belongs to this batch alone, so the consumer may write to it.
-    Columns(RecordBatch, Vec<Option<HostTensor>>),
-    /// With the resident transfer: the numbers of the batch's rows, and the table to take them from.
-    Rows(HostTensor, WholeTable),
+pub struct HostBatch {
+    /// With the resident transfer, it has an empty column in place of each that is selected.
+    pub batch: RecordBatch,
+    /// Each tensor belongs to this batch alone, so the consumer may write to it.
+    pub columns: Vec<HostColumn>,
+    /// With the resident transfer, what the selected columns are taken from.
+    pub table: Option<WholeTable>,
 }
 
 /// All of a loader's rows, for a device to keep.
 #[derive(Clone)]
 pub struct WholeTable {
-    table: Arc<CachedTable>,
-    delivery: Arc<OnHost>,
+    table: Arc<ResidentTable>,
+    pool: OutputPool,
 }
 
 impl WholeTable {
-    /// The number of rows in the table.
-    pub fn rows(&self) -> u64 {
-        self.table.rows()
+    /// The number of rows in each part of a source.
+    pub fn part_rows(&self, source: usize) -> Result<Vec<usize>> {
+        Ok(self.table.parts(source)?.iter().map(|part| part.len()).collect())
     }
 
-    /// A copy of some rows, of which there must be at least one.
-    pub fn copy(&self, rows: Range<u64>) -> Result<HostBatch> {
-        let rows: Vec<u64> = rows.collect();
-        let batch = self.table.gather(&rows, &self.delivery.pool, &Arc::default())?;
-        let handover = self.delivery.stage(batch)?;
-        handover()
+    /// A copy of one part of a source.
+    pub fn copy(&self, source: usize, part: usize) -> Result<HostTensor> {
+        let shared =
+            HostTensor::of(&self.table.parts(source)?[part], &self.pool)?.expect("a source is numeric");
+        Ok(HostTensor { bytes: self.pool.filled(shared.bytes.iter().copied())?, ..shared })
+    }
+
+    /// The same for all copies of one table, and for no other table while this one lives.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.table).addr()
     }
 }
 
 impl BatchGatherer<HostBatch> for WholeTable {
-    fn fetch(&self, rows: &[u64], _: &Arc<Metrics>) -> Result<Handover<HostBatch>> {
-        let batch = HostBatch::Rows(HostTensor::indices(rows, &self.delivery.pool)?, self.clone());
+    fn fetch(&self, rows: &[u64], run: &RunContext) -> Result<Handover<HostBatch>> {
+        let (batch, columns) = self.table.batch(rows, run)?;
+        let batch = HostBatch { batch, columns, table: Some(self.clone()) };
         Ok(Box::new(|| Ok(batch)))
     }
 }
@@ -71,9 +78,9 @@ impl Delivery<HostBatch> for OnHost {
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<HostBatch>> {
-        let numbers = batch.columns().iter().map(|column| HostTensor::of(column, &self.pool));
-        let numbers = numbers.collect::<Result<_>>()?;
-        Ok(Box::new(|| Ok(HostBatch::Columns(batch, numbers))))
+        let columns = batch.columns().iter().map(|column| HostColumn::of(column, &self.pool));
+        let columns = columns.collect::<Result<_>>()?;
+        Ok(Box::new(|| Ok(HostBatch { batch, columns, table: None })))
     }
 
     fn reside(
@@ -83,7 +90,8 @@ impl Delivery<HostBatch> for OnHost {
         if !self.resident {
             return Ok(None);
         }
-        Ok(Some(Box::new(WholeTable { table: table.clone(), delivery: self })))
+        let whole = |table| Box::new(WholeTable { table: Arc::new(table), pool: self.pool.clone() }) as _;
+        Ok(ResidentTable::new(table)?.map(whole))
     }
 }
 

@@ -36,10 +36,12 @@ mod exec;
 mod export;
 mod features;
 mod formats;
+mod late;
 mod loader;
 mod pipeline;
 mod query;
 mod roles;
+mod sort;
 mod source;
 mod sql;
 mod store;
@@ -64,4 +66,4 @@ pub use loader::{
 pub use query::{Batches, Query, QueryStream, Session};
 pub use source::Inspection;
 #[cfg(feature = "torch")]
-pub use torch::Batch;
+pub use torch::{Batch, Ragged};

@@ -11,6 +11,7 @@ from ._loader import Loader
 from ._native import VERSION as __version__
 from ._native import Fit
 from ._query import Query, export, query
+from ._ragged import Ragged, keyed_jagged
 
 __all__ = [
     "ColfeedWarning",
@@ -22,12 +23,14 @@ __all__ = [
     "IoError",
     "Loader",
     "Query",
+    "Ragged",
     "SettingError",
     "SqlError",
     "Stats",
     "Vocabulary",
     "__version__",
     "export",
+    "keyed_jagged",
     "query",
 ]
 

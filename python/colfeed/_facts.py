@@ -12,7 +12,11 @@ class Vocabulary:
     size: int
     """One more than the largest id, which is the number of rows that an embedding needs."""
     values: list[str] = field(repr=False)
-    """The text of each id. It is empty for `hash_bucket`."""
+    """The text of each id, which is empty for a reserved one. There are none for `hash_bucket`."""
+    name: str | None = None
+    """The name under which several calls share the vocabulary."""
+    reserved: int = 0
+    """How many ids come before that of the first text."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,12 @@ class Column:
     dtype: str | None
     """The elements' type, as numpy and torch name it. None for text and dates, which come as lists."""
     shape: tuple[int, ...]
-    """The shape of one row. It is empty for a plain column."""
+    """The shape of one row, or of one item if the column is ragged. It is empty for plain numbers."""
     sources: list[str] = field(repr=False)
     """For each element of a row, the column that it comes from."""
     vocabularies: list[Vocabulary]
+    ragged: bool = False
+    """Whether a batch has a `Ragged` for it."""
 
 
 @dataclass(frozen=True)

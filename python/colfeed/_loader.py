@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from . import _native
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
+from ._ragged import Ragged
 from ._source import FitSource, Path, Source, Tables
 from ._workers import EpochCoordinator, EpochPosition, in_any_worker, worker_info
 from ._wrappers import refuse_second_sharding, second_batching_warning
@@ -49,8 +50,8 @@ class _Built:
 class Loader:
     """Yields a query's rows in batches. Each pass over it is the next epoch.
 
-    A batch is a dict with a tensor for each numeric column and a list for any other. It is yours to
-    keep or change.
+    A batch is a dict with a tensor for each numeric column, a `Ragged` for each of `ragged()`, and a list
+    for any other. It is yours to keep or change.
 
     Args:
         sql: The query, or several statements with the query last.
@@ -238,9 +239,10 @@ class Loader:
                 dtype,
                 tuple(shape),
                 sources,
-                [Vocabulary(range(start, end), size, values) for start, end, size, values in vocabularies],
+                [Vocabulary(range(start, end), *others) for start, end, *others in vocabularies],
+                ragged,
             )
-            for name, dtype, shape, sources, vocabularies in self._build().loader.schema()
+            for name, dtype, shape, sources, vocabularies, ragged in self._build().loader.schema()
         }
 
     @property
@@ -397,12 +399,15 @@ def _converter(
 def _numpy_batch(batch: dict[str, Any]) -> dict[str, Any]:
     import numpy
 
-    return {
-        name: column
-        if isinstance(column, list)
-        else numpy.frombuffer(column, column.dtype).reshape(column.shape)
-        for name, column in batch.items()
-    }
+    def as_array(elements: Any) -> Any:
+        return numpy.frombuffer(elements, elements.dtype).reshape(elements.shape)
+
+    for name, column in batch.items():
+        if isinstance(column, tuple):
+            batch[name] = Ragged(*map(as_array, column))
+        elif not isinstance(column, list):
+            batch[name] = as_array(column)
+    return batch
 
 
 def _distributed_ranks() -> tuple[int, int] | None:

@@ -8,14 +8,13 @@ import torch
 
 from ._cuda import Gpu, working_gpu
 from ._errors import DeviceError, SettingError
+from ._native import Selection
+from ._ragged import Ragged
 from ._views import as_tensor
 from ._workers import in_any_worker
 
 if TYPE_CHECKING:
-    from ._native import Elements, WholeTable
-
-# A resident table is uploaded in pieces, so that the host never holds a second copy of it.
-ROWS_PER_UPLOAD = 4096
+    from ._native import Elements
 
 
 class Tensors:
@@ -28,49 +27,50 @@ class Tensors:
         self._gpu = gpus[device]
         self._column_gpus = {column: gpus[name] for column, name in column_devices.items()}
         self._mapped = transfer == "mapped"
-        # With the resident transfer, the whole table by column. The first batch uploads it.
-        self._resident: dict[str, Any] | None = None
+        # With the resident transfer, each source on each GPU that needs it. The first batch uploads them.
+        self._resident: dict[tuple[int, Gpu | None], torch.Tensor] = {}
+        # A column of that batch. It keeps its table alive, so that no later table can get the same id.
+        self._uploaded_for: Selection | None = None
         # What gives the native loader pinned memory, or None if no column goes to a GPU. Every GPU can read
         # memory that was pinned through any one of them.
         self.allocate = next((gpu.pinned for gpu in gpus.values() if gpu), None)
 
-    def __call__(self, batch: "dict[str, Any] | tuple[Elements, WholeTable]") -> dict[str, Any]:
-        if isinstance(batch, tuple):
-            return self._gather(*batch)
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         for name, column in batch.items():
-            if not isinstance(column, list):
+            kind = type(column)
+            if kind is tuple:
+                batch[name] = Ragged(*(self._send(name, part) for part in column))
+            elif kind is Selection:
+                batch[name] = self._select(name, column)
+            elif kind is not list:
                 batch[name] = self._send(name, column) if self.allocate else as_tensor(column)
         return batch
 
     def _send(self, name: str, column: "Elements") -> torch.Tensor:
         """Returns `column` as a tensor on the device of the column called `name`."""
         if gpu := self._column_gpus.get(name, self._gpu):
-            return gpu.mapped(column) if self._mapped else gpu.copied(column)
+            # The values of a ragged column can be empty, and then there is no memory to map.
+            return gpu.mapped(column) if self._mapped and column.shape[0] else gpu.copied(column)
         return as_tensor(column)
 
-    def _gather(self, rows: "Elements", table: "WholeTable") -> dict[str, Any]:
-        """Makes a batch by selecting the row numbers `rows` from the resident table."""
-        if self._resident is None:
-            self._resident = self._upload(table)
-        return {
-            name: [whole[row] for row in as_tensor(rows).tolist()]
-            if isinstance(whole, list)
-            else whole.index_select(0, self._send(name, rows))
-            for name, whole in self._resident.items()
-        }
+    def _select(self, name: str, selection: Selection) -> torch.Tensor:
+        if not self._uploaded_for or self._uploaded_for.table_id != selection.table_id:
+            self._resident, self._uploaded_for = {}, selection
+        place = (selection.source, self._column_gpus.get(name, self._gpu))
+        if place not in self._resident:
+            self._resident[place] = self._upload(name, selection)
+        whole, rows = self._resident[place], self._send(name, selection.rows)
+        return whole.index_select(0, rows.view(-1)).view(*rows.shape, *whole.shape[1:])
 
-    def _upload(self, table: "WholeTable") -> dict[str, Any]:
-        whole: dict[str, Any] = {}
-        for start in range(0, table.rows, ROWS_PER_UPLOAD):
-            end = min(start + ROWS_PER_UPLOAD, table.rows)
-            for name, part in self(table.copy(start, end)).items():
-                if name not in whole:
-                    whole[name] = (
-                        [] if isinstance(part, list) else part.new_empty(table.rows, *part.shape[1:])
-                    )
-                whole[name][start:end] = part
+    def _upload(self, name: str, selection: Selection) -> torch.Tensor:
+        """Uploads a source part by part, so that the host never holds a second copy of it."""
+        part_rows = selection.part_rows()
+        first = self._send(name, selection.part(0))
+        whole = first.new_empty(sum(part_rows), *first.shape[1:])
+        for at, rows in enumerate(whole.split(part_rows)):
+            rows.copy_(self._send(name, selection.part(at)) if at else first)
         # Wait for the upload to finish, because later batches may be gathered on other streams.
-        for gpu in filter(None, [self._gpu, *self._column_gpus.values()]):
+        if gpu := self._column_gpus.get(name, self._gpu):
             torch.cuda.synchronize(gpu.device)
         return whole
 

@@ -20,5 +20,7 @@ DTYPES = {
 
 
 def as_tensor(elements: "Elements") -> torch.Tensor:
-    flat, shape = torch.frombuffer(elements, dtype=DTYPES[elements.dtype][0]), elements.shape
+    dtype, shape = DTYPES[elements.dtype][0], elements.shape
+    # A ragged column can have no values, and torch takes no empty buffer.
+    flat = torch.frombuffer(elements, dtype=dtype) if shape[0] else torch.empty(0, dtype=dtype, device="cpu")
     return flat if len(shape) == 1 else flat.view(*shape)

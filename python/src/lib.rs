@@ -16,7 +16,7 @@ mod _native {
     use super::*;
     #[pymodule_export]
     use crate::{
-        loader::Loader,
+        loader::{Loader, Selection},
         query::{Fit, Query},
         tables::Table,
     };

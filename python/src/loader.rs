@@ -1,10 +1,8 @@
 //! The native loader and its epochs, which `colfeed.Loader` in `_loader.py` wraps.
 
-use std::ops::Range;
-
 use colfeed::arrow::array::ArrayRef;
 use colfeed::arrow::datatypes::{DataType, Field};
-use colfeed::binding::{self, EpochPosition, HostBatch};
+use colfeed::binding::{self, EpochPosition, HostBatch, HostColumn};
 use colfeed::{DiskCache, LoaderBuilder, Shuffle};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -17,10 +15,10 @@ use crate::query::Query;
 use crate::settings::{Given, Keywords, extract_setting};
 use crate::waiting::{Caller, raise, wait};
 
-/// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, its size and its values.
-type Vocabulary = (usize, usize, usize, Vec<String>);
-/// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies.
-type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>);
+/// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, and then its other fields.
+type Vocabulary = (usize, usize, usize, Vec<String>, Option<String>, usize);
+/// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies, and whether it is ragged.
+type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>, bool);
 
 /// A loader for one process, and for one rank and worker.
 #[pyclass(frozen, module = "colfeed._native")]
@@ -137,8 +135,9 @@ impl Loader {
     }
 
     fn schema(&self, py: Python) -> PyResult<Vec<Column>> {
-        let ids =
-            |ids: colfeed::Vocabulary| (ids.elements.start, ids.elements.end, ids.size, ids.values.to_vec());
+        let ids = |ids: colfeed::Vocabulary| {
+            (ids.elements.start, ids.elements.end, ids.size, ids.values.to_vec(), ids.name, ids.reserved)
+        };
         let column = |column: colfeed::Column| {
             let vocabularies = column.vocabularies.into_iter().map(ids).collect();
             (
@@ -147,6 +146,7 @@ impl Loader {
                 column.shape,
                 column.sources,
                 vocabularies,
+                column.ragged,
             )
         };
         self.caller.call(py, &self.loader, |loader| Ok(loader.schema().into_iter().map(column).collect()))
@@ -199,39 +199,35 @@ impl Epoch {
     }
 }
 
-/// Converts a batch to one of three forms: a pyarrow batch; a dict that has `Elements` for each numeric
-/// column and a list for each other; or, with the resident transfer, a pair of row numbers and the
-/// `WholeTable`.
+/// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, a pair of them for a
+/// ragged one, a `Selection` for one that a device holds, and a list for any other.
 fn to_python<'py>(
     py: Python<'py>,
-    batch: HostBatch,
+    HostBatch { batch, columns, table }: HostBatch,
     as_arrow: bool,
     caller: &Caller,
 ) -> PyResult<Bound<'py, PyAny>> {
-    match batch {
-        HostBatch::Columns(batch, _) if as_arrow => PyRecordBatch::new(batch).into_pyarrow(py),
-        HostBatch::Columns(batch, numbers) => {
-            let columns = PyDict::new(py);
-            for ((field, array), numbers) in
-                batch.schema_ref().fields().iter().zip(batch.columns()).zip(numbers)
-            {
-                let column = match numbers {
-                    Some(numbers) => Elements::from(numbers).into_bound_py_any(py)?,
-                    None => to_list(py, field, array)?,
-                };
-                columns.set_item(field.name(), column)?;
-            }
-            Ok(columns.into_any())
-        }
-        HostBatch::Rows(rows, table) => {
-            let table = WholeTable {
-                rows: table.rows(),
-                table: ProcessLocal::quick_to_drop(table),
-                caller: caller.clone(),
-            };
-            (Elements::from(rows), table).into_bound_py_any(py)
-        }
+    if as_arrow {
+        return PyRecordBatch::new(batch).into_pyarrow(py);
     }
+    let by_name = PyDict::new(py);
+    for ((field, array), column) in batch.schema_ref().fields().iter().zip(batch.columns()).zip(columns) {
+        let column = match column {
+            HostColumn::Dense(numbers) => Elements::from(numbers).into_bound_py_any(py)?,
+            HostColumn::Ragged { values, offsets } => {
+                (Elements::from(values), Elements::from(offsets)).into_bound_py_any(py)?
+            }
+            HostColumn::Selected { source, rows } => {
+                let table = table.clone().expect("a resident batch has its table");
+                let (rows, table_id) = (Py::new(py, Elements::from(rows))?, table.id());
+                let table = ProcessLocal::quick_to_drop(table);
+                Selection { rows, source, table_id, table, caller: caller.clone() }.into_bound_py_any(py)?
+            }
+            HostColumn::Other => to_list(py, field, array)?,
+        };
+        by_name.set_item(field.name(), column)?;
+    }
+    Ok(by_name.into_any())
 }
 
 /// Converts a column that cannot be a tensor to a list of Python objects.
@@ -262,20 +258,28 @@ fn has_python_form(data_type: &DataType) -> bool {
     }
 }
 
-/// All of a loader's rows, which the package uploads to a device for the resident transfer.
+/// A column of the resident transfer: some rows of a *source*, which the package uploads to a device once.
 #[pyclass(frozen, module = "colfeed._native")]
-struct WholeTable {
+pub struct Selection {
     #[pyo3(get)]
-    rows: u64,
+    rows: Py<Elements>,
+    #[pyo3(get)]
+    source: usize,
+    /// It changes if the loader stores its rows anew.
+    #[pyo3(get)]
+    table_id: usize,
     table: ProcessLocal<binding::WholeTable>,
     caller: Caller,
 }
 
 #[pymethods]
-impl WholeTable {
-    /// Copies the rows `start..end` into a batch in the dict form.
-    fn copy<'py>(&self, py: Python<'py>, start: u64, end: u64) -> PyResult<Bound<'py, PyAny>> {
-        let batch = self.caller.call(py, &self.table, |table| table.copy(Range { start, end }))?;
-        to_python(py, batch, false, &self.caller)
+impl Selection {
+    /// The number of rows in each part of the source.
+    fn part_rows(&self, py: Python) -> PyResult<Vec<usize>> {
+        self.caller.call(py, &self.table, |table| table.part_rows(self.source))
+    }
+
+    fn part(&self, py: Python, at: usize) -> PyResult<Elements> {
+        self.caller.call(py, &self.table, |table| table.copy(self.source, at)).map(Elements::from)
     }
 }

@@ -6,7 +6,7 @@ use colfeed_tensor::TensorType;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use super::lineage::{Definition, definition_of, definitions, dependencies_of};
-use crate::features::{ElementOrigin, HistoryWindow, describe_call};
+use crate::features::{ElementOrigin, RowWindow, describe_call};
 use crate::roles::{Role, Roles};
 use crate::sql::Plan;
 
@@ -25,13 +25,14 @@ pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Ele
     of_expression(expr, node, "")
 }
 
-/// Makes unseen text an error in each vocabulary whose ids are a label.
+/// Makes unseen text an error in each vocabulary whose ids are a label. One with a name is left as it is, so that it has
+/// one size wherever it is used.
 pub(super) fn mark_labels(plan: &LogicalPlan) {
     let labels = Roles::of(plan.schema().fields()).all(Role::Label);
     for definition in labels.flat_map(|at| definitions(plan, at)) {
         for element in describe(Some(&definition), "") {
             if element.whole
-                && let Some(ids) = element.ids
+                && let Some(ids) = element.ids.filter(|ids| ids.options.name.is_none())
             {
                 ids.refuses_unseen.store(true, Ordering::Relaxed);
             }
@@ -54,6 +55,14 @@ fn describe(definition: Option<&Definition>, fallback_name: &str) -> Vec<Element
     }
 }
 
+/// `elements` as they are when taken from other rows, if they are all ids.
+fn picked_ids(elements: Vec<ElementOrigin>) -> Option<Vec<ElementOrigin>> {
+    let picked = |element: ElementOrigin| {
+        element.ids.is_some().then_some(ElementOrigin { whole: false, is_shifted: true, ..element })
+    };
+    elements.into_iter().map(picked).collect()
+}
+
 fn of_expression(expr: &Expr, node: &LogicalPlan, fallback_name: &str) -> Vec<ElementOrigin> {
     let inner = |expr: &Expr| of_expression(expr, node, fallback_name);
     let from_kernel = describe_call(expr, |args| args.iter().map(inner).collect());
@@ -62,15 +71,33 @@ fn of_expression(expr: &Expr, node: &LogicalPlan, fallback_name: &str) -> Vec<El
         Expr::Alias(alias) => of_expression(&alias.expr, node, &alias.name),
         Expr::Cast(cast) => inner(&cast.expr),
         Expr::Column(column) => describe(definition_of(column, node).first(), &column.name),
-        Expr::WindowFunction(window) if let Some(history) = HistoryWindow::of(window) => {
+        Expr::WindowFunction(window) if let Some(RowWindow { span, .. }) = RowWindow::of(window) => {
             let row = inner(&window.params.args[0]);
-            let earlier = |back: usize| {
+            let at_offset = |offset: i64| {
                 row.iter().map(move |element| ElementOrigin {
-                    name: format!("{}[-{back}]", element.name),
+                    name: if offset == 0 {
+                        element.name.clone()
+                    } else {
+                        format!("{}[{offset:+}]", element.name)
+                    },
+                    // The same ids are often an input too, where unseen text is no error.
+                    whole: element.whole && span.is_plain_history(),
                     ..element.clone()
                 })
             };
-            (1..history.rows).rev().flat_map(earlier).chain(row.clone()).collect()
+            span.offsets().flat_map(at_offset).collect()
+        }
+        Expr::WindowFunction(window)
+            if matches!(window.fun.name(), "lead" | "lag" | "array_agg")
+                && let Some(ids) = picked_ids(inner(&window.params.args[0])) =>
+        {
+            ids
+        }
+        Expr::AggregateFunction(call)
+            if call.func.name() == "array_agg"
+                && let Some(ids) = picked_ids(inner(&call.params.args[0])) =>
+        {
+            ids
         }
         Expr::ScalarFunction(call)
             if matches!(call.name(), "array_element" | "array_slice")

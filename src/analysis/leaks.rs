@@ -28,6 +28,8 @@ pub(crate) struct Leak {
     /// The label that also depends on the column. `None` if the leak is that the column is taken from a
     /// later row.
     pub label: Option<String>,
+    /// Whether it is an `ASOF JOIN` that takes the column from a later row.
+    pub is_joined: bool,
 }
 
 impl Leak {
@@ -143,7 +145,7 @@ impl Plan {
         }
         let mut leaks = Vec::new();
         for &input in inputs {
-            for dependency in all_dependencies(&self.logical, input) {
+            for dependency in all_dependencies(&self.logical, input).into_iter().filter(|own| !own.is_known) {
                 let label = targets
                     .get(&dependency.table_column())
                     .and_then(|targets| targets.iter().find(|(_, target)| target.meets(&dependency)));
@@ -152,6 +154,7 @@ impl Plan {
                         column: dependency.name().to_owned(),
                         input: name(input),
                         label: label.map(|(label, _)| name(*label)),
+                        is_joined: dependency.is_joined_from_later,
                     });
                 }
             }
@@ -198,6 +201,7 @@ impl Plan {
             .labels()
             .into_iter()
             .flat_map(|at| self.forecast_dependencies(at))
+            .filter(|dependency| !dependency.is_joined_from_later)
             .max_by_key(|dependency| *dependency.rows.end());
         let Some(Dependency {
             window: Some(OrderedWindow { function: window, node }),

@@ -24,10 +24,11 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
-use crate::features::{HistoryWindow, Ngrams, kernel_of};
+use crate::features::{Known, Negatives, Ngrams, RowWindow, kernel_of};
+use crate::pipeline::AsOfMatch;
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
-use crate::sql::scan_at;
+use crate::sql::{AsOfCondition, scan_at};
 
 /// A row offset that stands for "any number of rows". It is small enough that sums of it do not overflow.
 const FAR: i64 = 1 << 40;
@@ -45,6 +46,10 @@ pub(super) struct Dependency<'p> {
     /// Whether the column reaches the value through a scalar subquery, and so from other rows than the
     /// value's own.
     pub is_in_subquery: bool,
+    /// Whether it goes through `known()` or `negatives()`, which give a model no answer.
+    pub is_known: bool,
+    /// Whether it comes from the right side of an `ASOF JOIN` that takes a later row.
+    pub is_joined_from_later: bool,
     /// The rows that the column is taken from: 0 is the value's own row, 1 the next in time, and -1 the one
     /// before. A window's order counts as time, unless it [`runs_backwards`].
     pub rows: RangeInclusive<i64>,
@@ -79,7 +84,7 @@ impl<'p> Dependency<'p> {
 
     /// Whether the column can be taken from a later row.
     pub fn looks_ahead(&self) -> bool {
-        self.window.is_some() && *self.rows.end() > 0
+        (self.window.is_some() || self.is_joined_from_later) && *self.rows.end() > 0
     }
 }
 
@@ -94,7 +99,19 @@ pub(super) enum Definition<'p> {
 /// The definitions of the plan's output column `at`. A column of a union has several. One of `VALUES` has
 /// none, and nor do virtual columns such as `_line`.
 pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> {
-    let computed = |expr| vec![Definition::Computed(expr, plan)];
+    trace(plan, at).into_iter().map(|traced| traced.definition).collect()
+}
+
+/// A definition, and how the rows of the column that was traced stand to its own.
+struct Traced<'p> {
+    definition: Definition<'p>,
+    /// For each `ASOF JOIN` on the way whose right side it is on, which row that join takes.
+    joins: Vec<AsOfMatch>,
+}
+
+fn trace(plan: &LogicalPlan, at: usize) -> Vec<Traced<'_>> {
+    let found = |definition| vec![Traced { definition, joins: Vec::new() }];
+    let computed = |expr| found(Definition::Computed(expr, plan));
     match plan {
         LogicalPlan::TableScan(scan) => {
             let Some(table) = scan_at(plan) else {
@@ -102,7 +119,7 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
             };
             let output = scan.projection.as_ref().map_or(at, |kept| kept[at]);
             match &table.outputs[output] {
-                ScanOutput::Cells(projection) => vec![Definition::Cells(table, projection)],
+                ScanOutput::Cells(projection) => found(Definition::Cells(table, projection)),
                 _ => Vec::new(),
             }
         }
@@ -110,7 +127,7 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
         LogicalPlan::Distinct(Distinct::On(on)) => computed(&on.select_expr[at]),
         LogicalPlan::Window(window) => match at.checked_sub(window.input.schema().fields().len()) {
             Some(own) => computed(&window.window_expr[own]),
-            None => definitions(&window.input, at),
+            None => trace(&window.input, at),
         },
         LogicalPlan::Aggregate(aggregate) => {
             let mut exprs = aggregate.group_expr.iter().chain(&aggregate.aggr_expr);
@@ -120,25 +137,38 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
             }
             exprs.nth(at).map_or_else(Vec::new, computed)
         }
-        LogicalPlan::Join(_) => definition_of(&plan.schema().qualified_field(at).into(), plan),
-        LogicalPlan::Unnest(unnest) => definitions(&unnest.input, unnest.dependency_indices[at]),
-        LogicalPlan::Subquery(subquery) => definitions(&subquery.subquery, at),
+        LogicalPlan::Join(join) => {
+            let column = plan.schema().qualified_field(at).into();
+            let mut found = trace_input(&column, plan);
+            if let Ok(Some(condition)) = AsOfCondition::of(join)
+                && join.right.schema().has_column(&column)
+            {
+                found.iter_mut().for_each(|traced| traced.joins.push(condition.matching));
+            }
+            found
+        }
+        LogicalPlan::Unnest(unnest) => trace(&unnest.input, unnest.dependency_indices[at]),
+        LogicalPlan::Subquery(subquery) => trace(&subquery.subquery, at),
         // Any other node, such as a filter or a union, is taken to pass on the columns of each input that
         // has as many as it does.
         _ => (plan.inputs().into_iter())
             .filter(|input| input.schema().fields().len() == plan.schema().fields().len())
-            .flat_map(|input| definitions(input, at))
+            .flat_map(|input| trace(input, at))
             .collect(),
     }
 }
 
 /// The definitions of `column`, which is a column of one of `node`'s inputs.
 pub(super) fn definition_of<'p>(column: &Column, node: &'p LogicalPlan) -> Vec<Definition<'p>> {
+    trace_input(column, node).into_iter().map(|traced| traced.definition).collect()
+}
+
+fn trace_input<'p>(column: &Column, node: &'p LogicalPlan) -> Vec<Traced<'p>> {
     let found = node
         .inputs()
         .into_iter()
         .find_map(|input| Some((input, input.schema().maybe_index_of_column(column)?)));
-    found.map_or_else(Vec::new, |(input, at)| definitions(input, at))
+    found.map_or_else(Vec::new, |(input, at)| trace(input, at))
 }
 
 /// Calls `visit` once for each expression, and each part of one, that goes into the plan's `outputs`.
@@ -169,7 +199,20 @@ pub(super) fn visit_computation<'p>(
     }
 }
 
-fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
+fn dependencies_from(Traced { definition, joins }: Traced<'_>) -> Vec<Dependency<'_>> {
+    let mut found = dependencies_of_definition(definition);
+    for AsOfMatch { looks_ahead, takes_equal } in joins {
+        let nearest = i64::from(!takes_equal);
+        let (first, last) = if looks_ahead { (nearest, FAR) } else { (-FAR, -nearest) };
+        for dependency in &mut found {
+            dependency.rows = dependency.rows.start() + first..=dependency.rows.end() + last;
+            dependency.is_joined_from_later |= looks_ahead;
+        }
+    }
+    found
+}
+
+fn dependencies_of_definition(definition: Definition<'_>) -> Vec<Dependency<'_>> {
     match definition {
         Definition::Cells(scan, projection) => {
             let is_fused = projection.packed_type().is_some();
@@ -179,6 +222,8 @@ fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
                 is_direct: true,
                 is_fused,
                 is_in_subquery: false,
+                is_known: false,
+                is_joined_from_later: false,
                 rows: 0..=0,
                 window: None,
             };
@@ -187,9 +232,11 @@ fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
         Definition::Computed(expr, node) => {
             let mut dependencies = all_dependencies_of(expr, node);
             let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-            // A window with no order is a group, and has no later rows. `lead` looks ahead even so.
+            // A window with no order is a group, and has no later rows. `lead` and `future` look ahead even so.
             if let Expr::WindowFunction(window) = bare
-                && (!window.params.order_by.is_empty() || window.fun.name() == "lead")
+                && (!window.params.order_by.is_empty()
+                    || window.fun.name() == "lead"
+                    || RowWindow::of(window).is_some_and(|own| own.span.last > 0))
             {
                 for dependency in &mut dependencies {
                     dependency.window = Some(OrderedWindow { function: window, node });
@@ -202,7 +249,7 @@ fn dependencies_from(definition: Definition<'_>) -> Vec<Dependency<'_>> {
 
 /// The dependencies of the plan's output column `at`, including those in scalar subqueries.
 pub(super) fn all_dependencies(plan: &LogicalPlan, at: usize) -> Vec<Dependency<'_>> {
-    definitions(plan, at).into_iter().flat_map(dependencies_from).collect()
+    trace(plan, at).into_iter().flat_map(dependencies_from).collect()
 }
 
 /// The dependencies of an expression that `node` evaluates on its inputs, including those in scalar
@@ -212,7 +259,7 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
     match expr {
         Expr::Alias(alias) => return all_dependencies_of(&alias.expr, node),
         Expr::Column(column) => {
-            return definition_of(column, node).into_iter().flat_map(dependencies_from).collect();
+            return trace_input(column, node).into_iter().flat_map(dependencies_from).collect();
         }
         // These functions only clean text up, so the result still counts as the cell itself.
         Expr::ScalarFunction(call) if matches!(call.name(), "nullif" | "coalesce" | "nvl" | "btrim") => {
@@ -221,6 +268,10 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
         // Tracing stops at `ngrams()`. Features and label are different items of an n-gram, so it is no
         // leak that both come from one cell.
         _ if kernel_of::<Ngrams>(expr).is_some() => {}
+        Expr::ScalarFunction(call) if is_known(expr) => {
+            let inside = all_dependencies_of(&call.args[0], node).into_iter();
+            found.extend(inside.map(|dependency| Dependency { is_known: true, ..dependency }));
+        }
         // A ranking function has no input, and its value comes from the `ORDER BY` keys.
         Expr::WindowFunction(window) if window.params.args.is_empty() || window.fun.name() == "ntile" => {
             found.extend(window.params.order_by.iter().flat_map(|key| all_dependencies_of(&key.expr, node)));
@@ -252,6 +303,7 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
                         );
                     }
                     _ if kernel_of::<Ngrams>(part).is_some() => {}
+                    _ if is_known(part) => found.extend(all_dependencies_of(part, node)),
                     _ => return Ok(TreeNodeRecursion::Continue),
                 }
                 Ok(TreeNodeRecursion::Jump)
@@ -262,6 +314,10 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
         dependency.is_direct = false;
     }
     found
+}
+
+fn is_known(expr: &Expr) -> bool {
+    kernel_of::<Known>(expr).is_some() || kernel_of::<Negatives>(expr).is_some()
 }
 
 /// [`all_dependencies`] without those in scalar subqueries. What is left are the columns of the value's own
@@ -324,7 +380,7 @@ fn rows_seen(window: &WindowFunction) -> RangeInclusive<i64> {
         WindowFrameBound::Following(value) => distance(value, ahead),
     };
     let (first, last) = match window.fun.name() {
-        _ if let Some(history) = HistoryWindow::of(window) => (1 - history.rows as i64, 0),
+        _ if let Some(own) = RowWindow::of(window) => own.span.offsets().into_inner(),
         _ if is_training_statistic(window) => (0, 0),
         "lead" => (offset, offset),
         "lag" => (-offset, -offset),

@@ -10,12 +10,14 @@ mod column_use;
 #[cfg(feature = "cluster")]
 mod divisible;
 mod elements;
+mod ids;
 mod keys;
 mod leaks;
 mod lineage;
 mod prediction;
 mod traps;
 
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 
 pub(crate) use caveats::blame_dirty_cell;
@@ -27,7 +29,7 @@ pub(crate) use divisible::{Divisible, bytes_of};
 pub(crate) use traps::recomputed_statistic_warnings;
 
 use crate::error::Result;
-use crate::sql::{Plan, key_warnings};
+use crate::sql::{AsOfCondition, Plan, key_warnings};
 
 /// Adds the warnings that `plan` gives cause for, or fails on what would give a wrong result. It also marks
 /// the vocabularies whose ids are a label, so that they refuse unseen text, and the columns that are keys.
@@ -37,6 +39,14 @@ pub(crate) fn checked(mut plan: Plan) -> Result<Plan> {
         _ => plan.clone(),
     };
     elements::mark_labels(&query.logical);
+    ids::settle_negatives(&query.logical)?;
+    query.logical.apply_with_subqueries(|node| {
+        if let LogicalPlan::Join(join) = node {
+            AsOfCondition::of(join)?;
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    plan.warnings.extend(ids::padding_warnings(&query.logical)?);
     keys::watch_keys(&query.logical)?;
     plan.warnings.extend(query.leak_warnings());
     plan.warnings.extend(key_warnings(&query.logical)?);

@@ -1,14 +1,14 @@
 //! Warns of queries that are valid and seldom mean what their author thinks.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use colfeed_common::as_sql;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::{Expr, LogicalPlan, WindowFunctionDefinition};
 
 use super::elements::elements_of_expression;
+use super::ids::visit_expressions;
 use super::lineage::visit_computation;
 use crate::error::Result;
 use crate::features::{OneHot, kernel_of};
@@ -36,15 +36,11 @@ pub(super) fn random_split_warning(plan: &LogicalPlan) -> Option<String> {
 /// the same positions.
 pub(super) fn shared_position_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
-    plan.apply_with_subqueries(|node| {
-        node.apply_expressions(|expr| {
-            expr.apply(|expr| {
-                if let (Some(_), Expr::ScalarFunction(call)) = (kernel_of::<OneHot>(expr), expr) {
-                    warnings.extend(shared_position_warning(&call.args[0], node));
-                }
-                Ok(TreeNodeRecursion::Continue)
-            })
-        })
+    visit_expressions(plan, |expr, node| {
+        if let (Some(_), Expr::ScalarFunction(call)) = (kernel_of::<OneHot>(expr), expr) {
+            warnings.extend(shared_position_warning(&call.args[0], node));
+        }
+        Ok(())
     })?;
     Ok(warnings)
 }
@@ -56,7 +52,7 @@ fn shared_position_warning(ids: &Expr, node: &LogicalPlan) -> Option<String> {
         Some((as_sql(&element.name), ids))
     });
     let (first, first_ids) = from_vocab.next()?;
-    let (other, other_ids) = from_vocab.find(|(_, ids)| !Arc::ptr_eq(ids, first_ids))?;
+    let (other, other_ids) = from_vocab.find(|(_, ids)| !ids.is_shared_with(first_ids))?;
     Some(format!(
         "{first} and {other} share their positions in one_hot(), because the ids of each start at 0, so a model \
          cannot tell which column has set one. Give each its own: tensor(one_hot(vocab({first}), {}), \

@@ -1,14 +1,13 @@
 //! What one run of a query shares among its scans and functions.
 
-use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use colfeed_tensor::OutputPool;
-use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
-use datafusion::common::not_impl_err;
+use datafusion::common::config::ConfigOptions;
 use rayon::ThreadPool;
 
+use super::random::EpochKey;
 use super::{Metrics, ScanAssignment, WarningCounts};
 use crate::error::{Error, Result};
 
@@ -31,6 +30,12 @@ pub(crate) struct RunContext {
     /// Whether the order of the result can depend on where the scans' batches end, as ties in a sort do. Saved
     /// states count in that order, so the batches must then stay as earlier releases cut them.
     pub order_rests_on_batches: bool,
+    /// Whether every sort keeps tied rows in the order of its input. See `Plan::has_stable_sorts`.
+    pub has_stable_sorts: bool,
+    /// The bytes that sorts, joins and aggregates may use.
+    pub memory_limit: Option<usize>,
+    /// Decides the values of the functions that are drawn anew each epoch.
+    pub epoch_key: EpochKey,
     /// The part of the input to read. As a rule it is empty, which means all input.
     pub assignment: Arc<ScanAssignment>,
     /// The warnings that the run has met so far.
@@ -48,6 +53,9 @@ impl RunContext {
             has_bulky_rows: false,
             old_order: false,
             order_rests_on_batches: false,
+            has_stable_sorts: false,
+            memory_limit: None,
+            epoch_key: EpochKey::default(),
             assignment: Arc::default(),
             report: Arc::default(),
             metrics: Arc::default(),
@@ -77,28 +85,37 @@ impl fmt::Debug for RunContext {
     }
 }
 
-impl ConfigExtension for RunContext {
-    const PREFIX: &'static str = "colfeed";
+/// Lets a value of `$type` travel with a run in DataFusion's options, under a `$prefix` of its own. It has no settings.
+macro_rules! run_extension {
+    ($type:ty, $prefix:literal) => {
+        impl datafusion::common::config::ConfigExtension for $type {
+            const PREFIX: &'static str = $prefix;
+        }
+
+        impl datafusion::common::config::ExtensionOptions for $type {
+            fn as_any(&self) -> &dyn std::any::Any {
+                self
+            }
+
+            fn as_any_mut(&mut self) -> &mut dyn std::any::Any {
+                self
+            }
+
+            fn cloned(&self) -> Box<dyn datafusion::common::config::ExtensionOptions> {
+                Box::new(self.clone())
+            }
+
+            fn set(&mut self, key: &str, _: &str) -> datafusion::error::Result<()> {
+                datafusion::common::not_impl_err!("there is no setting {key}")
+            }
+
+            fn entries(&self) -> Vec<datafusion::common::config::ConfigEntry> {
+                Vec::new()
+            }
+        }
+    };
 }
 
-impl ExtensionOptions for RunContext {
-    fn as_any(&self) -> &dyn Any {
-        self
-    }
+pub(crate) use run_extension;
 
-    fn as_any_mut(&mut self) -> &mut dyn Any {
-        self
-    }
-
-    fn cloned(&self) -> Box<dyn ExtensionOptions> {
-        Box::new(self.clone())
-    }
-
-    fn set(&mut self, key: &str, _: &str) -> datafusion::error::Result<()> {
-        not_impl_err!("there is no setting {key}")
-    }
-
-    fn entries(&self) -> Vec<ConfigEntry> {
-        Vec::new()
-    }
-}
+run_extension!(RunContext, "colfeed");

@@ -19,24 +19,27 @@
 //! start their own. docs/architecture.md shows which thread owns what.
 
 mod assignment;
+mod batches;
 pub(crate) mod cancel;
 mod context;
 mod engine;
-mod huge_pages;
 mod metrics;
 mod ordered;
 mod progress;
+pub(crate) mod random;
 mod report;
 mod runtime;
+mod slabs;
 mod task;
 
 pub(crate) use assignment::{ScanAssignment, Segment};
-pub(crate) use context::RunContext;
+pub(crate) use batches::{BatchStarts, batch_of, evaluate, slices};
+pub(crate) use context::{RunContext, run_extension};
 pub(crate) use engine::Engine;
-pub(crate) use huge_pages::huge_page_pool;
 pub(crate) use metrics::{Metrics, untimed};
 pub(crate) use ordered::{Job, Jobs, Parts, in_order, map_jobs, opened_later};
 pub(crate) use progress::progress_bar;
 pub(crate) use report::{WarningCount, WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
+pub(crate) use slabs::{file_backed_pool, huge_page_pool};
 pub(crate) use task::{BackgroundTask, TaskQueue, jobs_in_flight, on_worker};

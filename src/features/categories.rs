@@ -14,7 +14,7 @@ use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::texts::{Texts, items_of};
-use super::{ElementOrigin, FunctionKernel, IdSpace, Vocabulary, call, kernel_of};
+use super::{ElementOrigin, FunctionKernel, IdOptions, IdSpace, Timing, Vocabulary, call, kernel_of};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
@@ -41,10 +41,18 @@ pub(super) struct Vocab {
     mapper: IdMapper,
 }
 
-pub(crate) fn vocab(input: Expr, input_type: &DataType, vocabulary: &Vocabulary) -> Result<Expr> {
-    let name = format!("vocab<{} texts, {:x}>", vocabulary.index.texts().len(), vocabulary.digest);
+pub(crate) fn vocab(
+    input: Expr,
+    input_type: &DataType,
+    vocabulary: &Vocabulary,
+    options: IdOptions,
+) -> Result<Expr> {
+    let from = if options.reserved > 0 { format!(" from {}", options.reserved) } else { String::new() };
+    let named = options.name.as_ref().map_or_else(String::new, |name| format!(", {}", json!(name)));
+    let name =
+        format!("vocab<{} texts{from}, {:x}{named}>", vocabulary.index.texts().len(), vocabulary.digest);
     let mapper = IdMapper::new(IdRule::LookedUp(vocabulary.index.clone()));
-    let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary), mapper };
+    let kernel = Vocab { ids: IdSpace::of_vocabulary(vocabulary, options), mapper };
     Ok(call(name, Texts::id_type("vocab", input_type)?, kernel, vec![input]))
 }
 
@@ -59,15 +67,19 @@ impl FunctionKernel for Vocab {
 
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
+        let after_reserved = |mut ids: Vec<i64>| {
+            ids.iter_mut().for_each(|id| *id += self.ids.options.reserved as i64);
+            ids
+        };
         if !input.data_type().is_nested() {
-            let ids = self.mapper.ids_of(&input)?;
+            let ids = after_reserved(self.mapper.ids_of(&input)?);
             // An id that is refused needs its text for the message, which the general way below has.
             if !self.is_strict() || !ids.iter().any(|id| self.ids.refuses(*id)) {
                 return Ok(primitive::<i64>(ids.into()));
             }
         }
         let texts = Texts::of(&input)?;
-        let ids = self.mapper.rule.ids_of(texts.all());
+        let ids = after_reserved(self.mapper.rule.ids_of(texts.all()));
         if self.is_strict()
             && let Some(at) =
                 (0..rows).flat_map(|row| texts.positions(row)).find(|at| self.ids.refuses(ids[*at]))
@@ -157,12 +169,17 @@ impl FunctionKernel for OneHot {
 
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         let id = &args[0][0];
-        let class = |at: usize| {
-            id.ids.as_ref().and_then(|ids| ids.values().get(at).cloned()).unwrap_or_else(|| at.to_string())
-        };
+        let texts = id.ids.as_ref().map(|ids| ids.values()).unwrap_or_default();
+        let reserved = id.ids.as_ref().map_or(0, |ids| ids.options.reserved);
+        let class =
+            |at: usize| texts.get(at).filter(|_| at >= reserved).cloned().unwrap_or_else(|| at.to_string());
         (0..self.0.width())
             .map(|at| ElementOrigin { name: format!("{}={}", id.name, class(at)), ..id.clone() })
             .collect()
+    }
+
+    fn timing(&self) -> Timing {
+        Timing::Bulky
     }
 }
 

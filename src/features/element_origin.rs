@@ -1,12 +1,22 @@
 //! Describes each element of a function's result: its name, its source column, and the ids that it can
 //! hold.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use colfeed_tensor::Buckets;
 
 use super::Vocabulary;
+
+/// The options of `vocab` that say how its ids are used, and not which texts get one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct IdOptions {
+    /// Calls with one name share one vocabulary.
+    pub name: Option<String>,
+    /// How many ids come before that of the first text.
+    pub reserved: usize,
+}
 
 /// The ids that one call of `vocab` or `hash_bucket` gives.
 #[derive(Debug)]
@@ -15,42 +25,61 @@ pub(crate) struct IdSpace {
     vocabulary: Option<Vocabulary>,
     /// The number of buckets. `None` for `vocab`.
     pub buckets: Option<usize>,
+    pub options: IdOptions,
     /// Whether text outside the vocabulary is an error. Otherwise it gets the id after the last.
     /// `analysis/elements.rs` sets this once the plan shows that the ids are a label.
     pub refuses_unseen: AtomicBool,
 }
 
 impl IdSpace {
-    pub fn of_vocabulary(vocabulary: &Vocabulary) -> Arc<Self> {
+    pub fn of_vocabulary(vocabulary: &Vocabulary, options: IdOptions) -> Arc<Self> {
         Arc::new(Self {
             vocabulary: Some(vocabulary.clone()),
             buckets: None,
+            options,
             refuses_unseen: AtomicBool::new(false),
         })
     }
 
     pub fn of_buckets(buckets: Buckets) -> Arc<Self> {
         let buckets = Some(buckets.count() as usize);
-        Arc::new(Self { vocabulary: None, buckets, refuses_unseen: AtomicBool::new(false) })
+        Arc::new(Self {
+            vocabulary: None,
+            buckets,
+            options: IdOptions::default(),
+            refuses_unseen: AtomicBool::new(false),
+        })
     }
 
-    /// Each text at the position of its id. It is empty for `hash_bucket`.
+    /// Each text at the position of its id, with the empty text for a reserved one. It is empty for `hash_bucket`.
     pub fn values(&self) -> Arc<[String]> {
-        self.vocabulary.as_ref().map(|own| own.texts().clone()).unwrap_or_default()
+        let texts = self.vocabulary.as_ref().map(|own| own.texts().clone()).unwrap_or_default();
+        match self.options.reserved {
+            0 => texts,
+            reserved => std::iter::repeat_n(String::new(), reserved).chain(texts.iter().cloned()).collect(),
+        }
     }
 
-    fn known_texts(&self) -> usize {
-        self.vocabulary.as_ref().map_or(0, |own| own.index.texts().len())
+    /// The ids that stand for something: all but the reserved ones, and that of unseen text.
+    pub fn real_ids(&self) -> Range<i64> {
+        let count = self.buckets.or(self.vocabulary.as_ref().map(|own| own.index.texts().len()));
+        self.options.reserved as i64..(self.options.reserved + count.unwrap_or(0)) as i64
     }
 
     /// Whether `id` is that of unseen text, where such text is an error.
     pub fn refuses(&self, id: i64) -> bool {
-        id as usize == self.known_texts() && self.refuses_unseen.load(Ordering::Relaxed)
+        id == self.real_ids().end && self.refuses_unseen.load(Ordering::Relaxed)
     }
 
     /// One more than the largest id.
     pub fn size(&self) -> usize {
-        self.buckets.unwrap_or(self.known_texts() + usize::from(!self.refuses_unseen.load(Ordering::Relaxed)))
+        let has_unseen_id = self.buckets.is_none() && !self.refuses_unseen.load(Ordering::Relaxed);
+        self.real_ids().end as usize + usize::from(has_unseen_id)
+    }
+
+    /// Whether the two give each text the same id, because they are one call or share a name.
+    pub fn is_shared_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.options.name.is_some() && self.options.name == other.options.name
     }
 }
 
@@ -65,16 +94,24 @@ pub(crate) struct ElementOrigin {
     pub ids: Option<Arc<IdSpace>>,
     /// Whether the element gets every id that the call behind `ids` gives. An item of an n-gram does not.
     pub whole: bool,
+    /// Whether `lead`, `lag` or `array_agg` has brought it from another row.
+    pub is_shifted: bool,
 }
 
 impl ElementOrigin {
     pub fn named(name: impl Into<String>, column: Option<&str>) -> Self {
-        Self { name: name.into(), column: column.map(str::to_owned), ids: None, whole: true }
+        Self {
+            name: name.into(),
+            column: column.map(str::to_owned),
+            ids: None,
+            whole: true,
+            is_shifted: false,
+        }
     }
 
     /// The element as an id from `ids`.
     pub fn with_ids(self, ids: &Arc<IdSpace>) -> Self {
-        Self { ids: Some(ids.clone()), whole: true, ..self }
+        Self { ids: Some(ids.clone()), whole: true, is_shifted: false, ..self }
     }
 
     /// The element after arithmetic, which means that it is not an id.

@@ -10,7 +10,8 @@ use datafusion::common::DFSchema;
 use datafusion::functions::{core, math};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
-use super::{ElementOrigin, FunctionKernel, ListWidths, call};
+use super::broadcast::{Broadcast, common_shape};
+use super::{ElementOrigin, FunctionKernel, ListWidths, MAX_ELEMENTS, Timing, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
@@ -69,8 +70,8 @@ impl Operation {
     }
 }
 
-/// Plans `operation` on `args`, at least one of which must be a tensor. All the tensors must have one
-/// shape, and a plain number applies to every element of its row.
+/// Plans `operation` on `args`, at least one of which must be a tensor. The tensors' shapes must
+/// broadcast, and a plain number applies to every element of its row.
 pub(crate) fn elementwise(
     operation: Operation,
     args: Vec<Expr>,
@@ -82,18 +83,35 @@ pub(crate) fn elementwise(
         return Err(Error::sql(format!("{name}() takes one argument")));
     }
     let mut result: Option<TensorType> = None;
+    let mut shapes = Vec::new();
     let mut needs_floats = matches!(operation, Divide | Ln | Exp | Sqrt);
     for arg in &args {
         let data_type = arg.get_type(schema)?;
+        shapes.push(TensorType::of(&data_type).map(|tensor| tensor.shape));
         match (TensorType::of(&data_type), &mut result) {
-            (Some(tensor), Some(result)) if tensor.shape == result.shape || widths.has_guessed() => {
-                result.dtype = result.dtype.max(tensor.dtype)
-            }
             (Some(tensor), Some(result)) => {
+                result.dtype = result.dtype.max(tensor.dtype);
                 let (one, other) = (&result.shape, &tensor.shape);
-                return Err(Error::sql(format!(
-                    "arithmetic needs tensors of one shape, not {one:?} and {other:?}"
-                )));
+                match common_shape(one, other) {
+                    Some(shape)
+                        if shape.iter().product::<usize>()
+                            <= MAX_ELEMENTS.max(result.width()).max(tensor.width()) =>
+                    {
+                        result.shape = shape
+                    }
+                    _ if widths.has_guessed() => {}
+                    Some(_) => {
+                        return Err(Error::sql(format!(
+                            "arithmetic on {one:?} and {other:?} would give more than the limit of {MAX_ELEMENTS} values a row"
+                        )));
+                    }
+                    None => {
+                        return Err(Error::sql(format!(
+                            "arithmetic needs tensors of one shape, not {one:?} and {other:?}, or shapes that \
+                             broadcast: counted from the last, their sides must be equal or 1"
+                        )));
+                    }
+                }
             }
             (Some(tensor), None) => result = Some(tensor),
             (None, _) if data_type.is_numeric() || data_type.is_null() => {
@@ -111,20 +129,35 @@ pub(crate) fn elementwise(
     if needs_floats && !tensor.dtype.is_float() {
         tensor.dtype = Dtype::Float32;
     }
-    Ok(call(format!("{name}<{tensor}>"), tensor.data_type(), Elementwise { operation, tensor }, args))
+    let spread = |shape: Option<Vec<usize>>| {
+        let fits =
+            |shape: &Vec<usize>| common_shape(shape, &tensor.shape).is_some_and(|both| both == tensor.shape);
+        let is_smaller = |shape: &Vec<usize>| shape.iter().product::<usize>() < tensor.width();
+        shape.filter(fits).filter(is_smaller).map(|shape| Broadcast::new(&shape, &tensor.shape))
+    };
+    let broadcasts = shapes.into_iter().map(spread).collect();
+    Ok(call(
+        format!("{name}<{tensor}>"),
+        tensor.data_type(),
+        Elementwise { operation, tensor, broadcasts },
+        args,
+    ))
 }
 
 /// The kernel of every [`Operation`], with the type of its result.
 pub(super) struct Elementwise {
     operation: Operation,
     tensor: TensorType,
+    /// For each argument, how it is spread if it is a tensor that is smaller than the result.
+    broadcasts: Vec<Option<Broadcast>>,
 }
 
 /// An argument, cast to the type that the arithmetic is done in.
-struct Operand<T: Element> {
+struct Operand<'b, T: Element> {
     /// One value for each element of a tensor, one for each row of a plain number, or just one for a
     /// constant.
     values: ScalarBuffer<T>,
+    broadcast: Option<&'b Broadcast>,
 }
 
 impl FunctionKernel for Elementwise {
@@ -170,6 +203,10 @@ impl FunctionKernel for Elementwise {
         let chosen = args.into_iter().rev().max_by_key(rank).unwrap_or_default();
         chosen.into_iter().map(ElementOrigin::computed).collect()
     }
+
+    fn timing(&self) -> Timing {
+        Timing::WithArguments
+    }
 }
 
 impl Elementwise {
@@ -179,7 +216,7 @@ impl Elementwise {
         let mut out = run.pool.buffer::<T>(rows * width)?;
         let mut fits = true;
         for (at, arg) in args.iter().enumerate() {
-            let operand = Operand::<T>::new(arg, width)?;
+            let operand = Operand::<T>::new(arg, width, self.broadcasts[at].as_ref())?;
             fits &= match self.operation {
                 Negate => operand.apply(&mut out, |_, value| value.negate()),
                 Abs => operand.apply(&mut out, |_, value| value.magnitude()),
@@ -207,8 +244,9 @@ impl Elementwise {
     }
 }
 
-impl<T: Element> Operand<T> {
-    fn new(arg: &ArrayRef, width: usize) -> Result<Self> {
+impl<'b, T: Element> Operand<'b, T> {
+    fn new(arg: &ArrayRef, width: usize, broadcast: Option<&'b Broadcast>) -> Result<Self> {
+        let width = broadcast.map_or(width, |own| own.width);
         let per_row = arg.as_fixed_size_list_opt().map_or(1, |tensor| tensor.value_length() as usize);
         if per_row != width && arg.as_fixed_size_list_opt().is_some() {
             return Err(Error::data(format!("arithmetic on tensors of {per_row} and {width} values a row")));
@@ -226,7 +264,7 @@ impl<T: Element> Operand<T> {
             }
             (_, nan) => values.iter().map(|value| value.or(nan).unwrap_or_default()).collect(),
         };
-        Ok(Self { values })
+        Ok(Self { values, broadcast })
     }
 
     /// Replaces each element of `out` with `step(element, operand)`. Returns false if any step overflowed.
@@ -242,6 +280,21 @@ impl<T: Element> Operand<T> {
             || {
                 if out.len() == self.values.len() {
                     out.iter_mut().zip(&self.values).for_each(|(slot, value)| put(slot, *value));
+                } else if let Some(Broadcast { width, stretch, repeats, starts }) = self.broadcast {
+                    let rows =
+                        out.chunks_exact_mut(stretch * starts.len()).zip(self.values.chunks_exact(*width));
+                    for (row, values) in rows {
+                        for (slots, start) in row.chunks_exact_mut(*stretch).zip(starts) {
+                            if *repeats {
+                                slots.iter_mut().for_each(|slot| put(slot, values[*start]));
+                            } else {
+                                slots
+                                    .iter_mut()
+                                    .zip(&values[*start..])
+                                    .for_each(|(slot, value)| put(slot, *value));
+                            }
+                        }
+                    }
                 } else {
                     let width = out.len() / self.values.len();
                     for (row, value) in out.chunks_exact_mut(width).zip(&self.values) {

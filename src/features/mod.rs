@@ -10,21 +10,26 @@
 //! - a **name** such as `one_hot<10>`, which includes the options, because functions are compared by name.
 //!
 //! Most files here have a planning function that checks the argument types and ends in [`call`], followed
-//! by the kernel. `one_hot` in `categories.rs` is a short example. `history()` is the exception: it is a
-//! window function, and has no kernel.
+//! by the kernel. `one_hot` in `categories.rs` is a short example. `history()` and `future()` are the
+//! exception: they are window functions, and have no kernel.
 //!
 //! An **element** is one of the values in a row of a tensor. Functions that must first learn from the data,
 //! such as `standardize()`, are explained in [`fit`].
 
+mod broadcast;
 mod categories;
 mod element_origin;
 mod elementwise;
 pub(crate) mod fit;
+mod known;
 mod lists;
+mod negatives;
+mod ngrams;
 mod pack;
+mod row_windows;
 mod scale;
-mod sequences;
 mod texts;
+mod uneven_lists;
 mod vocabulary;
 
 use std::any::Any;
@@ -34,20 +39,26 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Field};
 use colfeed_tensor::OutputPool;
+use datafusion::common::config::ConfigOptions;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
+use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
 pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, makes_ids, one_hot, vocab};
-pub(crate) use element_origin::{ElementOrigin, IdSpace};
+pub(crate) use element_origin::{ElementOrigin, IdOptions, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
+pub(crate) use known::{Known, known};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
-pub(crate) use pack::{CellIds, PackSpec, PartInput, TensorPart};
+pub(crate) use negatives::{Negatives, negatives};
+pub(crate) use ngrams::{Ngrams, ngrams};
+pub(crate) use pack::{CellIds, Pack, PackSpec, PartInput, TensorPart};
+pub(crate) use row_windows::{RowWindow, WindowSpan};
 pub(crate) use scale::{floats_of, scale, scaled_type};
-pub(crate) use sequences::{HistoryWindow, Ngrams, ngrams};
 pub(crate) use texts::Texts;
+pub(crate) use uneven_lists::{Pad, Padding, pad, ragged};
 pub(crate) use vocabulary::Vocabulary;
 
 use crate::error::Result;
@@ -87,6 +98,69 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
     fn is_strict(&self) -> bool {
         false
     }
+
+    fn timing(&self) -> Timing {
+        Timing::Early
+    }
+
+    /// For a kernel that can be late, how many of its first arguments make a row of the result null by being null
+    /// there. Nothing else may make it null.
+    fn nullable_arguments(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Whether an element of the result can be null though no argument has a null.
+    fn adds_nulls(&self) -> bool {
+        false
+    }
+}
+
+/// When a loader computes a call: *early*, in the plan, or *late*, when it gathers a batch. See `late`. The warnings of
+/// a late call are lost, so a kernel that gives any must be early. `tensor()` has a way of its own around that.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Timing {
+    Early,
+    /// Late if one of its arguments is.
+    WithArguments,
+    /// The result may be far larger than the arguments, so it is late if the loader keeps its rows for a while.
+    Bulky,
+    /// Late wherever that is possible, as the windows of `history` are.
+    Late,
+    /// Like `Late`, and the result depends on [`RunContext::epoch_key`].
+    EachEpoch,
+}
+
+/// A call that [`call`] made, in a physical plan.
+pub(crate) struct PhysicalCall<'e> {
+    pub name: &'e str,
+    pub returns: &'e DataType,
+    pub kernel: &'e Arc<dyn FunctionKernel>,
+    pub args: &'e [Arc<dyn PhysicalExpr>],
+}
+
+impl<'e> PhysicalCall<'e> {
+    pub fn of(expr: &'e Arc<dyn PhysicalExpr>) -> Option<Self> {
+        let call = expr.downcast_ref::<ScalarFunctionExpr>()?;
+        let Function { name, returns, kernel, .. } = call.fun().inner().downcast_ref()?;
+        Some(Self { name, returns, kernel, args: call.args() })
+    }
+
+    pub fn kernel_as<K: FunctionKernel>(&self) -> Option<&'e K> {
+        (&**self.kernel as &dyn Any).downcast_ref()
+    }
+}
+
+/// Like [`call`], for a physical plan. `config` is that of the run.
+pub(crate) fn physical_call(
+    name: String,
+    returns: DataType,
+    kernel: impl FunctionKernel,
+    args: Vec<Arc<dyn PhysicalExpr>>,
+    config: &Arc<ConfigOptions>,
+) -> Arc<dyn PhysicalExpr> {
+    let field = Arc::new(Field::new(&name, returns.clone(), true));
+    let function = Arc::new(function(name.clone(), returns, kernel));
+    Arc::new(ScalarFunctionExpr::new(&name, function, args, field, config.clone()))
 }
 
 /// The function and its arguments, if `expr` is a call that [`call`] made.
@@ -113,6 +187,11 @@ pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some()
         || kernel_of::<scale::Scale>(expr).is_some()
         || kernel_of::<pack::Pack>(expr).is_some_and(pack::Pack::has_vocabulary)
+}
+
+/// `Early` for anything but a call that [`call`] made.
+pub(crate) fn timing_of(expr: &Expr) -> Timing {
+    function_of(expr).map_or(Timing::Early, |(function, _)| function.kernel.timing())
 }
 
 /// The kernel of `expr`, if `expr` is a call whose kernel has the type `K`.
@@ -146,9 +225,12 @@ struct Function {
 /// had the same name, both could give the same ids. Write it as `function<options>`, because messages that
 /// quote a call show only the part before the `<`.
 pub(crate) fn call(name: String, returns: DataType, kernel: impl FunctionKernel, args: Vec<Expr>) -> Expr {
+    function(name, returns, kernel).call(args)
+}
+
+fn function(name: String, returns: DataType, kernel: impl FunctionKernel) -> ScalarUDF {
     let signature = Signature::variadic_any(Volatility::Immutable);
-    let kernel = Arc::new(kernel);
-    ScalarUDF::from(Function { name, returns, signature, kernel }).call(args)
+    ScalarUDF::from(Function { name, returns, signature, kernel: Arc::new(kernel) })
 }
 
 impl fmt::Debug for Function {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryArray};
-use arrow::datatypes::{Int64Type, UInt64Type};
+use arrow::datatypes::{DataType, Int64Type, UInt64Type};
 use colfeed_common::{as_sql, counted, types_option};
 use colfeed_csv::{CORRECT_IT, Caveat};
 use colfeed_tensor::{
@@ -22,7 +22,8 @@ use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 use super::categories::UNSEEN_LABEL_ADVICE;
 use super::lists::vectors_as_lists;
 use super::{
-    ElementOrigin, FunctionKernel, IdSpace, ListSite, ListWidths, UnknownListWidth, Vocabulary, call,
+    ElementOrigin, FunctionKernel, IdOptions, IdSpace, ListSite, ListWidths, Timing, UnknownListWidth,
+    Vocabulary, call,
 };
 use crate::error::{Error, Result, type_name};
 use crate::exec::{RunContext, WarningKind};
@@ -48,7 +49,7 @@ pub(crate) enum CellIds {
 
 impl CellIds {
     pub fn looked_up(vocabulary: Vocabulary) -> Self {
-        let ids = IdSpace::of_vocabulary(&vocabulary);
+        let ids = IdSpace::of_vocabulary(&vocabulary, IdOptions::default());
         Self::LookedUp(vec![(vocabulary, ids)])
     }
 
@@ -139,18 +140,20 @@ impl PackSpec {
         let fill = self.packing.fill.as_ref().map_or_else(String::new, |fill| format!(", fill {}", fill.0));
         let name = format!("tensor<{tensor}{fill}>");
         let returns = tensor.data_type();
-        let pack = Pack { spec: self, widths, tensor, list_widths: list_widths.clone() };
+        let pack = Pack { spec: self, widths, tensor, list_widths: list_widths.clone(), is_quiet: false };
         Ok(call(name, returns, pack, args))
     }
 }
 
 /// The kernel of `tensor()`.
-pub(super) struct Pack {
+pub(crate) struct Pack {
     spec: PackSpec,
     /// How many elements each part has per row. `None` for a list whose length is not known yet.
     widths: Vec<Option<usize>>,
     tensor: TensorType,
     list_widths: Arc<ListWidths>,
+    /// Whether it leaves bad cells unreported, because another call has reported them. See [`Self::quiet`].
+    pub is_quiet: bool,
 }
 
 /// The arguments of one call of [`Pack::evaluate`].
@@ -161,6 +164,39 @@ struct PackBatch<'a> {
 }
 
 impl Pack {
+    pub fn parts(&self) -> usize {
+        self.spec.parts.len()
+    }
+
+    /// Whether a `part` of this type with no nulls is given as it is, so that there is nothing to report.
+    pub fn passes_on(&self, part: &DataType) -> bool {
+        let has_dtype = TensorType::of(part).is_some_and(|part| part.dtype == self.tensor.dtype);
+        self.parts() == 1 && has_dtype && self.spec.packing.fill.is_none()
+    }
+
+    /// A call that reports nothing, with its type, for use when this one is late. It takes no row addresses. With
+    /// `part` it packs that part alone. Otherwise it joins all the parts, each of which must be a tensor by then.
+    pub fn quiet(&self, part: Option<usize>) -> (Self, DataType) {
+        let (parts, widths, tensor) = match part {
+            Some(at) => {
+                let tensor = TensorType::flat(self.tensor.dtype, self.widths[at].unwrap_or(1));
+                (
+                    vec![TensorPart { table: None, ..self.spec.parts[at].clone() }],
+                    vec![self.widths[at]],
+                    tensor,
+                )
+            }
+            None => {
+                let packed =
+                    TensorPart { source: PartInput::Value(String::new(), ListSite::Output(0)), table: None };
+                (vec![packed; self.parts()], self.widths.clone(), self.tensor.clone())
+            }
+        };
+        let spec = PackSpec { parts, tables: Vec::new(), ..self.spec.clone() };
+        let returns = tensor.data_type();
+        (Self { spec, widths, tensor, list_widths: self.list_widths.clone(), is_quiet: true }, returns)
+    }
+
     /// Whether a scan applies a vocabulary for this tensor.
     pub(super) fn has_vocabulary(&self) -> bool {
         self.spec
@@ -227,6 +263,14 @@ impl FunctionKernel for Pack {
         };
         args.into_iter().zip(&self.widths).zip(&self.spec.parts).flat_map(describe).collect()
     }
+
+    fn timing(&self) -> Timing {
+        Timing::WithArguments
+    }
+
+    fn nullable_arguments(&self) -> usize {
+        0
+    }
 }
 
 impl PackBatch<'_> {
@@ -281,7 +325,7 @@ impl PackBatch<'_> {
         let PartInput::Cells(_, Some(CellIds::LookedUp(own))) = &self.pack.spec.parts[part].source else {
             return Ok(());
         };
-        if !own.iter().any(|(_, ids)| ids.refuses_unseen.load(Ordering::Relaxed)) {
+        if self.pack.is_quiet || !own.iter().any(|(_, ids)| ids.refuses_unseen.load(Ordering::Relaxed)) {
             return Ok(());
         }
         let mut ids = elements.as_primitive::<Int64Type>().values().iter().zip(own.iter().cycle());
@@ -296,7 +340,7 @@ impl PackBatch<'_> {
     /// is element `offset` of the tensor. Missing cells are reported only if `report_missing`: otherwise
     /// the packing that follows will find them again.
     fn report(&self, notes: &BinaryArray, offset: usize, report_missing: bool) -> Result<()> {
-        if notes.null_count() == notes.len() {
+        if self.pack.is_quiet || notes.null_count() == notes.len() {
             return Ok(());
         }
         let topic = || format!("{} {}", self.pack.tensor, self.column(0).1);

@@ -9,7 +9,7 @@ use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, elements_of};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::fit::Learned;
-use super::{ElementOrigin, FunctionKernel, call};
+use super::{ElementOrigin, FunctionKernel, Timing, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
@@ -94,6 +94,10 @@ impl FunctionKernel for Scale {
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
+    }
+
+    fn timing(&self) -> Timing {
+        Timing::WithArguments
     }
 }
 

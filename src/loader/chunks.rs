@@ -7,11 +7,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
+use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, new_null_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, concat, interleave};
-use arrow::datatypes::FieldRef;
-use colfeed_tensor::{OutputBuffer, OutputPool, TensorType, elements_of, prefetch, prefetch_lines};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use colfeed_tensor::{
+    OutputBuffer, OutputPool, RaggedType, TensorType, bytes_of, elements_of, prefetch, prefetch_lines,
+};
 
 use crate::error::Result;
 
@@ -53,11 +55,13 @@ impl RowChunk {
 
     /// Returns `rows` as a slice of this chunk, with no copy, if the consumer may safely write to it. The
     /// chunk must hold all of `rows`, and each numeric column must be in `pool`'s memory and share it with no
-    /// other column.
+    /// other column. A ragged column is never lent, because its offsets have to start from 0.
     pub fn lend(&self, rows: Range<u64>, pool: &OutputPool) -> Option<RecordBatch> {
         let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
         let is_pooled = |bytes: &Buffer| pool.lease_of(bytes).is_some();
-        if !inside || !self.bytes.iter().flatten().all(is_pooled) || self.shares_numbers() {
+        let has_ragged =
+            self.batch.columns().iter().any(|column| RaggedType::of(column.data_type()).is_some());
+        if !inside || has_ragged || !self.bytes.iter().flatten().all(is_pooled) || self.shares_numbers() {
             return None;
         }
         Some(self.batch.slice((rows.start - self.rows.start) as usize, (rows.end - rows.start) as usize))
@@ -87,13 +91,6 @@ fn overlaps(data: &ArrayData, spans: &[Range<usize>]) -> bool {
         || data.child_data().iter().any(|child| overlaps(child, spans))
 }
 
-/// The bytes of a numeric column's elements, with no copy.
-pub(super) fn bytes_of(column: &ArrayRef) -> Buffer {
-    let data = elements_of(column).to_data();
-    let size = data.data_type().primitive_width().expect("a numeric type");
-    data.buffers()[0].slice_with_length(data.offset() * size, data.len() * size)
-}
-
 /// Copies `rows` out of `chunks`, which are consecutive and hold them all.
 pub(super) fn gather_consecutive(
     chunks: &[Arc<RowChunk>],
@@ -118,7 +115,7 @@ pub(super) fn concatenate(chunks: &[Arc<RowChunk>], pool: &OutputPool) -> Result
             for part in parts {
                 rest.split_off_mut(..part.len()).expect("there is room for all").copy_from_slice(part);
             }
-            return Ok(cast(&as_tensor(&tensor, block)?, field.data_type())?);
+            return Ok(cast(&as_tensor(&tensor, block), field.data_type())?);
         }
         match chunks {
             // `concat` would return the chunk's own memory, which another column may share.
@@ -133,26 +130,44 @@ pub(super) fn concatenate(chunks: &[Arc<RowChunk>], pool: &OutputPool) -> Result
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
-/// A column over the bytes of its elements.
-fn as_tensor(tensor: &TensorType, block: OutputBuffer<u8>) -> Result<ArrayRef> {
-    let (element, bytes) = (tensor.dtype.data_type(), block.len());
-    let length = bytes / element.primitive_width().expect("a numeric type");
-    let elements =
-        ArrayData::builder(element).len(length).add_buffer(block.freeze(bytes).into_inner()).build()?;
-    Ok(tensor.array(make_array(elements), None))
+fn as_tensor(tensor: &TensorType, block: OutputBuffer<u8>) -> ArrayRef {
+    let bytes = block.len();
+    tensor.array_of_bytes(block.freeze(bytes).into_inner())
 }
 
 /// Copies the rows that `picks` names into a new batch. Each pick is a chunk and the index of a row within
 /// it. There must be at least one.
 pub(super) fn gather(picks: &[(&RowChunk, usize)], pool: &OutputPool) -> Result<RecordBatch> {
+    gather_where(picks, |_| true, pool)
+}
+
+/// Like [`gather`], with an empty column in place of each that is not `wanted`.
+pub(super) fn gather_where(
+    picks: &[(&RowChunk, usize)],
+    wanted: impl Fn(usize) -> bool,
+    pool: &OutputPool,
+) -> Result<RecordBatch> {
     let schema = picks[0].0.batch.schema();
     let column = |(index, field): (usize, &FieldRef)| match TensorType::of_any_rank(field.data_type()) {
+        _ if !wanted(index) || field.data_type().is_null() => {
+            Ok(new_null_array(&DataType::Null, picks.len()))
+        }
         Some(tensor) if picks.iter().all(|(chunk, _)| chunk.bytes[index].is_some()) => {
             Ok(cast(&gather_numbers(&tensor, index, picks, pool)?, field.data_type())?)
         }
         _ => gather_others(index, picks),
     };
-    let columns = schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?;
+    with_columns(schema.clone(), schema.fields().iter().enumerate().map(column).collect::<Result<_>>()?)
+}
+
+/// A batch of `schema`, except that any of `columns` may be an empty one, of the null type.
+pub(super) fn with_columns(mut schema: SchemaRef, columns: Vec<ArrayRef>) -> Result<RecordBatch> {
+    let pairs = || schema.fields().iter().zip(&columns);
+    if pairs().any(|(field, column)| field.data_type() != column.data_type()) {
+        let fields =
+            pairs().map(|(field, column)| Field::new(field.name(), column.data_type().clone(), true));
+        schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+    }
     Ok(RecordBatch::try_new(schema, columns)?)
 }
 
@@ -178,7 +193,7 @@ fn gather_numbers<'p>(
     picks: &[(&'p RowChunk, usize)],
     pool: &OutputPool,
 ) -> Result<ArrayRef> {
-    let size = tensor.width() * tensor.dtype.data_type().primitive_width().expect("a numeric type");
+    let size = tensor.row_bytes();
     let mut block = pool.buffer::<u8>(picks.len() * size)?;
     let of_pick = |(chunk, row): &(&'p RowChunk, usize)| {
         &chunk.bytes[column].as_deref().expect("a numeric column")[row * size..][..size]
@@ -202,5 +217,5 @@ fn gather_numbers<'p>(
         8 => copy(8),
         _ => copy(size),
     }
-    as_tensor(tensor, block)
+    Ok(as_tensor(tensor, block))
 }

@@ -59,7 +59,7 @@
 //! - The query runs on other threads, up to `prefetch_bytes` ahead of the epoch. With a shuffle window, it runs
 //!   that far past the end of the next window.
 //! - The consumer's thread, which calls `next`, does all the planning.
-//! - A batch's task copies the rows and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
+//! - A batch's task copies the rows, computes any late columns (see `late`), and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
 //!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's workers.
 //!   The consumer's thread runs any task that no worker has begun by the time that its batch is needed.
 //! - The task returns a [`Handover`], which always runs on the consumer's thread.
@@ -69,19 +69,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use colfeed_tensor::bytes_per_row;
 
 use super::blocks::BlockStream;
-use super::chunks::{concatenate, gather_consecutive};
+use super::chunks::{RowChunk, concatenate, gather_consecutive};
 use super::order::RowOrder;
 use super::stats::Clock;
 use super::stored::StoredRows;
 use super::streamed::StreamedRows;
 use super::{CacheMode, Handover, LoaderShared};
 use crate::error::{Error, Result};
-use crate::exec::{BackgroundTask, huge_page_pool};
-use crate::query::RunRequest;
+use crate::exec::{BackgroundTask, RunContext, huge_page_pool};
+use crate::late::Keeping;
+use crate::query::{Deferral, RunRequest};
 
 /// Below this size, handing a batch to another thread costs more than copying its rows.
 const MIN_BACKGROUND_BYTES: usize = 32 << 10;
@@ -142,6 +144,10 @@ pub struct Epoch<B> {
     /// See [`super::EpochPosition::old_order`].
     old_order: bool,
     source: RowSource<B>,
+    /// Where a streamed query tells how to make its late columns. `None` if it can have none.
+    deferral: Option<Deferral>,
+    /// What late columns are computed with.
+    run: Arc<RunContext>,
     /// The position at which the step of the consumer's next batch starts.
     position: u64,
     /// The batch size with which the batches in `ahead` were planned.
@@ -165,6 +171,14 @@ impl<B: 'static> Epoch<B> {
         let position = ranks.skip(progress.current.position, ranks.worker, batch_size);
         drop(progress);
         let clock = Clock::start(&shared.metrics, shared.query.thread_pool().current_num_threads());
+        let keeps_order = order.is_sequential() && shared.block_scan.is_none();
+        let deferral = shared.deferral(if keeps_order { Keeping::Briefly } else { Keeping::InPart });
+        let run = Arc::new(RunContext {
+            pool: shared.delivery.pool().clone(),
+            metrics: shared.metrics.clone(),
+            epoch_key: order.epoch_key(),
+            ..RunContext::new(shared.query.thread_pool())
+        });
         let source = if shared.block_scan.is_some() {
             RowSource::Blocks(None)
         } else if shared.cache == CacheMode::Off {
@@ -175,6 +189,8 @@ impl<B: 'static> Epoch<B> {
                 prefetch_bytes: shared.settings.prefetch_bytes,
                 metrics: shared.metrics.clone(),
                 old_order,
+                epoch_key: run.epoch_key,
+                deferral: deferral.clone(),
                 ..RunRequest::new(shared.form.clone())
             }));
             rows.release_before(order.oldest_row(position));
@@ -188,6 +204,8 @@ impl<B: 'static> Epoch<B> {
             order,
             old_order,
             source,
+            deferral,
+            run,
             position,
             batch_size,
             ahead: VecDeque::new(),
@@ -205,6 +223,8 @@ impl<B: 'static> Epoch<B> {
                 prefetch_bytes: settings.prefetch_bytes,
                 metrics: metrics.clone(),
                 assignment: Arc::new(assignment),
+                epoch_key: self.run.epoch_key,
+                deferral: self.deferral.clone(),
                 ..RunRequest::new(form.clone())
             })
         };
@@ -226,7 +246,7 @@ impl<B: 'static> Epoch<B> {
             RowSource::Stored(stored) => {
                 let stored = match stored {
                     Some(stored) => stored,
-                    None => stored.insert(self.shared.stored(self.old_order)?),
+                    None => stored.insert(self.shared.stored(self.old_order, self.run.epoch_key)?),
                 };
                 Ok(Some(self.shared.settings.epoch_rows.unwrap_or(stored.rows)))
             }
@@ -269,27 +289,35 @@ impl<B: 'static> Epoch<B> {
     /// Creates the task that makes the batch at `positions`, this rank's share of `step`, and does not start it.
     fn work_for(&mut self, step: Range<u64>, positions: Range<u64>, known_length: u64) -> BatchWork<B> {
         let order = self.order;
-        let metrics = self.shared.metrics.clone();
+        let (metrics, delivery, run) =
+            (self.shared.metrics.clone(), self.shared.delivery.clone(), self.run.clone());
+        let late = self.deferral.as_ref().and_then(Deferral::answer).filter(|late| late.has_any());
+        let has_late_columns = late.is_some();
+        let schema_of = |chunk: &RowChunk| match &late {
+            Some(late) => late.schema(chunk.batch.schema_ref()),
+            None => chunk.batch.schema(),
+        };
+        let deliver = {
+            let (late, run) = (late.clone(), run.clone());
+            move |mut batch: RecordBatch| {
+                if let Some(late) = late {
+                    batch = run.metrics.gather.time(|| late.batch(batch, &run))?;
+                }
+                run.metrics.transfer.time(|| delivery.stage(batch))
+            }
+        };
         match &mut self.source {
             RowSource::Blocks(Some(blocks)) => {
-                let delivery = self.shared.delivery.clone();
                 let (chunk, gather) = blocks.batch(step, positions);
-                let work = move || {
-                    let batch = metrics.gather.time(|| gather(delivery.pool()))?;
-                    metrics.transfer.time(|| delivery.stage(batch))
-                };
-                BatchWork { task: BackgroundTask::new(work), schema: chunk.batch.schema(), copies_rows: true }
+                let work = move || deliver(metrics.gather.time(|| gather(&run.pool))?);
+                BatchWork { task: BackgroundTask::new(work), schema: schema_of(chunk), copies_rows: true }
             }
             RowSource::Streamed(rows) => {
-                let delivery = self.shared.delivery.clone();
                 let chunks =
                     rows.chunks_holding(order.oldest_row(positions.start)..order.rows_needed(positions.end));
-                let lent = if order.is_sequential() {
-                    chunks[0].lend(positions.clone(), delivery.pool())
-                } else {
-                    None
-                };
-                let schema = chunks[0].batch.schema();
+                let lent =
+                    if order.is_sequential() { chunks[0].lend(positions.clone(), &run.pool) } else { None };
+                let schema = schema_of(&chunks[0]);
                 let copies_rows = lent.is_none();
                 // Other rows of these chunks may be lent, so the task must refer only to its own.
                 let chunks = if order.is_sequential() && copies_rows {
@@ -301,15 +329,19 @@ impl<B: 'static> Epoch<B> {
                     let batch = match lent {
                         Some(batch) => batch,
                         None if order.is_sequential() => {
-                            metrics.gather.time(|| concatenate(&chunks, delivery.pool()))?
+                            metrics.gather.time(|| concatenate(&chunks, &run.pool))?
                         }
                         None => metrics.gather.time(|| {
-                            gather_consecutive(&chunks, &order.rows(positions, known_length), delivery.pool())
+                            gather_consecutive(&chunks, &order.rows(positions, known_length), &run.pool)
                         })?,
                     };
-                    metrics.transfer.time(|| delivery.stage(batch))
+                    deliver(batch)
                 };
-                BatchWork { task: BackgroundTask::new(work), schema, copies_rows }
+                BatchWork {
+                    task: BackgroundTask::new(work),
+                    schema,
+                    copies_rows: copies_rows || has_late_columns,
+                }
             }
             RowSource::Stored(Some(stored)) => {
                 let schema = stored.schema.clone().expect("there is a row");
@@ -321,7 +353,7 @@ impl<B: 'static> Epoch<B> {
                         }
                         None => order.rows(positions, known_length),
                     });
-                    stored.gatherer.fetch(&rows, &metrics)
+                    stored.gatherer.fetch(&rows, &run)
                 };
                 BatchWork { task: BackgroundTask::new(work), schema, copies_rows: true }
             }

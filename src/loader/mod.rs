@@ -13,6 +13,7 @@ mod order;
 mod preload;
 mod progress;
 mod ranks;
+mod resident;
 mod sampling;
 mod schema;
 mod settings;
@@ -32,10 +33,11 @@ pub use builder::LoaderBuilder;
 pub use cache::{CacheEntry, DiskCache};
 
 pub use epoch::Epoch;
-pub use numbers::HostTensor;
+pub use numbers::{HostColumn, HostTensor};
 pub(crate) use order::RowOrder;
 pub use order::Shuffle;
 pub use progress::EpochPosition;
+pub(crate) use resident::ResidentTable;
 pub use sampling::Sample;
 pub use schema::{Column, Vocabulary};
 pub use settings::{CacheMode, Device, Transfer};
@@ -46,7 +48,8 @@ pub(crate) use table::CachedTable;
 use crate::error::{Error, Result};
 use crate::exec::Metrics;
 use crate::features::fit::Fit;
-use crate::query::{BlockScan, OutputForm, Query};
+use crate::late::Keeping;
+use crate::query::{BlockScan, Deferral, OutputForm, Query};
 use crate::sql::Plan;
 use blocks::BlockIndex;
 use progress::LoaderProgress;
@@ -143,6 +146,12 @@ struct LoaderShared<B> {
 }
 
 impl<B> LoaderShared<B> {
+    /// What a run needs in order to leave out the late columns. `None` if the query can have none.
+    fn deferral(&self, keeping: Keeping) -> Option<Deferral> {
+        let sampled_by = self.settings.sample.and_then(|sample| sample.column(&self.plan.schema).ok());
+        self.plan.may_have_late_columns().then(|| Deferral::new(keeping, sampled_by))
+    }
+
     /// `None` unless the loader has a block shuffle.
     fn block_index(&self) -> Result<Option<Arc<BlockIndex>>> {
         let LoaderSettings { shuffle, split, disk_cache, .. } = &self.settings;

@@ -1,10 +1,9 @@
-//! A numeric column in the form that tensor libraries take.
+//! The columns of a batch in the form that tensor libraries take.
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::Buffer;
-use colfeed_tensor::{Dtype, OutputPool, TensorType};
+use colfeed_tensor::{Dtype, OutputPool, RaggedType, TensorType, bytes_of};
 
-use super::chunks::bytes_of;
 use crate::error::Result;
 
 /// A contiguous row-major array in main memory.
@@ -31,11 +30,46 @@ impl HostTensor {
             Self { bytes: bytes_of(column), dtype, sizes }
         }))
     }
+}
 
-    /// Row numbers as an int64 tensor in `pool`'s memory, with which a device selects rows of a resident
-    /// table.
-    pub(crate) fn indices(rows: &[u64], pool: &OutputPool) -> Result<Self> {
-        let bytes = pool.filled(rows.iter().copied())?;
-        Ok(Self { bytes, dtype: Dtype::Int64, sizes: vec![rows.len() as i64] })
+/// One column of a batch, on its way to a device.
+pub enum HostColumn {
+    /// Numbers, tensors or booleans.
+    Dense(HostTensor),
+    /// Lists of any length.
+    Ragged {
+        /// The items of all the rows.
+        values: HostTensor,
+        /// The position of each row's first item, followed by the number of items.
+        offsets: HostTensor,
+    },
+    /// With the resident transfer, some rows of what the device holds.
+    Selected {
+        /// The number of one of the table's sources.
+        source: usize,
+        /// The numbers of its rows, as int64.
+        rows: HostTensor,
+    },
+    /// Text, dates or the like, which stay an Arrow array.
+    Other,
+}
+
+impl HostColumn {
+    /// `column` must be one of a batch that was put together in `pool`.
+    pub(crate) fn of(column: &ArrayRef, pool: &OutputPool) -> Result<Self> {
+        let Some(lists) = RaggedType::of(column.data_type()).map(|_| column.as_list::<i64>()) else {
+            return Ok(HostTensor::of(column, pool)?.map_or(Self::Other, Self::Dense));
+        };
+        // Arrow has gathered the lists on the heap, and a GPU needs them in the pool.
+        let items = HostTensor::of(lists.values(), pool)?.expect("the items are numbers");
+        let offsets = pool.filled(lists.offsets().iter().copied())?;
+        Ok(Self::Ragged {
+            values: HostTensor { bytes: pool.filled(items.bytes.iter().copied())?, ..items },
+            offsets: HostTensor {
+                bytes: offsets,
+                dtype: Dtype::Int64,
+                sizes: vec![lists.offsets().len() as i64],
+            },
+        })
     }
 }

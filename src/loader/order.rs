@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::exec::random::{Draws, EpochKey, combine, mix, reduce};
+
 /// The order of an epoch's rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -43,7 +45,7 @@ impl RowOrder {
             Shuffle::Window(rows) => rows as u64,
             Shuffle::Global | Shuffle::Blocks(_) => u64::MAX,
         };
-        Self { window, key: combine(combine(0, seed), epoch) }
+        Self { window, key: EpochKey::new(seed, epoch).0 }
     }
 
     /// How many rows must have been read to serve the positions before `end`: all up to the end of a window.
@@ -64,6 +66,10 @@ impl RowOrder {
     /// The series of random numbers that has this `number` in the epoch.
     pub fn draws(self, number: u64) -> Draws {
         Draws(combine(self.key, number))
+    }
+
+    pub fn epoch_key(self) -> EpochKey {
+        EpochKey(self.key)
     }
 
     /// Whether each position is simply the row of the same number.
@@ -93,40 +99,6 @@ impl RowOrder {
         }
         rows
     }
-}
-
-/// The SplitMix64 generator. A library's might give other numbers in its next release.
-pub(crate) struct Draws(u64);
-
-impl Draws {
-    #[inline]
-    pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        reduce(mix(self.0), bound as u64) as usize
-    }
-
-    pub fn shuffle<T>(&mut self, items: &mut [T]) {
-        for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last + 1));
-        }
-    }
-}
-
-/// The finaliser of SplitMix64.
-fn mix(value: u64) -> u64 {
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
-}
-
-/// Hashes `value` into `key`. A plain sum would give seed 1, epoch 0 the order of seed 0, epoch 1.
-fn combine(key: u64, value: u64) -> u64 {
-    mix(mix(key.wrapping_add(0x9e37_79b9_7f4a_7c15)) ^ value)
-}
-
-/// Maps a hash evenly onto `0..bound`.
-fn reduce(hash: u64, bound: u64) -> u64 {
-    ((u128::from(hash) * u128::from(bound)) >> 64) as u64
 }
 
 /// A keyed bijection of `0..size` that needs no table.

@@ -11,11 +11,15 @@ use rayon::ThreadPool;
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::cache::{CacheContents, CacheWriter, DiskCache, FORMAT_VERSION};
+use super::cache::{
+    CacheContents, CacheFile, CacheWriter, DiskCache, FORMAT_VERSION, read_base_rows, write_base_rows,
+};
 use super::table::CachedTable;
 use crate::error::Result;
+use crate::exec::random::EpochKey;
 use crate::exec::{Metrics, TaskQueue, progress_bar};
-use crate::query::{OutputForm, Query, RunRequest, restarting};
+use crate::late::LateColumns;
+use crate::query::{Deferral, OutputForm, Query, RunRequest, restarting};
 
 /// Batches smaller than this, such as a selective filter gives, are joined into one block of the table.
 const MIN_BLOCK_BYTES: usize = 128 << 10;
@@ -34,11 +38,12 @@ impl Query {
             schema: &self.schema(),
             metrics: &Arc::default(),
             old_order: false,
+            epoch_key: EpochKey::default(),
+            deferral: None,
         };
         let cache = DiskCache::from_env()?;
-        Ok(CachedTable::on_disk(
-            cache.entry(None, |writer| preload.write(writer, &cache, self.thread_pool(), None))?,
-        ))
+        let file = cache.entry(None, |writer| preload.write(writer, &cache, self.thread_pool(), None))?;
+        Ok(CachedTable::on_disk(file, preload.or_none(None)))
     }
 }
 
@@ -46,11 +51,15 @@ impl Query {
 pub(super) struct Preload<'a> {
     pub query: &'a Query,
     pub form: &'a OutputForm,
-    /// The expected schema, used only to estimate the table's size.
+    /// The expected schema. Its types are used only to estimate the table's size.
     pub schema: &'a Schema,
     pub metrics: &'a Arc<Metrics>,
     /// See [`RunRequest::old_order`].
     pub old_order: bool,
+    /// It matters only if a function that is drawn anew each epoch cannot be late.
+    pub epoch_key: EpochKey,
+    /// `None` if no column can be late.
+    pub deferral: Option<Deferral>,
 }
 
 impl Preload<'_> {
@@ -61,15 +70,49 @@ impl Preload<'_> {
                 blocks.push(as_block(batches)?);
                 Ok(())
             })?;
-            Ok(CachedTable::in_memory(blocks))
+            Ok(CachedTable::in_memory(blocks, self.late_columns_of_run()))
         })
+    }
+
+    fn or_none(&self, late: Option<Arc<LateColumns>>) -> Arc<LateColumns> {
+        late.unwrap_or_else(|| Arc::new(LateColumns::none(self.schema.fields().len())))
+    }
+
+    /// Those of the run that has just ended, with its base rows.
+    fn late_columns_of_run(&self) -> Arc<LateColumns> {
+        self.or_none(self.deferral.as_ref().and_then(Deferral::answer))
+    }
+
+    /// Those that a run would have now, with no base rows.
+    fn planned_late_columns(&self) -> Result<Arc<LateColumns>> {
+        Ok(self.or_none(self.query.late_columns(&self.request())?))
+    }
+
+    /// The late columns for the rows of `file`, with its base rows.
+    fn late_columns_of(&self, file: &CacheFile) -> Result<Arc<LateColumns>> {
+        let fits = |late: &LateColumns| format!("{late:?}") == file.contents.late_columns;
+        let mut late = self.planned_late_columns()?;
+        if !fits(&late) {
+            // The run that built the entry has widened a type, which this process has yet to learn.
+            self.query.run_silently()?;
+            late = self.planned_late_columns()?;
+        }
+        if !fits(&late) {
+            return Err(file.damaged());
+        }
+        for (base, blocks) in late.bases().into_iter().zip(&file.contents.bases) {
+            self.metrics.read.time(|| read_base_rows(base, file, blocks, self.query.thread_pool()))?;
+        }
+        Ok(late)
     }
 
     /// Opens the query's entry in `cache`, and builds it first if there is none. A query that has no cache
     /// key gets a temporary file of its own.
     pub fn onto_disk(self, cache: &DiskCache) -> Result<CachedTable> {
-        let key = self.query.cache_key()?.map(|query| {
-            let key = json!([FORMAT_VERSION, env!("CARGO_PKG_VERSION"), self.form, self.old_order, query]);
+        let late = self.planned_late_columns()?;
+        let key = self.query.cache_key()?.filter(|_| !late.has_early_draws).map(|query| {
+            let version = env!("CARGO_PKG_VERSION");
+            let key = json!([FORMAT_VERSION, version, self.form, self.old_order, query, late.which()]);
             xxh3_128(key.to_string().as_bytes())
         });
         let fit_file = self.query.fit_file_name()?;
@@ -86,7 +129,8 @@ impl Preload<'_> {
         }
         self.query.repeat_warnings(&file.contents.warnings);
         self.metrics.skipped_rows.store(file.contents.skipped_rows, Ordering::Relaxed);
-        Ok(CachedTable::on_disk(file))
+        let late = self.late_columns_of(&file)?;
+        Ok(CachedTable::on_disk(file, late))
     }
 
     /// Runs the query into a cache file. The run starts again if a column's type is widened on the way.
@@ -97,7 +141,7 @@ impl Preload<'_> {
         workers: &Arc<ThreadPool>,
         fit_file: Option<String>,
     ) -> Result<()> {
-        if let Some(rows) = self.query.estimated_rows(self.form) {
+        if let Some(rows) = self.query.estimated_rows(self.form).filter(|_| self.deferral.is_none()) {
             let bytes = bytes_per_row(self.schema.fields());
             // Fail early if the table clearly cannot fit. The estimate comes from the first rows only, so ask
             // for three quarters of it, and leave a close call to the check on each block.
@@ -122,10 +166,13 @@ impl Preload<'_> {
         let (sink, blocks) = blocks?;
         let warnings = request.report.warnings(true);
         let skipped_rows = self.metrics.skipped_rows.load(Ordering::Relaxed);
-        sink.finish(
-            blocks,
-            CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows, fit_file),
-        )
+        let mut contents = CacheContents::new(self.query.text().to_owned(), warnings, skipped_rows, fit_file);
+        let late = self.late_columns_of_run();
+        contents.late_columns = format!("{late:?}");
+        for base in late.bases() {
+            contents.bases.push(self.metrics.gather.time(|| write_base_rows(base, &sink, workers))?);
+        }
+        sink.finish(blocks, contents)
     }
 
     fn request(&self) -> RunRequest {
@@ -134,6 +181,8 @@ impl Preload<'_> {
             metrics: self.metrics.clone(),
             prefetch_bytes: 4 << 20,
             old_order: self.old_order,
+            epoch_key: self.epoch_key,
+            deferral: self.deferral.clone(),
             ..RunRequest::new(self.form.clone())
         }
     }

@@ -8,9 +8,10 @@ use arrow::array::RecordBatch;
 use colfeed_tensor::OutputPool;
 
 use super::cache::CacheFile;
-use super::chunks::{RowChunk, gather};
+use super::chunks::{RowChunk, gather_where};
 use crate::error::Result;
-use crate::exec::Metrics;
+use crate::exec::{BatchStarts, Metrics};
+use crate::late::LateColumns;
 
 /// The longest that a gather from memory takes for each row, and for each 4 KiB that it copies. A slower one
 /// is taken to be waiting for the disk.
@@ -19,57 +20,43 @@ const SLOWEST_FROM_MEMORY: Duration = Duration::from_micros(8);
 /// A query's whole result, from which any rows can be gathered. It is stored as *blocks*, each of which is
 /// one Arrow batch of consecutive rows.
 pub(crate) struct CachedTable {
-    /// The first row of each block, followed by the total number of rows.
-    starts: Vec<u64>,
-    /// Entry `i` is the block that holds row `i << lookup_shift`. The search for a row's block starts there
-    /// and walks forward, seldom by more than one block.
-    block_lookup: Vec<u32>,
-    lookup_shift: u32,
+    starts: BatchStarts,
     /// The blocks. Those of a file are checked and decoded when they are first used.
     blocks: Vec<OnceLock<Result<RowChunk>>>,
     file: Option<CacheFile>,
     /// Whether the last gather was so slow that the file seems not to be in the page cache.
     paging: AtomicBool,
+    /// Turns its rows into batches.
+    pub(super) late: Arc<LateColumns>,
 }
 
 impl CachedTable {
-    pub(super) fn in_memory(batches: Vec<RecordBatch>) -> Self {
-        let table = Self::new(batches.iter().map(|batch| batch.num_rows() as u64), None);
+    pub(super) fn in_memory(batches: Vec<RecordBatch>, late: Arc<LateColumns>) -> Self {
+        let table =
+            Self::new(BatchStarts::new(batches.iter().map(|batch| batch.num_rows() as u64)), None, late);
         for (index, batch) in batches.into_iter().enumerate() {
-            table.blocks[index].get_or_init(|| Ok(RowChunk::new(table.starts[index], batch)));
+            table.blocks[index].get_or_init(|| Ok(RowChunk::new(table.starts.first_row(index), batch)));
         }
         table
     }
 
-    pub(super) fn on_disk(file: CacheFile) -> Self {
-        let rows: Vec<u64> = file.contents.rows_by_block().collect();
-        Self::new(rows.into_iter(), Some(file))
+    pub(super) fn on_disk(file: CacheFile, late: Arc<LateColumns>) -> Self {
+        Self::new(BatchStarts::new(file.contents.rows_by_block()), Some(file), late)
     }
 
-    fn new(rows_by_block: impl Iterator<Item = u64>, file: Option<CacheFile>) -> Self {
-        let mut starts = vec![0];
-        let mut rows = 0;
-        for block_rows in rows_by_block {
-            rows += block_rows;
-            starts.push(rows);
-        }
-        let block_count = starts.len() - 1;
-        // This gives about 8 to 16 lookup entries for each block.
-        let lookup_shift = (rows / (8 * block_count as u64 + 1)).max(1).ilog2();
-        let block_of = |row: u64| starts.partition_point(|start| *start <= row) as u32 - 1;
-        let block_lookup = (0..=rows >> lookup_shift).map(|entry| block_of(entry << lookup_shift)).collect();
-        let blocks = (0..block_count).map(|_| OnceLock::new()).collect();
-        Self { starts, block_lookup, lookup_shift, blocks, file, paging: AtomicBool::new(false) }
+    fn new(starts: BatchStarts, file: Option<CacheFile>, late: Arc<LateColumns>) -> Self {
+        let blocks = (0..starts.batches()).map(|_| OnceLock::new()).collect();
+        Self { starts, blocks, file, paging: AtomicBool::new(false), late }
     }
 
     pub fn rows(&self) -> u64 {
-        self.starts[self.blocks.len()]
+        self.starts.rows()
     }
 
     fn buffer(&self, index: usize) -> Result<&RowChunk> {
         let load = || {
             Ok(RowChunk::new(
-                self.starts[index],
+                self.starts.first_row(index),
                 self.file.as_ref().expect("blocks in memory are set").batch(index)?,
             ))
         };
@@ -77,7 +64,7 @@ impl CachedTable {
     }
 
     /// Fails if the table is in a file that another program has changed.
-    fn check_file(&self) -> Result<()> {
+    pub(super) fn check_file(&self) -> Result<()> {
         match &self.file {
             Some(file) => file.check(),
             None => Ok(()),
@@ -92,21 +79,29 @@ impl CachedTable {
         })
     }
 
-    /// Copies `rows`, of which there must be at least one, into a new batch.
+    /// Copies `rows`, of which there must be at least one, into a new batch of stored rows.
     pub fn gather(&self, rows: &[u64], pool: &OutputPool, metrics: &Arc<Metrics>) -> Result<RecordBatch> {
+        self.gather_where(rows, |_| true, pool, metrics)
+    }
+
+    /// Like [`Self::gather`], with an empty column in place of each that is not `wanted`.
+    pub(super) fn gather_where(
+        &self,
+        rows: &[u64],
+        wanted: impl Fn(usize) -> bool,
+        pool: &OutputPool,
+        metrics: &Arc<Metrics>,
+    ) -> Result<RecordBatch> {
         let locate = |row: &u64| {
-            let mut index = self.block_lookup[(row >> self.lookup_shift) as usize] as usize;
-            while self.starts[index + 1] <= *row {
-                index += 1;
-            }
-            Ok((self.buffer(index)?, (row - self.starts[index]) as usize))
+            let (index, row) = self.starts.locate(*row);
+            Ok((self.buffer(index)?, row))
         };
         let picks: Vec<_> = metrics.read.time(|| {
             self.check_file()?;
             rows.iter().map(locate).collect::<Result<_>>()
         })?;
         let Some(file) = &self.file else {
-            return metrics.gather.time(|| gather(&picks, pool));
+            return metrics.gather.time(|| gather_where(&picks, wanted, pool));
         };
         let start = Instant::now();
         let paging = self.paging.load(Ordering::Relaxed);
@@ -119,7 +114,7 @@ impl CachedTable {
                     file.will_need(bytes);
                 }
             }
-            gather(&picks, pool)
+            gather_where(&picks, wanted, pool)
         })?;
         let rows_and_pages = rows.len() + batch.get_array_memory_size() / 4096;
         let was_slow = start.elapsed() > SLOWEST_FROM_MEMORY.mul_f64(rows_and_pages as f64);

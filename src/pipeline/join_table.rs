@@ -19,8 +19,8 @@ use futures::TryStreamExt;
 
 use super::join_keys::{EncodedKeys, KeyEncoder};
 use super::join_sides::left_is_larger;
-use super::stages::evaluate;
 use crate::error::{Error, Result};
+use crate::exec::evaluate;
 
 /// Stands for the key of a row that can match nothing.
 pub(super) const NO_KEY: u32 = u32::MAX;

@@ -13,7 +13,9 @@
 //! | `join_sides.rs` | decides which side of each join is streamed |
 //! | `join_table.rs`, `join_keys.rs` | the side of a hash join that is kept in memory |
 //! | `probe.rs` | joins one batch with it |
+//! | `as_of/` | `ASOF JOIN` |
 
+mod as_of;
 mod join_keys;
 mod join_sides;
 mod join_table;
@@ -23,6 +25,7 @@ mod probe;
 mod stages;
 mod streamed_scan;
 
+pub(crate) use as_of::{AsOfJoinExec, AsOfMatch, Compared};
 pub(crate) use join_sides::StreamLargerSide;
 pub(crate) use operator::{RunOnWorkers, runs_on_workers};
 pub(crate) use streamed_scan::streamed_scan;

@@ -23,6 +23,7 @@ use datafusion::physical_plan::{
 };
 use futures::TryStreamExt;
 
+use super::as_of::AsOfJoinExec;
 use super::join_table::{JoinPlan, JoinTable};
 use super::output::{PipelineSource, pipeline_output};
 use super::stages::{Pipeline, Stage};
@@ -43,6 +44,7 @@ enum Link<'p> {
     Project(&'p ProjectionExec),
     Filter(&'p FilterExec),
     Join(Box<JoinPlan>),
+    AsOfJoin(&'p AsOfJoinExec),
     /// It only yields to other tasks, which a pipeline has no need for.
     Cooperative,
 }
@@ -77,6 +79,8 @@ impl<'p> Chain<'p> {
             let plan = JoinPlan::of(join)?;
             let streamed = usize::from(!plan.streams_left);
             Some((Link::Join(Box::new(plan)), streamed))
+        } else if let Some(join) = node.downcast_ref::<AsOfJoinExec>() {
+            (!join.may_spill).then_some((Link::AsOfJoin(join), 0))
         } else {
             node.is::<CooperativeExec>().then_some((Link::Cooperative, 0))
         }
@@ -162,6 +166,7 @@ async fn prepare(
                 Stage::Filter(filter.predicate().clone(), columns)
             }
             Link::Join(plan) => Stage::Probe(Arc::new(JoinTable::build(*plan, context).await?)),
+            Link::AsOfJoin(join) => Stage::AsOfJoin(Box::new(join.table(context).await?)),
             Link::Cooperative => continue,
         });
     }

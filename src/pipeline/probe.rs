@@ -15,8 +15,9 @@ use datafusion::common::{JoinSide, JoinType};
 use datafusion::physical_plan::joins::utils::ColumnIndex;
 
 use super::join_table::{JoinTable, NO_KEY};
-use super::stages::{batch_of, rows_where};
+use super::stages::rows_where;
 use crate::error::Result;
+use crate::exec::batch_of;
 use crate::exec::{Job, Jobs};
 
 /// Takes the place of a build row beside a probe row that has no match. It equals [`NO_KEY`], so that the keys

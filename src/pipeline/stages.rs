@@ -7,7 +7,7 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::array::{Array, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{FilterBuilder, prep_null_mask_filter};
 use arrow::datatypes::SchemaRef;
 use colfeed_tensor::{OutputPool, bytes_per_row, filter_rows};
@@ -15,10 +15,13 @@ use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::projection::ProjectionExprs;
 
+use super::as_of::AsOfTable;
 use super::join_table::JoinTable;
 use super::probe::{leftover_pieces, probe};
 use crate::error::{Error, Result};
-use crate::exec::{Job, Jobs, RunContext, WarningCount, WarningCounts, WarningKind};
+use crate::exec::{
+    Job, Jobs, RunContext, WarningCount, WarningCounts, WarningKind, batch_of, evaluate, slices,
+};
 use crate::source::{ScanFindings, ScannedBatch};
 
 /// About how many bytes of rows one job works on.
@@ -31,6 +34,7 @@ pub(super) enum Stage {
     /// The predicate, and the columns to keep if those are not all.
     Filter(Arc<dyn PhysicalExpr>, Option<Vec<usize>>),
     Probe(Arc<JoinTable>),
+    AsOfJoin(Box<AsOfTable>),
 }
 
 /// One thing that a job has given, which the query thread acts on when it gets there.
@@ -67,6 +71,7 @@ impl Pipeline {
         let schemas = stages.iter().filter_map(|stage| match stage {
             Stage::Project(_, schema) => Some(schema),
             Stage::Probe(table) => Some(&table.plan.schema),
+            Stage::AsOfJoin(table) => Some(&table.schema),
             Stage::Filter(..) => None,
         });
         let widest = schemas.chain([source]).map(|schema| bytes_per_row(schema.fields())).max();
@@ -84,11 +89,8 @@ impl Pipeline {
     }
 
     pub fn run_batch(self: &Arc<Self>, batch: RecordBatch) -> Morsel {
-        let piece_rows = self.batch_rows;
-        let pieces = (0..batch.num_rows()).step_by(piece_rows).map(move |start| {
-            let piece = batch.slice(start, piece_rows.min(batch.num_rows() - start));
-            Ok(Box::new(|| Ok(piece)) as Job<RecordBatch>)
-        });
+        let pieces =
+            slices(batch, self.batch_rows).map(|piece| Ok(Box::new(|| Ok(piece)) as Job<RecordBatch>));
         self.as_job(|morsel| self.run_pieces(Box::new(pieces), 0, morsel))
     }
 
@@ -153,6 +155,7 @@ impl Pipeline {
                 Stage::Filter(predicate, columns) => {
                     morsel.noting(|| filter(&batch, &**predicate, columns.as_deref(), &self.run.pool))?
                 }
+                Stage::AsOfJoin(table) => morsel.noting(|| table.probe(&batch, &self.run.pool))?,
                 Stage::Probe(table) => {
                     let pieces = morsel.noting(|| probe(table, batch, self.batch_rows, &self.run.pool))?;
                     return self.run_pieces(pieces, index + 1, morsel);
@@ -176,16 +179,6 @@ impl Morsel {
         }
         result
     }
-}
-
-/// A batch may have rows and no columns, as under `count(*)`.
-pub(super) fn batch_of(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &options)?)
-}
-
-pub(super) fn evaluate(expr: &dyn PhysicalExpr, batch: &RecordBatch) -> Result<ArrayRef> {
-    Ok(expr.evaluate(batch)?.into_array_of_size(batch.num_rows())?)
 }
 
 /// The rows of `batch` for which `predicate` is true, as a mask with no nulls.

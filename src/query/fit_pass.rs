@@ -4,7 +4,7 @@
 //! [`fit_pass`] builds a plan that gives the arguments of such calls, runs it, and records what each call
 //! learns. The caller then plans the query again, and repeats this until no placeholder is left.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use arrow::array::AsArray;
@@ -65,6 +65,10 @@ impl<'p> PendingFit<'p> {
         }
     }
 
+    fn is_vocabulary(&self) -> bool {
+        matches!(self.unfitted.method, FitMethod::Vocabulary { .. })
+    }
+
     fn has_split(&self) -> bool {
         self.args.len() > 1
     }
@@ -120,43 +124,61 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
             ready.push(pending.clone());
         }
     }
-    // The call that is highest in the plan has the most `SELECT`s under it, whose calls can share its pass.
-    let Some(top) = ready.iter().max_by_key(|pending| height(pending.input_plan())) else {
-        return Ok(false);
-    };
-    // The calls that this pass fits, in the order of their columns: the highest one, and those below it
-    // that see the same rows.
-    let mut served: Vec<&PendingFit> = Vec::new();
-    let keeps_rows = |node: &LogicalPlan| {
-        matches!(node, LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Window(_))
-    };
-    let (carried, names) = carry_up(top.input_plan(), &keeps_rows, &mut |node| {
-        let own: Vec<&PendingFit> =
-            ready.iter().filter(|pending| std::ptr::eq(pending.input_plan(), node)).collect();
-        served.extend(&own);
-        own.into_iter().flat_map(PendingFit::columns).collect()
-    })?;
-    let is_vocabulary =
-        |pending: &PendingFit| matches!(pending.unfitted.method, FitMethod::Vocabulary { .. });
-    let texts = served.iter().filter(|pending| is_vocabulary(pending));
-    let texts: Vec<Column> = texts.map(|pending| Column::new_unqualified(pending.column_name(0))).collect();
-    let (carried, twins) = with_dictionary_twins(&carried, &texts)?;
-    let column =
-        |name: String| twins.get(&Column::new_unqualified(&name)).cloned().unwrap_or_else(|| ident(name));
-    let columns = names.into_iter().map(column).collect();
-    let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(carried))?));
+    // A shared vocabulary is fitted on the inputs of all its calls, so those wait for each other.
+    let name_of = |pending: &PendingFit| fitting.lock().shared_name(pending.unfitted.call).cloned();
+    let is_ready = |pending: &&PendingFit| ready.iter().any(|own| own.unfitted.call == pending.unfitted.call);
+    let waiting: BTreeSet<String> =
+        all_pending.values().filter(|pending| !is_ready(pending)).filter_map(name_of).collect();
+    ready.retain(|pending| name_of(pending).is_none_or(|name| !waiting.contains(&name)));
+    if ready.is_empty() {
+        return match waiting.first() {
+            None => Ok(false),
+            Some(name) => Err(Error::sql(format!(
+                "the vocabulary '{name}' cannot be fitted, because the rows of one of its calls depend on the ids of another"
+            ))),
+        };
+    }
 
+    // Each call that has been taught, with its learner. A shared vocabulary may need several passes.
+    let mut taught: Vec<(PendingFit, Learner)> = Vec::new();
     let followers_of =
         |pending: &PendingFit| followers.get(&pending.unfitted.call).map_or(&[][..], Vec::as_slice);
-    let memory_each = plan.memory_limit().map(|bytes| bytes / texts.len().max(1));
-    let new_learner = |pending: &&PendingFit| {
-        let methods: Vec<FitMethod> = followers_of(pending).iter().map(|follower| follower.method).collect();
-        Learner::new(pending.unfitted.method, &methods, run.workers.current_num_threads(), memory_each)
+    let first_sharing = |taught: &[(PendingFit, Learner)], pending: &PendingFit| {
+        name_of(pending)
+            .and_then(|name| taught.iter().position(|(other, _)| name_of(other).as_ref() == Some(&name)))
     };
-    let mut learners: Vec<Learner> = served.iter().map(new_learner).collect();
-    teach(&pass, &served, &mut learners, run).await?;
+    let mut next = ready.clone();
+    while !next.is_empty() {
+        let (pass, served) = plan_pass(plan, &next)?;
+        let vocabularies = served.iter().filter(|pending| pending.is_vocabulary()).count();
+        let memory_each = plan.memory_limit().map(|bytes| bytes / vocabularies.max(1));
+        let first_new = taught.len();
+        for pending in served {
+            let methods: Vec<FitMethod> =
+                followers_of(&pending).iter().map(|follower| follower.method).collect();
+            let learner = match first_sharing(&taught, &pending) {
+                Some(first) => taught[first].1.sharing(),
+                None => Learner::new(
+                    pending.unfitted.method,
+                    &methods,
+                    run.workers.current_num_threads(),
+                    memory_each,
+                ),
+            };
+            taught.push((pending, learner));
+        }
+        teach(&pass, &mut taught[first_new..], run).await?;
+        ready.retain(|pending| taught.iter().all(|(own, _)| own.unfitted.call != pending.unfitted.call));
+        next = ready.iter().filter(|pending| first_sharing(&taught, pending).is_some()).cloned().collect();
+    }
+    // The first learner of a shared vocabulary has the counts of all.
+    for at in (0..taught.len()).rev() {
+        if let Some(first) = first_sharing(&taught, &taught[at].0).filter(|first| *first != at) {
+            taught[first].1.rows += taught.remove(at).1.rows;
+        }
+    }
 
-    let finish = |(learner, pending): (&Learner, &&PendingFit)| {
+    let finish = |(pending, learner): &(PendingFit, Learner)| {
         let own = match (learner.rows, pending.has_split()) {
             (0, true) => Err(Error::data("the train split is empty: no row has the split 'train'")),
             (0, false) => Err(Error::data("there are no rows")),
@@ -169,7 +191,7 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
             .collect()
     };
     let finished: Vec<Vec<(usize, Result<Learned>)>> =
-        run.workers.install(|| learners.par_iter().zip(&served).map(finish).collect());
+        run.workers.install(|| taught.par_iter().map(finish).collect());
     let mut fitting = fitting.lock();
     for (call, learned) in finished.into_iter().flatten() {
         let learned = learned.map_err(|cause| match cause.kind() {
@@ -181,21 +203,42 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
     Ok(true)
 }
 
-/// Runs `pass`, whose columns are the arguments of `served`, and has the workers study its rows. There is one
-/// learner for each call.
-async fn teach(
-    pass: &Plan,
-    served: &[&PendingFit<'_>],
-    learners: &mut [Learner],
-    run: &RunContext,
-) -> Result<()> {
+/// A plan that gives the arguments of as many of the calls in `ready` as one pass can serve, and those calls. There must
+/// be at least one.
+fn plan_pass<'p>(plan: &Plan, ready: &[PendingFit<'p>]) -> Result<(Plan, Vec<PendingFit<'p>>)> {
+    // The call that is highest in the plan has the most `SELECT`s under it, whose calls can share its pass.
+    let top = ready.iter().max_by_key(|pending| height(pending.input_plan())).expect("there is a call");
+    // The calls that this pass fits, in the order of their columns: the highest one, and those below it
+    // that see the same rows.
+    let mut served: Vec<&PendingFit> = Vec::new();
+    let keeps_rows = |node: &LogicalPlan| {
+        matches!(node, LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Window(_))
+    };
+    let (carried, names) = carry_up(top.input_plan(), &keeps_rows, &mut |node| {
+        let own: Vec<&PendingFit> =
+            ready.iter().filter(|pending| std::ptr::eq(pending.input_plan(), node)).collect();
+        served.extend(&own);
+        own.into_iter().flat_map(PendingFit::columns).collect()
+    })?;
+    let texts = served.iter().filter(|pending| pending.is_vocabulary());
+    let texts: Vec<Column> = texts.map(|pending| Column::new_unqualified(pending.column_name(0))).collect();
+    let (carried, twins) = with_dictionary_twins(&carried, &texts)?;
+    let column =
+        |name: String| twins.get(&Column::new_unqualified(&name)).cloned().unwrap_or_else(|| ident(name));
+    let columns = names.into_iter().map(column).collect();
+    let pass = plan.with_logical(LogicalPlan::Projection(Projection::try_new(columns, Arc::new(carried))?));
+    Ok((pass, served.into_iter().cloned().collect()))
+}
+
+/// Runs `pass`, whose columns are the arguments of the calls in `served`, and has the workers study its rows.
+async fn teach(pass: &Plan, served: &mut [(PendingFit<'_>, Learner)], run: &RunContext) -> Result<()> {
     // Lessons and their results travel with the index of their learner. Those of one batch make one job.
     let study = |lessons: Vec<(usize, Lesson)>| {
         let job = move || lessons.into_iter().map(|(at, lesson)| Ok((at, lesson.study()?))).collect();
         on_worker(&run.workers, job)
     };
-    let absorb = |learners: &mut [Learner], results: Vec<(usize, LessonResult)>| {
-        results.into_iter().for_each(|(at, result)| learners[at].absorb(result));
+    let absorb = |served: &mut [(PendingFit, Learner)], results: Vec<(usize, LessonResult)>| {
+        results.into_iter().for_each(|(at, result)| served[at].1.absorb(result));
     };
     let max_jobs = jobs_in_flight(run.workers.current_num_threads());
     let mut jobs = VecDeque::new();
@@ -203,10 +246,10 @@ async fn teach(
     while let Some(batch) = batches.try_next().await? {
         let mut columns = batch.columns().iter();
         let mut lessons = Vec::new();
-        for (at, pending) in served.iter().enumerate() {
+        for (at, (pending, learner)) in served.iter_mut().enumerate() {
             let input = columns.next().expect("the pass has each argument");
             let is_training = if pending.has_split() { columns.next() } else { None };
-            let own = learners[at].add(input, is_training.map(AsArray::as_boolean))?;
+            let own = learner.add(input, is_training.map(AsArray::as_boolean))?;
             lessons.extend(own.into_iter().map(|lesson| (at, lesson)));
         }
         if !lessons.is_empty() {
@@ -215,13 +258,14 @@ async fn teach(
         if jobs.len() > max_jobs
             && let Some(oldest) = jobs.pop_front()
         {
-            absorb(learners, oldest.await?);
+            absorb(served, oldest.await?);
         }
     }
-    let last = learners.iter_mut().enumerate().filter_map(|(at, learner)| Some((at, learner.close_block()?)));
+    let last =
+        served.iter_mut().enumerate().filter_map(|(at, (_, learner))| Some((at, learner.close_block()?)));
     jobs.push_back(study(last.collect()));
     for job in jobs {
-        absorb(learners, job.await?);
+        absorb(served, job.await?);
     }
     Ok(())
 }

@@ -10,6 +10,7 @@
 
 mod batches;
 mod blocks;
+mod deferral;
 mod fit_cache;
 mod fit_pass;
 mod identity;
@@ -32,6 +33,7 @@ use serde::Serialize;
 
 pub use batches::{Batches, QueryStream};
 pub(crate) use blocks::BlockScan;
+pub(crate) use deferral::Deferral;
 pub(crate) use fit_cache::{FIT_EXTENSION, default_cache_folder};
 pub(crate) use identity::OrderFactors;
 pub(crate) use replan::restarting;
@@ -41,6 +43,7 @@ pub use spec::QuerySpec;
 
 use crate::analysis::{Finding, findings};
 use crate::error::Result;
+use crate::exec::random::EpochKey;
 use crate::exec::{Engine, Metrics, RunContext, ScanAssignment, WarningCounts, WarningKind, WarningSink};
 use crate::features::fit::Fit;
 use crate::sql::Plan;
@@ -105,6 +108,10 @@ pub(crate) struct RunRequest {
     pub workers: Option<Arc<ThreadPool>>,
     /// See [`RunContext::assignment`].
     pub assignment: Arc<ScanAssignment>,
+    /// See [`RunContext::epoch_key`].
+    pub epoch_key: EpochKey,
+    /// With this, the run gives stored rows in place of the late columns.
+    pub deferral: Option<Deferral>,
     /// Receives the run's warning counts, if the run reaches its end.
     pub report: Arc<WarningCounts>,
 }
@@ -120,6 +127,8 @@ impl RunRequest {
             old_order: false,
             workers: None,
             assignment: Arc::default(),
+            epoch_key: EpochKey::default(),
+            deferral: None,
             report: Arc::default(),
         }
     }

@@ -8,7 +8,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use super::replan::{Attempt, replanning};
-use super::{OutputForm, Query, RunRequest};
+use super::{Deferral, OutputForm, Query, RunRequest};
 use crate::error::{Error, Result};
 use crate::exec::{RunContext, WarningSink};
 use crate::sql::Plan;
@@ -100,7 +100,7 @@ impl Query {
 
     /// Runs the query to its end, so that every late cell has widened its type. It gives no rows and no
     /// warnings.
-    pub(super) fn run_silently(&self) -> Result<()> {
+    pub(crate) fn run_silently(&self) -> Result<()> {
         self.0.engine.block_on(|| {
             let read_all = async |plan: Arc<Plan>| {
                 let mut batches = plan.execute(&RunContext::new(self.thread_pool())).await?;
@@ -117,10 +117,11 @@ impl Query {
 
     /// The context for a run of `plan`. Only a row-by-row plan gets the request's pool and row multiple. In
     /// any other, batches could share a buffer, and values could depend on where a scan's chunks end.
-    fn context_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
+    pub(super) fn context_for(&self, plan: &Plan, request: &RunRequest) -> RunContext {
         let run = RunContext {
             metrics: request.metrics.clone(),
             assignment: request.assignment.clone(),
+            epoch_key: request.epoch_key,
             old_order: request.old_order && plan.has_fragile_order(),
             ..RunContext::new(request.workers.as_ref().unwrap_or(self.thread_pool()))
         };
@@ -143,7 +144,7 @@ impl Query {
             let mut warning_guard =
                 WarningGuard { warning_sink: &self.0.warning_sink, run: Some(&run), complete: false };
             request.metrics.restart();
-            match handed_out.continue_with(&plan, &run, &mut emit).await {
+            match handed_out.continue_with(&plan, &run, request.deferral.as_ref(), &mut emit).await {
                 Ok(()) => {
                     warning_guard.complete = true;
                     request.report.absorb(run.report.tallies(), u64::max);
@@ -184,18 +185,33 @@ impl HandedOut {
         &mut self,
         plan: &Plan,
         run: &RunContext,
+        deferral: Option<&Deferral>,
         emit: &mut impl AsyncFnMut(RecordBatch),
     ) -> Result<()> {
-        let mut stream = plan.execute(run).await?;
+        let late = deferral.map(Deferral::request);
+        let mut stream = plan.execute_deferring(run, late.as_ref()).await?;
         if let Some(FailedAttempt { plan: old_plan, error }) = &self.cut_short
             && self.batches > 0
         {
             let unreported = RunContext { report: Arc::default(), metrics: Arc::default(), ..run.clone() };
+            // Stored rows that point into base rows do not show whether the values there have changed.
+            let has_base_rows =
+                deferral.and_then(Deferral::answer).is_some_and(|own| !own.bases().is_empty());
+            let old_late = deferral.map(Deferral::request);
             let is_unchanged = old_plan.schema == plan.schema
-                && have_same_start(old_plan.execute(&unreported).await?, &mut stream, self.batches).await?;
+                && !has_base_rows
+                && have_same_start(
+                    old_plan.execute_deferring(&unreported, old_late.as_ref()).await?,
+                    &mut stream,
+                    self.batches,
+                )
+                .await?;
             if !is_unchanged {
                 return Err(error.clone().restartable());
             }
+        }
+        if let Some((deferral, late)) = deferral.zip(late) {
+            deferral.record(late);
         }
         while let Some(batch) = stream.try_next().await? {
             self.batches += 1;

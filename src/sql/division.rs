@@ -20,7 +20,7 @@ use datafusion::logical_expr::{
 use super::as_written::as_written;
 use crate::exec::RunContext;
 use crate::features::fit::Unfitted;
-use crate::features::{FunctionKernel, OneHot, call, is_tensor_call, kernel_of, key_function};
+use crate::features::{FunctionKernel, Negatives, OneHot, call, is_tensor_call, kernel_of, key_function};
 
 /// Turns the left side of an integer division into a double. It is not a `CAST`, so that it can be
 /// told from one that the user wrote.
@@ -47,7 +47,7 @@ pub(super) fn divide_as_floats(args: Vec<Expr>, schema: &DFSchema) -> Result<Vec
 
 fn with_float_division(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     // A fraction is no id, so `one_hot(age / 10, 10)` can only mean the whole number.
-    let is_id = kernel_of::<OneHot>(&expr).is_some();
+    let is_id = kernel_of::<OneHot>(&expr).is_some() || kernel_of::<Negatives>(&expr).is_some();
     // An unfitted call's second argument is the split, which must be the same as in the query's own column.
     let is_unfitted = kernel_of::<Unfitted>(&expr).is_some();
     // The arguments of an inner tensor call were converted when that call was planned.

@@ -6,9 +6,12 @@ use datafusion::physical_plan::joins::{
     SymmetricHashJoinExec,
 };
 
+use crate::pipeline::AsOfJoinExec;
+
 /// The join operators share no trait, so one that a later DataFusion adds has to be listed here.
 pub(super) fn is_join(node: &dyn ExecutionPlan) -> bool {
     node.is::<HashJoinExec>()
+        || node.is::<AsOfJoinExec>()
         || node.is::<NestedLoopJoinExec>()
         || node.is::<CrossJoinExec>()
         || node.is::<SortMergeJoinExec>()

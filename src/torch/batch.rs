@@ -8,10 +8,21 @@ use arrow::datatypes::SchemaRef;
 use colfeed_common::find_name;
 use tch::Tensor;
 
+/// The lists of a column that `ragged()` has made, as `embedding_bag` takes them.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ragged {
+    /// The items of all the rows, one row after another.
+    pub values: Tensor,
+    /// Row `i` has the items `offsets[i]..offsets[i + 1]`. They are int64, and start from 0.
+    pub offsets: Tensor,
+}
+
 /// A column as a tensor or, if it cannot be one, as an Arrow array.
 #[derive(Debug)]
 pub(super) enum BatchColumn {
     Tensor(Tensor),
+    Ragged(Ragged),
     Array(ArrayRef),
 }
 
@@ -43,7 +54,15 @@ impl Batch {
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         match self.value(name)? {
             BatchColumn::Tensor(tensor) => Some(tensor),
-            BatchColumn::Array(_) => None,
+            _ => None,
+        }
+    }
+
+    /// The column of this name, if it is ragged.
+    pub fn ragged(&self, name: &str) -> Option<&Ragged> {
+        match self.value(name)? {
+            BatchColumn::Ragged(lists) => Some(lists),
+            _ => None,
         }
     }
 
@@ -51,7 +70,7 @@ impl Batch {
     pub fn array(&self, name: &str) -> Option<&ArrayRef> {
         match self.value(name)? {
             BatchColumn::Array(array) => Some(array),
-            BatchColumn::Tensor(_) => None,
+            _ => None,
         }
     }
 
@@ -76,6 +95,7 @@ impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let describe = |value: &BatchColumn| match value {
             BatchColumn::Tensor(tensor) => format!("{:?}{:?}", tensor.kind(), tensor.size()),
+            BatchColumn::Ragged(Ragged { values, .. }) => format!("ragged {:?}", values.kind()),
             BatchColumn::Array(array) => array.data_type().to_string(),
         };
         f.debug_map().entries(self.names().zip(self.values.iter().map(describe))).finish()

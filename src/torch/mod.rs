@@ -10,21 +10,22 @@ mod shim;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::RecordBatch;
 use colfeed_common::{find_name, suggestion};
 use colfeed_tensor::OutputPool;
 
 use tch::Tensor;
 
-pub use batch::Batch;
 use batch::BatchColumn;
+pub use batch::{Batch, Ragged};
 use device::ChosenDevice;
 use resident::Resident;
 use shim::{CudaStream, Pinned};
 
 use crate::error::{Error, Result};
 use crate::loader::{
-    BatchGatherer, CachedTable, Delivery, Device, Handover, HostTensor, Loader, LoaderBuilder, Transfer,
+    BatchGatherer, CachedTable, Delivery, Device, Handover, HostColumn, HostTensor, Loader, LoaderBuilder,
+    Transfer,
 };
 
 impl LoaderBuilder {
@@ -130,7 +131,44 @@ impl AsTensors {
         Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
-    /// Starts one column on its way along `route`. Its bytes must be in `self.pool`, and belong to this batch
+    /// Starts the `columns` of `batch` on their routes. `select` gets the position of a resident column and its row
+    /// numbers, once those are on its device.
+    fn stage_columns(
+        &self,
+        batch: &RecordBatch,
+        columns: Vec<HostColumn>,
+        select: impl Fn(usize, Tensor) -> Result<Tensor> + Clone + Send + 'static,
+    ) -> Result<Handover<Batch>> {
+        let stage = |(at, column): (usize, HostColumn)| -> Result<Handover<BatchColumn>> {
+            let send = |numbers| self.send(&self.routes[at], numbers);
+            Ok(match column {
+                HostColumn::Dense(numbers) => {
+                    let numbers = send(numbers)?;
+                    Box::new(|| numbers().map(BatchColumn::Tensor))
+                }
+                HostColumn::Ragged { values, offsets } => {
+                    let (values, offsets) = (send(values)?, send(offsets)?);
+                    Box::new(|| Ok(BatchColumn::Ragged(Ragged { values: values()?, offsets: offsets()? })))
+                }
+                HostColumn::Selected { rows, .. } => {
+                    let (rows, select) = (send(rows)?, select.clone());
+                    Box::new(move || select(at, rows()?).map(BatchColumn::Tensor))
+                }
+                HostColumn::Other => {
+                    let array = batch.column(at).clone();
+                    Box::new(|| Ok(BatchColumn::Array(array)))
+                }
+            })
+        };
+        let staged: Vec<_> = columns.into_iter().enumerate().map(stage).collect::<Result<_>>()?;
+        let (schema, rows) = (batch.schema(), batch.num_rows());
+        Ok(Box::new(move || {
+            let values = staged.into_iter().map(|handover| handover()).collect::<Result<_>>()?;
+            Ok(Batch { schema, rows, values })
+        }))
+    }
+
+    /// Starts one tensor on its way along `route`. Its bytes must be in `self.pool`, and belong to this batch
     /// alone.
     fn send(
         &self,
@@ -173,21 +211,10 @@ impl Delivery<Batch> for AsTensors {
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Handover<Batch>> {
-        let stage = |(column, route): (&ArrayRef, &Route)| -> Result<Handover<BatchColumn>> {
-            let Some(numbers) = HostTensor::of(column, &self.pool)? else {
-                let array = column.clone();
-                return Ok(Box::new(|| Ok(BatchColumn::Array(array))));
-            };
-            let handover = self.send(route, numbers)?;
-            Ok(Box::new(|| handover().map(BatchColumn::Tensor)))
-        };
-        let staged: Vec<_> = batch.columns().iter().zip(&self.routes).map(stage).collect::<Result<_>>()?;
-        let schema = batch.schema();
-        let rows = batch.num_rows();
-        Ok(Box::new(move || {
-            let values = staged.into_iter().map(|handover| handover()).collect::<Result<_>>()?;
-            Ok(Batch { schema, rows, values })
-        }))
+        let columns = batch.columns().iter().map(|column| HostColumn::of(column, &self.pool));
+        self.stage_columns(&batch, columns.collect::<Result<_>>()?, |_, _| {
+            unreachable!("nothing is resident")
+        })
     }
 }
 

@@ -1,25 +1,25 @@
 //! The `resident` transfer: the whole table is on the device, and batches are gathered there.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
-use arrow::compute::{concat, take};
-use arrow::datatypes::SchemaRef;
+use arrow::array::ArrayRef;
+use parking_lot::Mutex;
 use tch::{TchError, Tensor};
 
-use super::batch::{Batch, BatchColumn};
-use super::{AsTensors, Route, shim};
+use super::batch::Batch;
+use super::{AsTensors, shim};
 use crate::error::{Error, ErrorKind, Result};
-use crate::exec::Metrics;
-use crate::loader::{BatchGatherer, CachedTable, Handover, HostTensor};
+use crate::exec::RunContext;
+use crate::loader::{BatchGatherer, CachedTable, Handover, HostTensor, ResidentTable};
 
-/// A whole table, with each numeric column as one tensor on that column's device. Other columns stay in main
-/// memory as Arrow arrays.
+/// A whole table, with each of its sources as one tensor on the device of the columns that use it.
 pub(super) struct Resident {
     delivery: Arc<AsTensors>,
-    schema: SchemaRef,
-    /// The mutex is there because a `Tensor` is not `Sync`.
-    columns: Arc<parking_lot::Mutex<Vec<BatchColumn>>>,
+    table: ResidentTable,
+    /// For each column, its source if it has one. The mutex is there because a `Tensor` is not `Sync`.
+    sources: Arc<Mutex<Vec<Option<Tensor>>>>,
 }
 
 fn failed(cause: TchError) -> Error {
@@ -33,43 +33,33 @@ fn failed(cause: TchError) -> Error {
 
 impl Resident {
     /// Copies `table` to its devices. Returns `None` if it has no rows.
-    pub fn upload(delivery: Arc<AsTensors>, table: &CachedTable) -> Result<Option<Self>> {
-        let blocks: Vec<&RecordBatch> = table.batches().collect::<Result<_>>()?;
-        let Some(schema) = blocks.first().map(|block| block.schema()) else {
+    pub fn upload(delivery: Arc<AsTensors>, table: &Arc<CachedTable>) -> Result<Option<Self>> {
+        let Some(table) = ResidentTable::new(table)? else {
             return Ok(None);
         };
-        let column = |index: usize| {
-            let parts: Vec<&ArrayRef> = blocks.iter().map(|block| block.column(index)).collect();
-            match whole_tensor(&delivery, &parts, table.rows(), delivery.routes[index].device())? {
-                Some(tensor) => Ok(BatchColumn::Tensor(tensor)),
-                None => {
-                    // Given one array, `concat` returns it with no copy, and it may point into the mapped
-                    // cache file. An extra empty array forces a copy.
-                    let empty = parts[0].slice(0, 0);
-                    let arrays: Vec<_> = parts.iter().map(|part| part.as_ref()).chain([&*empty]).collect();
-                    Ok(BatchColumn::Array(concat(&arrays)?))
+        let (mut uploaded, mut sources) = (HashMap::new(), Vec::new());
+        for (source, route) in table.sources_by_column().zip(&delivery.routes) {
+            let whole = match source.map(|source| (source, uploaded.entry((source, route.device())))) {
+                None => None,
+                Some((_, Entry::Occupied(known))) => Some(known.into_mut()),
+                Some((source, Entry::Vacant(new))) => {
+                    Some(new.insert(whole_tensor(&delivery, table.parts(source)?, route.device())?))
                 }
-            }
-        };
-        let columns = (0..schema.fields().len()).map(column).collect::<Result<Vec<_>>>()?;
-        Ok(Some(Self { delivery, schema, columns: Arc::new(columns.into()) }))
+            };
+            sources.push(whole.map(|whole| whole.shallow_clone()));
+        }
+        Ok(Some(Self { delivery, table, sources: Arc::new(sources.into()) }))
     }
 }
 
-/// Copies the `parts` of one column into a single tensor of `rows` rows on `device`. Returns `None` if the
-/// column cannot be a tensor.
-fn whole_tensor(
-    delivery: &AsTensors,
-    parts: &[&ArrayRef],
-    rows: u64,
-    device: tch::Device,
-) -> Result<Option<Tensor>> {
+/// Copies the `parts` of one source, of which there is at least one, into a single tensor on `device`.
+fn whole_tensor(delivery: &AsTensors, parts: &[ArrayRef], device: tch::Device) -> Result<Tensor> {
+    let rows: usize = parts.iter().map(|part| part.len()).sum();
     let mut whole: Option<Tensor> = None;
     let mut rows_filled: i64 = 0;
     for part in parts {
-        let Some(HostTensor { bytes, dtype, sizes }) = HostTensor::of(part, &delivery.pool)? else {
-            return Ok(None);
-        };
+        let HostTensor { bytes, dtype, sizes } =
+            HostTensor::of(part, &delivery.pool)?.expect("a source is numeric");
         // SAFETY: the tensor is only read, and is dropped before the table is used again.
         let part = unsafe { shim::adopt(bytes, dtype, &sizes, None) }?;
         let whole = match &mut whole {
@@ -82,31 +72,24 @@ fn whole_tensor(
         whole.f_narrow(0, rows_filled, sizes[0]).and_then(|mut rows| rows.f_copy_(&part)).map_err(failed)?;
         rows_filled += sizes[0];
     }
-    Ok(whole)
+    Ok(whole.expect("there is a part"))
 }
 
 impl BatchGatherer<Batch> for Resident {
-    fn fetch(&self, rows: &[u64], metrics: &Arc<Metrics>) -> Result<Handover<Batch>> {
-        let send = |route: &Route| self.delivery.send(route, HostTensor::indices(rows, &self.delivery.pool)?);
-        let indices: Vec<_> =
-            metrics.transfer.time(|| self.delivery.routes.iter().map(send).collect::<Result<_>>())?;
-        let columns = self.columns.clone();
-        let schema = self.schema.clone();
-        let metrics = metrics.clone();
-        let host_indices = UInt64Array::from(rows.to_vec());
+    fn fetch(&self, rows: &[u64], run: &RunContext) -> Result<Handover<Batch>> {
+        let (batch, columns) = self.table.batch(rows, run)?;
+        let (sources, metrics) = (self.sources.clone(), run.metrics.clone());
         // The rows are selected in the handover, on the consumer's thread, so that the kernels are queued on
         // the consumer's CUDA stream.
-        Ok(Box::new(move || {
-            let select = |(column, indices): (&BatchColumn, Handover<Tensor>)| match column {
-                BatchColumn::Tensor(tensor) => {
-                    tensor.f_index_select(0, &indices()?).map(BatchColumn::Tensor).map_err(failed)
-                }
-                BatchColumn::Array(array) => Ok(BatchColumn::Array(take(array, &host_indices, None)?)),
-            };
-            let values = metrics
+        let select = move |column: usize, rows: Tensor| {
+            let sources = sources.lock();
+            let source = sources[column].as_ref().expect("it was uploaded");
+            let shape = [&rows.size(), &source.size()[1..]].concat();
+            metrics
                 .gather
-                .time(|| columns.lock().iter().zip(indices).map(select).collect::<Result<_>>())?;
-            Ok(Batch { schema, rows: host_indices.len(), values })
-        }))
+                .time(|| source.f_index_select(0, &rows.f_view([-1])?)?.f_view(&*shape))
+                .map_err(failed)
+        };
+        run.metrics.transfer.time(|| self.delivery.stage_columns(&batch, columns, select))
     }
 }

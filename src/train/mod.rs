@@ -198,6 +198,11 @@ impl Trainer {
 /// The query's columns `features` and `label`. Any other tensor is an error, since training would ignore it.
 fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
     let columns = query.loader().build_arrow()?.schema();
+    if let Some(ragged) = columns.iter().find(|column| column.ragged) {
+        return Err(
+            format!("train takes no ragged column. Give {} one length with pad()", ragged.name).into()
+        );
+    }
     let named = |name: &str| match columns.iter().find(|column| column.name.eq_ignore_ascii_case(name)) {
         Some(column) if column.dtype.is_some() => Ok(column.clone()),
         Some(_) => Err(format!("{name} must be numeric. Turn text into ids with vocab()")),

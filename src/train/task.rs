@@ -64,7 +64,10 @@ impl LearningTask {
                 LabelPattern::MultiHot => Some(Self::Multilabel { names: element_names() }),
                 LabelPattern::NotBinary => None,
             },
-            (_, [ids]) if !ids.values.is_empty() => {
+            // A label such as `lead(vocab(x))` has always been trained as plain integers.
+            (_, [ids])
+                if !ids.values.is_empty() && (!ids.is_shifted || ids.name.is_some() || ids.reserved > 0) =>
+            {
                 let name = |id: usize| ids.values.get(id).map_or("<unseen>", String::as_str).to_owned();
                 Some(by_position((0..ids.size).map(name).collect()))
             }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{ArrayRef, FixedSizeListArray, PrimitiveArray};
-use arrow_buffer::{NullBuffer, ScalarBuffer};
+use arrow_buffer::{Buffer, NullBuffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, FieldRef, Fields};
 
-use crate::{Dtype, Element};
+use crate::{Dtype, Element, RaggedType, with_element};
 
 /// Results and files have the shape in the item field's metadata, under this key. Inside a plan it
 /// follows the item's name instead, because DataFusion's scalar values drop the metadata.
@@ -73,17 +73,21 @@ impl TensorType {
         Arc::new(Field::new(name, self.dtype.data_type(), true))
     }
 
-    /// The type that a column has in a plan, where a tensor's shape is in the item's name. Other types are
-    /// unchanged.
+    /// The type that a column has in a plan, where a tensor's shape is in the item's name. So is the mark
+    /// of a [`RaggedType`]. Other types are unchanged.
     pub fn inside_plan(data_type: &DataType) -> DataType {
+        if let Some(ragged) = RaggedType::of(data_type) {
+            return ragged.data_type();
+        }
         Self::of(data_type).map_or_else(|| data_type.clone(), |tensor| tensor.data_type())
     }
 
-    /// The type that a column has in a result, where a tensor's shape is in the item's metadata. Other
-    /// types are unchanged.
+    /// The type that a column has in a result, where a tensor's shape is in the item's metadata. So is
+    /// the mark of a [`RaggedType`]. Other types are unchanged.
     pub fn outside_plan(data_type: &DataType) -> DataType {
         let Some(tensor) = Self::of(data_type) else {
-            return data_type.clone();
+            return RaggedType::of(data_type)
+                .map_or_else(|| data_type.clone(), |ragged| ragged.outside_plan());
         };
         let metadata = HashMap::from_iter(tensor.shape_text().map(|shape| (SHAPE_KEY.to_owned(), shape)));
         let item = Field::new(ITEM, tensor.dtype.data_type(), true).with_metadata(metadata);
@@ -96,6 +100,16 @@ impl TensorType {
             true => self.dtype.data_type(),
             false => DataType::FixedSizeList(self.item(), self.width() as i32),
         }
+    }
+
+    /// The size of one row's elements.
+    pub fn row_bytes(&self) -> usize {
+        row_bytes(&self.data_type())
+    }
+
+    /// A column over the bytes of its elements, with no copy.
+    pub fn array_of_bytes(&self, bytes: Buffer) -> ArrayRef {
+        self.array(with_element!(self.dtype, T => primitive::<T>(bytes.into())), None)
     }
 
     /// A column over `elements`, with no copy. Only a shaped column can have `nulls`.

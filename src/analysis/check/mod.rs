@@ -11,7 +11,7 @@ use std::fmt;
 
 use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::Float64Type;
-use colfeed_tensor::{Flattened, flatten};
+use colfeed_tensor::{Flattened, RaggedType, flatten};
 use futures::TryStreamExt;
 use serde::Serialize;
 
@@ -99,7 +99,16 @@ fn from_plan(plan: &Plan, inputs: &[usize]) -> Vec<Finding> {
     let finding = |leak: super::leaks::Leak| {
         let (kind, fix) = match leak.label {
             Some(_) => ("label_in_features", plan.how_to_leave_out(&leak.column, &leak.input)),
-            None => ("looks_ahead", "Use lag(), history(), or a frame that ends at CURRENT ROW".to_owned()),
+            None => {
+                let past = match leak.is_joined {
+                    true => "Match the latest earlier row, with >= or >",
+                    false => "Use lag(), history(), or a frame that ends at CURRENT ROW",
+                };
+                (
+                    "looks_ahead",
+                    format!("{past}. If it is known when predicting, as a calendar is, wrap it in known()"),
+                )
+            }
         };
         Finding { severity: Severity::Leak, kind, problem: leak.problem(), columns: vec![leak.column], fix }
     };
@@ -151,6 +160,10 @@ impl FloatRows {
     /// Returns `None` for a column that does not hold numbers or booleans, and for lists of unequal
     /// lengths.
     fn of(column: &ArrayRef) -> Result<Option<Self>> {
+        // The lists of one batch may have one length by chance.
+        if RaggedType::of(column.data_type()).is_some() {
+            return Ok(None);
+        }
         let Flattened::Even(elements, width) = flatten(column, 1)? else {
             return Ok(None);
         };

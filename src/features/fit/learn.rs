@@ -181,6 +181,10 @@ impl Learner {
                 track_extremes: followers.iter().chain([&method]).any(|own| own.needs_extremes()),
             },
         };
+        Self::about(subject, method)
+    }
+
+    fn about(subject: Subject, method: FitMethod) -> Self {
         Self {
             method,
             rows: 0,
@@ -189,6 +193,11 @@ impl Learner {
             moments: Moments::default(),
             fills_float32: false,
         }
+    }
+
+    /// A learner for another call of the same shared vocabulary. The two count into the same tables.
+    pub fn sharing(&self) -> Self {
+        Self::about(self.subject.clone(), self.method)
     }
 
     /// Takes one batch, and returns the lessons that are complete with it. `is_training` marks the rows to

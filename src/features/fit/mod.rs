@@ -55,6 +55,7 @@ use saved::{FORMAT_VERSION, SavedFit, SavedFunction, SavedSet};
 pub(crate) use unfitted::Unfitted;
 pub(crate) use usage::{ColumnUse, Usage, Usages};
 
+use super::IdOptions;
 use crate::error::{Error, Result};
 use crate::source::{Observations, Table, TableRegistry};
 
@@ -92,6 +93,8 @@ struct FittedCall {
     text: String,
     /// `None` until the call has been fitted.
     learned: Option<Arc<Learned>>,
+    /// For a call of `vocab` with a name, its options, which all calls with that name must have.
+    shared: Option<(FitMethod, IdOptions)>,
 }
 
 /// One column set in the script, and the columns that it stands for.
@@ -145,8 +148,35 @@ impl FitState {
             let saved = nth_or_only(same_text, earlier).ok_or_else(|| mismatch(fit, text))?;
             learned = Some(saved.learned.clone());
         }
-        self.calls.push(FittedCall { site, text: text.to_owned(), learned });
+        self.calls.push(FittedCall { site, text: text.to_owned(), learned, shared: None });
         Ok(self.calls.len() - 1)
+    }
+
+    /// If `ids` has a name, makes `call` one of those that share that vocabulary. One that an earlier statement has
+    /// fitted is used as it is.
+    pub(crate) fn share(&mut self, call: usize, method: FitMethod, ids: &IdOptions) -> Result<()> {
+        let Some(name) = &ids.name else {
+            return Ok(());
+        };
+        let options = Some((method, ids.clone()));
+        let first = (0..self.calls.len()).find(|other| self.shared_name(*other) == Some(name));
+        if let Some(first) = first.map(|first| &self.calls[first]) {
+            if first.shared != options {
+                return Err(Error::sql(format!(
+                    "calls that share a vocabulary need the same options, and {} differs from {}",
+                    self.name_of(call),
+                    shorten(&first.text, 80)
+                )));
+            }
+            self.calls[call].learned = self.calls[call].learned.clone().or(first.learned.clone());
+        }
+        self.calls[call].shared = options;
+        Ok(())
+    }
+
+    /// The name of the vocabulary that `call` shares with others, if it has one.
+    pub(crate) fn shared_name(&self, call: usize) -> Option<&String> {
+        self.calls[call].shared.as_ref()?.1.name.as_ref()
     }
 
     /// Fails unless the given fit has each call as many times as the script does. Identical calls are matched
@@ -185,8 +215,14 @@ impl FitState {
         self.calls[call].learned.clone()
     }
 
+    /// Stores the values for `call`, and for every call that shares them.
     pub(crate) fn learn(&mut self, call: usize, learned: Learned) {
-        self.calls[call].learned = Some(Arc::new(learned));
+        let (learned, shared) = (Arc::new(learned), self.calls[call].shared.clone());
+        for (number, other) in self.calls.iter_mut().enumerate() {
+            if number == call || shared.is_some() && other.shared == shared {
+                other.learned = Some(learned.clone());
+            }
+        }
     }
 
     pub(crate) fn has_unfitted_calls(&self) -> bool {

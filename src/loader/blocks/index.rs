@@ -14,7 +14,6 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::error::{Error, Result};
 use crate::exec::{RunContext, Segment};
 use crate::loader::cache::{CacheContents, DiskCache, FORMAT_VERSION};
-use crate::loader::table::CachedTable;
 use crate::query::{BlockScan, Query, restarting};
 use crate::source::{RowGroup, text_blocks};
 
@@ -170,9 +169,8 @@ fn remembered(
                 CacheContents::new(format!("-- block index\n{}", query.text()), Vec::new(), 0, None);
             sink.finish(vec![sink.write(&to_batch(&blocks)?)?], contents)
         })?;
-        let table = CachedTable::on_disk(file);
-        let batches = table.batches().map(|batch| batch.map(from_batch));
-        Ok(batches.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        file.check()?;
+        Ok(from_batch(&file.batch(0)?))
     })
 }
 

@@ -3,7 +3,8 @@
 //! The file is a series of *blocks*, then a table of contents in JSON, then a trailer with the length and the
 //! checksum of that JSON. A block is an Arrow IPC stream of one batch. Workers write the blocks at the same time,
 //! so they stand in any order. The table of contents lists them in the order of their rows, each with its byte
-//! range and checksum, so that any one can be checked and decoded by itself.
+//! range and checksum, so that any one can be checked and decoded by itself. The base rows of windows (see `late`) are
+//! in blocks of their own.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
@@ -25,7 +26,7 @@ use super::mapping::Mapping;
 use crate::error::{Error, Result};
 use crate::exec::WarningKind;
 
-pub(in crate::loader) const FORMAT_VERSION: u32 = 2;
+pub(in crate::loader) const FORMAT_VERSION: u32 = 3;
 /// Each block starts at a multiple of this, so that its buffers are aligned when the file is mapped.
 const BLOCK_ALIGNMENT: u64 = 64;
 /// The trailer is two little-endian `u64`s.
@@ -44,6 +45,10 @@ pub(in crate::loader) struct CacheContents {
     pub skipped_rows: u64,
     /// The name of the file that holds the query's fit, which is kept for as long as some entry names it.
     pub fit_file: Option<String>,
+    /// Describes the late columns that the rows were stored for.
+    pub late_columns: String,
+    /// For each set of base rows, the block that has the first row of each partition, and then those of the rows.
+    pub bases: Vec<Vec<BlockEntry>>,
     blocks: Vec<BlockEntry>,
 }
 
@@ -171,7 +176,7 @@ pub(super) fn read_contents(file: &File) -> Option<CacheContents> {
     let contents: CacheContents = serde_json::from_slice(&json).ok()?;
     let is_valid = xxh3_64(&json) == checksum
         && contents.version == FORMAT_VERSION
-        && contents.blocks.iter().all(|block| block.end <= json_start);
+        && contents.blocks.iter().chain(contents.bases.iter().flatten()).all(|block| block.end <= json_start);
     is_valid.then_some(contents)
 }
 
@@ -213,7 +218,10 @@ impl CacheFile {
 
     /// Verifies and decodes the batch at `index`. Its buffers point into the mapped file.
     pub fn batch(&self, index: usize) -> Result<RecordBatch> {
-        let block = self.contents.blocks[index];
+        self.block(&self.contents.blocks[index])
+    }
+
+    pub fn block(&self, block: &BlockEntry) -> Result<RecordBatch> {
         let mut bytes =
             self.bytes.slice_with_length(block.start as usize, (block.end - block.start) as usize);
         if !self.fresh {
@@ -227,7 +235,7 @@ impl CacheFile {
 
     /// Removes the damaged entry, unless another process has replaced it already, and returns the error to
     /// report. The error is restartable, since the next attempt builds the entry again.
-    fn damaged(&self) -> Error {
+    pub fn damaged(&self) -> Error {
         if let Some(path) = &self.path
             && fs::metadata(path).is_ok_and(|now| now.ino() == self.opened.ino())
         {

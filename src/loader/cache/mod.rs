@@ -12,6 +12,7 @@
 //!
 //! The operating system releases the locks of a process that is killed, so a lock is never left stale.
 
+mod base_rows;
 mod file;
 mod mapping;
 
@@ -22,6 +23,7 @@ use std::time::SystemTime;
 
 use indicatif::HumanBytes;
 
+pub(super) use base_rows::{read_base_rows, write_base_rows};
 pub(super) use file::{CacheContents, CacheFile, CacheWriter, FORMAT_VERSION};
 
 use crate::error::{BoxedError, Error, Result};

@@ -12,7 +12,7 @@ use colfeed_common::shorten;
 use colfeed_tensor::Buckets;
 use datafusion::sql::sqlparser::ast::{
     Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Value, VisitMut,
-    VisitorMut, WindowType,
+    VisitorMut,
 };
 use datafusion::sql::sqlparser::tokenizer::Location;
 
@@ -22,7 +22,7 @@ use super::expr::{ExprBinder, break_on_error};
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
 use crate::error::{Error, Result};
 use crate::features::fit::{FitMethod, Learned};
-use crate::features::{MAX_ELEMENTS, SplitFunction, Vocabulary};
+use crate::features::{IdOptions, MAX_ELEMENTS, SplitFunction, Vocabulary};
 use crate::sql::calls::Call;
 
 /// What the fitted calls of one `SELECT` share.
@@ -46,9 +46,6 @@ pub(super) struct CallKey {
 impl ExprBinder<'_, '_> {
     /// Binds a call of the function `name`. Returns `None` if that is no feature function.
     pub(super) fn feature_call(&mut self, name: &str, function: &mut Function) -> Result<Option<Expr>> {
-        if name == "history" {
-            return self.history(function).map(Some);
-        }
         if !matches!(
             name,
             "standardize" | "minmax" | "impute" | "vocab" | "hash_bucket" | "one_hot" | "ngrams" | "split"
@@ -96,7 +93,7 @@ impl ExprBinder<'_, '_> {
     }
 
     /// Binds the one input that must be left once the options and any count have been taken.
-    fn only_argument(&mut self, name: &str, arguments: Arguments) -> Result<Expr> {
+    pub(super) fn only_argument(&mut self, name: &str, arguments: Arguments) -> Result<Expr> {
         match <[Expr; 1]>::try_from(self.plain_arguments(name, arguments)?) {
             Ok([input]) => Ok(input),
             Err(inputs) => Err(Error::sql(format!("{name}() takes one input, not {}", inputs.len()))),
@@ -165,17 +162,20 @@ impl ExprBinder<'_, '_> {
     }
 
     fn vocab(&mut self, written: &Function, mut arguments: Arguments) -> Result<Expr> {
-        match vocab_options(&mut arguments)? {
-            VocabOptions::Given(vocabulary) => {
+        match (vocab_options(&mut arguments)?, id_options(&mut arguments)?) {
+            (VocabOptions::Given(_), IdOptions { name: Some(_), .. }) => Err(Error::sql(
+                "vocab() takes values or name, and not both. To share given values, repeat them in each call",
+            )),
+            (VocabOptions::Given(vocabulary), ids) => {
                 let input = self.only_argument("vocab", arguments)?;
-                Ok(self.call(Call::Vocab(vocabulary), vec![input]))
+                Ok(self.call(Call::Vocab(vocabulary, ids), vec![input]))
             }
-            VocabOptions::Fitted(method) => self.fitted(method, written, arguments),
+            (VocabOptions::Fitted(method), ids) => self.fitted_with(method, ids, written, arguments),
         }
     }
 
     /// The vocabulary, if `expr` is a well-formed `vocab` of one input that `accepts`, and has no fitting
-    /// left to do. The input is not bound, so its column is not demanded.
+    /// left to do. A scan knows no [`IdOptions`], so a call with one does not count. The input is not bound, so its column is not demanded.
     pub(super) fn known_vocabulary(
         &mut self,
         expr: &Expr,
@@ -197,39 +197,27 @@ impl ExprBinder<'_, '_> {
             VocabOptions::Fitted(method) => method,
         };
         let fit_scope = self.env.fit_scope.clone()?;
-        let call = self.call_number(method, written, arguments.location, &fit_scope).ok()?;
+        let call =
+            self.call_number(method, &IdOptions::default(), written, arguments.location, &fit_scope).ok()?;
         match self.binder.fitting.learned(call).as_deref()? {
             Learned::Vocabulary(vocabulary) => Some((input, vocabulary.clone())),
             _ => None,
         }
     }
 
-    fn history(&mut self, function: &mut Function) -> Result<Expr> {
-        let mut over = function.over.take();
-        match &over {
-            None => return Err(Error::sql("history() needs OVER (ORDER BY ...)")),
-            Some(WindowType::WindowSpec(window)) if window.window_frame.is_some() => {
-                return Err(Error::sql("history() takes no frame: it always ends at the current row"));
-            }
-            Some(_) => {}
-        }
-        let mut arguments = Arguments::of(function)?;
-        let rows = size_argument("history", &mut arguments, MAX_ELEMENTS)?;
-        let outer = std::mem::replace(&mut self.in_window, true);
-        let input = self.only_argument("history", arguments);
-        self.in_window = outer;
-        // DataFusion plans the window for `first_value`, and `Call::History` then swaps in our function.
-        let mut stand_in = syntax::function("first_value", vec![input?]);
-        self.bind(&mut over)?;
-        if let Expr::Function(function) = &mut stand_in {
-            function.over = over;
-        }
-        Ok(self.call(Call::History(rows), vec![stand_in]))
+    fn fitted(&mut self, method: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
+        self.fitted_with(method, IdOptions::default(), written, arguments)
     }
 
     /// Binds a fitted call. Until it has learned its values, it takes the `split` as a second argument, so
     /// that fitting can pick out the training rows.
-    fn fitted(&mut self, method: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
+    fn fitted_with(
+        &mut self,
+        method: FitMethod,
+        ids: IdOptions,
+        written: &Function,
+        arguments: Arguments,
+    ) -> Result<Expr> {
         let name = syntax::function_name(written);
         let as_written = written.to_string();
         let location = arguments.location;
@@ -240,13 +228,14 @@ impl ExprBinder<'_, '_> {
         };
         let unknown_before = self.binder.bound.unknown_names.len();
         let input = self.only_argument(&name, arguments)?;
-        let call = self.call_number(method, written, location, &fit_scope).map_err(|mismatch| {
+        let call = self.call_number(method, &ids, written, location, &fit_scope).map_err(|mismatch| {
             // No saved fit can match a call whose column is missing. That column is the error to report.
             match self.binder.bound.unknown_names.get(unknown_before) {
                 Some((_, missing_column)) => missing_column.clone(),
                 None => mismatch,
             }
         })?;
+        self.binder.fitting.share(call, method, &ids)?;
 
         let learned = self.binder.fitting.learned(call);
         let mut args = vec![input];
@@ -265,13 +254,14 @@ impl ExprBinder<'_, '_> {
                 args.push(split);
             }
         }
-        Ok(self.call(Call::Fitted { name, method, call, learned }, args))
+        Ok(self.call(Call::Fitted { name, method, ids, call, learned }, args))
     }
 
     /// The number of a fitted call in the script's `FitState`, where it is registered if it is new.
     fn call_number(
         &mut self,
         method: FitMethod,
+        ids: &IdOptions,
         written: &Function,
         location: Location,
         fit_scope: &FitScope,
@@ -280,7 +270,7 @@ impl ExprBinder<'_, '_> {
         // The calls that `for_each_column` makes all have one location, so their text has to tell them apart.
         // The text as written does so even for columns of the same name in two tables.
         let site = (location, xxh3_64(as_written.as_bytes()) as usize);
-        let text = self.spelled_out(method, written)?;
+        let text = self.spelled_out(method, ids, written)?;
         let key = CallKey { as_written: as_written.to_lowercase(), spelled_out: text.clone() };
         let known = fit_scope.calls.borrow().get(&key).copied();
         let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok)?;
@@ -290,12 +280,12 @@ impl ExprBinder<'_, '_> {
 
     /// The text by which a saved fit knows a call: column sets are expanded, and each column is named as
     /// its table spells it, with no qualifier. Saved fits hold this text, so its form must not change.
-    fn spelled_out(&mut self, method: FitMethod, written: &Function) -> Result<String> {
+    fn spelled_out(&mut self, method: FitMethod, ids: &IdOptions, written: &Function) -> Result<String> {
         let mut inputs = Arguments::of(&mut written.clone())?.unnamed;
         if let ControlFlow::Break(error) = inputs.visit(&mut SpellOut { expr_binder: self }) {
             return Err(error);
         }
-        let options = match method {
+        let mut options = match method {
             FitMethod::StandardizeByRange => ", scale => 'range'".to_owned(),
             FitMethod::Vocabulary { min_count: 1, max_size: None } => String::new(),
             FitMethod::Vocabulary { min_count, max_size } => {
@@ -306,6 +296,12 @@ impl ExprBinder<'_, '_> {
             }
             FitMethod::Standardize | FitMethod::MinMax | FitMethod::Impute => String::new(),
         };
+        if let Some(name) = &ids.name {
+            options += &format!(", name => {}", Value::SingleQuotedString(name.clone()));
+        }
+        if ids.reserved > 0 {
+            options += &format!(", reserved => {}", ids.reserved);
+        }
         Ok(format!("{}({}{options})", syntax::function_name(written), inputs[0]))
     }
 }
@@ -336,6 +332,16 @@ fn vocab_options(arguments: &mut Arguments) -> Result<VocabOptions> {
             max_size: max_size.flatten(),
         })),
     }
+}
+
+fn id_options(arguments: &mut Arguments) -> Result<IdOptions> {
+    const MAX_RESERVED: usize = 1 << 16;
+    let name = arguments.option("name", "a text, such as 'item'", text_in)?;
+    let reserved =
+        arguments.option("reserved", &format!("a whole number up to {MAX_RESERVED}"), |value| {
+            number_in(value)?.parse().ok().filter(|count| *count <= MAX_RESERVED)
+        })?;
+    Ok(IdOptions { name, reserved: reserved.unwrap_or(0) })
 }
 
 /// The visitor of [`ExprBinder::spelled_out`].
@@ -423,7 +429,7 @@ fn buckets_argument(arguments: &mut Arguments) -> Result<Buckets> {
 }
 
 /// Takes the last unnamed argument, which has to be a whole number from 1 to `max`.
-fn size_argument(name: &str, arguments: &mut Arguments, max: usize) -> Result<usize> {
+pub(super) fn size_argument(name: &str, arguments: &mut Arguments, max: usize) -> Result<usize> {
     let size = match arguments.unnamed.pop() {
         Some(FunctionArgExpr::Expr(size)) => number_in(&size).and_then(|size| size.parse().ok()),
         _ => None,

@@ -1,0 +1,21 @@
+//! A stable sort that runs on all the workers, for the windows of `history` and `future` and for `ASOF JOIN`.
+//!
+//! DataFusion's own sort runs on one thread here, and leaves tied rows in an order that depends on where its batches
+//! end.
+//!
+//! | File | What it does |
+//! |---|---|
+//! | `codes.rs` | turns keys into integers that have the same order |
+//! | `order.rs` | sorts the numbers of rows by their keys |
+//! | `operator.rs` | the operator, which also copies the rows into that order |
+//! | `spilling.rs` | makes DataFusion's sort stable, for use under a memory limit |
+
+mod codes;
+mod operator;
+mod order;
+mod spilling;
+
+pub(crate) use codes::{codes_of, has_codes};
+pub(crate) use operator::{StableSortExec, Ties};
+pub(crate) use order::{SortKey, sorted_order};
+pub(crate) use spilling::{by_column, mapped, numbered, sorted_with_spills};

@@ -1,0 +1,132 @@
+//! Binds the functions for sequences and recommenders: `history()`, `future()`, `pad()`, `ragged()`, `negatives()` and
+//! `known()`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use colfeed_tensor::Fill;
+use datafusion::sql::sqlparser::ast::{Expr, Function, WindowSpec, WindowType};
+
+use super::expr::ExprBinder;
+use super::feature_calls::size_argument;
+use super::syntax::{self, Arguments, number_in, text_in};
+use crate::error::{Error, Result};
+use crate::features::{MAX_ELEMENTS, Padding, WindowSpan};
+use crate::sql::calls::Call;
+
+impl ExprBinder<'_, '_> {
+    /// Binds a call of the function `name`. Returns `None` if that is none of this file's.
+    pub(super) fn sequence_call(&mut self, name: &str, function: &mut Function) -> Result<Option<Expr>> {
+        match name {
+            "history" | "future" => return self.row_window(name, function).map(Some),
+            "pad" | "ragged" | "negatives" | "known" => {}
+            _ => return Ok(None),
+        }
+        let mut arguments = Arguments::of(function)?;
+        let call = match name {
+            "pad" => Call::Pad(padding(&mut arguments)?),
+            "ragged" => Call::Ragged,
+            "known" => Call::Known,
+            _ => Call::Negatives {
+                size: arguments.option("size", "a whole number of at least 2", |value| {
+                    number_in(value)?.parse().ok().filter(|size| *size >= 2)
+                })?,
+                count: size_argument(name, &mut arguments, MAX_ELEMENTS)?,
+            },
+        };
+        let mut args = vec![self.only_argument(name, arguments)?];
+        if matches!(call, Call::Negatives { .. }) {
+            args.extend(self.row_identity());
+        }
+        Ok(Some(self.call(call, args)))
+    }
+
+    fn row_window(&mut self, name: &str, function: &mut Function) -> Result<Expr> {
+        let mut over = function.over.take();
+        match &over {
+            None => return Err(Error::sql(format!("{name}() needs OVER (ORDER BY ...)"))),
+            Some(WindowType::WindowSpec(window)) if window.window_frame.is_some() => {
+                return Err(Error::sql(format!(
+                    "{name}() takes no frame: its own arguments say which rows it has"
+                )));
+            }
+            Some(_) => {}
+        }
+        if function.null_treatment.is_some() && name == "future" {
+            return Err(Error::sql("future() takes no IGNORE NULLS. Drop such rows with WHERE"));
+        }
+        let mut arguments = Arguments::of(function)?;
+        let pad = arguments.option("pad", "a number", number_or_text)?;
+        let rows = size_argument(name, &mut arguments, MAX_ELEMENTS)?;
+        let last = match name {
+            "future" => rows as i64,
+            _ => {
+                let lag = arguments
+                    .option("lag", "a whole number of rows", |value| number_in(value)?.parse::<u32>().ok())?;
+                -i64::from(lag.unwrap_or(0))
+            }
+        };
+        let outer = std::mem::replace(&mut self.in_window, true);
+        let input = self.only_argument(name, arguments);
+        self.in_window = outer;
+        // DataFusion plans the window for `first_value`, and `Call::RowWindow` then swaps in our function.
+        let input = input?;
+        self.bind(&mut over)?;
+        Ok(self.call(
+            Call::RowWindow(WindowSpan { rows, last, pad }),
+            vec![window_call("first_value", vec![input], over)],
+        ))
+    }
+
+    /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every split and
+    /// shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no order. Otherwise
+    /// it is the row's number.
+    fn row_identity(&mut self) -> Vec<Expr> {
+        let mut scans_by_table: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
+        for entry in self.scope().entries.iter().filter(|entry| entry.merged.is_none()) {
+            scans_by_table.entry(&entry.table).or_default().extend(entry.column.scan);
+        }
+        let has_addresses =
+            !scans_by_table.is_empty() && scans_by_table.values().all(|scans| !scans.is_empty());
+        if !has_addresses || !self.row_by_row || self.has_aggregate || self.binder.has_unnested {
+            let all_rows = WindowSpec {
+                window_name: None,
+                partition_by: Vec::new(),
+                order_by: Vec::new(),
+                window_frame: None,
+            };
+            return vec![window_call("row_number", Vec::new(), Some(WindowType::WindowSpec(all_rows)))];
+        }
+        let scans: BTreeSet<usize> = scans_by_table.into_values().flatten().collect();
+        scans
+            .into_iter()
+            .map(|scan| syntax::column(None, &self.binder.row_address_column(scan).name))
+            .collect()
+    }
+}
+
+fn window_call(name: &str, args: Vec<Expr>, over: Option<WindowType>) -> Expr {
+    let mut call = syntax::function(name, args);
+    if let Expr::Function(function) = &mut call {
+        function.over = over;
+    }
+    call
+}
+
+/// Text is for `'nan'` and `'inf'`.
+fn number_or_text(value: &Expr) -> Option<Fill> {
+    number_in(value).or_else(|| text_in(value)).map(Fill)
+}
+
+fn padding(arguments: &mut Arguments) -> Result<Padding> {
+    let value =
+        arguments.option("value", "a number", number_or_text)?.unwrap_or_else(|| Fill("0".to_owned()));
+    let mut is_second = |option, choices: [&str; 2]| {
+        let expected = format!("'{}' or '{}'", choices[0], choices[1]);
+        let read =
+            |value: &Expr| text_in(value).and_then(|text| choices.iter().position(|choice| **choice == text));
+        arguments.option(option, &expected, read).map(|chosen| chosen == Some(1))
+    };
+    let (fills_left, keeps_last) =
+        (is_second("side", ["right", "left"])?, is_second("keep", ["first", "last"])?);
+    Ok(Padding { length: size_argument("pad", arguments, MAX_ELEMENTS)?, value, fills_left, keeps_last })
+}
