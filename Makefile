@@ -37,7 +37,7 @@ test-rust: libtorch
 
 test-python:
 	$(call with,tests/requirements.txt) && $(call develop,--features cluster) \
-		&& COLFEED_TEST_WEED="$$($(PYTHON) scripts/set_up.py seaweedfs)" "$$python" -m pytest
+		&& COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" COLFEED_TEST_WEED="$$($(PYTHON) scripts/set_up.py seaweedfs)" "$$python" -m pytest
 
 lint: libtorch doc
 	cargo fmt --all --check

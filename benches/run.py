@@ -16,6 +16,7 @@ from lakehouse import blocks, bucket, pruning
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
 from pipelines import parquet_pipelines, pipelines
+from sequences import sequences
 from sorted_training import sorted_training
 from text_formats import quoting, text_formats
 from workloads import Workload
@@ -189,6 +190,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         dialects,
         quoting,
         text_formats,
+        sequences,
         fitting,
         planning,
         epochs,

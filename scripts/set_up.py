@@ -18,6 +18,8 @@ from pathlib import Path
 TORCH_VERSION = "2.11.0"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "colfeed-build"
 CARGO_CONFIG = Path(__file__).resolve().parents[1] / ".cargo" / "config.toml"
+# A requirement that ends with this is installed without those of its own.
+NO_DEPENDENCIES = "  # no-deps"
 HEADING = "# Written by scripts/set_up.py, so that cargo finds libtorch.\n"
 
 
@@ -29,9 +31,10 @@ def environment(requirements: list[str]) -> Path:
     if not installed.exists():
         print(f"Installing {', '.join(requirements)} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True, stdout=sys.stderr)
-        subprocess.run(
-            [python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr
-        )
+        alone = [line.removesuffix(NO_DEPENDENCIES) for line in requirements if line.endswith(NO_DEPENDENCIES)]
+        others = [line for line in requirements if not line.endswith(NO_DEPENDENCIES)]
+        for arguments in [others, ["--no-deps", *alone]] if alone else [others]:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True, stdout=sys.stderr)
         installed.touch()
     return python
 

@@ -48,7 +48,7 @@ def test_calls_with_one_name_share_ids_across_tables_and_a_saved_fit(clicks):
 
 
 def test_the_schema_keeps_a_vocabulary_through_windows_and_lists():
-    sql = f"""WITH ids AS (SELECT x, seen, vocab(seen, {ITEM}) AS id FROM 'clicks')
+    sql = f"""WITH ids AS (SELECT x, seen, split, vocab(seen, {ITEM}) AS id FROM 'clicks')
         SELECT history(id, 3, pad => 0) OVER w AS past, future(id, 2, pad => 1) OVER w AS label, lag(id, 1, 0) OVER w AS before,
         pad(vocab([seen, seen], {ITEM}), 4) AS padded, ragged(array_agg(id) OVER w) AS so_far, negatives(id, 5) AS others
         FROM ids WINDOW w AS (ORDER BY x)"""

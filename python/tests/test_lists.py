@@ -98,7 +98,7 @@ def test_a_missing_item():
     assert table_of("SELECT pad([1, 2, NULL], 2) AS p")["p"].to_pylist() == [[1, 2]]
     with pytest.raises(colfeed.DataError, match=r"a list of integers in ragged\(\) has a missing item"):
         table_of("SELECT ragged([1, NULL])")
-    assert table_of("SELECT ragged(array_filter([1, NULL], x -> x IS NOT NULL)) AS r")["r"].to_pylist() == [[1]]
+    assert table_of("SELECT ragged(array_compact([1, NULL])) AS r")["r"].to_pylist() == [[1]]
     write("f.csv", "a,b\n1.5,\n2.5,3.5\n")
     with pytest.warns(colfeed.ColfeedWarning, match="1 missing cell became NaN"):
         np.testing.assert_array_equal(table_of("SELECT pad([a, b], 3) AS p FROM 'f.csv'")["p"][0].as_py(), [1.5, np.nan, 0])
@@ -107,12 +107,12 @@ def test_a_missing_item():
 def test_keyed_jagged_feeds_torchrec():
     from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
-    keys = ["items", "x", "pair"]
+    keys = ["tags", "x", "pair"]
     tables = [EmbeddingBagConfig(name=key, embedding_dim=1, num_embeddings=100 * ROWS, feature_names=[key]) for key in keys]
     bags = EmbeddingBagCollection(tables)
     for weights in bags.parameters():
         weights.data = torch.arange(100.0 * ROWS)[:, None]
-    sql = "SELECT x, ragged(items) AS items, tensor(x, 7, dtype => 'int32') AS pair FROM 't.parquet'"
+    sql = "SELECT x, ragged(items) AS tags, tensor(x, 7, dtype => 'int32') AS pair FROM 't.parquet'"
     for format in ("torch", "numpy"):
         for batch in colfeed.Loader(sql, batch_size=16, shuffle_window=20, format=format):
             pooled = bags(colfeed.keyed_jagged(batch, keys))
@@ -138,3 +138,16 @@ def test_arithmetic_broadcasts_as_numpy_does(one, other):
     np.testing.assert_array_equal(batch["a"], [x * left - 3 * right for x in range(ROWS)], strict=False)
     np.testing.assert_allclose(batch["b"], [np.maximum(np.maximum(3 * right, x * left), 5) / (3 * right) for x in range(ROWS)], rtol=1e-6)
     assert batch["a"].shape[1:] == np.broadcast_shapes(tuple(one), tuple(other))
+
+
+@pytest.mark.parametrize("memory_limit", [None, 8 << 20])
+@pytest.mark.parametrize("other", ["count(*)", "first_value(x ORDER BY x)"])
+def test_lists_of_groups_in_order_equal_pandas(memory_limit, other):
+    table = pa.table({"x": range(5000), "k": [n * n % 37 or None for n in range(5000)], "t": [n * 7919 % 5003 for n in range(5000)]})
+    sql = f"""SELECT k, pad(array_agg(x ORDER BY t DESC) FILTER (WHERE x % 3 > 0), 9, keep => 'last') AS p, {other} AS other
+        FROM t GROUP BY k ORDER BY k"""
+    frame = table.to_pandas()
+    kept = frame[frame.x % 3 > 0].sort_values("t", ascending=False).groupby("k", dropna=False).x
+    got = table_of(sql, {"t": table}, memory_limit=memory_limit)
+    assert got["p"].to_pylist() == [own.tolist()[-9:] for _, own in kept]
+    assert got["other"].to_pylist() == frame.groupby("k", dropna=False).x.agg(other[:5]).tolist()

@@ -1,6 +1,5 @@
 """`history` and `future` against pandas, on every way from a file to a batch."""
 
-import pickle
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +102,6 @@ def test_whole_windows_pass_qualify_ctes_and_a_split(log, settings, split):
         "SELECT x, w FROM cut WHERE w[1] >= 0",
         "SELECT x, first_value(w) AS w FROM cut GROUP BY x",
         "SELECT x, w FROM cut WHERE x < 50 UNION ALL SELECT x, w FROM cut WHERE x >= 50",
-        "SELECT x, w, array_transform([x], v -> v + x) AS doubled FROM cut",
         "SELECT x, w FROM cut WHERE x >= (SELECT min(x) FROM cut) LIMIT 1000",
     ],
 )
@@ -212,11 +210,13 @@ def test_another_loader_opens_a_cache_whose_run_widened_a_type():
         assert got["w"][-2:].tolist() == [[199_998, 199_999], [199_999, 0.5]]
 
 
-def test_ranks_and_a_resumed_copy_get_the_same_windows(log):
+def test_ranks_and_a_resumed_loader_get_the_same_windows(log):
     sql = f"SELECT x, history(x, 6, pad => 0) {OVER} AS w FROM 'log'"
     whole = [batch["w"].tolist() for batch in colfeed.Loader(sql, shuffle=True, batch_size=20)]
     ranks = [colfeed.Loader(sql, shuffle=True, batch_size=10, rank=rank, world_size=2) for rank in range(2)]
     assert [one["w"].tolist() + other["w"].tolist() for one, other in zip(*ranks, strict=True)] == whole
     stopped = colfeed.Loader(sql, shuffle=True, batch_size=20)
     next(iter(stopped))
-    assert [batch["w"].tolist() for batch in pickle.loads(pickle.dumps(stopped))] == whole[1:]
+    resumed = colfeed.Loader(sql, shuffle=True, batch_size=20, cache="memory")
+    resumed.load_state_dict(stopped.state_dict())
+    assert [batch["w"].tolist() for batch in resumed] == whole[1:]

@@ -189,6 +189,13 @@ pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
         || kernel_of::<pack::Pack>(expr).is_some_and(pack::Pack::has_vocabulary)
 }
 
+/// Whether `expr` is `pad()`, `ragged()` or `negatives()`.
+pub(crate) fn is_sequence_call(expr: &Expr) -> bool {
+    kernel_of::<Pad>(expr).is_some()
+        || kernel_of::<uneven_lists::Ragged>(expr).is_some()
+        || kernel_of::<Negatives>(expr).is_some()
+}
+
 /// `Early` for anything but a call that [`call`] made.
 pub(crate) fn timing_of(expr: &Expr) -> Timing {
     function_of(expr).map_or(Timing::Early, |(function, _)| function.kernel.timing())

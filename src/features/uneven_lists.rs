@@ -88,7 +88,7 @@ impl Items {
                 Some(_) if elements.null_count() > 0 && !item.dtype.is_float() => {
                     return Err(Error::data(format!(
                         "a list of integers in {function}() has a missing item. Drop such items with \
-                         array_filter(list, x -> x IS NOT NULL), or give them an id with vocab()"
+                         array_compact(), or give them an id with vocab()"
                     )));
                 }
                 Some((_, message)) => return Err(Error::data(format!("in {function}(), {message}"))),
@@ -167,7 +167,7 @@ impl FunctionKernel for Pad {
 }
 
 /// The kernel of `ragged()`. A null list becomes an empty one, so the result has no null at any depth.
-struct Ragged(RaggedType);
+pub(super) struct Ragged(RaggedType);
 
 pub(crate) fn ragged(input: Expr, input_type: &DataType) -> Result<Expr> {
     let ragged =

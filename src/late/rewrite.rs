@@ -15,7 +15,6 @@ use std::sync::Arc;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
-use datafusion::physical_expr::expressions::LambdaExpr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
@@ -206,9 +205,6 @@ impl Rewriter<'_> {
                 ..self.deferring.clone()
             },
         };
-        // A lambda numbers its parameters on from the columns of its input, so that input must not get more of them.
-        let has_lambda = has_expression(&**node, |expr| expr.exists(|part| Ok(part.is::<LambdaExpr>())))?;
-        let input = if has_lambda { Deferred::complete(input.completed()?) } else { input };
         if let Some(projection) = node.downcast_ref::<ProjectionExec>() {
             let column = |own: &ProjectionExpr| Ok((input.translate(&own.expr)?, own.alias.clone()));
             let columns: Vec<(Expr, String)> = projection.expr().iter().map(column).collect::<Result<_>>()?;

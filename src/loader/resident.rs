@@ -86,6 +86,7 @@ impl ResidentTable {
     }
 
     /// For each column, the source that it is selected from, if any.
+    #[cfg(feature = "torch")]
     pub fn sources_by_column(&self) -> impl Iterator<Item = Option<usize>> {
         self.columns.iter().map(|making| match making {
             Making::Rows(source) | Making::Windows { source, .. } => Some(*source),

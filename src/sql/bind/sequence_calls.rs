@@ -65,16 +65,15 @@ impl ExprBinder<'_, '_> {
                 -i64::from(lag.unwrap_or(0))
             }
         };
+        let span = WindowSpan { rows, last, pad };
+        self.binder.has_newer_window |= !span.is_plain_history();
         let outer = std::mem::replace(&mut self.in_window, true);
         let input = self.only_argument(name, arguments);
         self.in_window = outer;
         // DataFusion plans the window for `first_value`, and `Call::RowWindow` then swaps in our function.
         let input = input?;
         self.bind(&mut over)?;
-        Ok(self.call(
-            Call::RowWindow(WindowSpan { rows, last, pad }),
-            vec![window_call("first_value", vec![input], over)],
-        ))
+        Ok(self.call(Call::RowWindow(span), vec![window_call("first_value", vec![input], over)]))
     }
 
     /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every split and
