@@ -127,7 +127,7 @@ def as_of_by_duckdb(left: Path, right: Path) -> Batches:
     sql = """SELECT a.user_id, coalesce(price, 0)::FLOAT
         FROM read_csv(?) a ASOF LEFT JOIN read_csv(?) b ON a.item = b.item AND a.ts >= b.ts"""
     with duckdb.connect() as connection:
-        for part in connection.execute(sql, [str(left), str(right)]).to_arrow_reader(32 * BATCH_ROWS):
+        for part in connection.sql(sql, params=[str(left), str(right)]).to_arrow_reader(32 * BATCH_ROWS):
             yield from slices(*(column.to_numpy() for column in part.columns))
 
 

@@ -102,3 +102,20 @@ def test_other_conditions_are_refused(clauses, message):
     left, right = tables(5, 5)
     with pytest.raises(colfeed.SqlError, match=message):
         colfeed.query(f"SELECT * FROM a ASOF JOIN b {clauses}", {"a": left, "b": right})
+
+
+def test_a_random_filter_samples_only_the_result():
+    left, _ = tables(2000, 0)
+    got = table_of("SELECT a.l, b.l AS r FROM t a ASOF JOIN t b MATCH_CONDITION (a.l >= b.l) WHERE random() < 0.5", {"t": left})
+    assert 800 < len(got) < 1200 and got["l"] == got["r"].cast(got["l"].type)
+
+
+def test_two_joins_and_a_window_share_a_small_limit():
+    left, right = tables(100_000, 100_000, times=50_000)
+    sql = """SELECT l, history(coalesce(b.r, -1) + coalesce(c.r, -1), 1, pad => 0) OVER (ORDER BY l) AS w FROM a
+        ASOF JOIN b MATCH_CONDITION (a.t >= b.t) ON a.k = b.k ASOF JOIN b c MATCH_CONDITION (a.t < c.t)"""
+    for name, table in [("a", left), ("b", right)]:
+        write(f"{name}.csv", table.to_csv(index=False))
+    matches = [from_pandas(left, right, ">=", "k"), from_pandas(left, right, "<", None)]
+    expected = [[sum(-1 if r is None else r for r in pair)] for pair in zip(*matches, strict=True)]
+    assert table_of(sql, {"a": "a.csv", "b": "b.csv"}, memory_limit=8 << 20)["w"].to_pylist() == expected

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import chisquare
-from support import table_of, write
+from support import ROOT, table_of, write
 
 import colfeed
 
@@ -119,6 +119,7 @@ def test_negatives_depend_on_the_seed_the_epoch_and_the_row_alone(settings, abov
     [
         NEGATIVES,
         f"{IDS} SELECT negatives(future(id, 2, pad => 0) OVER (ORDER BY x), 3) AS others FROM ids ORDER BY x % 7",
+        "SELECT negatives(x, 20, size => 999) AS others FROM (SELECT x FROM 'clicks', 'catalog.csv')",
         "SELECT negatives(value % 3, 20, size => 9) AS others FROM generate_series(1, 600)",
         "SELECT negatives(id, 20) AS others FROM (SELECT unnest(hash_bucket([seen, seen], 50)) AS id FROM 'clicks')",
     ],
@@ -134,3 +135,27 @@ def test_negatives_are_exact_after_a_resume_on_other_ranks(sql):
     for loader in ranks:
         loader.load_state_dict(state)
     assert [one["others"].tolist() + other["others"].tolist() for one, other in zip(*ranks, strict=True)] == rest
+
+
+def test_a_stored_fit_with_a_shared_vocabulary_opens():
+    sql = f"SELECT vocab(a, {ITEM}) AS a, vocab(b, {ITEM}) AS b FROM t"
+    write("t.csv", "a,b\ny,x\nz,new\n")
+    assert table_of(sql, {"t": "t.csv"}, fit=ROOT / "tests/formats/fit-v2-shared.json").to_pydict() == {"a": [3, 4], "b": [2, 5]}
+
+
+def test_negatives_never_change():
+    """A resumed job must draw what the stopped one would have, also after an upgrade."""
+    assert table_of("SELECT negatives(x, 4, size => 1000) AS n FROM 'clicks' LIMIT 2")["n"].to_pylist() == [[299, 74, 948, 713], [255, 733, 541, 993]]
+
+
+def test_a_column_that_two_calls_read_counts_once():
+    write("t.csv", "item\ntea\noil\ntea\n")
+    call = "vocab(item, name => 'item', min_count => 2)"
+    sql = f"SELECT a, {call} AS b FROM (SELECT item, {call} AS a FROM 't.csv')"
+    assert table_of(sql).to_pydict() == {"a": [0, 1, 0], "b": [0, 1, 0]}
+
+
+def test_each_element_of_an_item_keeps_its_own_vocabulary():
+    pairs = "array_agg(vocab(seen, bought))"
+    schema = colfeed.Loader(f"SELECT pad({pairs}, 2, value => -1) AS p, ragged({pairs}) AS r FROM 'clicks'").schema
+    assert [[own.size for own in schema[name].vocabularies] for name in "pr"] == [[21, 16] * 2, [21, 16]]

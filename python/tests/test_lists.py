@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import table_of, write
+from support import ROOT, table_of, write
 
 import colfeed
 
@@ -151,3 +151,16 @@ def test_lists_of_groups_in_order_equal_pandas(memory_limit, other):
     got = table_of(sql, {"t": table}, memory_limit=memory_limit)
     assert got["p"].to_pylist() == [own.tolist()[-9:] for _, own in kept]
     assert got["other"].to_pylist() == frame.groupby("k", dropna=False).x.agg(other[:5]).tolist()
+
+
+def test_a_stored_export_with_a_ragged_column_opens():
+    loader = colfeed.Loader("SELECT * FROM t", {"t": ROOT / "tests/formats/export-v1-ragged.parquet"})
+    assert rows_in(loader) == {0: [], 1: [0], 2: [0, 1]}
+
+
+@pytest.mark.parametrize("other", ["count(*)", "array_agg(x ORDER BY x % 3 DESC)"])
+def test_ties_keep_their_order_in_aggregates_and_under_a_limit(other):
+    in_order = sorted(range(ROWS), key=lambda x: x % 3)
+    sql = f"SELECT pad(array_agg(x ORDER BY x % 3), 9) AS p, last_value(x ORDER BY x % 3) AS last, {other} FROM 't.parquet'"
+    assert table_of(sql).select(["p", "last"]).to_pylist() == [{"p": in_order[:9], "last": in_order[-1]}]
+    assert table_of("SELECT x, pad(items, 1) FROM 't.parquet' ORDER BY x % 3 LIMIT 40")["x"].to_pylist() == in_order[:40]

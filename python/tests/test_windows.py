@@ -1,11 +1,12 @@
 """`history` and `future` against pandas, on every way from a file to a batch."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from support import table_of, write
+from support import ROOT, table_of, write
 
 import colfeed
 
@@ -220,3 +221,18 @@ def test_ranks_and_a_resumed_loader_get_the_same_windows(log):
     resumed = colfeed.Loader(sql, shuffle=True, batch_size=20, cache="memory")
     resumed.load_state_dict(stopped.state_dict())
     assert [batch["w"].tolist() for batch in resumed] == whole[1:]
+
+
+def test_a_state_from_before_late_columns_keeps_its_place_among_tied_rows():
+    saved = json.loads((ROOT / "tests/formats/state-v3-history.json").read_text())
+    write("t.csv", "x,k,t\n" + "".join(f"{n},{n % 3},{n * 7919 % 1009}\n" for n in range(100_000)))
+    loader = colfeed.Loader(saved["sql"], shuffle=True, batch_size=5)
+    loader.load_state_dict(saved["state"])
+    assert next(iter(loader))["w"].tolist() == saved["next_batch"]
+
+
+def test_a_plain_history_computes_few_rows_past_its_limit():
+    write("t.csv", "x\n" + "".join(f"{n}\n" for n in range(30_000)))
+    cut = "SELECT x, history(x, 2) OVER (ORDER BY x) AS w FROM 't.csv'"
+    sql = f"SELECT w FROM ({cut}) WHERE w IS NOT NULL AND 10 / (x - 20000) < 5 LIMIT 2"
+    assert table_of(sql)["w"].to_pylist() == [[0, 1], [1, 2]]

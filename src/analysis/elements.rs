@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use colfeed_tensor::TensorType;
+use colfeed_tensor::{RaggedType, TensorType};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
 use super::lineage::{Definition, definition_of, definitions, dependencies_of};
@@ -16,7 +16,9 @@ impl Plan {
     pub fn elements(&self, at: usize) -> Vec<ElementOrigin> {
         let field = self.logical.schema().field(at);
         let found = describe(definitions(&self.logical, at).first(), field.name());
-        ElementOrigin::spread(found, TensorType::of(field.data_type()).map_or(1, |tensor| tensor.width()))
+        let tensor = TensorType::of(field.data_type())
+            .or(RaggedType::of(field.data_type()).map(|RaggedType(item)| item));
+        ElementOrigin::spread(found, tensor.map_or(1, |tensor| tensor.width()))
     }
 }
 

@@ -316,6 +316,19 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
     found
 }
 
+/// The scan's name and the table's column, if `expr` is that column unchanged.
+pub(crate) fn unchanged_column<'p>(expr: &Expr, node: &'p LogicalPlan) -> Option<(&'p str, usize)> {
+    let column = match expr {
+        Expr::Alias(alias) => return unchanged_column(&alias.expr, node),
+        other => other.try_as_col()?,
+    };
+    match definition_of(column, node)[..] {
+        [Definition::Cells(scan, ScanProjection::Column(at))] => Some((&scan.name, *at)),
+        [Definition::Computed(expr, node)] => unchanged_column(expr, node),
+        _ => None,
+    }
+}
+
 fn is_known(expr: &Expr) -> bool {
     kernel_of::<Known>(expr).is_some() || kernel_of::<Negatives>(expr).is_some()
 }

@@ -26,6 +26,7 @@ pub use check::{Finding, Severity};
 pub(crate) use column_use::usages;
 #[cfg(feature = "cluster")]
 pub(crate) use divisible::{Divisible, bytes_of};
+pub(crate) use lineage::unchanged_column;
 pub(crate) use traps::recomputed_statistic_warnings;
 
 use crate::error::Result;

@@ -15,7 +15,7 @@ use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::row_windows::check_padding;
 use super::texts::items_of;
-use super::{ElementOrigin, FunctionKernel, MAX_ELEMENTS, call};
+use super::{ElementOrigin, FunctionKernel, IdSpace, MAX_ELEMENTS, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::{RunContext, WarningKind};
 
@@ -103,9 +103,17 @@ impl Items {
     }
 }
 
-/// Describes all the items of a list by its first element. An item need not occur, so it is not the whole of its ids.
-fn any_item(mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-    vec![ElementOrigin { whole: false, ..args.swap_remove(0).swap_remove(0) }]
+/// The elements of any one item of a list, whose own are `list`. An item need not occur, so it is not the whole of its ids.
+fn elements_of_item(list: &[ElementOrigin], item: &TensorType) -> Vec<ElementOrigin> {
+    let element = |at: usize| {
+        let first = &list[at % list.len()];
+        let mut in_each_item = list.iter().skip(at).step_by(item.width());
+        let is_everywhere = |ids: &Arc<IdSpace>| {
+            in_each_item.all(|other| other.ids.as_ref().is_some_and(|other| other.is_shared_with(ids)))
+        };
+        ElementOrigin { ids: first.ids.clone().filter(is_everywhere), whole: false, ..first.clone() }
+    };
+    (0..item.width()).map(element).collect()
 }
 
 /// The options of one call of `pad`.
@@ -162,7 +170,12 @@ impl FunctionKernel for Pad {
     }
 
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        any_item(args)
+        let item = elements_of_item(&args[0], &self.item);
+        let at_place = |place: usize| {
+            item.iter()
+                .map(move |own| ElementOrigin { name: format!("{}[{place}]", own.name), ..own.clone() })
+        };
+        (1..=self.options.length).flat_map(at_place).collect()
     }
 }
 
@@ -187,6 +200,6 @@ impl FunctionKernel for Ragged {
     }
 
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        any_item(args)
+        elements_of_item(&args[0], &self.0.0)
     }
 }

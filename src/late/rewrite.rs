@@ -16,6 +16,7 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
@@ -45,11 +46,13 @@ impl PhysicalOptimizerRule for DeferColumns {
         let Some(run) = RunContext::of(config).ok().filter(needs_work) else {
             return Ok(plan);
         };
+        // With larger batches, a released query would compute more rows past its limit, and could meet an error there.
+        let has_limit = plan.exists(|node| Ok(node.fetch().is_some()))?;
         let deferring = Deferring {
             config: Arc::new(config.clone()),
             defers_draws: request.is_some(),
             defers_bulk: request.is_some_and(|request| request.keeping != Keeping::Briefly),
-            large_batches: true,
+            large_batches: run.has_stable_sorts || !has_limit,
         };
         let mut rewriter = Rewriter { run, request, deferring };
         let mut top = rewriter.top(&plan)?;
@@ -108,10 +111,6 @@ fn hands_rows_on(node: &dyn ExecutionPlan) -> bool {
         || window_calls(node).is_some()
 }
 
-fn as_full_sort(node: &dyn ExecutionPlan) -> Option<&SortExec> {
-    node.downcast_ref::<SortExec>().filter(|sort| sort.fetch().is_none())
-}
-
 /// Where an operator stands in the plan.
 #[derive(Clone, Copy)]
 struct Place {
@@ -119,6 +118,8 @@ struct Place {
     reaches_top: bool,
     /// Whether its rows go to one of our windows, with no sort between.
     feeds_window: bool,
+    /// Whether it is known that the operators above do not make its rows much larger.
+    takes_large_batches: bool,
 }
 
 struct Rewriter<'r> {
@@ -129,7 +130,8 @@ struct Rewriter<'r> {
 
 impl Rewriter<'_> {
     fn top(&self, plan: &Plan) -> Result<Deferred> {
-        let top = self.rewrite(plan, Place { reaches_top: true, feeds_window: false })?;
+        let top =
+            self.rewrite(plan, Place { reaches_top: true, feeds_window: false, takes_large_batches: true })?;
         let Some(request) = self.request.filter(|_| !top.is_complete()) else {
             return top.completed().map(Deferred::complete);
         };
@@ -146,7 +148,9 @@ impl Rewriter<'_> {
             source = source.children()[0];
         }
         match self.request.map(|request| &request.keeping) {
-            _ if as_full_sort(&**source).is_some() && self.run.memory_limit.is_none() => BaseStorage::Memory,
+            _ if source.is::<SortExec>() && source.fetch().is_none() && self.run.memory_limit.is_none() => {
+                BaseStorage::Memory
+            }
             Some(Keeping::InMemory) if reaches_top => BaseStorage::Memory,
             Some(Keeping::OnDisk(folder)) if reaches_top => {
                 BaseStorage::Files(file_backed_pool(folder.clone()))
@@ -166,7 +170,7 @@ impl Rewriter<'_> {
     fn rewrite(&self, node: &Plan, place: Place) -> Result<Deferred> {
         let is_stable = self.run.has_stable_sorts;
         let large_batches = self.deferring.large_batches;
-        if let Some(sort) = as_full_sort(&**node) {
+        if let Some(sort) = node.downcast_ref::<SortExec>() {
             let (mut input, ties) = match (is_stable, place.feeds_window) {
                 (true, _) => {
                     (self.rewrite(sort.input(), Place { feeds_window: false, ..place })?, Ties::InInputOrder)
@@ -175,16 +179,21 @@ impl Rewriter<'_> {
                 (false, false) => return Ok(Deferred::complete(node.clone())),
             };
             input = self.input_for(&**node, input)?;
-            let sort = StableSortExec::new(
-                sort.expr().clone(),
-                input.plan,
-                ties,
-                large_batches && place.reaches_top,
-            );
+            let sort =
+                StableSortExec::new(sort, input.plan, ties, large_batches && place.takes_large_batches);
             return Ok(Deferred { plan: Arc::new(sort), late: input.late });
         }
         let apart = |child: &Plan| match is_stable {
-            true => self.rewrite(child, Place { reaches_top: false, feeds_window: false })?.completed(),
+            true => self
+                .rewrite(
+                    child,
+                    Place {
+                        reaches_top: false,
+                        feeds_window: false,
+                        takes_large_batches: node.is::<AggregateExec>(),
+                    },
+                )?
+                .completed(),
             false => Ok(child.clone()),
         };
         let children = node.children();

@@ -6,17 +6,13 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanBufferBuilder};
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::Int32Type;
-use colfeed_tensor::{OutputPool, TensorType, also_null, elements_of, prefetch_lines, with_element};
+use colfeed_tensor::{OutputPool, TensorType, also_null, elements_of, join_bytes, with_element};
 use datafusion::logical_expr::ColumnarValue;
 
 use super::base_rows::{BaseRows, Segments};
 use crate::error::Result;
 use crate::exec::RunContext;
 use crate::features::{FunctionKernel, RowWindow, Timing};
-
-/// The start of a copy is fetched this many copies ahead. The CPU notices by itself that the rest will be needed.
-const PREFETCH_COPIES: usize = 4;
-const PREFETCH_BYTES: usize = 512;
 
 /// What a window is filled with.
 #[derive(Clone)]
@@ -131,13 +127,7 @@ impl Unfold {
         }
 
         let mut out = pool.buffer::<u8>(bytes)?;
-        let mut rest = &mut out[..];
-        for (at, copy) in copies.iter().enumerate() {
-            if let Some(later) = copies.get(at + PREFETCH_COPIES) {
-                prefetch_lines(&later[..later.len().min(PREFETCH_BYTES)]);
-            }
-            rest.split_off_mut(..copy.len()).expect("there is room for all").copy_from_slice(copy);
-        }
+        join_bytes(&copies, &mut out);
         let windows = tensor.array_of_bytes(out.freeze(bytes).into_inner());
         let elements =
             also_null(elements_of(&windows), validity.map(|mut validity| validity.finish().into()))?;

@@ -118,6 +118,9 @@ pub(super) fn concatenate(chunks: &[Arc<RowChunk>], pool: &OutputPool) -> Result
             return Ok(cast(&as_tensor(&tensor, block), field.data_type())?);
         }
         match chunks {
+            _ if field.data_type().is_null() => {
+                Ok(new_null_array(&DataType::Null, chunks.iter().map(|chunk| chunk.batch.num_rows()).sum()))
+            }
             // `concat` would return the chunk's own memory, which another column may share.
             [only] => gather_others(
                 index,

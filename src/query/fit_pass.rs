@@ -16,6 +16,7 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use crate::analysis::unchanged_column;
 use crate::error::{Error, ErrorKind, Result};
 use crate::exec::{RunContext, jobs_in_flight, on_worker};
 use crate::features::fit::{FitMethod, FitState, Learned, Learner, Lesson, LessonResult, Unfitted};
@@ -30,6 +31,8 @@ struct PendingFit<'p> {
     /// The call's input and then, if there is one, the split.
     args: Vec<Expr>,
     node: &'p LogicalPlan,
+    /// Whether an earlier call of its pass counts the very same cells for the same vocabulary.
+    is_repeat: bool,
 }
 
 /// The unfitted calls in `plan`, by call number. A call that stands in several nodes is taken from the
@@ -41,7 +44,7 @@ fn pending_fits(plan: &LogicalPlan) -> BTreeMap<usize, PendingFit<'_>> {
             if let (Some(unfitted), Expr::ScalarFunction(call)) = (kernel_of::<Unfitted>(expr), expr) {
                 found.insert(
                     unfitted.call,
-                    PendingFit { unfitted: *unfitted, args: call.args.clone(), node: plan },
+                    PendingFit { unfitted: *unfitted, args: call.args.clone(), node: plan, is_repeat: false },
                 );
             }
             Ok(TreeNodeRecursion::Continue)
@@ -153,7 +156,15 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
         let vocabularies = served.iter().filter(|pending| pending.is_vocabulary()).count();
         let memory_each = plan.memory_limit().map(|bytes| bytes / vocabularies.max(1));
         let first_new = taught.len();
-        for pending in served {
+        for mut pending in served {
+            let cells_of = |own: &PendingFit| {
+                name_of(own).zip(
+                    unchanged_column(&own.args[0], own.node).map(|(scan, column)| (scan.to_owned(), column)),
+                )
+            };
+            let cells = cells_of(&pending);
+            pending.is_repeat =
+                cells.is_some() && taught[first_new..].iter().any(|(other, _)| cells_of(other) == cells);
             let methods: Vec<FitMethod> =
                 followers_of(&pending).iter().map(|follower| follower.method).collect();
             let learner = match first_sharing(&taught, &pending) {
@@ -249,6 +260,9 @@ async fn teach(pass: &Plan, served: &mut [(PendingFit<'_>, Learner)], run: &RunC
         for (at, (pending, learner)) in served.iter_mut().enumerate() {
             let input = columns.next().expect("the pass has each argument");
             let is_training = if pending.has_split() { columns.next() } else { None };
+            if pending.is_repeat {
+                continue;
+            }
             let own = learner.add(input, is_training.map(AsArray::as_boolean))?;
             lessons.extend(own.into_iter().map(|lesson| (at, lesson)));
         }

@@ -9,13 +9,16 @@
 //! | `order.rs` | sorts the numbers of rows by their keys |
 //! | `operator.rs` | the operator, which also copies the rows into that order |
 //! | `spilling.rs` | makes DataFusion's sort stable, for use under a memory limit |
+//! | `share.rs` | gives one such sort a fixed share of that limit |
 
 mod codes;
 mod operator;
 mod order;
+mod share;
 mod spilling;
 
 pub(crate) use codes::{codes_of, has_codes};
 pub(crate) use operator::{StableSortExec, Ties};
 pub(crate) use order::{SortKey, sorted_order};
-pub(crate) use spilling::{by_column, mapped, numbered, sorted_with_spills};
+pub(crate) use share::sorted_within;
+pub(crate) use spilling::{by_column, mapped, numbered};

@@ -18,7 +18,8 @@ use rayon::prelude::*;
 use super::order::{SortKey, SortedOrder, sorted_order};
 use super::spilling::{by_column, mapped, numbered, sorted_with_spills};
 use crate::exec::{
-    BatchStarts, Job, RunContext, batch_of, evaluate, huge_page_pool, in_order, on_worker, slices,
+    BatchStarts, Job, RunContext, WarningCounts, batch_of, evaluate, huge_page_pool, in_order, on_worker,
+    slices,
 };
 
 /// About how many bytes of rows one job copies into their order.
@@ -44,21 +45,23 @@ pub(crate) struct StableSortExec {
 }
 
 impl StableSortExec {
-    pub fn new(keys: LexOrdering, input: Arc<dyn ExecutionPlan>, ties: Ties, large_batches: bool) -> Self {
-        Self { sort: SortExec::new(keys, input), ties, large_batches }
+    /// Does the work of `sort`, on `input` in place of its own.
+    pub fn new(sort: &SortExec, input: Arc<dyn ExecutionPlan>, ties: Ties, large_batches: bool) -> Self {
+        Self { sort: SortExec::new(sort.expr().clone(), input).with_fetch(sort.fetch()), ties, large_batches }
     }
 }
 
-/// The stable sort under a memory limit.
+/// The stable sort under a memory limit, or of only the first rows.
 fn sort_on_disk(
     input: SendableRecordBatchStream,
     keys: LexOrdering,
+    fetch: Option<usize>,
     context: &Arc<TaskContext>,
 ) -> Result<SendableRecordBatchStream> {
     let (schema, input) = (input.schema(), numbered(input));
     let width = schema.fields().len();
     let keys = keys.into_iter().chain([by_column(&input.schema(), width, false)]);
-    Ok(mapped(sorted_with_spills(input, keys, context)?, schema, move |batch| {
+    Ok(mapped(sorted_with_spills(input, keys, fetch, context)?, schema, move |batch| {
         Ok(batch.columns()[..width].to_vec())
     }))
 }
@@ -80,21 +83,24 @@ async fn sort_in_memory(
     match (u32::try_from(starts.rows()), ties) {
         (Ok(0), _) => return Ok(unsorted()),
         (Ok(_), _) => {}
-        (Err(_), Ties::InInputOrder) => return sort_on_disk(unsorted(), keys, &context),
-        (Err(_), Ties::AsDataFusion) => return sorted_with_spills(unsorted(), keys, &context),
+        (Err(_), Ties::InInputOrder) => return sort_on_disk(unsorted(), keys, None, &context),
+        (Err(_), Ties::AsDataFusion) => return sorted_with_spills(unsorted(), keys, None, &context),
     }
-    // A key may give warnings, which must come in the order of the rows. So the keys are computed on this thread.
+    // A key may give warnings. They must come in the order of the rows, and not twice if DataFusion takes over.
     let key_of = |key: &PhysicalSortExpr| -> crate::Result<SortKey> {
         let arrays = batches.iter().map(|batch| evaluate(&*key.expr, batch)).collect::<crate::Result<_>>()?;
         Ok(SortKey { arrays, options: key.options })
     };
-    let values = keys.iter().map(key_of).collect::<crate::Result<_>>()?;
+    let (values, warnings) =
+        WarningCounts::held_back(|| keys.iter().map(key_of).collect::<crate::Result<_>>());
+    let values = values?;
     let metrics = run.metrics.clone();
     let SortedOrder { rows, has_ties } =
         on_worker(&run.workers, move || metrics.query.time(|| sorted_order(values))).await?;
     if has_ties && ties == Ties::AsDataFusion {
-        return sorted_with_spills(unsorted(), keys, &context);
+        return sorted_with_spills(unsorted(), keys, None, &context);
     }
+    run.report.absorb(warnings, u64::saturating_add);
 
     let picker = |at| RowPicker::new(batches.iter().map(|batch| batch.column(at).clone()).collect());
     let pickers: Vec<_> =
@@ -146,6 +152,10 @@ impl ExecutionPlan for StableSortExec {
         self.sort.children()
     }
 
+    fn fetch(&self) -> Option<usize> {
+        self.sort.fetch()
+    }
+
     fn apply_expressions(
         &self,
         visit: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
@@ -157,21 +167,18 @@ impl ExecutionPlan for StableSortExec {
         self: Arc<Self>,
         mut children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(Self::new(
-            self.sort.expr().clone(),
-            children.swap_remove(0),
-            self.ties,
-            self.large_batches,
-        )))
+        Ok(Arc::new(Self::new(&self.sort, children.swap_remove(0), self.ties, self.large_batches)))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (input, keys) =
             (self.sort.input().execute(partition, context.clone())?, self.sort.expr().clone());
-        match (RunContext::of(context.session_config().options())?.memory_limit, self.ties) {
-            (Some(_), Ties::InInputOrder) => return sort_on_disk(input, keys, &context),
-            (Some(_), Ties::AsDataFusion) => return sorted_with_spills(input, keys, &context),
-            (None, _) => {}
+        let fetch = self.fetch();
+        if fetch.is_some() || RunContext::of(context.session_config().options())?.memory_limit.is_some() {
+            return match self.ties {
+                Ties::InInputOrder => sort_on_disk(input, keys, fetch, &context),
+                Ties::AsDataFusion => sorted_with_spills(input, keys, fetch, &context),
+            };
         }
         let rows = if self.large_batches { usize::MAX } else { context.session_config().batch_size() };
         let sorted = stream::once(sort_in_memory(input, keys, self.ties, context)).try_flatten();

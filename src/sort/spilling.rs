@@ -51,16 +51,18 @@ pub(crate) fn by_column(schema: &Schema, at: usize, descending: bool) -> Physica
     PhysicalSortExpr::new(Arc::new(Column::new(schema.field(at).name(), at)), options)
 }
 
-/// There must be at least one key.
+/// There must be at least one key. With `fetch`, it gives only that many rows.
 pub(crate) fn sorted_with_spills(
     input: SendableRecordBatchStream,
     keys: impl IntoIterator<Item = PhysicalSortExpr>,
+    fetch: Option<usize>,
     context: &Arc<TaskContext>,
 ) -> Result<SendableRecordBatchStream> {
     let schema = input.schema();
     let source = Arc::new(ReadOnce(schema.clone(), Mutex::new(Some(input))));
     let source = StreamingTableExec::try_new(schema, vec![source], None, [], false, None)?;
     SortExec::new(LexOrdering::new(keys).expect("there is a key"), Arc::new(source))
+        .with_fetch(fetch)
         .execute(0, context.clone())
 }
 

@@ -230,7 +230,9 @@ fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
     if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());
     }
-    let covered: usize = features.vocabularies.iter().map(|ids| ids.elements.len()).sum();
+    // The default of `lag` may lie outside the vocabulary.
+    let covered: usize =
+        features.vocabularies.iter().filter(|ids| !ids.is_shifted).map(|ids| ids.elements.len()).sum();
     let (min_id, max_id) = if covered == features.sources.len() {
         (0, features.vocabularies.iter().map(|ids| ids.size as i64 - 1).max().unwrap_or(0))
     } else {

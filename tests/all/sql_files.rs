@@ -67,14 +67,23 @@ sql_files!(
     types
 );
 
-#[test]
-fn the_examples_in_the_reference() {
+/// Runs a page's examples. A block of CSV is the table `first_table`, unless its name follows the language.
+fn run_page(page: &str, first_table: &str) {
     let section = |block: &str| {
         let (language, body) = block.split_once('\n').unwrap();
-        let title = [("csv", "file shop.csv"), ("sql", "query"), ("text", "result")]
-            .into_iter()
-            .find(|known| known.0 == language);
-        format!("\n== {}\n{body}", title.unwrap().1)
+        let title = match language.split_once(' ').unwrap_or((language, first_table)) {
+            ("csv", table) => format!("file {table}.csv"),
+            ("sql", _) => "query".to_owned(),
+            ("text", _) => "result".to_owned(),
+            _ => return String::new(),
+        };
+        format!("\n== {title}\n{body}")
     };
-    run(&include_str!("../../docs/sql.md").split("```").skip(1).step_by(2).map(section).collect::<String>());
+    run(&page.split("```").skip(1).step_by(2).map(section).collect::<String>());
+}
+
+#[test]
+fn the_examples_in_the_reference() {
+    run_page(include_str!("../../docs/sql.md"), "shop");
+    run_page(include_str!("../../docs/sequences.md"), "sales");
 }

@@ -39,6 +39,48 @@ fn each_column_has_its_kind_and_shape() {
     assert!(batch.tensor("s").is_none());
 }
 
+/// Windows, a ragged column and `one_hot` have their own ways to a device.
+fn check_sequences_on(device: Device) {
+    let folder = Folder::with(counting(3000));
+    let sql = "SELECT id, history(tensor(id), 3, pad => -1) OVER w AS past, future(tensor(id), 2, pad => -2) OVER w AS next,
+        ragged(range(id, id + id % 3)) AS items, one_hot(id % 9, 9) AS class FROM t WINDOW w AS (PARTITION BY id % 2 ORDER BY id)";
+    for transfer in [Transfer::Copy, Transfer::Mapped, Transfer::Resident] {
+        let mut loader =
+            folder.loader(sql).shuffle(Shuffle::Global).device(device).transfer(transfer).build().unwrap();
+        let mut rows = 0;
+        for batch in loader.epoch().map(Result::unwrap) {
+            let ids = values(&batch["id"]);
+            let of_each = |row: fn(f64) -> Vec<f64>| ids.iter().copied().flat_map(row).collect::<Vec<f64>>();
+            assert_eq!(batch["past"].size(), [100, 3, 1]);
+            assert_eq!(
+                values(&batch["past"]),
+                of_each(|id| [id - 4.0, id - 2.0, id].map(|own| own.max(-1.0)).into())
+            );
+            let padded =
+                |id: f64| [id + 2.0, id + 4.0].map(|own| if own < 3000.0 { own } else { -2.0 }).into();
+            assert_eq!(values(&batch["next"]), of_each(padded));
+            assert_eq!(values(&batch["class"].argmax(1, false)), of_each(|id| vec![id % 9.0]));
+            let items = batch.ragged("items").unwrap();
+            assert_eq!(values(&items.values), of_each(|id| [id, id + 1.0][..id as usize % 3].into()));
+            let lengths: Vec<f64> = values(&items.offsets).windows(2).map(|pair| pair[1] - pair[0]).collect();
+            assert_eq!(lengths, of_each(|id| vec![id % 3.0]));
+            rows += batch.rows();
+        }
+        assert_eq!(rows, 3000);
+    }
+}
+
+#[test]
+fn sequences_with_each_transfer() {
+    check_sequences_on(Device::Cpu);
+}
+
+#[test]
+#[ignore = "it needs a GPU"]
+fn sequences_on_a_gpu() {
+    check_sequences_on(Device::Cuda(0));
+}
+
 #[test]
 fn kept_batches_outlive_the_loader() {
     let folder = Folder::with(counting(150_000));

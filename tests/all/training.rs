@@ -161,6 +161,24 @@ fn the_newest_row_of_a_forecast_is_scored() {
 }
 
 #[test]
+fn a_forecast_of_several_steps_scores_the_newest_window() {
+    let days = |days: std::ops::Range<u32>| {
+        days.fold("day,v\n".to_owned(), |text, day| text + &format!("{day},{}.0\n", 2 * (day % 2)))
+    };
+    let folder = Folder::with(days(0..200));
+    let select = "SELECT day, history(v, 2) OVER w AS features, future(v, 3) OVER w AS label FROM 't.csv'
+        WINDOW w AS (ORDER BY day) QUALIFY features IS NOT NULL AND label IS NOT NULL";
+    train(&folder, select, "--model linear --optimizer sgd --lr 0.1 --batch-size 10 --out run").json();
+    let scored = predict(&folder, &days(300..303));
+    let rounded = |row: &Value| -> (i64, Vec<i64>) {
+        let steps =
+            row["prediction"].as_array().unwrap().iter().map(|step| step.as_f64().unwrap().round() as i64);
+        (row["day"].as_i64().unwrap(), steps.collect())
+    };
+    assert_eq!(scored.iter().map(rounded).collect::<Vec<_>>(), [(301, vec![0, 2, 0]), (302, vec![2, 0, 2])]);
+}
+
+#[test]
 fn a_checkpoint_of_format_version_1_predicts_and_a_damaged_one_does_not() {
     let folder = Folder::new();
     let mut bytes = include_bytes!("../formats/checkpoint-v1.safetensors").to_vec();

@@ -28,6 +28,7 @@ mod ragged;
 mod rebase;
 mod row_writer;
 mod simd;
+mod streaming;
 mod take;
 mod transpose;
 mod vocabulary;
@@ -57,6 +58,7 @@ pub use row_writer::RowWriter;
 #[cfg(target_arch = "x86_64")]
 pub use simd::{Avx2, Avx512};
 pub use simd::{InstructionSet, prefetch, prefetch_lines, set_bits};
+pub use streaming::join_bytes;
 pub use take::{filter_rows, take_rows};
 pub use vocabulary::{VocabularyIndex, value_ranges};
 pub use written_vectors::{are_vectors, is_written_vector, split_vectors};

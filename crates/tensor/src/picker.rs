@@ -9,6 +9,7 @@ use arrow_schema::DataType;
 use arrow_select::interleave::interleave;
 
 use crate::error::Result;
+use crate::simd::prefetch_value;
 use crate::{OutputPool, elements_of};
 
 /// One column's arrays, prepared once for any number of calls of [`Self::pick`]. Arrow's `interleave` would
@@ -95,16 +96,23 @@ fn copy_rows(
     pool: &OutputPool,
 ) -> Result<Buffer> {
     let mut out = pool.buffer::<u8>(picks.len() * row_bytes)?;
-    let mut copy = |size: usize| {
-        for (slot, (part, row)) in out.chunks_exact_mut(size).zip(picks) {
-            slot.copy_from_slice(&parts[*part][row * size..][..size]);
-        }
-    };
     // With a constant size, the copy is one instruction and not a call.
     match row_bytes {
-        4 => copy(4),
-        8 => copy(8),
-        _ => copy(row_bytes),
+        4 => copy_rows_of(4, parts, picks, &mut out),
+        8 => copy_rows_of(8, parts, picks, &mut out),
+        _ => copy_rows_of(row_bytes, parts, picks, &mut out),
     }
     Ok(out.freeze(picks.len() * row_bytes).into_inner())
+}
+
+#[inline(always)]
+fn copy_rows_of(size: usize, parts: &[Buffer], picks: &[(usize, usize)], out: &mut [u8]) {
+    /// Rows from all over the memory each miss the CPU's cache, so those ahead are fetched meanwhile.
+    const PREFETCH_ROWS: usize = 32;
+    for (at, (slot, (part, row))) in out.chunks_exact_mut(size).zip(picks).enumerate() {
+        if let Some((part, row)) = picks.get(at + PREFETCH_ROWS) {
+            prefetch_value(&parts[*part][row * size]);
+        }
+        slot.copy_from_slice(&parts[*part][row * size..][..size]);
+    }
 }

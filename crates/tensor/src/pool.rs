@@ -23,6 +23,8 @@ use crate::error::{Error, Result};
 /// The most memory that a pool keeps for reuse. It is enough for every chunk that a scan has in flight, and
 /// small beside a shuffle window.
 const MAX_IDLE_BYTES: usize = 32 << 20;
+/// It may keep this many buffers whatever their size, since that many batches are in flight at a time.
+const MIN_IDLE_BUFFERS: usize = 4;
 
 /// A stretch of memory, and the value whose drop frees it.
 pub struct Region {
@@ -124,9 +126,9 @@ impl Drop for Lease {
         };
         let mut state = self.pool.state.lock();
         state.lent.remove(&region.start.addr().get());
-        if !self.pool.gives_back
-            && state.idle_bytes + region.bytes <= MAX_IDLE_BYTES.saturating_add(self.pool.extra_idle_bytes)
-        {
+        let max_idle_bytes =
+            MAX_IDLE_BYTES.max(MIN_IDLE_BUFFERS * region.bytes).saturating_add(self.pool.extra_idle_bytes);
+        if !self.pool.gives_back && state.idle_bytes + region.bytes <= max_idle_bytes {
             state.idle_bytes += region.bytes;
             state.idle.entry(region.bytes).or_default().push(region);
         }

@@ -10,6 +10,7 @@ use arrow::compute::{SortOptions, concat_batches, filter_record_batch, take};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use arrow::row::{RowConverter, Rows, SortField};
 use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
@@ -17,7 +18,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{AsOfJoinExec, AsOfMatch, Compared, can_match};
 use crate::exec::batch_of;
-use crate::sort::{by_column, mapped, numbered, sorted_with_spills};
+use crate::sort::{by_column, mapped, numbered, sorted_within};
 
 /// Adds the compared values to the columns of `input`.
 fn with_values(input: SendableRecordBatchStream, compared: &Compared) -> Result<SendableRecordBatchStream> {
@@ -29,18 +30,22 @@ fn with_values(input: SendableRecordBatchStream, compared: &Compared) -> Result<
     Ok(mapped(input, Arc::new(schema), move |batch| Ok([batch.columns(), &compared.values(batch)?].concat())))
 }
 
+/// `memory` is for its three sorts.
 pub(super) fn joined_on_disk(
     join: &AsOfJoinExec,
     right: SendableRecordBatchStream,
+    memory: MemoryReservation,
     context: &Arc<TaskContext>,
 ) -> Result<SendableRecordBatchStream> {
+    let share = memory.size() / 3;
     let (left_width, right_width) = (join.left.schema().fields().len(), right.schema().fields().len());
     let (keys, backwards) = (join.of_left.0.len() - 1, join.matching.looks_ahead);
     // After a side's own columns come its keys, its time, and its row's number, which breaks ties.
     let sorted = |side: SendableRecordBatchStream, width: usize| {
         let (side, time) = (numbered(side), width + keys);
         let schema = side.schema();
-        sorted_with_spills(
+        sorted_within(
+            share,
             side,
             (width..=time + 1).map(|at| by_column(&schema, at, backwards && at >= time)),
             context,
@@ -89,8 +94,11 @@ pub(super) fn joined_on_disk(
     let width = left_width + right_width;
     let by_number = [by_column(&schema, width, false)];
     let in_order =
-        sorted_with_spills(Box::pin(RecordBatchStreamAdapter::new(schema, joined)), by_number, context)?;
-    Ok(mapped(in_order, join.schema(), move |batch| Ok(batch.columns()[..width].to_vec())))
+        sorted_within(share, Box::pin(RecordBatchStreamAdapter::new(schema, joined)), by_number, context)?;
+    Ok(mapped(in_order, join.schema(), move |batch| {
+        let _held_until_the_end = &memory;
+        Ok(batch.columns()[..width].to_vec())
+    }))
 }
 
 /// The compared values of some rows, as bytes.

@@ -125,20 +125,21 @@ impl AsOfJoinExec {
     }
 
     async fn joined(self, context: Arc<TaskContext>) -> datafusion::error::Result<SendableRecordBatchStream> {
-        let memory =
-            MemoryConsumer::new("AsOfJoinInput").with_can_spill(true).register(context.memory_pool());
+        let memory = MemoryConsumer::new("AsOfJoinInput").register(context.memory_pool());
         let run = RunContext::of(context.session_config().options())?;
         let mut right = self.right.execute(0, context.clone())?;
+        // The other operators may have yet to ask for their share of the limit, so half of what is free is left for them.
+        let free = |limit: usize| limit.saturating_sub(context.memory_pool().reserved());
+        let max_bytes = run.memory_limit.map_or(usize::MAX, |limit| free(limit) / 2);
         let mut batches = Vec::new();
         while let Some(batch) = right.try_next().await? {
             let bytes = AsOfTable::bytes_for(&batch)?;
             batches.push(batch);
-            // The operators above may have yet to ask for their share of the limit, so half is left for them.
-            let is_too_large = run.memory_limit.is_some_and(|limit| memory.size() + bytes > limit / 2);
-            if is_too_large || memory.try_grow(bytes).is_err() {
+            if memory.size() + bytes > max_bytes || memory.try_grow(bytes).is_err() {
+                memory.try_resize(max_bytes)?;
                 let right =
                     RecordBatchStreamAdapter::new(right.schema(), stream::iter(batches).map(Ok).chain(right));
-                return merge::joined_on_disk(&self, Box::pin(right), &context);
+                return merge::joined_on_disk(&self, Box::pin(right), memory, &context);
             }
         }
         let (table, pool) = (AsOfTable::new(&self, batches, run)?, run.pool.clone());

@@ -1,8 +1,6 @@
 //! Binds the functions for sequences and recommenders: `history()`, `future()`, `pad()`, `ragged()`, `negatives()` and
 //! `known()`.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use colfeed_tensor::Fill;
 use datafusion::sql::sqlparser::ast::{Expr, Function, WindowSpec, WindowType};
 
@@ -80,13 +78,8 @@ impl ExprBinder<'_, '_> {
     /// shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no order. Otherwise
     /// it is the row's number.
     fn row_identity(&mut self) -> Vec<Expr> {
-        let mut scans_by_table: BTreeMap<_, BTreeSet<usize>> = BTreeMap::new();
-        for entry in self.scope().entries.iter().filter(|entry| entry.merged.is_none()) {
-            scans_by_table.entry(&entry.table).or_default().extend(entry.column.scan);
-        }
-        let has_addresses =
-            !scans_by_table.is_empty() && scans_by_table.values().all(|scans| !scans.is_empty());
-        if !has_addresses || !self.row_by_row || self.has_aggregate || self.binder.has_unnested {
+        let is_by_row = self.row_by_row && !self.has_aggregate && !self.binder.may_repeat_addresses;
+        let Some(scans) = self.scope().scans_of_all_tables().filter(|_| is_by_row) else {
             let all_rows = WindowSpec {
                 window_name: None,
                 partition_by: Vec::new(),
@@ -94,8 +87,7 @@ impl ExprBinder<'_, '_> {
                 window_frame: None,
             };
             return vec![window_call("row_number", Vec::new(), Some(WindowType::WindowSpec(all_rows)))];
-        }
-        let scans: BTreeSet<usize> = scans_by_table.into_values().flatten().collect();
+        };
         scans
             .into_iter()
             .map(|scan| syntax::column(None, &self.binder.row_address_column(scan).name))

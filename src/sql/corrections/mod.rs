@@ -10,6 +10,7 @@ mod float_constants;
 mod in_list;
 mod in_subquery;
 mod limit_on_join;
+mod logical_rules;
 mod one_row_subquery;
 mod overflow;
 mod same_values;
@@ -31,7 +32,7 @@ use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::filter_pushdown::FilterPushdown;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
-pub(super) use limit_on_join::sound_logical_rules;
+pub(super) use logical_rules::sound_logical_rules;
 pub(super) use overflow::extend_long_chain;
 
 /// It must come before the optimizer, which makes joins that look like those of `EXCEPT ALL`.
