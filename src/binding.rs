@@ -8,8 +8,8 @@ use colfeed_tensor::OutputPool;
 pub use colfeed_tensor::{Allocator, Region};
 
 use crate::error::{Error, Result};
-use crate::exec::RunContext;
 pub use crate::exec::cancel::{abandonable, interruptible};
+use crate::exec::{RunContext, batch_pool};
 use crate::loader::{
     BatchGatherer, CachedTable, Delivery, Handover, Loader, LoaderBuilder, ResidentTable, Transfer,
 };
@@ -108,7 +108,7 @@ pub fn loader(
     builder.settings.ranks.worker = worker;
     builder.settings.ranks.workers = workers;
     let resident = builder.settings.transfer == Transfer::Resident;
-    builder.build_with(OnHost { pool: allocator.map(OutputPool::reusing).unwrap_or_default(), resident })
+    builder.build_with(OnHost { pool: allocator.map_or_else(batch_pool, OutputPool::reusing), resident })
 }
 
 /// The epoch and position that `loader` has reached.

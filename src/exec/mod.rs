@@ -41,5 +41,5 @@ pub(crate) use ordered::{Job, Jobs, Parts, in_order, map_jobs, opened_later};
 pub(crate) use progress::progress_bar;
 pub(crate) use report::{WarningCount, WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
-pub(crate) use slabs::{file_backed_pool, huge_page_pool};
+pub(crate) use slabs::{batch_pool, file_backed_pool, huge_page_pool};
 pub(crate) use task::{BackgroundTask, TaskQueue, jobs_in_flight, on_worker};

@@ -23,12 +23,10 @@ struct Slab {
 }
 
 impl Slab {
-    fn of_huge_pages(bytes: usize) -> io::Result<Self> {
-        let map = MmapRaw::from(
-            MmapOptions::new()
-                .len(bytes.max(SLAB_BYTES).next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES)
-                .map_anon()?,
-        );
+    fn of_huge_pages(bytes: usize) -> Result<Self, String> {
+        let map =
+            MmapOptions::new().len(bytes.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES).map_anon();
+        let map = MmapRaw::from(map.map_err(|cause| format!("cannot allocate {bytes} bytes: {cause}"))?);
         // The advice fails only where there are no huge pages.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
@@ -42,11 +40,14 @@ impl Slab {
         Ok(Self { next: 0, map: Arc::new(MmapRaw::map_raw(&file)?) })
     }
 
-    /// Sets `bytes` aside if there is room, and returns the mapping and their offset in it.
-    fn reserve(&mut self, bytes: usize) -> Option<(Arc<MmapRaw>, usize)> {
-        let start = self.next;
-        self.next = Some(start + bytes.next_multiple_of(ALIGNMENT)).filter(|end| *end <= self.map.len())?;
-        Some((self.map.clone(), start))
+    /// Sets `bytes` aside, if there is room.
+    fn reserve(&mut self, bytes: usize) -> Option<Region> {
+        let start = NonNull::new(self.map.as_mut_ptr().wrapping_add(self.next))?;
+        self.next =
+            Some(self.next + bytes.next_multiple_of(ALIGNMENT)).filter(|end| *end <= self.map.len())?;
+        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, no other region
+        // gets them, and a new mapping starts as zeros. No other program can reach a file that has no name.
+        Some(unsafe { Region::initialised(start, bytes, self.map.clone()) })
     }
 }
 
@@ -57,9 +58,15 @@ impl Slab {
 /// addresses. In a virtual machine that can cost more than the work on the data. So Linux is asked to back the
 /// slabs with pages of 2 MiB. If it does not, they are ordinary memory.
 pub(crate) fn huge_page_pool(idle_bytes: usize) -> OutputPool {
-    let new_slab =
-        |bytes| Slab::of_huge_pages(bytes).map_err(|cause| format!("cannot allocate {bytes} bytes: {cause}"));
-    pool_of(new_slab).keeping(idle_bytes)
+    pool_of(|bytes| Slab::of_huge_pages(bytes.max(SLAB_BYTES))).keeping(idle_bytes)
+}
+
+/// The pool for batches in main memory. A large buffer gets huge pages of its own, as one of numpy's does.
+pub(crate) fn batch_pool() -> OutputPool {
+    OutputPool::reusing(Arc::new(|bytes| match bytes < 2 * HUGE_PAGE_BYTES {
+        true => Ok(Region::on_heap(bytes)),
+        false => Ok(Slab::of_huge_pages(bytes)?.reserve(bytes).expect("a new slab has room")),
+    }))
 }
 
 /// A pool whose buffers are in unnamed files in `folder`, so that together they may be larger than the memory.
@@ -74,16 +81,10 @@ fn pool_of(new_slab: impl Fn(usize) -> Result<Slab, String> + Send + Sync + 'sta
     let slab: Mutex<Option<Slab>> = Mutex::default();
     let allocate = move |bytes: usize| {
         let mut slab = slab.lock().unwrap_or_else(PoisonError::into_inner);
-        let (map, offset) = match slab.as_mut().and_then(|slab| slab.reserve(bytes)) {
-            Some(reserved) => reserved,
-            None => slab.insert(new_slab(bytes)?).reserve(bytes).expect("a new slab has room"),
-        };
-        let start =
-            NonNull::new(map.as_mut_ptr().wrapping_add(offset)).expect("a mapping is not at address 0");
-        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, `reserve`
-        // gives them to no other region, and a new mapping starts as zeros. No other
-        // program can reach a file that has no name.
-        Ok(unsafe { Region::initialised(start, bytes, map) })
+        match slab.as_mut().and_then(|slab| slab.reserve(bytes)) {
+            Some(region) => Ok(region),
+            None => Ok(slab.insert(new_slab(bytes)?).reserve(bytes).expect("a new slab has room")),
+        }
     };
     OutputPool::reusing(Arc::new(allocate))
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::OutputPool;
 use parking_lot::Mutex;
 
 use super::{
@@ -11,6 +10,7 @@ use super::{
     Sample, Shuffle, Transfer, checked_batch_size,
 };
 use crate::error::{Error, Result};
+use crate::exec::batch_pool;
 use crate::query::{OutputForm, Query};
 
 /// Collects a loader's settings. Made by [`Query::loader`].
@@ -136,7 +136,7 @@ impl LoaderBuilder {
         {
             return Err(Error::setting("Arrow batches are in main memory. Only tensors can go to CUDA"));
         }
-        self.build_with(AsArrow(OutputPool::default()))
+        self.build_with(AsArrow(batch_pool()))
     }
 
     /// The same as [`Self::build_arrow`]. With the `torch` feature it gives tensors, so its type can change

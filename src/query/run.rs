@@ -10,7 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::replan::{Attempt, replanning};
 use super::{Deferral, OutputForm, Query, RunRequest};
 use crate::error::{Error, Result};
-use crate::exec::{RunContext, WarningSink};
+use crate::exec::{RunContext, WarningSink, huge_page_pool};
 use crate::sql::Plan;
 
 type BatchStream = BoxStream<'static, Result<RecordBatch>>;
@@ -127,6 +127,10 @@ impl Query {
         };
         match plan.is_row_by_row() {
             true => RunContext { pool: request.pool.clone(), row_multiple: request.row_multiple, ..run },
+            // The sort for a window holds all the tensors of the scan, and then reads them in no order.
+            false if plan.has_row_windows() && plan.memory_limit().is_none() => {
+                RunContext { pool: huge_page_pool(0), ..run }
+            }
             false => run,
         }
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use colfeed_tensor::{OutputPool, RowPicker, bytes_per_row};
+use colfeed_tensor::{OutputPool, bytes_per_row};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -13,19 +13,11 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::{StreamExt, TryStreamExt, stream};
-use rayon::prelude::*;
 
 use super::order::{SortKey, SortedOrder, sorted_order};
+use super::rows::{JOB_BYTES, MIN_HUGE_PAGE_BYTES, Pickers, collect_on_huge_pages};
 use super::spilling::{by_column, mapped, numbered, sorted_with_spills};
-use crate::exec::{
-    BatchStarts, Job, RunContext, WarningCounts, batch_of, evaluate, huge_page_pool, in_order, on_worker,
-    slices,
-};
-
-/// About how many bytes of rows one job copies into their order.
-const JOB_BYTES: usize = 2 << 20;
-/// Less than this is not worth a slab of huge pages.
-const MIN_HUGE_PAGE_BYTES: usize = 16 << 20;
+use crate::exec::{Job, RunContext, WarningCounts, evaluate, huge_page_pool, in_order, on_worker, slices};
 
 /// The order of rows that are equal in every key.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,13 +66,16 @@ async fn sort_in_memory(
 ) -> Result<SendableRecordBatchStream> {
     let schema = input.schema();
     let run = RunContext::of(context.session_config().options())?;
-    let batches: Arc<Vec<RecordBatch>> =
-        Arc::new(input.try_filter(|batch| std::future::ready(batch.num_rows() > 0)).try_collect().await?);
+    let mut batches: Vec<RecordBatch> = match ties {
+        Ties::InInputOrder => collect_on_huge_pages(input, run).await?,
+        // DataFusion may have to sort them, and must then get the very same batches.
+        Ties::AsDataFusion => input.try_collect().await?,
+    };
+    batches.retain(|batch| batch.num_rows() > 0);
     let unsorted = || -> SendableRecordBatchStream {
         Box::pin(RecordBatchStreamAdapter::new(schema.clone(), stream::iter(batches.to_vec()).map(Ok)))
     };
-    let starts = BatchStarts::new(batches.iter().map(|batch| batch.num_rows() as u64));
-    match (u32::try_from(starts.rows()), ties) {
+    match (u32::try_from(batches.iter().map(RecordBatch::num_rows).sum::<usize>()), ties) {
         (Ok(0), _) => return Ok(unsorted()),
         (Ok(_), _) => {}
         (Err(_), Ties::InInputOrder) => return sort_on_disk(unsorted(), keys, None, &context),
@@ -102,24 +97,16 @@ async fn sort_in_memory(
     }
     run.report.absorb(warnings, u64::saturating_add);
 
-    let picker = |at| RowPicker::new(batches.iter().map(|batch| batch.column(at).clone()).collect());
-    let pickers: Vec<_> =
-        run.workers.install(|| (0..schema.fields().len()).into_par_iter().map(picker).collect());
     let row_bytes = bytes_per_row(schema.fields()).max(1);
     let pool =
         if rows.len() * row_bytes < MIN_HUGE_PAGE_BYTES { OutputPool::default() } else { huge_page_pool(0) };
     // For a column of text, a job takes some time for each batch of the input, and so must not be much smaller.
     let job_rows = (JOB_BYTES / row_bytes).max(batches.len()).min(run.max_batch_rows);
     let firsts = (0..rows.len()).step_by(job_rows);
-    let (of_batches, metrics) = (schema.clone(), run.metrics.clone());
+    let (pickers, metrics) = (Pickers::new(&batches), run.metrics.clone());
     let copy_from = Arc::new(move |first: usize| {
-        metrics.query.time(|| {
-            let own = &rows[first..rows.len().min(first + job_rows)];
-            let picks: Vec<(usize, usize)> = own.iter().map(|row| starts.locate((*row).into())).collect();
-            let columns =
-                pickers.iter().map(|picker| picker.pick(&picks, &pool)).collect::<Result<_, _>>()?;
-            batch_of(&of_batches, columns, picks.len())
-        })
+        let own = &rows[first..rows.len().min(first + job_rows)];
+        metrics.query.time(|| pickers.copy(own.iter().map(|row| u64::from(*row)), &pool))
     });
     let jobs = firsts.map(move |first| {
         let copy_from = copy_from.clone();

@@ -23,6 +23,7 @@ use resident::Resident;
 use shim::{CudaStream, Pinned};
 
 use crate::error::{Error, Result};
+use crate::exec::batch_pool;
 use crate::loader::{
     BatchGatherer, CachedTable, Delivery, Device, Handover, HostColumn, HostTensor, Loader, LoaderBuilder,
     Transfer,
@@ -106,7 +107,7 @@ impl AsTensors {
     /// `devices` has one entry for each column.
     fn new(devices: &[tch::Device], transfer: Transfer) -> Result<Self> {
         let mut routes = Vec::<Route>::new();
-        let mut pool = OutputPool::default();
+        let mut pool = batch_pool();
         for device in devices {
             let route = match (routes.iter().find(|route| route.device() == *device), *device) {
                 (Some(route), _) => route.clone(),

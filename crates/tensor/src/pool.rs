@@ -60,7 +60,7 @@ impl Region {
         Self { start, bytes, owner: Box::new(owner) }
     }
 
-    fn on_heap(bytes: usize) -> Self {
+    pub fn on_heap(bytes: usize) -> Self {
         let mut buffer = MutableBuffer::from_len_zeroed(bytes);
         let start = NonNull::from(buffer.as_slice_mut()).cast();
         // Arrow aligns its buffers to at least 32, and moving one does not move its bytes.
