@@ -18,6 +18,10 @@ class Ragged(NamedTuple):
     offsets: Any
     """int64, from 0, and one more than there are rows."""
 
+    def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
+        """Both tensors on `device`."""
+        return Ragged(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
+
 
 def keyed_jagged(batch: Mapping[str, Any], keys: Sequence[str]) -> Any:
     """Joins columns of ids into TorchRec's `KeyedJaggedTensor`, on their device.

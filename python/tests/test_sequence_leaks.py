@@ -23,6 +23,8 @@ CASES = {
     f"tensor(price) AS features, v AS label {JOIN} (a.t >= b.t)": set(),
     f"tensor(price) AS features, v AS label {JOIN} (a.t <= b.t)": {("looks_ahead", "price")},
     f"tensor(price) AS features, v AS label {JOIN} (b.t > a.t)": {("looks_ahead", "price")},
+    f"tensor(price) AS features, v AS label {JOIN} (a.t + 7 > b.t)": {("looks_ahead", "price")},
+    f"tensor(price) AS features, v AS label {JOIN} (a.t - 7 >= b.t)": set(),
     f"tensor(known(price)) AS features, v AS label {JOIN} (a.t < b.t)": set(),
     f"tensor(v) AS features, price AS label {JOIN} (a.t < b.t)": set(),
     "tensor(b.v) AS features, a.v AS label FROM 's.csv' a ASOF JOIN 's.csv' b MATCH_CONDITION (a.t > b.t)": set(),

@@ -165,7 +165,7 @@ def test_short_windows_and_null_values_become_nan_with_one_warning(settings):
         got = np.concatenate([batch["w"] for batch in colfeed.Loader(sql, batch_size=3, **settings)])
     assert len(caught) == 1
     np.testing.assert_array_equal(got, [[np.nan, np.nan], [1.5, np.nan], [np.nan, 3.5], [3.5, 4.5]])
-    with pytest.raises(colfeed.DataError, match="missing"):
+    with pytest.raises(colfeed.DataError, match="missing.*QUALIFY"):
         list(colfeed.Loader("SELECT future(t, 2) OVER (ORDER BY t) AS w FROM 't.csv'", **settings))
 
 

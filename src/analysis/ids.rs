@@ -59,12 +59,13 @@ pub(super) fn padding_warnings(plan: &LogicalPlan) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     visit_expressions(plan, |expr, node| {
         let padded: Option<(&Fill, &Expr)> = match expr {
-            Expr::WindowFunction(window) => {
-                RowWindow::of(window).and_then(|own| own.span.pad.as_ref()).zip(window.params.args.first())
-            }
-            Expr::ScalarFunction(call) => {
-                kernel_of::<Pad>(expr).map(|pad| (&pad.options.value, &call.args[0]))
-            }
+            Expr::WindowFunction(window) => RowWindow::of(window)
+                .filter(|own| !own.tensor.dtype.is_float())
+                .and_then(|own| own.span.pad.as_ref())
+                .zip(window.params.args.first()),
+            Expr::ScalarFunction(call) => kernel_of::<Pad>(expr)
+                .filter(|pad| !pad.tensor.dtype.is_float())
+                .map(|pad| (&pad.options.value, &call.args[0])),
             _ => None,
         };
         if let Some((value, input)) = padded

@@ -25,7 +25,6 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
 use crate::features::{Known, Negatives, Ngrams, RowWindow, kernel_of};
-use crate::pipeline::AsOfMatch;
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
 use crate::sql::{AsOfCondition, scan_at};
@@ -105,8 +104,8 @@ pub(super) fn definitions(plan: &LogicalPlan, at: usize) -> Vec<Definition<'_>> 
 /// A definition, and how the rows of the column that was traced stand to its own.
 struct Traced<'p> {
     definition: Definition<'p>,
-    /// For each `ASOF JOIN` on the way whose right side it is on, which row that join takes.
-    joins: Vec<AsOfMatch>,
+    /// For each `ASOF JOIN` on the way whose right side it is on, the rows that the join can take.
+    joins: Vec<RangeInclusive<i64>>,
 }
 
 fn trace(plan: &LogicalPlan, at: usize) -> Vec<Traced<'_>> {
@@ -143,7 +142,13 @@ fn trace(plan: &LogicalPlan, at: usize) -> Vec<Traced<'_>> {
             if let Ok(Some(condition)) = AsOfCondition::of(join)
                 && join.right.schema().has_column(&column)
             {
-                found.iter_mut().for_each(|traced| traced.joins.push(condition.matching));
+                let nearest = i64::from(!condition.matching.takes_equal);
+                let rows = match condition.matching.looks_ahead {
+                    true => nearest..=FAR,
+                    false if condition.is_moved_ahead() => -FAR..=FAR,
+                    false => -FAR..=-nearest,
+                };
+                found.iter_mut().for_each(|traced| traced.joins.push(rows.clone()));
             }
             found
         }
@@ -201,12 +206,10 @@ pub(super) fn visit_computation<'p>(
 
 fn dependencies_from(Traced { definition, joins }: Traced<'_>) -> Vec<Dependency<'_>> {
     let mut found = dependencies_of_definition(definition);
-    for AsOfMatch { looks_ahead, takes_equal } in joins {
-        let nearest = i64::from(!takes_equal);
-        let (first, last) = if looks_ahead { (nearest, FAR) } else { (-FAR, -nearest) };
+    for (first, last) in joins.into_iter().map(RangeInclusive::into_inner) {
         for dependency in &mut found {
             dependency.rows = dependency.rows.start() + first..=dependency.rows.end() + last;
-            dependency.is_joined_from_later |= looks_ahead;
+            dependency.is_joined_from_later |= last > 0;
         }
     }
     found

@@ -20,6 +20,7 @@ fn rewritten(text: String, rewordings: &Rewordings) -> String {
 static TYPE_NAMES: LazyLock<Rewordings> = LazyLock::new(|| {
     compiled(&[
         (r"FixedSizeList\((\d+) x (\w+)(, field: '[^']*')?\)", "a tensor of $1 $2"),
+        (r"LargeList\((.*?), field: 'ragged'\)", "a ragged list of $1"),
         (r"\b(Large)?Utf8(View)?\b", "VARCHAR"),
         (r"\bInt64\b", "BIGINT"),
         (r"\bInt32\b", "INTEGER"),
@@ -47,6 +48,10 @@ static FOREIGN_PHRASES: LazyLock<Rewordings> = LazyLock::new(|| {
         (
             r"(?s)^.*No function matches the given name and argument types '([^'(]+)\(([^']*)\)'.*",
             "$1() cannot take ($2). Check the number of arguments, or convert one with CAST",
+        ),
+        (
+            r"(?s)^.*QUALIFY clause requires window functions.*",
+            "QUALIFY must test the result of a window function. For other conditions, use WHERE",
         ),
         (r"(?s)\.?\s*This (issue )?was likely caused by a bug in DataFusion.*", ""),
         (r"^(Internal error|Error during planning|Schema error|Execution error): ", ""),

@@ -17,6 +17,7 @@ use crate::exec::random::{Draws, combine};
 /// The kernel of `negatives()`. Its arguments are the ids, and then some numbers that together identify the row.
 pub(crate) struct Negatives {
     count: usize,
+    seed: u64,
     tensor: TensorType,
     /// The ids to draw from, for each element of the input or once for all. Unless the call gives a size, they come
     /// from the vocabulary behind the input, which only the whole plan shows: see `analysis/elements.rs`.
@@ -28,6 +29,7 @@ pub(crate) fn negatives(
     input_type: &DataType,
     count: usize,
     size: Option<i64>,
+    seed: u64,
 ) -> Result<Expr> {
     let mut shape = match TensorType::of(input_type) {
         Some(tensor) if !tensor.dtype.is_float() => tensor.shape,
@@ -46,10 +48,12 @@ pub(crate) fn negatives(
         )));
     }
     let tensor = TensorType { dtype: Dtype::Int64, shape };
-    let name =
-        format!("negatives<{tensor}{}>", size.map_or_else(String::new, |size| format!(" below {size}")));
+    let name = format!(
+        "negatives<{tensor}{}, seed {seed}>",
+        size.map_or_else(String::new, |size| format!(" below {size}"))
+    );
     let candidates = size.map_or_else(OnceLock::new, |size| OnceLock::from(Vec::from_iter(Some(0..size))));
-    Ok(call(name, tensor.data_type(), Negatives { count, tensor, candidates }, args))
+    Ok(call(name, tensor.data_type(), Negatives { count, seed, tensor, candidates }, args))
 }
 
 impl FunctionKernel for Negatives {
@@ -57,7 +61,7 @@ impl FunctionKernel for Negatives {
         let candidates = self.candidates.get().ok_or_else(|| {
             Error::sql("negatives() cannot be the input of a fitted function, or choose the rows for one")
         })?;
-        let mut row_keys = vec![run.epoch_key.0; rows];
+        let mut row_keys = vec![combine(combine(run.epoch_key.0, self.seed), self.count as u64); rows];
         for part in &args[1..] {
             let part = part.to_array(rows)?;
             for (key, part) in row_keys.iter_mut().zip(part.as_primitive::<UInt64Type>()) {

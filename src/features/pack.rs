@@ -29,6 +29,9 @@ use crate::error::{Error, Result, type_name};
 use crate::exec::{RunContext, WarningKind};
 use crate::source::{RowAddress, Table};
 
+const NULL_TENSOR: &str = "the value is missing, because the whole tensor is NULL, as a window is that lacks some of its rows. Drop \
+    such rows with QUALIFY or WHERE ... IS NOT NULL, or fill the window with pad => 0";
+
 /// What one part of a tensor is made from.
 #[derive(Clone)]
 pub(crate) enum PartInput {
@@ -356,7 +359,12 @@ impl PackBatch<'_> {
         {
             if let Some((element, message)) = &note.fault {
                 let (part, column) = self.column(offset + *element as usize);
-                let advised = self.advice_for_words(offset + *element as usize, message);
+                let is_null_tensor =
+                    TensorType::of(self.args[part].data_type()).is_some() && self.args[part].is_null(row);
+                let advised = match is_null_tensor {
+                    true => Some(NULL_TENSOR.to_owned()),
+                    false => self.advice_for_words(offset + *element as usize, message),
+                };
                 return Err(self.error(row, part, &column, advised.as_deref().unwrap_or(message)));
             }
             missing_cells += u64::from(note.missing);

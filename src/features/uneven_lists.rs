@@ -129,7 +129,7 @@ pub(crate) struct Padding {
 pub(crate) struct Pad {
     pub options: Padding,
     item: TensorType,
-    tensor: TensorType,
+    pub tensor: TensorType,
 }
 
 pub(crate) fn pad(input: Expr, input_type: &DataType, options: Padding) -> Result<Expr> {

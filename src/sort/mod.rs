@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `codes.rs` | turns keys into integers that have the same order |
 //! | `order.rs` | sorts the numbers of rows by their keys |
-//! | `rows.rs` | collects the rows, and copies them into that order |
+//! | `rows.rs` | copies the rows into that order |
 //! | `operator.rs` | the operator that does all this |
 //! | `spilling.rs` | makes DataFusion's sort stable, for use under a memory limit |
 //! | `share.rs` | gives one such sort a fixed share of that limit |

@@ -15,9 +15,14 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::order::{SortKey, SortedOrder, sorted_order};
-use super::rows::{JOB_BYTES, MIN_HUGE_PAGE_BYTES, Pickers, collect_on_huge_pages};
+use super::rows::UnsortedRows;
 use super::spilling::{by_column, mapped, numbered, sorted_with_spills};
 use crate::exec::{Job, RunContext, WarningCounts, evaluate, huge_page_pool, in_order, on_worker, slices};
+
+/// About how many bytes of rows one job copies into their order.
+const JOB_BYTES: usize = 2 << 20;
+/// Fewer bytes of rows than this are not worth huge pages.
+const MIN_HUGE_PAGE_BYTES: usize = 16 << 20;
 
 /// The order of rows that are equal in every key.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,11 +71,7 @@ async fn sort_in_memory(
 ) -> Result<SendableRecordBatchStream> {
     let schema = input.schema();
     let run = RunContext::of(context.session_config().options())?;
-    let mut batches: Vec<RecordBatch> = match ties {
-        Ties::InInputOrder => collect_on_huge_pages(input, run).await?,
-        // DataFusion may have to sort them, and must then get the very same batches.
-        Ties::AsDataFusion => input.try_collect().await?,
-    };
+    let mut batches: Vec<RecordBatch> = input.try_collect().await?;
     batches.retain(|batch| batch.num_rows() > 0);
     let unsorted = || -> SendableRecordBatchStream {
         Box::pin(RecordBatchStreamAdapter::new(schema.clone(), stream::iter(batches.to_vec()).map(Ok)))
@@ -103,10 +104,12 @@ async fn sort_in_memory(
     // For a column of text, a job takes some time for each batch of the input, and so must not be much smaller.
     let job_rows = (JOB_BYTES / row_bytes).max(batches.len()).min(run.max_batch_rows);
     let firsts = (0..rows.len()).step_by(job_rows);
-    let (pickers, metrics) = (Pickers::new(&batches), run.metrics.clone());
+    let metrics = run.metrics.clone();
+    let unsorted =
+        on_worker(&run.workers, move || metrics.query.time(|| UnsortedRows::new(&batches, pool))).await?;
+    let metrics = run.metrics.clone();
     let copy_from = Arc::new(move |first: usize| {
-        let own = &rows[first..rows.len().min(first + job_rows)];
-        metrics.query.time(|| pickers.copy(own.iter().map(|row| u64::from(*row)), &pool))
+        metrics.query.time(|| unsorted.copy(&rows[first..rows.len().min(first + job_rows)]))
     });
     let jobs = firsts.map(move |first| {
         let copy_from = copy_from.clone();

@@ -1,81 +1,108 @@
-//! The rows of a sort in memory: collecting them, and copying them out in another order.
+//! Copies the rows of a sort out of its input, in another order.
+//!
+//! Each value that is fetched from a large table misses the CPU's caches, and that is most of what a sort costs. So the
+//! plain numbers of a row are first laid side by side, where one miss fetches them all.
 
-use std::collections::VecDeque;
-
-use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
-use colfeed_tensor::{OutputPool, RowPicker, bytes_per_row};
-use datafusion::execution::SendableRecordBatchStream;
-use futures::TryStreamExt;
+use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
+use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::{FieldRef, SchemaRef};
+use colfeed_tensor::{OutputPool, RowPicker, bytes_of, prefetch_lines};
+use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::exec::{BatchStarts, RunContext, batch_of, huge_page_pool, jobs_in_flight, on_worker};
+use crate::exec::{BatchStarts, batch_of};
 
-/// About how many bytes of rows one job copies.
-pub(super) const JOB_BYTES: usize = 2 << 20;
-/// Fewer bytes of rows than this are not worth huge pages.
-pub(super) const MIN_HUGE_PAGE_BYTES: usize = 16 << 20;
+/// How many rows ahead of its copying a job asks for memory.
+const PREFETCH_ROWS: usize = 24;
 
-/// Some batches, of which there is at least one, from which any rows can be copied.
-pub(super) struct Pickers {
-    schema: SchemaRef,
-    starts: BatchStarts,
-    columns: Vec<RowPicker>,
+/// Where the values of one column are.
+enum Column {
+    /// At this position among each row's words.
+    Word(usize),
+    Apart(RowPicker),
 }
 
-impl Pickers {
-    pub fn new(batches: &[RecordBatch]) -> Self {
-        let picker = |at| RowPicker::new(batches.iter().map(|batch| batch.column(at).clone()).collect());
-        Self {
-            schema: batches[0].schema(),
-            starts: BatchStarts::new(batches.iter().map(|batch| batch.num_rows() as u64)),
-            columns: (0..batches[0].num_columns()).map(picker).collect(),
-        }
+pub(super) struct UnsortedRows {
+    schema: SchemaRef,
+    starts: BatchStarts,
+    columns: Vec<Column>,
+    /// Row after row, the values of the columns that have 8 bytes and no nulls.
+    words: ScalarBuffer<u64>,
+    words_per_row: usize,
+    pool: OutputPool,
+}
+
+impl UnsortedRows {
+    /// Call it on a worker. There must be at least one batch. `pool` is for its own use, and for the rows that it gives.
+    pub fn new(batches: &[RecordBatch], pool: OutputPool) -> Result<Self> {
+        let schema = batches[0].schema();
+        let starts = BatchStarts::new(batches.iter().map(|batch| batch.num_rows() as u64));
+        let is_word = |at: &usize| {
+            schema.field(*at).data_type().primitive_width() == Some(8)
+                && batches.iter().all(|batch| batch.column(*at).null_count() == 0)
+        };
+        let word_columns: Vec<usize> = (0..schema.fields().len()).filter(is_word).collect();
+        let words_per_row = word_columns.len();
+        let mut words = pool.buffer::<u64>(starts.rows() as usize * words_per_row)?;
+        let mut rest = &mut words[..];
+        let places: Vec<_> = batches
+            .iter()
+            .filter_map(|batch| rest.split_off_mut(..batch.num_rows() * words_per_row))
+            .collect();
+        places.into_par_iter().zip(batches).for_each(|(place, batch)| {
+            for (word, at) in word_columns.iter().enumerate() {
+                let values = bytes_of(batch.column(*at));
+                place
+                    .chunks_exact_mut(words_per_row)
+                    .zip(values.typed_data())
+                    .for_each(|(row, value)| row[word] = *value);
+            }
+        });
+        let column = |at: usize| match word_columns.binary_search(&at) {
+            Ok(word) => Column::Word(word),
+            Err(_) => {
+                Column::Apart(RowPicker::new(batches.iter().map(|batch| batch.column(at).clone()).collect()))
+            }
+        };
+        let columns = (0..schema.fields().len()).into_par_iter().map(column).collect();
+        let words = words.freeze(starts.rows() as usize * words_per_row);
+        Ok(Self { schema, starts, columns, words, words_per_row, pool })
     }
 
     /// `rows` count over all the batches.
-    pub fn copy(&self, rows: impl Iterator<Item = u64>, pool: &OutputPool) -> Result<RecordBatch> {
-        let picks: Vec<(usize, usize)> = rows.map(|row| self.starts.locate(row)).collect();
-        let columns =
-            self.columns.iter().map(|picker| picker.pick(&picks, pool)).collect::<Result<_, _>>()?;
-        batch_of(&self.schema, columns, picks.len())
-    }
-}
+    pub fn copy(&self, rows: &[u32]) -> Result<RecordBatch> {
+        let (width, bytes) = (self.words_per_row, self.words.inner());
+        let mut by_word: Vec<_> =
+            (0..width).map(|_| self.pool.buffer::<u64>(rows.len())).collect::<Result<_, _>>()?;
+        let mut outs: Vec<&mut [u64]> = by_word.iter_mut().map(|buffer| &mut buffer[..]).collect();
+        for (at, row) in rows.iter().enumerate() {
+            if let Some(later) = rows.get(at + PREFETCH_ROWS) {
+                prefetch_lines(&bytes[*later as usize * width * 8..][..width * 8]);
+            }
+            outs.iter_mut().zip(&self.words[*row as usize * width..]).for_each(|(out, word)| out[at] = *word);
+        }
+        let by_word: Vec<_> =
+            by_word.into_iter().map(|buffer| buffer.freeze(rows.len()).into_inner()).collect();
 
-/// Reads all of `input`, and has the workers move it to huge pages if it is large. To read rows in no order from ordinary
-/// pages takes several times as long as that copy. The error is DataFusion's, so that one from the input keeps its type.
-pub(super) async fn collect_on_huge_pages(
-    mut input: SendableRecordBatchStream,
-    run: &RunContext,
-) -> datafusion::error::Result<Vec<RecordBatch>> {
-    let (row_bytes, pool) = (bytes_per_row(input.schema().fields()), huge_page_pool(0));
-    let (mut collected, mut jobs, mut group) = (Vec::new(), VecDeque::new(), Vec::new());
-    let (mut all_bytes, mut group_bytes) = (0, 0);
-    while let Some(batch) = input.try_next().await? {
-        all_bytes += batch.num_rows() * row_bytes;
-        if all_bytes < MIN_HUGE_PAGE_BYTES {
-            collected.push(batch);
-            continue;
+        let mut picks = Vec::new();
+        if width < self.columns.len() {
+            picks.extend(rows.iter().map(|row| self.starts.locate((*row).into())));
         }
-        group_bytes += batch.num_rows() * row_bytes;
-        group.push(batch);
-        if group_bytes >= JOB_BYTES {
-            let (pickers, pool, metrics) =
-                (Pickers::new(&std::mem::take(&mut group)), pool.clone(), run.metrics.clone());
-            jobs.push_back(on_worker(&run.workers, move || {
-                metrics.query.time(|| pickers.copy(0..pickers.starts.rows(), &pool))
-            }));
-            group_bytes = 0;
-        }
-        if jobs.len() > jobs_in_flight(run.workers.current_num_threads())
-            && let Some(oldest) = jobs.pop_front()
-        {
-            collected.push(oldest.await?);
-        }
+        let column = |(column, field): (&Column, &FieldRef)| -> Result<ArrayRef> {
+            Ok(match column {
+                Column::Word(word) => {
+                    let values = ArrayData::builder(field.data_type().clone())
+                        .len(rows.len())
+                        .add_buffer(by_word[*word].clone());
+                    make_array(values.build()?)
+                }
+                Column::Apart(picker) => picker.pick(&picks, &self.pool)?,
+            })
+        };
+        batch_of(
+            &self.schema,
+            self.columns.iter().zip(self.schema.fields()).map(column).collect::<Result<_>>()?,
+            rows.len(),
+        )
     }
-    for job in jobs {
-        collected.push(job.await?);
-    }
-    collected.extend(group);
-    Ok(collected)
 }

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult};
-use datafusion::common::{DFSchemaRef, JoinType};
+use datafusion::common::{DFSchemaRef, JoinType, ScalarValue};
 use datafusion::error::Result;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -55,6 +55,13 @@ pub(crate) struct AsOfCondition {
 }
 
 impl AsOfCondition {
+    /// Whether a constant moves one side's time, so that a match that seems earlier can be later, as in `a.t + 7 >= b.t`.
+    pub fn is_moved_ahead(&self) -> bool {
+        let [left, right] =
+            self.compared.each_ref().map(|side| shift_of(side.last().expect("the time is the last")));
+        left == Some(Ordering::Greater) || right == Some(Ordering::Less)
+    }
+
     /// `None` for any other join. It is an error if the conditions are not of the form that the join takes.
     pub fn of(join: &Join) -> crate::Result<Option<Self>> {
         let (marked, equalities): (Vec<&Expr>, Vec<&Expr>) = join
@@ -92,6 +99,23 @@ impl AsOfCondition {
             }
         };
         Ok(Some(Self { compared, matching: AsOfMatch { looks_ahead, takes_equal } }))
+    }
+}
+
+/// Whether `time` adds a constant to something or takes one away.
+fn shift_of(time: &Expr) -> Option<Ordering> {
+    fn sign(expr: &Expr) -> Option<Ordering> {
+        match expr {
+            Expr::Cast(cast) => sign(&cast.expr),
+            Expr::Literal(value, _) => value.partial_cmp(&ScalarValue::new_zero(&value.data_type()).ok()?),
+            _ => None,
+        }
+    }
+    match time {
+        Expr::Cast(cast) => shift_of(&cast.expr),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus, right }) => sign(right).or(sign(left)),
+        Expr::BinaryExpr(BinaryExpr { op: Operator::Minus, right, .. }) => sign(right).map(Ordering::reverse),
+        _ => None,
     }
 }
 

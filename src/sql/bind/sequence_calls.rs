@@ -28,6 +28,9 @@ impl ExprBinder<'_, '_> {
                 size: arguments.option("size", "a whole number of at least 2", |value| {
                     number_in(value)?.parse().ok().filter(|size| *size >= 2)
                 })?,
+                seed: arguments
+                    .option("seed", "a whole number", |value| number_in(value)?.parse().ok())?
+                    .unwrap_or(0),
                 count: size_argument(name, &mut arguments, MAX_ELEMENTS)?,
             },
         };
@@ -49,10 +52,8 @@ impl ExprBinder<'_, '_> {
             }
             Some(_) => {}
         }
-        if function.null_treatment.is_some() && name == "future" {
-            return Err(Error::sql("future() takes no IGNORE NULLS. Drop such rows with WHERE"));
-        }
         let mut arguments = Arguments::of(function)?;
+        refuse_unnamed_option(name, &arguments, "pad")?;
         let pad = arguments.option("pad", "a number", number_or_text)?;
         let rows = size_argument(name, &mut arguments, MAX_ELEMENTS)?;
         let last = match name {
@@ -64,6 +65,9 @@ impl ExprBinder<'_, '_> {
             }
         };
         let span = WindowSpan { rows, last, pad };
+        if function.null_treatment.is_some() && !span.is_plain_history() {
+            return Err(Error::sql(format!("{name}() takes no IGNORE NULLS. Drop such rows with WHERE")));
+        }
         self.binder.has_newer_window |= !span.is_plain_history();
         let outer = std::mem::replace(&mut self.in_window, true);
         let input = self.only_argument(name, arguments);
@@ -108,7 +112,17 @@ fn number_or_text(value: &Expr) -> Option<Fill> {
     number_in(value).or_else(|| text_in(value)).map(Fill)
 }
 
+fn refuse_unnamed_option(function: &str, arguments: &Arguments, option: &str) -> Result<()> {
+    match arguments.unnamed.len() {
+        0..=2 => Ok(()),
+        _ => Err(Error::sql(format!(
+            "{function}() takes one input and a length. Put several inputs in tensor(), and name an option, as in {option} => 0"
+        ))),
+    }
+}
+
 fn padding(arguments: &mut Arguments) -> Result<Padding> {
+    refuse_unnamed_option("pad", arguments, "value")?;
     let value =
         arguments.option("value", "a number", number_or_text)?.unwrap_or_else(|| Fill("0".to_owned()));
     let mut is_second = |option, choices: [&str; 2]| {
