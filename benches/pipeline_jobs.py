@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import duckdb
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pipeline_files import AMOUNTS, CODES, COUNTS, KINDS, READINGS, SIGNALS
 from pyarrow import csv
+from sklearn.preprocessing import QuantileTransformer, TargetEncoder
 
 BATCH_ROWS = 4096
 Batches = Iterator[Sequence[np.ndarray]]
@@ -25,6 +27,8 @@ Groups = Sequence[Sequence[str]]
 class Job:
     sql: str
     peers: dict[str, Callable[[], Batches]]
+    # How far the checksums may differ, as a share.
+    tolerance: float = 1e-6
 
 
 def cut(pieces: Iterable[Sequence[np.ndarray]]) -> Batches:
@@ -102,6 +106,18 @@ def loans_in_polars() -> Batches:
     filled = rows.with_columns(amounts.fill_null(amounts.mean()), *vocabulary_ids(rows, KINDS))
     done = filled.with_columns((amounts - amounts.mean()) / amounts.std(ddof=0))
     return of_frames([done.collect()], [AMOUNTS, KINDS, ["target"]])
+
+
+def loans_in_scikit_learn() -> Batches:
+    """It keeps its default of fitting quantiles on 10,000 rows, which is quicker than colfeed's sample."""
+    types = dict.fromkeys(AMOUNTS, "float32") | dict.fromkeys(KINDS, "category")
+    rows = pd.read_csv("loans.csv", engine="pyarrow", dtype=types)
+    dense = QuantileTransformer(output_distribution="normal").fit_transform(rows[AMOUNTS])
+    codes = np.column_stack([rows[name].cat.codes for name in KINDS])
+    means = TargetEncoder(smooth=20.0).fit_transform(codes, rows["target"])
+    return cut(
+        [[*(np.ascontiguousarray(own, np.float32) for own in (dense, means)), rows["target"].to_numpy()]]
+    )
 
 
 RATING_GROUPS = [READINGS, ["userId", "itemId"], ["rating"]]
@@ -275,4 +291,13 @@ PARQUET_JOBS = {
     "signals-zstd": signals_job("signals-zstd.parquet"),
     "signals-one-group": signals_job("signals-one-group.parquet"),
 }
-JOBS = CSV_JOBS | PARQUET_JOBS
+FITTED_JOBS = {
+    "loans-quantiles": Job(
+        "SELECT quantile_transform(tensor(n0 .. n99)) AS dense, target_encode(k0 .. k11, target) AS means, "
+        "target AS label FROM 'loans.csv'",
+        {"pandas with scikit-learn": loans_in_scikit_learn},
+        # The two sides draw different samples and folds.
+        tolerance=0.01,
+    )
+}
+JOBS = CSV_JOBS | PARQUET_JOBS | FITTED_JOBS

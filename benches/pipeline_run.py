@@ -74,7 +74,7 @@ def main(folder: str, name: str) -> None:
     serial = statistics.median(serial_share(job) for _ in range(ROUNDS))
     for peer, side in job.peers.items():
         own_rows, own_total = checksum(side())
-        if own_rows != rows or not math.isclose(own_total, total, rel_tol=1e-6):
+        if own_rows != rows or not math.isclose(own_total, total, rel_tol=job.tolerance):
             sys.exit(f"{peer} got {own_rows} rows with the sum {own_total}, and colfeed {rows} with {total}")
     # The machine's speed drifts, so the sides take turns.
     rounds = [{who: seconds_of(side) for who, side in sides.items()} for _ in range(ROUNDS)]

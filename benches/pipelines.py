@@ -9,7 +9,7 @@ import parquet_files
 import pipeline_files
 from chart import draw
 from measure import Bench, output_of, table
-from pipeline_jobs import CSV_JOBS, PARQUET_JOBS
+from pipeline_jobs import CSV_JOBS, FITTED_JOBS, PARQUET_JOBS
 
 
 def compare(title: str, folder: Path, jobs: Iterable[str]) -> dict[str, float]:
@@ -39,6 +39,11 @@ def compare(title: str, folder: Path, jobs: Iterable[str]) -> dict[str, float]:
 def pipelines(bench: Bench) -> None:
     folder = pipeline_files.made(bench.folder / "pipelines", pipeline_files.CSV_WRITERS)
     draw(bench, "Whole pipelines", compare("Whole pipelines", folder, CSV_JOBS))
+
+
+def fitted_features(bench: Bench) -> None:
+    folder = pipeline_files.made(bench.folder / "pipelines", pipeline_files.CSV_WRITERS)
+    compare("Quantiles and target encoding", folder, FITTED_JOBS)
 
 
 def parquet_pipelines(bench: Bench) -> None:

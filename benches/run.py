@@ -15,7 +15,7 @@ from from_python import python
 from lakehouse import blocks, bucket, pruning
 from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
-from pipelines import parquet_pipelines, pipelines
+from pipelines import fitted_features, parquet_pipelines, pipelines
 from sequences import sequences
 from sorted_training import sorted_training
 from text_formats import quoting, text_formats
@@ -192,6 +192,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         text_formats,
         sequences,
         fitting,
+        fitted_features,
         planning,
         epochs,
         larger_than_memory,

@@ -138,7 +138,9 @@ def seconds_of(batches: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def compared(job: str, own: Callable[[], Batches], peers: dict[str, Callable[[], Batches]]) -> list[list[str]]:
+def compared(
+    job: str, own: Callable[[], Batches], peers: dict[str, Callable[[], Batches]]
+) -> list[list[str]]:
     def checksum(batches: Batches) -> float:
         return sum(float(array.sum(dtype=np.float64)) for arrays in batches for array in arrays)
 
@@ -173,13 +175,20 @@ def later_epoch(folder: Path) -> list[str]:
         )
     theirs = dataset.to_dataloader(batch_size=256, num_workers=2, persistent_workers=True)
     cache = folder / "sequences-cache"
-    own = colfeed.Loader(NEXT_VALUE, {"data": path}, batch_size=256, shuffle=True, drop_last=True, cache_dir=cache)
+    own = colfeed.Loader(
+        NEXT_VALUE, {"data": path}, batch_size=256, shuffle=True, drop_last=True, cache_dir=cache
+    )
     if len(own) != len(theirs):
         sys.exit("colfeed and TimeSeriesDataSet have different numbers of windows")
     turns = [(seconds_of(lambda: own), seconds_of(lambda: theirs)) for _ in range(4)][1:]
     shutil.rmtree(cache)
     ours, other = map(statistics.median, zip(*turns, strict=True))
-    return ["a later epoch of windows", f"{ours:.3f}", f"{other:.1f} (TimeSeriesDataSet)", f"**{other / ours:.0f}x**"]
+    return [
+        "a later epoch of windows",
+        f"{ours:.3f}",
+        f"{other:.1f} (TimeSeriesDataSet)",
+        f"**{other / ours:.0f}x**",
+    ]
 
 
 def cache_size(log: Path, steps: int, label: str) -> str:
@@ -209,7 +218,10 @@ def sequences(bench: Bench) -> None:
         *compared(
             "the 50 items before each rating",
             lambda: ours(histories, {"data": rated}),
-            {"Polars": lambda: histories_by_polars(rated), "Polars with numpy": lambda: histories_by_numpy(rated)},
+            {
+                "Polars": lambda: histories_by_polars(rated),
+                "Polars with numpy": lambda: histories_by_numpy(rated),
+            },
         ),
         *compared(
             "each user's last 50 items",

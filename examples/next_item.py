@@ -59,7 +59,9 @@ def main() -> None:
             optimizer.step()
 
     counts = torch.bincount(torch.cat([batch["label"] for batch in train]), minlength=films)
-    print(f"hit rate at 10: model {hit_rate(valid, net.eval()):.4f}, most popular {hit_rate(valid, lambda _: counts):.4f}")
+    print(
+        f"hit rate at 10: model {hit_rate(valid, net.eval()):.4f}, most popular {hit_rate(valid, lambda _: counts):.4f}"
+    )
 
 
 if __name__ == "__main__":

@@ -31,10 +31,14 @@ def environment(requirements: list[str]) -> Path:
     if not installed.exists():
         print(f"Installing {', '.join(requirements)} into {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True, stdout=sys.stderr)
-        alone = [line.removesuffix(NO_DEPENDENCIES) for line in requirements if line.endswith(NO_DEPENDENCIES)]
+        alone = [
+            line.removesuffix(NO_DEPENDENCIES) for line in requirements if line.endswith(NO_DEPENDENCIES)
+        ]
         others = [line for line in requirements if not line.endswith(NO_DEPENDENCIES)]
         for arguments in [others, ["--no-deps", *alone]] if alone else [others]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True, stdout=sys.stderr)
+            subprocess.run(
+                [python, "-m", "pip", "install", "--quiet", *arguments], check=True, stdout=sys.stderr
+            )
         installed.touch()
     return python
 

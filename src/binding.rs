@@ -1,6 +1,7 @@
 //! What the Python package needs beyond the public API. This module changes with that package, so no other
 //! program should use it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -16,7 +17,7 @@ use crate::loader::{
 pub use crate::loader::{EpochPosition, HostColumn, HostTensor};
 pub use crate::query::QuerySpec;
 pub use crate::source::{FileSnapshot, TableData};
-use crate::{Fit, Query, Session};
+use crate::{Fit, Parameter, Query, Session};
 
 /// A batch in main memory, from which the Python package makes tensors or arrays.
 pub struct HostBatch {
@@ -126,6 +127,12 @@ pub fn move_to<B: 'static>(loader: &mut Loader<B>, position: EpochPosition) {
 /// if no snapshot can be made, as when a path is not UTF-8.
 pub fn files(query: &Query) -> Option<String> {
     query.files()
+}
+
+/// Reads the parameters that the package has written as JSON, if it has any.
+pub fn parameters(json: Option<&str>) -> Result<BTreeMap<String, Parameter>> {
+    serde_json::from_str(json.unwrap_or("{}"))
+        .map_err(|cause| Error::setting(format!("params cannot be read: {cause}")))
 }
 
 /// Plans `spec` with the threads and the warning handler of `session`.

@@ -65,5 +65,6 @@ pub use loader::{
 };
 pub use query::{Batches, Query, QueryStream, Session};
 pub use source::Inspection;
+pub use sql::Parameter;
 #[cfg(feature = "torch")]
 pub use torch::{Batch, Ragged};

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The ids of one call of `vocab` or `hash_bucket`."""
+    """The ids of one call of `vocab`, `hash_bucket` or `bucketize`."""
 
     elements: range
     """The elements of a flattened row that hold these ids."""
@@ -17,6 +17,8 @@ class Vocabulary:
     """The name under which several calls share the vocabulary."""
     reserved: int = 0
     """How many ids come before that of the first text."""
+    edges: list[float] | None = None
+    """For `bucketize`, the edges between the bins. A value equal to an edge is in the bin above it."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from . import _native
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
+from ._params import Params
 from ._ragged import Ragged
 from ._source import FitSource, Path, Source, Tables
 from ._workers import EpochCoordinator, EpochPosition, in_any_worker, worker_info
@@ -56,6 +57,7 @@ class Loader:
     Args:
         sql: The query, or several statements with the query last.
         tables: Binds names to paths, or to pandas, Polars or pyarrow tables.
+        params: The value of each `$name` in the query. It is never read as SQL.
         batch_size: Rows in a batch, on each rank.
         drop_last: Leave out a last batch that is not full.
         shuffle: Permute all the rows, through a cache.
@@ -86,6 +88,7 @@ class Loader:
         sql: str,
         tables: Tables | None = None,
         *,
+        params: Params | None = None,
         batch_size: int = 100,
         drop_last: bool = False,
         shuffle: bool = False,
@@ -131,7 +134,7 @@ class Loader:
             "transfer": transfer,
         }
         _check(self._settings)
-        self._source = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit)
+        self._source = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit)
         # Where a native loader starts when it is first built in a process.
         self._position: EpochPosition = (0, 0, False, False)
         # The rank and world size where this loader was pickled, for a worker that has no process group.

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ._native import Fit
+from ._params import Params
 from ._source import FitSource, Path, Source, Tables
 
 
@@ -33,6 +34,7 @@ def query(
     sql: str,
     tables: Tables | None = None,
     *,
+    params: Params | None = None,
     fit: FitSource | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
@@ -41,7 +43,7 @@ def query(
 
     The arguments are those of `Loader`.
     """
-    return Query(Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit))
+    return Query(Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit))
 
 
 def export(
@@ -57,6 +59,7 @@ def export(
     shuffle: bool = False,
     seed: int = 0,
     cluster: str | None = None,
+    params: Params | None = None,
     fit: FitSource | None = None,
     threads: int | None = None,
     memory_limit: int | None = None,
@@ -75,7 +78,7 @@ def export(
         shuffle: Use the order of the first epoch of a shuffled `Loader` with this `seed`.
         cluster: A scheduler's URL. It needs a build with the `cluster` feature.
     """
-    planned = Source.of(sql, tables, fit, threads=threads, memory_limit=memory_limit).plan()
+    planned = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit).plan()
     layout = {"flat": flat, "compression": compression, "shards": shards, "by_split": by_split}
     order = {"shuffle": shuffle, "seed": seed}
     return planned.export(path, {"overwrite": overwrite, "cluster": cluster, **layout, **order})

@@ -31,8 +31,9 @@ def keyed_jagged(batch: Mapping[str, Any], keys: Sequence[str]) -> Any:
         keys: The columns. Each is ragged, or has one id or one flat tensor of ids for each row.
     """
     try:
-        import torch
         from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+        import torch
     except ModuleNotFoundError as cause:
         cause.add_note("keyed_jagged needs TorchRec, which colfeed does not install")
         raise
@@ -44,7 +45,9 @@ def keyed_jagged(batch: Mapping[str, Any], keys: Sequence[str]) -> Any:
         is_ragged = isinstance(column, Ragged)
         ids = None if isinstance(column, list) else torch.as_tensor(column.values if is_ragged else column)
         if ids is None or ids.is_floating_point() or ids.ndim > (1 if is_ragged else 2):
-            raise SettingError(f"{key} must hold ids or lists of ids. Make them with vocab() or hash_bucket()")
+            raise SettingError(
+                f"{key} must hold ids or lists of ids. Make them with vocab() or hash_bucket()"
+            )
         values.append(ids.reshape(-1).long())
         if is_ragged:
             lengths.append(torch.as_tensor(column.offsets).diff())

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from . import _native
 from ._errors import DataError, SettingError, warn
+from ._params import Params, as_json
 
 Path: TypeAlias = str | os.PathLike[str]
 # Tests set this, so that a small input crosses every boundary between chunks, batches and row groups.
@@ -41,20 +42,22 @@ class Source:
     sql: str
     tables: dict[str, str | _native.Table]
     fit: _native.Fit | None
-    # `threads` and `memory_limit`.
+    # `threads`, `memory_limit`, and `params` as JSON.
     settings: dict[str, Any]
     # The warnings that have been given. A copy in another process does not repeat them.
     warned: set[str] = field(default_factory=set)
 
     @staticmethod
-    def of(sql: str, tables: Tables | None, fit: FitSource | None, **settings: Any) -> "Source":
+    def of(
+        sql: str, tables: Tables | None, params: Params | None, fit: FitSource | None, **settings: Any
+    ) -> "Source":
         """Checks a user's arguments, and converts them to forms that can be pickled."""
         if not isinstance(sql, str):
             raise SettingError(f"the query must be SQL text, not {type(sql).__name__}")
         if not isinstance(tables, Mapping | None):
             raise SettingError('tables must give each table a name, as in {"data": "dataset.csv"}')
         bound = {name: _table(name, table) for name, table in (tables or {}).items()}
-        return Source(sql, bound, _fit(fit), settings)
+        return Source(sql, bound, _fit(fit), settings | {"params": as_json(params)})
 
     def plan(
         self, files: str | None = None, uses_cache: bool = True, cache_dir: str | None = None

@@ -16,7 +16,7 @@ use crate::settings::{Given, Keywords, extract_setting};
 use crate::waiting::{Caller, raise, wait};
 
 /// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, and then its other fields.
-type Vocabulary = (usize, usize, usize, Vec<String>, Option<String>, usize);
+type Vocabulary = (usize, usize, usize, Vec<String>, Option<String>, usize, Option<Vec<f64>>);
 /// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies, and whether it is ragged.
 type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>, bool);
 
@@ -136,7 +136,15 @@ impl Loader {
 
     fn schema(&self, py: Python) -> PyResult<Vec<Column>> {
         let ids = |ids: colfeed::Vocabulary| {
-            (ids.elements.start, ids.elements.end, ids.size, ids.values.to_vec(), ids.name, ids.reserved)
+            (
+                ids.elements.start,
+                ids.elements.end,
+                ids.size,
+                ids.values.to_vec(),
+                ids.name,
+                ids.reserved,
+                ids.edges.map(|edges| edges.to_vec()),
+            )
         };
         let column = |column: colfeed::Column| {
             let vocabularies = column.vocabularies.into_iter().map(ids).collect();

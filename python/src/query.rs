@@ -120,6 +120,8 @@ impl Query {
         let spec = QuerySpec {
             sql,
             tables: tables.into_iter().map(|(name, source)| (name, table_data(source))).collect(),
+            params: binding::parameters(settings.get::<String>("params")?.as_deref())
+                .map_err(|error| exception(py, &error))?,
             files: settings.parse("files")?,
             fit: fit.map(|fit| fit.get().0.clone()),
             for_prediction: false,

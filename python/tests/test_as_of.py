@@ -1,28 +1,46 @@
 """`ASOF JOIN` against pandas' `merge_asof` and DuckDB."""
 
+import colfeed
 import duckdb
 import numpy as np
 import pandas as pd
 import pytest
 from support import table_of, write
 
-import colfeed
-
-DIRECTIONS = {">=": ("backward", True), ">": ("backward", False), "<=": ("forward", True), "<": ("forward", False)}
+DIRECTIONS = {
+    ">=": ("backward", True),
+    ">": ("backward", False),
+    "<=": ("forward", True),
+    "<": ("forward", False),
+}
 
 
 def tables(left_rows, right_rows, times=400):
     """Both are in no order, and `l` and `r` number their rows. The right side has ties, and lacks the key 0."""
     rng = np.random.default_rng(0)
-    left = pd.DataFrame({"l": range(left_rows), "k": rng.integers(0, 9, left_rows), "t": rng.integers(-5, times + 5, left_rows)})
-    right = pd.DataFrame({"r": range(right_rows), "k": rng.integers(1, 11, right_rows), "t": rng.integers(0, times, right_rows)})
+    left = pd.DataFrame(
+        {
+            "l": range(left_rows),
+            "k": rng.integers(0, 9, left_rows),
+            "t": rng.integers(-5, times + 5, left_rows),
+        }
+    )
+    right = pd.DataFrame(
+        {
+            "r": range(right_rows),
+            "k": rng.integers(1, 11, right_rows),
+            "t": rng.integers(0, times, right_rows),
+        }
+    )
     return left, right
 
 
 def from_pandas(left, right, operator, by):
     direction, takes_equal = DIRECTIONS[operator]
     sides = [side.sort_values("t", kind="stable") for side in (left, right)]
-    joined = pd.merge_asof(*sides, on="t", by=by, direction=direction, allow_exact_matches=takes_equal).sort_values("l")
+    joined = pd.merge_asof(
+        *sides, on="t", by=by, direction=direction, allow_exact_matches=takes_equal
+    ).sort_values("l")
     return [None if pd.isna(r) else int(r) for r in joined.r]
 
 
@@ -44,7 +62,10 @@ def test_equals_merge_asof_in_the_order_of_the_left_side(operator, by, memory_li
 
 
 @pytest.mark.parametrize("memory_limit", [None, 1 << 20])
-@pytest.mark.parametrize("time", ["t", "t / 8.0", "CAST(t AS DECIMAL(20, 2))", "lpad(CAST(t + 10 AS VARCHAR), 8, '0')", "to_timestamp(t)"])
+@pytest.mark.parametrize(
+    "time",
+    ["t", "t / 8.0", "CAST(t AS DECIMAL(20, 2))", "lpad(CAST(t + 10 AS VARCHAR), 8, '0')", "to_timestamp(t)"],
+)
 def test_equals_duckdb_with_nulls_and_keys_of_any_type(time, memory_limit):
     left, right = tables(3000, 20_000, times=20_000)
     right = right.drop_duplicates(["k", "t"])
@@ -58,15 +79,26 @@ def test_equals_duckdb_with_nulls_and_keys_of_any_type(time, memory_limit):
     oracle = duckdb.connect()
     for name, table in both.items():
         oracle.register(name, table)
-    expected = oracle.sql(f"WITH {sides} SELECT r FROM a ASOF LEFT JOIN b ON {keys} AND a.t > b.t ORDER BY l").fetchall()
-    got = table_of(f"WITH {sides} SELECT r FROM a ASOF JOIN b MATCH_CONDITION (b.t < a.t) ON {keys}", both, memory_limit=memory_limit)
+    expected = oracle.sql(
+        f"WITH {sides} SELECT r FROM a ASOF LEFT JOIN b ON {keys} AND a.t > b.t ORDER BY l"
+    ).fetchall()
+    got = table_of(
+        f"WITH {sides} SELECT r FROM a ASOF JOIN b MATCH_CONDITION (b.t < a.t) ON {keys}",
+        both,
+        memory_limit=memory_limit,
+    )
     assert got["r"].to_pylist() == [r for (r,) in expected]
 
 
 def test_a_filter_on_the_right_side_comes_after_the_match():
     left, right = tables(500, 300)
-    got = table_of("SELECT l, r FROM a ASOF JOIN b MATCH_CONDITION (a.t >= b.t) USING (k) WHERE r % 2 = 0", {"a": left, "b": right})
-    expected = [(at, r) for at, r in enumerate(from_pandas(left, right, ">=", "k")) if r is not None and r % 2 == 0]
+    got = table_of(
+        "SELECT l, r FROM a ASOF JOIN b MATCH_CONDITION (a.t >= b.t) USING (k) WHERE r % 2 = 0",
+        {"a": left, "b": right},
+    )
+    expected = [
+        (at, r) for at, r in enumerate(from_pandas(left, right, ">=", "k")) if r is not None and r % 2 == 0
+    ]
     assert list(zip(*got.to_pydict().values(), strict=True)) == expected
 
 
@@ -83,7 +115,9 @@ def test_a_loader_fits_and_shuffles_it(settings):
     left, right = tables(3000, 300)
     write("a.csv", left.to_csv(index=False))
     sql = "SELECT l, minmax(coalesce(r, -1)) AS r FROM 'a.csv' ASOF JOIN b MATCH_CONDITION (a.t >= b.t) ON a.k = b.k"
-    got = pd.concat(map(pd.DataFrame, colfeed.Loader(sql, {"b": right}, format="numpy", **settings))).sort_values("l")
+    got = pd.concat(
+        map(pd.DataFrame, colfeed.Loader(sql, {"b": right}, format="numpy", **settings))
+    ).sort_values("l")
     expected = np.array([0 if r is None else r + 1 for r in from_pandas(left, right, ">=", "k")])
     np.testing.assert_allclose(got.r, expected / expected.max(), rtol=1e-6)
 
@@ -93,7 +127,10 @@ def test_a_loader_fits_and_shuffles_it(settings):
     [
         ("MATCH_CONDITION (a.t = b.t)", "must compare one side of the join with the other by >="),
         ("MATCH_CONDITION (a.t >= a.k)", "must compare one side"),
-        ("MATCH_CONDITION (a.t >= b.t) ON a.k = b.k AND r > 3", "only equalities between its two sides, not r > 3"),
+        (
+            "MATCH_CONDITION (a.t >= b.t) ON a.k = b.k AND r > 3",
+            "only equalities between its two sides, not r > 3",
+        ),
         ("MATCH_CONDITION (a.t >= b.time)", "there is no column time"),
         ("ON a.k = b.k AND a.t >= b.t", "MATCH_CONDITION"),
     ],
@@ -106,7 +143,10 @@ def test_other_conditions_are_refused(clauses, message):
 
 def test_a_random_filter_samples_only_the_result():
     left, _ = tables(2000, 0)
-    got = table_of("SELECT a.l, b.l AS r FROM t a ASOF JOIN t b MATCH_CONDITION (a.l >= b.l) WHERE random() < 0.5", {"t": left})
+    got = table_of(
+        "SELECT a.l, b.l AS r FROM t a ASOF JOIN t b MATCH_CONDITION (a.l >= b.l) WHERE random() < 0.5",
+        {"t": left},
+    )
     assert 800 < len(got) < 1200 and got["l"] == got["r"].cast(got["l"].type)
 
 

@@ -4,17 +4,18 @@ import os
 import re
 from pathlib import Path
 
+import colfeed
 import numpy as np
 import pandas as pd
 import pytest
 from support import ROOT, python, table_of
 
-import colfeed
-
 DATA = Path(os.environ.get("COLFEED_TEST_DATA", ROOT / "no-data"))
 RATINGS, ENGINES = DATA / "ml-100k" / "u.data", DATA / "train_FD001.txt"
 
-pytestmark = pytest.mark.skipif(not (RATINGS.exists() and ENGINES.exists()), reason="it needs the public data")
+pytestmark = pytest.mark.skipif(
+    not (RATINGS.exists() and ENGINES.exists()), reason="it needs the public data"
+)
 
 
 def query(name):
@@ -29,12 +30,20 @@ def whole(loader, name):
 
 @pytest.mark.parametrize("split", ["train", "valid"])
 def test_next_item_features_equal_pandas(split):
-    table = pd.read_csv(RATINGS, sep="\t", names=["user", "film", "rating", "ts"]).sort_values(["user", "ts"], kind="stable")
+    table = pd.read_csv(RATINGS, sep="\t", names=["user", "film", "rating", "ts"]).sort_values(
+        ["user", "ts"], kind="stable"
+    )
     is_train = pd.to_datetime(table.ts, unit="s") < "1998-03-01"
     films = sorted(set(table.film[is_train].astype(str)))
-    table["id"] = table.film.astype(str).map({film: at + 1 for at, film in enumerate(films)}).fillna(len(films) + 1)
-    history = np.column_stack([table.groupby("user").id.shift(back, fill_value=0) for back in range(20, 0, -1)])
-    loader = colfeed.Loader(query("next_item.sql"), {"data": RATINGS}, split=split, batch_size=1000, cache="disk")
+    table["id"] = (
+        table.film.astype(str).map({film: at + 1 for at, film in enumerate(films)}).fillna(len(films) + 1)
+    )
+    history = np.column_stack(
+        [table.groupby("user").id.shift(back, fill_value=0) for back in range(20, 0, -1)]
+    )
+    loader = colfeed.Loader(
+        query("next_item.sql"), {"data": RATINGS}, split=split, batch_size=1000, cache="disk"
+    )
     rows = (is_train == (split == "train")).to_numpy()
     np.testing.assert_array_equal(whole(loader, "features"), history[rows])
     np.testing.assert_array_equal(whole(loader, "label"), table.id[rows])

@@ -15,10 +15,14 @@ CASES = {
     f"{PAST}, v AS label {FROM}": {("label_in_features", "v")},
     f"future(dow, 3, pad => 0) OVER w AS features, {NEXT} {FROM}": {("looks_ahead", "dow")},
     "future(dow, 3, pad => 0) OVER () AS features, v AS label FROM 's.csv'": {("looks_ahead", "dow")},
-    f"history(dow, 3, pad => 0, lag => 1) OVER (ORDER BY t DESC) AS features, v AS label {FROM}": {("looks_ahead", "dow")},
+    f"history(dow, 3, pad => 0, lag => 1) OVER (ORDER BY t DESC) AS features, v AS label {FROM}": {
+        ("looks_ahead", "dow")
+    },
     f"known(future(dow, 3, pad => 0) OVER w) AS features, {NEXT} {FROM}": set(),
     f"future(known(dow), 3, pad => 0) OVER w AS features, {NEXT} {FROM}": set(),
-    f"future(tensor(known(dow), v), 3, pad => 0) OVER w AS features, {NEXT} {FROM}": {("label_in_features", "v")},
+    f"future(tensor(known(dow), v), 3, pad => 0) OVER w AS features, {NEXT} {FROM}": {
+        ("label_in_features", "v")
+    },
     "tensor(dow) AS features, negatives(id, 5) AS others, id AS label FROM (SELECT dow, vocab(v) AS id FROM 's.csv')": set(),
     f"tensor(price) AS features, v AS label {JOIN} (a.t >= b.t)": set(),
     f"tensor(price) AS features, v AS label {JOIN} (a.t <= b.t)": {("looks_ahead", "price")},
@@ -41,7 +45,9 @@ def tables(own_folder):
 
 
 def findings(select, status):
-    return list(map(json.loads, command("check", f"SELECT {select}", "--json", status=status).stdout.splitlines()))
+    return list(
+        map(json.loads, command("check", f"SELECT {select}", "--json", status=status).stdout.splitlines())
+    )
 
 
 @pytest.mark.parametrize("select", CASES)
@@ -53,5 +59,11 @@ def test_leaks(select):
 @pytest.mark.parametrize(("train_ends", "rows"), [(150, 3), (149, 2), (147, 0)])
 def test_a_label_window_that_reaches_into_another_split(train_ends, rows):
     split = f"CASE WHEN t < {train_ends} THEN 'train' WHEN t >= 150 THEN 'valid' END AS split"
-    problems = [own["problem"] for own in findings(f"{PAST}, {NEXT}, {split} {FROM}", 0) if own["kind"] == "label_from_another_split"]
-    assert problems == [f"in {rows} training rows, the label takes v from a validation or test row"] * bool(rows)
+    problems = [
+        own["problem"]
+        for own in findings(f"{PAST}, {NEXT}, {split} {FROM}", 0)
+        if own["kind"] == "label_from_another_split"
+    ]
+    assert problems == [f"in {rows} training rows, the label takes v from a validation or test row"] * bool(
+        rows
+    )

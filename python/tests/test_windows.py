@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
+import colfeed
 import numpy as np
 import pandas as pd
 import pytest
 from support import ROOT, table_of, write
-
-import colfeed
 
 OVER = "OVER (PARTITION BY series ORDER BY t)"
 
@@ -18,7 +17,9 @@ def log(request, monkeypatch):
     """Series of very different lengths, in a shuffled order over three files. `x` is a row's id."""
     monkeypatch.setattr(colfeed._source, "MAX_BATCH_ROWS", request.param)
     lengths = {"a": 1, "b": 3, "c": 150, "d": 5, "e": 61, "f": 2}
-    table = pd.DataFrame([(name, t - 20) for name, n in lengths.items() for t in range(n)], columns=["series", "t"])
+    table = pd.DataFrame(
+        [(name, t - 20) for name, n in lengths.items() for t in range(n)], columns=["series", "t"]
+    )
     table = table.sample(frac=1, random_state=0).reset_index(drop=True)
     table["x"], table["y"] = table.index + 1, -0.5 * table.index
     for at, rows in enumerate(np.array_split(table.index, 3)):
@@ -110,7 +111,9 @@ def test_operators_above_a_window_get_its_values(log, above, memory_limit):
     sql = f"WITH cut AS (SELECT x, history(x, 5, pad => 0) {OVER} AS w FROM 'log') {above}"
     expected = stacked(log, "x", range(-4, 1), 0)[np.argsort(log.x)]
     assert table_of(sql, memory_limit=memory_limit).sort_by("x")["w"].to_pylist() == expected.tolist()
-    np.testing.assert_array_equal(by_id(colfeed.Loader(sql, shuffle=True, memory_limit=memory_limit))["w"], expected)
+    np.testing.assert_array_equal(
+        by_id(colfeed.Loader(sql, shuffle=True, memory_limit=memory_limit))["w"], expected
+    )
 
 
 def test_a_window_of_windows_and_one_in_file_order(log):
@@ -125,7 +128,13 @@ def test_a_window_of_windows_and_one_in_file_order(log):
 @pytest.mark.parametrize("memory_limit", [None, 4 << 20])
 @pytest.mark.parametrize(
     ("keys", "ascending"),
-    [("k", [True]), ("f DESC, k", [False, True]), ("s, wide DESC", [True, False]), ("wide, f, k", [True] * 3), ("d, k DESC", [True, False])],
+    [
+        ("k", [True]),
+        ("f DESC, k", [False, True]),
+        ("s, wide DESC", [True, False]),
+        ("wide, f, k", [True] * 3),
+        ("d, k DESC", [True, False]),
+    ],
 )
 def test_any_keys_sort_as_pandas_does_with_ties_in_file_order(keys, ascending, memory_limit, monkeypatch):
     monkeypatch.setattr(colfeed._source, "MAX_BATCH_ROWS", 300)
@@ -143,7 +152,9 @@ def test_any_keys_sort_as_pandas_does_with_ties_in_file_order(keys, ascending, m
     table["d"] = table.x % 13
     nulls_last = ", ".join(f"{key} NULLS LAST" for key in keys.split(", "))
     sql = f"SELECT x, history(x, 1, lag => 1, pad => -1) OVER (ORDER BY {nulls_last}) AS w FROM (SELECT * REPLACE (d::DECIMAL(20, 2) AS d) FROM t)"
-    order = table.sort_values([key.split()[0] for key in keys.split(", ")], ascending=ascending, kind="stable").x.tolist()
+    order = table.sort_values(
+        [key.split()[0] for key in keys.split(", ")], ascending=ascending, kind="stable"
+    ).x.tolist()
     got = table_of(sql, {"t": table}, memory_limit=memory_limit)
     assert got["x"].to_pylist() == order
     assert got["w"].to_pylist() == [[x] for x in [-1, *order[:-1]]]
@@ -153,7 +164,9 @@ def test_a_plain_history_keeps_datafusions_order_of_ties():
     write("t.csv", "x,k\n" + "".join(f"{n},{n * 7919 % 13}\n" for n in range(3000)))
     order = table_of("SELECT x, lag(x) OVER (ORDER BY k) FROM 't.csv'")["x"].to_pylist()
     assert order != sorted(order, key=lambda x: (x * 7919 % 13, x))
-    loader = colfeed.Loader("SELECT history(x, 2) OVER (ORDER BY k) AS w FROM 't.csv' QUALIFY w IS NOT NULL", batch_size=3000)
+    loader = colfeed.Loader(
+        "SELECT history(x, 2) OVER (ORDER BY k) AS w FROM 't.csv' QUALIFY w IS NOT NULL", batch_size=3000
+    )
     assert next(iter(loader))["w"].tolist() == [order[at : at + 2] for at in range(2999)]
 
 
@@ -178,22 +191,36 @@ def cache_bytes():
 @pytest.mark.parametrize("label", ["lead(a) OVER w", "future(tensor(a .. h), 8) OVER w"])
 def test_the_cache_holds_the_base_rows_once(steps, label, memory_limit):
     rows = 20_000
-    write("t.csv", "k,t,a,b,c,d,e,f,g,h\n" + "".join(f"{n % 4},{n}" + f",{n}" * 8 + "\n" for n in range(rows)))
+    write(
+        "t.csv", "k,t,a,b,c,d,e,f,g,h\n" + "".join(f"{n % 4},{n}" + f",{n}" * 8 + "\n" for n in range(rows))
+    )
     sql = f"""WITH cut AS (SELECT standardize(history(tensor(a .. h), {steps}) OVER w) AS features, {label} AS label, t FROM 't.csv'
         WINDOW w AS (PARTITION BY k ORDER BY t) QUALIFY features IS NOT NULL AND label IS NOT NULL) SELECT features, label FROM cut"""
     next(iter(colfeed.Loader(sql, shuffle=True, memory_limit=memory_limit)))
     assert rows * 8 * 4 < cache_bytes() < 1.5 * rows * 8 * 4
 
 
-@pytest.mark.parametrize("settings", [{"shuffle": True}, {"shuffle_window": 99}, {"shuffle_blocks": 500}, {"shuffle": True, "transfer": "resident"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shuffle": True},
+        {"shuffle_window": 99},
+        {"shuffle_blocks": 500},
+        {"shuffle": True, "transfer": "resident"},
+    ],
+)
 def test_one_hot_is_stored_as_ids(settings):
     write("t.csv", "x,v\n" + "".join(f"{n},{n if n != 5 else ''}\n" for n in range(3000)))
-    sql = "SELECT x, one_hot(x % 500, 500) AS alone, tensor(v, one_hot(x % 300, 300), x) AS joined FROM 't.csv'"
+    sql = (
+        "SELECT x, one_hot(x % 500, 500) AS alone, tensor(v, one_hot(x % 300, 300), x) AS joined FROM 't.csv'"
+    )
     with pytest.warns(colfeed.ColfeedWarning, match="1 missing cell became NaN, the first at t.csv, line 7"):
         got = by_id(colfeed.Loader(sql, **settings))
     x = np.arange(3000)
     np.testing.assert_array_equal(got["alone"], np.eye(500)[x % 500])
-    np.testing.assert_array_equal(got["joined"], np.column_stack([np.where(x == 5, np.nan, x), np.eye(300)[x % 300], x]))
+    np.testing.assert_array_equal(
+        got["joined"], np.column_stack([np.where(x == 5, np.nan, x), np.eye(300)[x % 300], x])
+    )
     assert cache_bytes() < 3000 * 50
 
 

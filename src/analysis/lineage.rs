@@ -24,7 +24,7 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
-use crate::features::{Known, Negatives, Ngrams, RowWindow, kernel_of};
+use crate::features::{Known, Negatives, Ngrams, RowWindow, TargetEncode, kernel_of};
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
 use crate::sql::{AsOfCondition, scan_at};
@@ -271,6 +271,10 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
         // Tracing stops at `ngrams()`. Features and label are different items of an n-gram, so it is no
         // leak that both come from one cell.
         _ if kernel_of::<Ngrams>(expr).is_some() => {}
+        // Its other arguments only say which fold the row is in.
+        Expr::ScalarFunction(call) if kernel_of::<TargetEncode>(expr).is_some() => {
+            found.extend(all_dependencies_of(&call.args[0], node));
+        }
         Expr::ScalarFunction(call) if is_known(expr) => {
             let inside = all_dependencies_of(&call.args[0], node).into_iter();
             found.extend(inside.map(|dependency| Dependency { is_known: true, ..dependency }));
@@ -306,7 +310,9 @@ pub(super) fn all_dependencies_of<'p>(expr: &'p Expr, node: &'p LogicalPlan) -> 
                         );
                     }
                     _ if kernel_of::<Ngrams>(part).is_some() => {}
-                    _ if is_known(part) => found.extend(all_dependencies_of(part, node)),
+                    _ if is_known(part) || kernel_of::<TargetEncode>(part).is_some() => {
+                        found.extend(all_dependencies_of(part, node))
+                    }
                     _ => return Ok(TreeNodeRecursion::Continue),
                 }
                 Ok(TreeNodeRecursion::Jump)

@@ -4,13 +4,19 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use super::CommandResult;
-use crate::{CacheMode, Device, Fit, LoaderBuilder, Query, Sample, Session, Shuffle, Transfer};
+use crate::{CacheMode, Device, Fit, LoaderBuilder, Parameter, Query, Sample, Session, Shuffle, Transfer};
 
 #[derive(clap::Args)]
 pub struct SessionArgs {
     /// Bind a table name to a file, folder or pattern, or to standard input as -
     #[arg(long, value_name = "NAME=PATH", value_parser = table_binding)]
     pub table: Vec<(String, PathBuf)>,
+    /// Give $NAME a value: a number, true, false, null or a list as JSON spells them, or else a text
+    #[arg(long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    param: Vec<(String, String)>,
+    /// Give $NAME a text, even if that looks like a number
+    #[arg(long, value_name = "NAME=TEXT", value_parser = name_and_value)]
+    text_param: Vec<(String, String)>,
     /// Threads that read and run the SQL [default: one for each core, shared among a machine's ranks]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -51,6 +57,12 @@ fn table_binding(text: &str) -> Result<(String, PathBuf), &'static str> {
     Ok((name.to_owned(), path.into()))
 }
 
+fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
+}
+
 fn column_device(text: &str) -> Result<(String, Device), String> {
     let (name, device) = text.rsplit_once('=').ok_or("expected NAME=DEVICE")?;
     Ok((name.to_owned(), device.parse().map_err(|error: crate::Error| error.to_string())?))
@@ -65,6 +77,13 @@ impl SessionArgs {
         let mut session = Session::new();
         for (name, path) in &self.table {
             session = session.table(name, path);
+        }
+        for (name, text) in &self.param {
+            let value = serde_json::from_str(text).ok().filter(|value| !matches!(value, Parameter::Text(_)));
+            session = session.param(name, value.unwrap_or_else(|| text.as_str().into()));
+        }
+        for (name, text) in &self.text_param {
+            session = session.param(name, text.as_str());
         }
         if let Some(threads) = self.threads {
             session = session.threads(threads.get());

@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> CommandResult {
     let predictor = Predictor::new(&checkpoint, args.device.resolve()?)?;
     let session = args.session.session()?;
     let tables = rebind_tables(checkpoint.record.query.tables.clone(), &args.session.table)?;
-    let query = session.plan(checkpoint.record.spec_for_prediction(tables, session.spec.memory_limit)?)?;
+    let query = session.plan(checkpoint.record.spec_for_prediction(tables, &session.spec)?)?;
     if let Some(path) =
         args.output.as_deref().filter(|path| query.reads(path) || path.exists() && !args.overwrite)
     {

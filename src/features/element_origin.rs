@@ -18,14 +18,16 @@ pub(crate) struct IdOptions {
     pub reserved: usize,
 }
 
-/// The ids that one call of `vocab` or `hash_bucket` gives.
+/// The ids that one call of `vocab` or `hash_bucket` gives, or `bucketize` gives one element.
 #[derive(Debug)]
 pub(crate) struct IdSpace {
-    /// `None` for `hash_bucket`.
+    /// `None` for buckets and bins.
     vocabulary: Option<Vocabulary>,
     /// The number of buckets. `None` for `vocab`.
     pub buckets: Option<usize>,
     pub options: IdOptions,
+    /// For `bucketize`, the edges between its bins.
+    pub edges: Option<Arc<[f64]>>,
     /// Whether text outside the vocabulary is an error. Otherwise it gets the id after the last.
     /// `analysis/elements.rs` sets this once the plan shows that the ids are a label.
     pub refuses_unseen: AtomicBool,
@@ -37,16 +39,27 @@ impl IdSpace {
             vocabulary: Some(vocabulary.clone()),
             buckets: None,
             options,
+            edges: None,
             refuses_unseen: AtomicBool::new(false),
         })
     }
 
     pub fn of_buckets(buckets: Buckets) -> Arc<Self> {
-        let buckets = Some(buckets.count() as usize);
+        Self::numbered(buckets.count() as usize, None)
+    }
+
+    /// There is a bin on each side of each edge, and a last one for missing values.
+    pub fn of_bins(edges: &[f64]) -> Arc<Self> {
+        Self::numbered(edges.len() + 2, Some(edges.into()))
+    }
+
+    fn numbered(count: usize, edges: Option<Arc<[f64]>>) -> Arc<Self> {
+        let options = IdOptions::default();
         Arc::new(Self {
             vocabulary: None,
-            buckets,
-            options: IdOptions::default(),
+            buckets: Some(count),
+            options,
+            edges,
             refuses_unseen: AtomicBool::new(false),
         })
     }

@@ -1,14 +1,17 @@
 //! Arithmetic on tensors, element by element.
 
+use std::sync::Arc;
+
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Float64Type};
 use colfeed_tensor::{
     Dtype, Element, InstructionSet, Packing, RowNote, TensorType, elements_of, pack, primitive,
 };
 use datafusion::common::DFSchema;
 use datafusion::functions::{core, math};
-use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
+use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, cast};
 
 use super::broadcast::{Broadcast, common_shape};
 use super::{ElementOrigin, FunctionKernel, ListWidths, MAX_ELEMENTS, Timing, call};
@@ -27,6 +30,7 @@ pub(crate) enum Operation {
     Negate,
     Abs,
     Ln,
+    Log1p,
     Exp,
     Sqrt,
 }
@@ -36,7 +40,9 @@ use Operation::*;
 impl Operation {
     /// The operation that a SQL function stands for. Operators are not found by name.
     pub fn named(function: &str) -> Option<Self> {
-        [Least, Greatest, Abs, Ln, Exp, Sqrt].into_iter().find(|operation| operation.name() == function)
+        [Least, Greatest, Abs, Ln, Log1p, Exp, Sqrt]
+            .into_iter()
+            .find(|operation| operation.name() == function)
     }
 
     fn name(self) -> &'static str {
@@ -50,6 +56,7 @@ impl Operation {
             Negate => "negate",
             Abs => "abs",
             Ln => "ln",
+            Log1p => "log1p",
             Exp => "exp",
             Sqrt => "sqrt",
         }
@@ -63,6 +70,10 @@ impl Operation {
             Greatest => core::greatest().call(args),
             Abs => math::abs().call(args),
             Ln => math::ln().call(args),
+            Log1p => {
+                let doubles = args.into_iter().map(|arg| cast(arg, DataType::Float64)).collect();
+                call("log1p".to_owned(), DataType::Float64, PlainLog1p, doubles)
+            }
             Exp => math::exp().call(args),
             Sqrt => math::sqrt().call(args),
             Add | Subtract | Multiply | Divide => unreachable!("operators on scalars are left to DataFusion"),
@@ -79,12 +90,12 @@ pub(crate) fn elementwise(
     widths: &ListWidths,
 ) -> Result<Expr> {
     let name = operation.name();
-    if matches!(operation, Negate | Abs | Ln | Exp | Sqrt) && args.len() != 1 {
+    if matches!(operation, Negate | Abs | Ln | Log1p | Exp | Sqrt) && args.len() != 1 {
         return Err(Error::sql(format!("{name}() takes one argument")));
     }
     let mut result: Option<TensorType> = None;
     let mut shapes = Vec::new();
-    let mut needs_floats = matches!(operation, Divide | Ln | Exp | Sqrt);
+    let mut needs_floats = matches!(operation, Divide | Ln | Log1p | Exp | Sqrt);
     for arg in &args {
         let data_type = arg.get_type(schema)?;
         shapes.push(TensorType::of(&data_type).map(|tensor| tensor.shape));
@@ -142,6 +153,22 @@ pub(crate) fn elementwise(
         Elementwise { operation, tensor, broadcasts },
         args,
     ))
+}
+
+/// The kernel of `log1p()` of a plain number, which DataFusion lacks.
+struct PlainLog1p;
+
+impl FunctionKernel for PlainLog1p {
+    fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
+        let [input] = args else {
+            return Err(Error::sql("log1p() takes one argument"));
+        };
+        Ok(Arc::new(input.to_array(rows)?.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::ln_1p)))
+    }
+
+    fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
+        args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
+    }
 }
 
 /// The kernel of every [`Operation`], with the type of its result.
@@ -221,6 +248,7 @@ impl Elementwise {
                 Negate => operand.apply(&mut out, |_, value| value.negate()),
                 Abs => operand.apply(&mut out, |_, value| value.magnitude()),
                 Ln => operand.apply(&mut out, |_, value| value.function(Ln)),
+                Log1p => operand.apply(&mut out, |_, value| value.function(Log1p)),
                 Exp => operand.apply(&mut out, |_, value| value.function(Exp)),
                 Sqrt => operand.apply(&mut out, |_, value| value.function(Sqrt)),
                 _ if at == 0 => operand.apply(&mut out, |_, value| Some(value)),
@@ -378,6 +406,7 @@ macro_rules! float_arithmetic {
             fn function(self, operation: Operation) -> Option<Self> {
                 Some(match operation {
                     Ln => $ln(self),
+                    Log1p => self.ln_1p(),
                     Exp => self.exp(),
                     _ => self.sqrt(),
                 })

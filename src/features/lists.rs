@@ -80,6 +80,11 @@ impl ListWidths {
         self.guessed.load(Ordering::Relaxed)
     }
 
+    /// Records that some other width in the plan is only a guess, as that of a vocabulary which has yet to be fitted.
+    pub fn note_guess(&self) {
+        self.guessed.store(true, Ordering::Relaxed);
+    }
+
     pub fn start_plan(&self) {
         self.guessed.store(false, Ordering::Relaxed);
     }

@@ -10,24 +10,30 @@
 //! - a **name** such as `one_hot<10>`, which includes the options, because functions are compared by name.
 //!
 //! Most files here have a planning function that checks the argument types and ends in [`call`], followed
-//! by the kernel. `one_hot` in `categories.rs` is a short example. `history()` and `future()` are the
+//! by the kernel. `is_missing` in `missing.rs` is a short example. `history()` and `future()` are the
 //! exception: they are window functions, and have no kernel.
 //!
 //! An **element** is one of the values in a row of a tensor. Functions that must first learn from the data,
 //! such as `standardize()`, are explained in [`fit`].
 
 mod broadcast;
+mod by_key;
 mod categories;
 mod element_origin;
 mod elementwise;
 pub(crate) mod fit;
 mod known;
 mod lists;
+mod missing;
 mod negatives;
 mod ngrams;
+mod normal;
+mod one_hot;
 mod pack;
+mod quantiles;
 mod row_windows;
 mod scale;
+mod split;
 mod texts;
 mod uneven_lists;
 mod vocabulary;
@@ -47,16 +53,21 @@ use datafusion::logical_expr::{
 };
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
-pub(crate) use categories::{OneHot, SplitFunction, hash_bucket, key_function, makes_ids, one_hot, vocab};
+pub(crate) use by_key::{TargetEncode, check_keys, folds_of, group_keys, keyed_input, scale_by_group};
+pub(crate) use categories::{hash_bucket, key_function, makes_ids, vocab};
 pub(crate) use element_origin::{ElementOrigin, IdOptions, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
 pub(crate) use known::{Known, known};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
+pub(crate) use missing::is_missing;
 pub(crate) use negatives::{Negatives, negatives};
 pub(crate) use ngrams::{Ngrams, ngrams};
+pub(crate) use one_hot::{OneHot, one_hot, one_hot_blocks};
 pub(crate) use pack::{CellIds, Pack, PackSpec, PartInput, TensorPart};
+pub(crate) use quantiles::{bins_type, bucketize, edges_for, quantile_transform};
 pub(crate) use row_windows::{RowWindow, WindowSpan};
 pub(crate) use scale::{floats_of, scale, scaled_type};
+pub(crate) use split::{SplitFunction, StratifiedSplit};
 pub(crate) use texts::Texts;
 pub(crate) use uneven_lists::{Pad, Padding, pad, ragged};
 pub(crate) use vocabulary::Vocabulary;
@@ -186,6 +197,11 @@ pub(crate) fn is_tensor_call(expr: &Expr) -> bool {
 pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
     kernel_of::<categories::Vocab>(expr).is_some()
         || kernel_of::<scale::Scale>(expr).is_some()
+        || kernel_of::<quantiles::QuantileTransform>(expr).is_some()
+        || kernel_of::<quantiles::Bucketize>(expr).is_some()
+        || kernel_of::<by_key::ScaleByGroup>(expr).is_some()
+        || kernel_of::<TargetEncode>(expr).is_some()
+        || kernel_of::<StratifiedSplit>(expr).is_some()
         || kernel_of::<pack::Pack>(expr).is_some_and(pack::Pack::has_vocabulary)
 }
 

@@ -22,11 +22,11 @@ pub struct Column {
     pub ragged: bool,
     /// For each element of a row, the column that it comes from, as in `Col4`, `close[-2]` or `sex=Male`.
     pub sources: Vec<String>,
-    /// One entry for each call of `vocab` or `hash_bucket` whose ids the column holds, plain or one-hot.
+    /// One entry for each call of `vocab`, `hash_bucket` or `bucketize` whose ids the column holds, plain or one-hot.
     pub vocabularies: Vec<Vocabulary>,
 }
 
-/// The ids that one call of `vocab` or `hash_bucket` puts in some elements of a [`Column`].
+/// The ids that one call of `vocab`, `hash_bucket` or `bucketize` puts in some elements of a [`Column`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Vocabulary {
@@ -41,6 +41,8 @@ pub struct Vocabulary {
     pub name: Option<String>,
     /// How many ids come before that of the first text.
     pub reserved: usize,
+    /// For `bucketize`, the edges between the bins. A value equal to an edge is in the bin above it.
+    pub edges: Option<Arc<[f64]>>,
     /// Whether `lead`, `lag` or `array_agg` has brought the ids from other rows.
     pub(crate) is_shifted: bool,
 }
@@ -62,6 +64,7 @@ impl Column {
                     values,
                     name,
                     reserved,
+                    edges: ids.edges.clone(),
                     is_shifted,
                 });
             }

@@ -44,7 +44,12 @@ fn pending_fits(plan: &LogicalPlan) -> BTreeMap<usize, PendingFit<'_>> {
             if let (Some(unfitted), Expr::ScalarFunction(call)) = (kernel_of::<Unfitted>(expr), expr) {
                 found.insert(
                     unfitted.call,
-                    PendingFit { unfitted: *unfitted, args: call.args.clone(), node: plan, is_repeat: false },
+                    PendingFit {
+                        unfitted: unfitted.clone(),
+                        args: call.args.clone(),
+                        node: plan,
+                        is_repeat: false,
+                    },
                 );
             }
             Ok(TreeNodeRecursion::Continue)
@@ -122,7 +127,7 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
     for pending in all_pending.values() {
         let inner = kernel_of::<Unfitted>(&pending.args[0]).and_then(|inner| all_pending.get(&inner.call));
         if let Some(inner) = inner.filter(|inner| pending.follows(inner)) {
-            followers.entry(inner.unfitted.call).or_default().push(pending.unfitted);
+            followers.entry(inner.unfitted.call).or_default().push(pending.unfitted.clone());
         } else if pending.is_ready(plan, run)? {
             ready.push(pending.clone());
         }
@@ -166,11 +171,11 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
             pending.is_repeat =
                 cells.is_some() && taught[first_new..].iter().any(|(other, _)| cells_of(other) == cells);
             let methods: Vec<FitMethod> =
-                followers_of(&pending).iter().map(|follower| follower.method).collect();
+                followers_of(&pending).iter().map(|follower| follower.method.clone()).collect();
             let learner = match first_sharing(&taught, &pending) {
                 Some(first) => taught[first].1.sharing(),
                 None => Learner::new(
-                    pending.unfitted.method,
+                    pending.unfitted.method.clone(),
                     &methods,
                     run.workers.current_num_threads(),
                     memory_each,
@@ -195,7 +200,8 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
             (0, false) => Err(Error::data("there are no rows")),
             _ => learner.finish(),
         };
-        let of_follower = |follower: &Unfitted| (follower.call, learner.finish_after_impute(follower.method));
+        let of_follower =
+            |follower: &Unfitted| (follower.call, learner.finish_after_impute(&follower.method));
         [(pending.unfitted.call, own)]
             .into_iter()
             .chain(followers_of(pending).iter().map(of_follower))
@@ -249,7 +255,7 @@ async fn teach(pass: &Plan, served: &mut [(PendingFit<'_>, Learner)], run: &RunC
         on_worker(&run.workers, job)
     };
     let absorb = |served: &mut [(PendingFit, Learner)], results: Vec<(usize, LessonResult)>| {
-        results.into_iter().for_each(|(at, result)| served[at].1.absorb(result));
+        results.into_iter().try_for_each(|(at, result)| served[at].1.absorb(result))
     };
     let max_jobs = jobs_in_flight(run.workers.current_num_threads());
     let mut jobs = VecDeque::new();
@@ -272,14 +278,14 @@ async fn teach(pass: &Plan, served: &mut [(PendingFit<'_>, Learner)], run: &RunC
         if jobs.len() > max_jobs
             && let Some(oldest) = jobs.pop_front()
         {
-            absorb(served, oldest.await?);
+            absorb(served, oldest.await?)?;
         }
     }
     let last =
         served.iter_mut().enumerate().filter_map(|(at, (_, learner))| Some((at, learner.close_block()?)));
     jobs.push_back(study(last.collect()));
     for job in jobs {
-        absorb(served, job.await?);
+        absorb(served, job.await?)?;
     }
     Ok(())
 }

@@ -71,9 +71,10 @@ impl Query {
         if !self.is_repeatable() {
             return Ok(None);
         }
-        // Each field of the spec is in the key. For the first four, the key has what planning made of
+        // Each field of the spec is in the key. For the first five, the key has what planning made of
         // them, so that two specs that mean the same thing share an entry.
-        let QuerySpec { sql: _, tables: _, files: _, fit: _, for_prediction, memory_limit } = self.spec();
+        let QuerySpec { sql: _, tables: _, params: _, files: _, fit: _, for_prediction, memory_limit } =
+            self.spec();
         let sql = &self.0.script.history.normal_text;
         let files: Option<Vec<String>> =
             self.tables().iter().map(|table| table.stamps()).collect::<Result<_>>()?;

@@ -120,7 +120,8 @@ impl Script {
         sql: &str,
         run: &RunContext,
     ) -> Result<Self> {
-        let (mut statements, normal_text) = parse(sql, history.text.matches('\n').count() as u64)?;
+        let (mut statements, normal_text) =
+            parse(sql, &catalog.parameters, history.text.matches('\n').count() as u64)?;
         history.text += &format!("{sql}\n");
         history.normal_text += &normal_text;
         history.scripts += 1;

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::Fit;
 use crate::source::{Inspection, OpenTables, TableData, TableReader};
+use crate::sql::Parameter;
 
 /// Plans SQL into a [`Query`]. A session holds only settings, so it is cheap to make and to clone.
 ///
@@ -67,6 +68,13 @@ impl Session {
 
     fn bind(mut self, name: &str, data: TableData) -> Self {
         self.spec.bind(name, data);
+        self
+    }
+
+    /// Gives `$name` a value. It can stand wherever a literal can, also as a path or a function's option, and is never
+    /// read as SQL.
+    pub fn param(mut self, name: &str, value: impl Into<Parameter>) -> Self {
+        self.spec.params.insert(name.to_owned(), value.into());
         self
     }
 

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::{Fit, FitState};
 use crate::source::{FileSnapshot, TableData, TableRegistry};
-use crate::sql::Catalog;
+use crate::sql::{Catalog, Parameters};
 
 /// All that a process needs to plan a query. Two processes with the same spec and the same files get the
 /// same rows, unless the SQL calls `random()` or the like.
@@ -28,6 +28,8 @@ pub struct QuerySpec {
     pub sql: String,
     /// What each table name is bound to. A name may also be a path that is quoted in the SQL.
     pub tables: Vec<(String, TableData)>,
+    /// The value of each `$name`.
+    pub params: Parameters,
     /// The files that another process found behind the same paths. If this is `None`, the paths are listed
     /// afresh.
     pub files: Option<FileSnapshot>,
@@ -56,10 +58,11 @@ impl QuerySpec {
         fit_cache: Option<&Path>,
     ) -> Result<Query> {
         let spec = Arc::new(self);
-        let Self { sql, tables, files, fit, for_prediction, memory_limit } = &*spec;
+        let Self { sql, tables, params, files, fit, for_prediction, memory_limit } = &*spec;
         let listed = files.clone().map(FileSnapshot::restore).transpose()?.unwrap_or_default();
         let catalog = Catalog::new(
             TableRegistry::new(tables.clone(), listed, engine.workers.clone()),
+            params.clone(),
             *memory_limit,
             max_batch_rows,
         )?;
@@ -93,6 +96,7 @@ impl Query {
         Ok(QuerySpec {
             sql: spec.sql.clone(),
             tables: self.sources().into_iter().map(|(name, path)| (name, TableData::Path(path))).collect(),
+            params: spec.params.clone(),
             files: Some(files),
             fit: Some(self.fit_for_copies()),
             for_prediction: spec.for_prediction,

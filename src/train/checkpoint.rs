@@ -17,6 +17,7 @@ use crate::error::CommandResult;
 use crate::features::fit::Fit;
 use crate::query::{Query, QuerySpec};
 use crate::source::TableData;
+use crate::sql::Parameters;
 
 const FORMAT_VERSION: &str = "1";
 const FILE_NAME: &str = "checkpoint.safetensors";
@@ -30,6 +31,8 @@ pub struct SavedQuery {
     /// Each table that the query reads: the name or quoted path that the SQL uses for it, and the path that
     /// was read.
     pub tables: Vec<(String, PathBuf)>,
+    #[serde(default, skip_serializing_if = "Parameters::is_empty")]
+    pub params: Parameters,
 }
 
 impl SavedQuery {
@@ -42,7 +45,7 @@ impl SavedQuery {
                 *path = std::path::absolute(&path)?;
             }
         }
-        Ok(Self { sql: query.spec().sql.clone(), tables })
+        Ok(Self { sql: query.spec().sql.clone(), tables, params: query.spec().params.clone() })
     }
 }
 
@@ -67,19 +70,20 @@ impl CheckpointRecord {
         Fit::from_json(&self.fit.to_string())
     }
 
-    /// The training query, set to give the rows of `tables` for scoring.
+    /// The training query, set to give the rows of `tables` for scoring. The parameters of `given` replace those of training.
     pub fn spec_for_prediction(
         &self,
         tables: Vec<(String, PathBuf)>,
-        memory_limit: Option<usize>,
+        given: &QuerySpec,
     ) -> crate::Result<QuerySpec> {
         Ok(QuerySpec {
             sql: self.query.sql.clone(),
             tables: tables.into_iter().map(|(name, path)| (name, TableData::Path(path))).collect(),
+            params: self.query.params.clone().into_iter().chain(given.params.clone()).collect(),
             files: None,
             fit: Some(self.fit()?),
             for_prediction: true,
-            memory_limit,
+            memory_limit: given.memory_limit,
         })
     }
 }

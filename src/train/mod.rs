@@ -1,5 +1,6 @@
 //! A small reference training loop. It shows the library in use, and that its tensors are right.
 
+mod categories;
 mod checkpoint;
 mod events;
 mod model;
@@ -15,6 +16,8 @@ use serde::{Deserialize, Serialize};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Tensor};
 
+pub use categories::Categories;
+use categories::MAX_IDS;
 pub use checkpoint::{Checkpoint, CheckpointRecord, SavedQuery};
 pub use events::EventFile;
 pub use model::{Architecture, Model};
@@ -24,7 +27,7 @@ pub use predict::Predictor;
 pub use task::{LearningTask, TaskChoice};
 
 use crate::error::CommandResult;
-use crate::roles::Role;
+use crate::roles::{Role, is_checked_as_label};
 use crate::{Batch, Column, Dtype, Loader, Query};
 
 /// The choices that decide the trained weights, apart from the order of the loader's rows. Each field has the
@@ -82,12 +85,13 @@ pub struct Trainer {
 
 impl Trainer {
     pub fn new(query: &Query, options: &TrainingOptions, device: Device) -> CommandResult<Self> {
-        let (features, label) = features_and_label(query)?;
+        let (features, categories, label) = used_columns(query, options.model)?;
         let task = LearningTask::choose(options.task, query, &label)?;
         let architecture = Architecture {
             model: options.model,
             shape: features.shape.iter().map(|side| *side as i64).collect(),
             ids: if options.model == Model::Ngram { id_count(query, &features)? } else { 0 },
+            categories,
             outputs: task.outputs() as i64,
             dropout: options.dropout,
             conv_dropout: options.conv_dropout,
@@ -159,8 +163,12 @@ impl Trainer {
     /// Returns the network's outputs for a batch, and the target to compare them with.
     fn forward(&self, batch: &Batch, training: bool) -> CommandResult<(Tensor, Tensor)> {
         let device = self.weights.device();
-        let features =
+        let mut features =
             batch[Role::Features.name()].f_to_device(device)?.f_to_kind(self.architecture.input_kind())?;
+        if let Some(categories) = &self.architecture.categories {
+            features =
+                categories.after(&features, &batch[categories.column.as_str()].f_to_device(device)?)?;
+        }
         Ok((
             self.network.forward_t(&features, training),
             self.task.target(&batch[Role::Label.name()].f_to_device(device)?)?,
@@ -195,8 +203,9 @@ impl Trainer {
     }
 }
 
-/// The query's columns `features` and `label`. Any other tensor is an error, since training would ignore it.
-fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
+/// The query's `features`, its tensor of category ids if it has one, and its `label`. Any other tensor is an error, since
+/// training would ignore it.
+fn used_columns(query: &Query, model: Model) -> CommandResult<(Column, Option<Categories>, Column)> {
     let columns = query.loader().build_arrow()?.schema();
     if let Some(ragged) = columns.iter().find(|column| column.ragged) {
         return Err(
@@ -211,22 +220,30 @@ fn features_and_label(query: &Query) -> CommandResult<(Column, Column)> {
         )),
     };
     let (features, label) = (named(Role::Features.name())?, named(Role::Label.name())?);
-    match columns
+    let mut others = columns
         .iter()
-        .find(|column| !column.shape.is_empty() && column.name != features.name && column.name != label.name)
-    {
-        Some(unused) => {
-            Err(format!("train would not use the tensor {}. Put it in features, or remove it", unused.name)
-                .into())
-        }
-        None => Ok((features, label)),
+        .filter(|column| {
+            !column.shape.is_empty() && column.name != features.name && column.name != label.name
+        })
+        .peekable();
+    // Embedding a second label would leak it.
+    let may_embed =
+        |column: &Column| matches!(model, Model::Linear | Model::Mlp) && !is_checked_as_label(&column.name);
+    let categories = others.peek().copied().filter(|column| may_embed(column)).and_then(Categories::of);
+    match others.nth(categories.iter().count()) {
+        Some(unused) => Err(format!(
+            "train would not use the tensor {}. Put it in features, or remove it. The models linear and mlp also take one \
+             tensor of ids from vocab(), hash_bucket() or bucketize()",
+            unused.name
+        )
+        .into()),
+        None => Ok((features, categories, label)),
     }
 }
 
 /// The size of the embedding table, which is one more than the largest id. It comes from the vocabularies if
 /// they cover every element of the features, and otherwise from a pass over the data.
 fn id_count(query: &Query, features: &Column) -> CommandResult<i64> {
-    const MAX_IDS: i64 = 10_000_000;
     if !matches!(features.dtype, Some(Dtype::UInt8 | Dtype::Int32 | Dtype::Int64)) {
         return Err("ngram needs features that are ids, as in tensor(..., dtype => 'int64')".into());
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tch::nn::{self, Path, SequentialT};
 use tch::{Kind, Tensor};
 
+use super::Categories;
 use crate::error::CommandResult;
 
 const HIDDEN_UNITS: i64 = 128;
@@ -34,6 +35,8 @@ pub struct Architecture {
     pub shape: Vec<i64>,
     /// For `Ngram`: one more than the largest id.
     pub ids: i64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub categories: Option<Categories>,
     pub outputs: i64,
     pub dropout: f64,
     pub conv_dropout: f64,
@@ -60,9 +63,16 @@ impl Architecture {
     pub fn build(&self, weights: &Path) -> CommandResult<SequentialT> {
         let inputs: i64 = self.shape.iter().product();
         let flat = || nn::seq_t().add_fn(move |rows| rows.view([-1, inputs]));
+        let with_embeddings = || match &self.categories {
+            Some(categories) => categories.embedding(weights, inputs),
+            None => Ok((flat(), inputs)),
+        };
         let (body, width) = match self.model {
-            Model::Linear => return Ok(flat().add(linear(weights / "output", inputs, self.outputs))),
-            Model::Mlp => (flat(), inputs),
+            Model::Linear => {
+                let (body, width) = with_embeddings()?;
+                return Ok(body.add(linear(weights / "output", width, self.outputs)));
+            }
+            Model::Mlp => with_embeddings()?,
             Model::Cnn => self.convolutions(weights)?,
             Model::Ngram => {
                 let config = nn::EmbeddingConfig {
@@ -128,6 +138,9 @@ impl fmt::Display for Architecture {
             Model::Cnn => "a CNN",
             Model::Ngram => "an n-gram model",
         };
-        write!(f, "{name} on features {:?}", self.shape)
+        write!(f, "{name} on features {:?}", self.shape)?;
+        self.categories
+            .iter()
+            .try_for_each(|ids| write!(f, " and embeddings of {} [{}]", ids.column, ids.sizes.len()))
     }
 }

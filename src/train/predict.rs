@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Field, Float32Type, Int64Type};
 use tch::nn::{self, ModuleT};
 use tch::{Device, Kind, Tensor};
 
-use super::{Architecture, Checkpoint, LearningTask};
+use super::{Architecture, Categories, Checkpoint, LearningTask};
 use crate::error::CommandResult;
 use crate::roles::Role;
 
@@ -40,9 +40,19 @@ impl Predictor {
     pub fn score(&self, batch: &RecordBatch) -> CommandResult<RecordBatch> {
         let schema = batch.schema();
         let names = schema.fields().iter().map(|field| field.name().as_str());
-        let (features, other_columns): (Vec<_>, Vec<_>) =
+        let (features, mut other_columns): (Vec<_>, Vec<_>) =
             names.zip(batch.columns().iter().cloned()).partition(|(name, _)| Role::Features.is_role_of(name));
-        let (inputs, complete) = self.inputs(&features.first().ok_or("the query has no features")?.1)?;
+        let features = &features.first().ok_or("the query has no features")?.1;
+        let Architecture { shape, ids, categories, .. } = &self.architecture;
+        let ids = (self.architecture.input_kind() == Kind::Int64).then_some(*ids);
+        let (mut inputs, mut complete) = inputs_of(features, shape.iter().product::<i64>() as usize, ids)?;
+        if let Some(categories @ Categories { column, sizes }) = categories {
+            let at = other_columns.iter().position(|(name, _)| name == column);
+            let (_, ids) = other_columns.remove(at.ok_or_else(|| format!("the query has no {column}"))?);
+            let (ids, has_ids) = inputs_of(&ids, sizes.len(), sizes.iter().max().copied())?;
+            inputs = categories.after(&inputs, &ids)?;
+            complete = NullBuffer::new(complete.inner() & has_ids.inner());
+        }
         let _no_gradients = tch::no_grad_guard();
         let forward = |rows: &Tensor| self.network.forward_t(&rows.to(self.device), false).to(Device::Cpu);
         let outputs = match batch.num_rows() {
@@ -57,35 +67,6 @@ impl Predictor {
         Ok(RecordBatch::try_from_iter_with_nullable(
             columns.into_iter().map(|(name, column)| (name, column, true)),
         )?)
-    }
-
-    /// The features as a tensor, and a mask of the rows that can be scored. A row cannot be if one of its
-    /// features is null, not finite, or an id outside the embedding table.
-    fn inputs(&self, features: &ArrayRef) -> CommandResult<(Tensor, NullBuffer)> {
-        let width = self.architecture.shape.iter().product::<i64>() as usize;
-        let item =
-            if self.architecture.input_kind() == Kind::Int64 { DataType::Int64 } else { DataType::Float32 };
-        let rows = cast(features, &DataType::new_fixed_size_list(item, width as i32, true))?;
-        let elements = rows.as_fixed_size_list().values();
-        let (flat, usable): (Tensor, Box<dyn Fn(usize) -> bool>) =
-            match elements.as_primitive_opt::<Int64Type>() {
-                Some(ids) => {
-                    let known = 0..self.architecture.ids;
-                    (
-                        Tensor::from_slice(ids.values()).clamp(0, known.end - 1),
-                        Box::new(move |at| known.contains(&ids.value(at))),
-                    )
-                }
-                None => {
-                    let floats = elements.as_primitive::<Float32Type>();
-                    (Tensor::from_slice(floats.values()), Box::new(|at| floats.value(at).is_finite()))
-                }
-            };
-        let is_complete = |row: usize| {
-            rows.is_valid(row)
-                && (row * width..(row + 1) * width).all(|at| elements.is_valid(at) && usable(at))
-        };
-        Ok((flat.f_view([rows.len() as i64, width as i64])?, (0..rows.len()).map(is_complete).collect()))
     }
 
     /// Turns the network's outputs into named columns: `prediction` and, except in regression, `class` and
@@ -128,6 +109,30 @@ impl Predictor {
             }
         })
     }
+}
+
+/// The features as a tensor, and a mask of the rows that can be scored. A row cannot be if one of its
+/// features is null, not finite, or an id outside the embedding table. `ids` is that table's size, if the features are ids.
+fn inputs_of(features: &ArrayRef, width: usize, ids: Option<i64>) -> CommandResult<(Tensor, NullBuffer)> {
+    let item = if ids.is_some() { DataType::Int64 } else { DataType::Float32 };
+    let rows = cast(features, &DataType::new_fixed_size_list(item, width as i32, true))?;
+    let elements = rows.as_fixed_size_list().values();
+    let known = 0..ids.unwrap_or(0);
+    let (flat, usable): (Tensor, Box<dyn Fn(usize) -> bool>) = match elements.as_primitive_opt::<Int64Type>()
+    {
+        Some(ids) => (
+            Tensor::from_slice(ids.values()).clamp(0, known.end - 1),
+            Box::new(move |at| known.contains(&ids.value(at))),
+        ),
+        None => {
+            let floats = elements.as_primitive::<Float32Type>();
+            (Tensor::from_slice(floats.values()), Box::new(|at| floats.value(at).is_finite()))
+        }
+    };
+    let is_complete = |row: usize| {
+        rows.is_valid(row) && (row * width..(row + 1) * width).all(|at| elements.is_valid(at) && usable(at))
+    };
+    Ok((flat.f_view([rows.len() as i64, width as i64])?, (0..rows.len()).map(is_complete).collect()))
 }
 
 /// Turns a `[rows, n]` tensor into a column of floats if n is 1, and otherwise of fixed-size lists.

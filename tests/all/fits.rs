@@ -76,7 +76,7 @@ fn a_fit_that_does_not_match_is_refused() {
         with_fit("2,3\n5,6\n", sql, &fit).unwrap_err(),
         &["made from 3 columns", "has 2 and no header"],
     );
-    let newer = fit.to_json().replace("\"version\":2", "\"version\":9");
+    let newer = fit.to_json().replace("\"version\":3", "\"version\":9");
     assert_has(Fit::from_json(&newer).unwrap_err().to_string(), &["format version 9"]);
 }
 

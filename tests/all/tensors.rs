@@ -78,7 +78,7 @@ fn sequences_with_each_transfer() {
 #[test]
 #[ignore = "it needs a GPU"]
 fn sequences_on_a_gpu() {
-    check_sequences_on(Device::Cuda(0));
+    check_sequences_on(Device::Cuda(None));
 }
 
 #[test]

@@ -56,6 +56,41 @@ fn each_kind_of_label_is_learned() {
 }
 
 #[test]
+fn category_ids_are_embedded_and_predicted_from() {
+    // The label depends on both categories, whose vocabularies have the same ids, and not on the feature.
+    let class = |a: usize, b: usize| if a + 3 - b > 3 { "up" } else { "down" };
+    let row = |id: usize| {
+        let (a, b) = (noise(id, 1) % 4, noise(id, 2) % 4);
+        format!("{},k{a},k{b},{}\n", noise(id, 3), class(a, b))
+    };
+    let folder = Folder::with(format!("x,a,b,y\n{}", (0..600).map(row).collect::<String>()));
+    let select = format!(
+        "SELECT standardize(tensor(x)) AS features, vocab(a, b) AS kinds, vocab(y) AS label, {SPLIT} FROM data"
+    );
+    for model in ["linear", "mlp"] {
+        let ran = train(
+            &folder,
+            &select,
+            &format!("--model {model} --lr 0.02 --batch-size 20 --shuffle --out run"),
+        );
+        assert_eq!(last(&ran, "valid_accuracy"), 1.0, "{ran:?}");
+        let scored = predict(&folder, "b,a,x\nk0,k3,5\nk3,k0,5\nnew,k1,5\n");
+        assert_eq!([&scored[0]["class"], &scored[1]["class"]], ["up", "down"]);
+        assert!(scored[2]["class"].is_string() && scored[2].get("kinds").is_none());
+        std::fs::remove_dir_all(folder.path("run")).unwrap();
+    }
+}
+
+#[test]
+fn a_checkpoint_keeps_its_parameters() {
+    let folder = Folder::with(pairs(50));
+    let select = "SELECT tensor(a) AS features, y AS label FROM data WHERE id < $rows";
+    train(&folder, select, "--param rows=20 --out run").json();
+    assert_eq!(predict(&folder, &pairs(50)).len(), 20);
+    assert_eq!(folder.run(&["predict", "run", "--param", "rows=30", "--format", "jsonl"]).json().len(), 30);
+}
+
+#[test]
 fn the_cnn_learns_from_either_shape() {
     // Col1 says which half of the picture is brighter.
     let folder = Folder::with(wide(200, 145, |row, column| match column {

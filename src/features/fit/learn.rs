@@ -8,15 +8,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
-use colfeed_tensor::{Dtype, TensorType, as_dictionary};
+use colfeed_tensor::{Dtype, OutputPool, TensorType, as_dictionary, take_rows};
 
-use super::Learned;
+use super::by_key::{ClassKeys, GroupMoments, TargetSums};
 use super::counts::TextCounts;
 use super::moments::{BlockSums, Moments};
+use super::sample::RowSample;
+use super::{FitMethod, Learned};
 use crate::error::{Error, Result};
 use crate::features::{Texts, Vocabulary, floats_of};
 
@@ -24,38 +26,20 @@ use crate::features::{Texts, Vocabulary, floats_of};
 /// as adding a few rows, and has to be done in order.
 const BLOCK_ELEMENTS: usize = 1 << 19;
 const BLOCK_ROWS: Range<usize> = 64..2048;
+/// Merging a block of rows with keys costs some time for each distinct key, so those blocks are larger.
+const KEYED_BLOCK_ROWS: usize = 8192;
 
-/// What a fitted call has to learn.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum FitMethod {
-    /// The center is the mean, and the scale is the standard deviation.
-    Standardize,
-    /// The center is the mean, and the scale is the range.
-    StandardizeByRange,
-    /// The center is the minimum, and the scale is the range.
-    MinMax,
-    /// The mean, to replace missing values with.
-    Impute,
-    /// The texts that occur at least `min_count` times, or the `max_size` most frequent of them.
-    Vocabulary { min_count: u64, max_size: Option<usize> },
+/// A way of learning that works on blocks of training rows, each of which it sees once.
+pub(super) trait Study: Send + Sync {
+    /// Studies one block, on any thread. It comes in `pieces`, and `first_row` training rows come before it. The result
+    /// adds what it has found to the whole, and is called in the order of the blocks.
+    fn study(self: Arc<Self>, pieces: Vec<ArrayRef>, first_row: u64) -> Result<Merge>;
+
+    /// It is called on a worker, once every block has been merged.
+    fn finish(&self) -> Result<Learned>;
 }
 
-impl FitMethod {
-    fn needs_extremes(self) -> bool {
-        match self {
-            Self::StandardizeByRange | Self::MinMax => true,
-            Self::Standardize | Self::Impute | Self::Vocabulary { .. } => false,
-        }
-    }
-
-    /// Whether a call on the result of `impute(input)` can be fitted from the statistics of `input`, and so
-    /// needs no pass of its own. For large integers it cannot, because `impute` rounds them to floats.
-    pub fn can_follow_impute(self, input: &DataType) -> bool {
-        let is_rounded =
-            TensorType::of(input).is_some_and(|own| matches!(own.dtype, Dtype::Int32 | Dtype::Int64));
-        matches!(self, Self::Standardize | Self::StandardizeByRange | Self::MinMax) && !is_rounded
-    }
-}
+pub(super) type Merge = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// Some of the training rows of one batch.
 struct TrainingRows {
@@ -75,11 +59,21 @@ impl TrainingRows {
             None => self.ordinals.clone().collect(),
         }
     }
+
+    fn values(&self) -> Result<ArrayRef> {
+        if self.selected.is_none() {
+            return Ok(self.column.slice(self.ordinals.start, self.ordinals.len()));
+        }
+        let positions = UInt32Array::from_iter_values(self.positions().into_iter().map(|at| at as u32));
+        Ok(take_rows(&self.column, &positions, &OutputPool::default())?)
+    }
 }
 
 /// Work for any thread. Its result goes to [`Learner::absorb`], in the order in which the lessons were made.
 pub(crate) struct Lesson {
     rows: Vec<TrainingRows>,
+    /// How many training rows come before them.
+    first_row: u64,
     subject: Subject,
 }
 
@@ -88,20 +82,33 @@ pub(crate) struct Lesson {
 enum Subject {
     Texts(Arc<TextCounts>),
     Numbers { track_extremes: bool },
+    Other(Arc<dyn Study>),
 }
 
-/// What one lesson has shown. Texts are counted in place, and leave this empty.
-#[derive(Default)]
-pub(crate) struct LessonResult(Moments);
+/// What one lesson has shown.
+pub(crate) struct LessonResult(Finding);
+
+enum Finding {
+    /// Texts are counted in place.
+    Nothing,
+    Moments(Moments),
+    Other(Merge),
+}
 
 impl Lesson {
     pub fn study(self) -> Result<LessonResult> {
         match &self.subject {
             Subject::Texts(counts) => {
                 self.rows.iter().try_for_each(|rows| count_texts(rows, counts))?;
-                Ok(LessonResult::default())
+                Ok(LessonResult(Finding::Nothing))
             }
-            Subject::Numbers { track_extremes } => self.sum_block(*track_extremes).map(LessonResult),
+            Subject::Numbers { track_extremes } => {
+                self.sum_block(*track_extremes).map(Finding::Moments).map(LessonResult)
+            }
+            Subject::Other(subject) => {
+                let pieces = self.rows.iter().map(TrainingRows::values).collect::<Result<_>>()?;
+                subject.clone().study(pieces, self.first_row).map(Finding::Other).map(LessonResult)
+            }
         }
     }
 
@@ -166,6 +173,8 @@ pub(crate) struct Learner {
     subject: Subject,
     /// The rows of the block that is not full yet.
     open_block: Vec<TrainingRows>,
+    /// How many rows are in the blocks before it.
+    closed_rows: u64,
     moments: Moments,
     /// Whether the input is a tensor of which `impute` makes float32.
     fills_float32: bool,
@@ -175,11 +184,21 @@ impl Learner {
     /// `followers` are the methods that [`Self::finish_after_impute`] will be asked for. `memory` bounds the
     /// counts of a vocabulary.
     pub fn new(method: FitMethod, followers: &[FitMethod], workers: usize, memory: Option<usize>) -> Self {
-        let subject = match method {
+        let subject = match &method {
             FitMethod::Vocabulary { .. } => Subject::Texts(Arc::new(TextCounts::new(workers, memory))),
-            _ => Subject::Numbers {
-                track_extremes: followers.iter().chain([&method]).any(|own| own.needs_extremes()),
+            FitMethod::Standardize
+            | FitMethod::StandardizeByRange
+            | FitMethod::MinMax
+            | FitMethod::Impute => Subject::Numbers {
+                track_extremes: followers.iter().chain([&method]).any(FitMethod::needs_extremes),
             },
+            FitMethod::StandardizeByQuartiles
+            | FitMethod::ImputeMedian
+            | FitMethod::Quantiles { .. }
+            | FitMethod::Bins(_) => Subject::Other(Arc::new(RowSample::new(method.clone()))),
+            FitMethod::ByGroup(own) => Subject::Other(Arc::new(GroupMoments::new((**own).clone()))),
+            FitMethod::TargetMeans { folds, .. } => Subject::Other(Arc::new(TargetSums::new(*folds))),
+            FitMethod::Strata(split) => Subject::Other(Arc::new(ClassKeys::new(split.clone()))),
         };
         Self::about(subject, method)
     }
@@ -190,6 +209,7 @@ impl Learner {
             rows: 0,
             subject,
             open_block: Vec::new(),
+            closed_rows: 0,
             moments: Moments::default(),
             fills_float32: false,
         }
@@ -197,7 +217,7 @@ impl Learner {
 
     /// A learner for another call of the same shared vocabulary. The two count into the same tables.
     pub fn sharing(&self) -> Self {
-        Self::about(self.subject.clone(), self.method)
+        Self::about(self.subject.clone(), self.method.clone())
     }
 
     /// Takes one batch, and returns the lessons that are complete with it. `is_training` marks the rows to
@@ -220,7 +240,10 @@ impl Learner {
         let tensor = TensorType::of(column.data_type());
         self.fills_float32 = tensor.as_ref().is_some_and(|tensor| tensor.dtype != Dtype::Float64);
         let width = tensor.map_or(1, |tensor| tensor.width());
-        let block_rows = (BLOCK_ELEMENTS / width.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
+        let block_rows = match column.data_type() {
+            DataType::Struct(_) => KEYED_BLOCK_ROWS,
+            _ => (BLOCK_ELEMENTS / width.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end),
+        };
         let mut lessons = Vec::new();
         let mut start = 0;
         while start < count {
@@ -243,25 +266,33 @@ impl Learner {
     /// The lesson for the rows that are in none yet. Call it once more after the last batch.
     pub fn close_block(&mut self) -> Option<Lesson> {
         let rows = std::mem::take(&mut self.open_block);
-        (!rows.is_empty()).then(|| Lesson { rows, subject: self.subject.clone() })
+        let first_row = self.closed_rows;
+        self.closed_rows += rows.iter().map(|own| own.ordinals.len() as u64).sum::<u64>();
+        (!rows.is_empty()).then(|| Lesson { rows, first_row, subject: self.subject.clone() })
     }
 
-    pub fn absorb(&mut self, result: LessonResult) {
-        self.moments.merge(result.0);
+    pub fn absorb(&mut self, result: LessonResult) -> Result<()> {
+        match result.0 {
+            Finding::Nothing => {}
+            Finding::Moments(moments) => self.moments.merge(moments),
+            Finding::Other(merge) => merge()?,
+        }
+        Ok(())
     }
 
     /// Call it on a worker, once every lesson has been absorbed.
     pub fn finish(&self) -> Result<Learned> {
-        match (&self.subject, self.method) {
+        match (&self.subject, &self.method) {
             (Subject::Texts(counts), FitMethod::Vocabulary { min_count, max_size }) => {
-                Ok(Learned::Vocabulary(Vocabulary::of_index(counts.most_frequent(min_count, max_size)?)))
+                Ok(Learned::Vocabulary(Vocabulary::of_index(counts.most_frequent(*min_count, *max_size)?)))
             }
-            _ => statistics(self.method, &self.moments),
+            (Subject::Other(subject), _) => subject.finish(),
+            _ => statistics(&self.method, &self.moments),
         }
     }
 
     /// What `method` learns from the result of this call, which must be `impute`.
-    pub fn finish_after_impute(&self, method: FitMethod) -> Result<Learned> {
+    pub fn finish_after_impute(&self, method: &FitMethod) -> Result<Learned> {
         let as_stored = |mean: f64| if self.fills_float32 { f64::from(mean as f32) } else { mean };
         statistics(
             method,
@@ -271,7 +302,7 @@ impl Learner {
 }
 
 /// Fails if a statistic is not finite. An element that never had a value gets the center 0 and the scale 1.
-fn statistics(method: FitMethod, moments: &Moments) -> Result<Learned> {
+pub(super) fn statistics(method: &FitMethod, moments: &Moments) -> Result<Learned> {
     let Moments { count, squares, min, max, .. } = moments;
     let mean = &moments.means();
     let elements = 0..count.len();
@@ -282,16 +313,13 @@ fn statistics(method: FitMethod, moments: &Moments) -> Result<Learned> {
         FitMethod::StandardizeByRange => (mean, Some(ranges())),
         FitMethod::MinMax => (min, Some(ranges())),
         FitMethod::Impute => (mean, None),
-        FitMethod::Vocabulary { .. } => unreachable!("a vocabulary has no statistics"),
+        other => unreachable!("{other:?} is not learned from moments"),
     };
     let seen = |at: usize| count[at] > 0.0;
     let finite =
         |at: usize| mean[at].is_finite() && spreads.as_ref().is_none_or(|spreads| spreads[at].is_finite());
     if let Some(at) = elements.clone().find(|at| seen(*at) && !finite(*at)) {
-        return Err(Error::data(format!(
-            "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
-            at + 1
-        )));
+        return Err(infinite_element(at));
     }
     let center = elements.clone().map(|at| if seen(at) { centers[at] } else { 0.0 }).collect();
     let Some(spreads) = spreads else {
@@ -301,4 +329,11 @@ fn statistics(method: FitMethod, moments: &Moments) -> Result<Learned> {
     let scale =
         elements.map(|at| if seen(at) && spreads[at].is_normal() { spreads[at] } else { 1.0 }).collect();
     Ok(Learned::Scaling { center, scale })
+}
+
+pub(super) fn infinite_element(at: usize) -> Error {
+    Error::data(format!(
+        "element {} is infinite in some row. Drop such rows with WHERE, or bound it with least() and greatest()",
+        at + 1
+    ))
 }

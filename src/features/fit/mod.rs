@@ -29,26 +29,31 @@
 //! records the columns that each *column set* (such as `*` or a range of columns) stood for, the type of
 //! each input column (`inputs.rs`), and the columns that only training needs.
 
+mod by_key;
 mod counts;
 mod input_type;
 mod inputs;
 mod learn;
+mod method;
 mod moments;
+mod sample;
 mod saved;
 mod selection;
 mod unfitted;
 mod usage;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use colfeed_common::{counted, shorten};
 use datafusion::sql::sqlparser::tokenizer::Location;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use input_type::InputType;
 pub(crate) use inputs::InputName;
 use inputs::Inputs;
-pub(crate) use learn::{FitMethod, Learner, Lesson, LessonResult};
+pub(crate) use learn::{Learner, Lesson, LessonResult};
+pub(crate) use method::FitMethod;
 pub use saved::Fit;
 pub(crate) use saved::Learned;
 use saved::{FORMAT_VERSION, SavedFit, SavedFunction, SavedSet};
@@ -81,6 +86,8 @@ pub(crate) struct FitState {
     /// The columns that only labels, splits and weights use.
     pub(crate) training_only: BTreeSet<ScannedColumn>,
     pub(crate) inputs: Inputs,
+    /// The hash of each table that has been asked for, by its name.
+    table_hashes: HashMap<String, u128>,
     /// Whether the query is to be turned into one that scores new rows: see `analysis/prediction.rs`.
     pub for_prediction: bool,
 }
@@ -95,6 +102,8 @@ struct FittedCall {
     learned: Option<Arc<Learned>>,
     /// For a call of `vocab` with a name, its options, which all calls with that name must have.
     shared: Option<(FitMethod, IdOptions)>,
+    /// See [`SavedFunction::training_data`].
+    training_data: Option<String>,
 }
 
 /// One column set in the script, and the columns that it stands for.
@@ -141,24 +150,24 @@ impl FitState {
         if let Some(known) = self.calls.iter().position(|call| call.site == site && call.text == text) {
             return Ok(known);
         }
-        let mut learned = None;
+        let (mut learned, mut training_data) = (None, None);
         if let Some(fit) = &self.given {
             let earlier = self.calls.iter().filter(|call| call.text == text).count();
             let same_text = fit.0.functions.iter().filter(|saved| saved.call == text);
             let saved = nth_or_only(same_text, earlier).ok_or_else(|| mismatch(fit, text))?;
-            learned = Some(saved.learned.clone());
+            (learned, training_data) = (Some(saved.learned.clone()), saved.training_data.clone());
         }
-        self.calls.push(FittedCall { site, text: text.to_owned(), learned, shared: None });
+        self.calls.push(FittedCall { site, text: text.to_owned(), learned, shared: None, training_data });
         Ok(self.calls.len() - 1)
     }
 
     /// If `ids` has a name, makes `call` one of those that share that vocabulary. One that an earlier statement has
     /// fitted is used as it is.
-    pub(crate) fn share(&mut self, call: usize, method: FitMethod, ids: &IdOptions) -> Result<()> {
+    pub(crate) fn share(&mut self, call: usize, method: &FitMethod, ids: &IdOptions) -> Result<()> {
         let Some(name) = &ids.name else {
             return Ok(());
         };
-        let options = Some((method, ids.clone()));
+        let options = Some((method.clone(), ids.clone()));
         let first = (0..self.calls.len()).find(|other| self.shared_name(*other) == Some(name));
         if let Some(first) = first.map(|first| &self.calls[first]) {
             if first.shared != options {
@@ -172,6 +181,29 @@ impl FitState {
         }
         self.calls[call].shared = options;
         Ok(())
+    }
+
+    /// Whether `tables`, which the call's rows come from, are those that it is or was fitted on.
+    pub(crate) fn has_training_rows<'t>(
+        &mut self,
+        call: usize,
+        tables: impl Iterator<Item = &'t Arc<dyn Table>>,
+    ) -> Result<bool> {
+        if self.for_prediction || self.given.as_ref().is_some_and(|fit| fit.0.for_copies) {
+            return Ok(!self.for_prediction);
+        }
+        let mut all = Xxh3Default::new();
+        for origin in tables.map(|table| table.origin()) {
+            if !self.table_hashes.contains_key(origin.name(0)) {
+                let mut own = Xxh3Default::new();
+                origin.hash_content(&mut own)?;
+                self.table_hashes.insert(origin.name(0).to_owned(), own.digest128());
+            }
+            all.update(&self.table_hashes[origin.name(0)].to_le_bytes());
+        }
+        let hash = format!("{:032x}", all.digest128());
+        let trained_on = self.calls[call].training_data.get_or_insert_with(|| hash.clone());
+        Ok(self.given.is_none() || *trained_on == hash)
     }
 
     /// The name of the vocabulary that `call` shares with others, if it has one.
@@ -317,7 +349,11 @@ impl FitState {
     /// A fit with the calls that have been fitted so far, and without the types of the inputs.
     fn learned_so_far(&self) -> SavedFit {
         let function = |call: &FittedCall| {
-            Some(SavedFunction { call: call.text.clone(), learned: call.learned.clone()? })
+            Some(SavedFunction {
+                call: call.text.clone(),
+                learned: call.learned.clone()?,
+                training_data: call.training_data.clone(),
+            })
         };
         SavedFit {
             version: FORMAT_VERSION,

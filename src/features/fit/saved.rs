@@ -12,7 +12,7 @@ use super::inputs::SavedInput;
 use crate::error::{Error, Result};
 use crate::features::Vocabulary;
 
-pub(super) const FORMAT_VERSION: u64 = 2;
+pub(super) const FORMAT_VERSION: u64 = 3;
 
 /// What a query's fitted functions have learned, the columns that its ranges stood for, and their types.
 /// Given to [`crate::Session::fit`], it makes another query repeat the transform exactly.
@@ -65,6 +65,9 @@ pub(super) struct SavedFunction {
     /// The call's text, with its options and every column spelled out.
     pub call: String,
     pub learned: Arc<Learned>,
+    /// For `target_encode`, a hash of the tables of training, by which it tells their rows from new ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub training_data: Option<String>,
 }
 
 /// A column set as the query writes it, such as `*`, and the columns that it stood for in training.
@@ -84,6 +87,16 @@ pub(crate) enum Learned {
     Fill(Vec<f64>),
     /// For `vocab`: each text, at the position of its id.
     Vocabulary(Vocabulary),
+    /// For `quantile_transform`: each element's values at evenly spaced levels, from its least to its greatest.
+    Quantiles(Vec<Vec<f64>>),
+    /// For `bucketize`: the edges between each element's bins.
+    Edges(Vec<Vec<f64>>),
+    /// For a scaling with `OVER`: the elements of each key's group in turn, and then those of all the rows.
+    Groups { keys: Vocabulary, center: Vec<f64>, scale: Vec<f64> },
+    /// For `target_encode`: the folds of each key in turn.
+    Targets { keys: Vocabulary, sums: Vec<f64>, counts: Vec<u64> },
+    /// For `split` with `stratify`: for each class and each split, the lowest hash that is in a later one.
+    Strata { classes: Vocabulary, ends: Vec<Vec<u64>> },
 }
 
 impl Fit {

@@ -10,7 +10,7 @@ use crate::features::FunctionKernel;
 
 /// Stands in a plan for a call until the fit pass has fitted it. The call's arguments are the input and, if
 /// there is one, the split. The statement is planned again before it runs, so evaluating this is an error.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Unfitted {
     /// The call's number in the script's [`FitState`](super::FitState).
     pub call: usize,

@@ -1,137 +1,126 @@
-//! Binds the feature functions, such as `standardize()`, `vocab()`, `hash_bucket()` and `split()`.
-//!
-//! Some of them are *fitted*: they first learn values, such as a mean or a vocabulary, from the training
-//! rows. The script's `FitState` numbers each fitted call and keeps what it has learned, so that a later
-//! binding of the same statement finds the values there.
+//! Binds the feature functions, such as `standardize()`, `vocab()`, `hash_bucket()` and `split()`: it reads their options,
+//! and expands those that take several columns. `fitting.rs` does the rest for those that learn from the data.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::sync::Arc;
 
-use colfeed_common::shorten;
 use colfeed_tensor::Buckets;
 use datafusion::sql::sqlparser::ast::{
-    Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName, Value, VisitMut,
-    VisitorMut,
+    Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Value, WindowSpec, WindowType,
 };
-use datafusion::sql::sqlparser::tokenizer::Location;
 
-use xxhash_rust::xxh3::xxh3_64;
-
-use super::expr::{ExprBinder, break_on_error};
+use super::expr::ExprBinder;
+use super::fitting::WrittenCall;
 use super::syntax::{self, Arguments, list_in, number_in, text_in};
 use crate::error::{Error, Result};
 use crate::features::fit::{FitMethod, Learned};
 use crate::features::{IdOptions, MAX_ELEMENTS, SplitFunction, Vocabulary};
+use crate::roles::TRAIN_SPLIT;
 use crate::sql::calls::Call;
 
-/// What the fitted calls of one `SELECT` share.
-pub(super) struct FitScope {
-    /// The `split` column, not yet bound: an item of the select list, or a column of `FROM`.
-    pub split: Option<Expr>,
-    /// The number of each fitted call so far. A call that is written both in the select list and in
-    /// `GROUP BY` must get one number, or DataFusion would see two different expressions.
-    pub calls: RefCell<HashMap<CallKey, usize>>,
-}
-
-/// Two fitted calls in one `SELECT` are the same call if their keys are equal.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct CallKey {
-    /// The call's text in lower case. Unlike `spelled_out`, it tells `a.x` from `b.x`.
-    as_written: String,
-    /// See [`ExprBinder::spelled_out`].
-    spelled_out: String,
-}
+const FUNCTIONS: [&str; 12] = [
+    "standardize",
+    "minmax",
+    "impute",
+    "quantile_transform",
+    "bucketize",
+    "target_encode",
+    "is_missing",
+    "vocab",
+    "hash_bucket",
+    "one_hot",
+    "ngrams",
+    "split",
+];
+const MAX_FOLDS: usize = 100;
+const MAX_QUANTILES: usize = 100_000;
 
 impl ExprBinder<'_, '_> {
     /// Binds a call of the function `name`. Returns `None` if that is no feature function.
     pub(super) fn feature_call(&mut self, name: &str, function: &mut Function) -> Result<Option<Expr>> {
-        if !matches!(
-            name,
-            "standardize" | "minmax" | "impute" | "vocab" | "hash_bucket" | "one_hot" | "ngrams" | "split"
-        ) {
+        if !FUNCTIONS.contains(&name) {
             return Ok(None);
         }
         let written = function.clone();
+        let window = function.over.take_if(|_| matches!(name, "standardize" | "minmax"));
         let mut arguments = Arguments::of(function)?;
-        let bound = match name {
-            "split" => self.split(arguments)?,
-            "vocab" | "hash_bucket"
-                if let Some(tensor) = self.for_each_column(name, &written, &arguments)? =>
-            {
-                tensor
-            }
-            "vocab" => self.vocab(&written, arguments)?,
-            "hash_bucket" | "one_hot" | "ngrams" => {
-                let call = match name {
-                    "hash_bucket" => Call::HashBucket(buckets_argument(&mut arguments)?),
-                    "one_hot" => Call::OneHot(size_argument(name, &mut arguments, MAX_ELEMENTS)?),
-                    _ => Call::Ngrams(size_argument(name, &mut arguments, MAX_ELEMENTS)?),
-                };
-                let input = self.only_argument(name, arguments)?;
-                self.call(call, vec![input])
-            }
-            "minmax" => self.fitted(FitMethod::MinMax, &written, arguments)?,
-            "impute" => {
-                let outer = std::mem::replace(&mut self.expects_missing, true);
-                let bound = self.fitted(FitMethod::Impute, &written, arguments);
-                self.expects_missing = outer;
-                bound?
-            }
-            "standardize" => {
-                let method =
-                    arguments.option("scale", "'std' or 'range'", |value| match &*text_in(value)? {
-                        "std" => Some(FitMethod::Standardize),
-                        "range" => Some(FitMethod::StandardizeByRange),
-                        _ => None,
-                    })?;
-                self.fitted(method.unwrap_or(FitMethod::Standardize), &written, arguments)?
-            }
-            _ => unreachable!("{name} is in the list above, and has no arm"),
+        if matches!(name, "vocab" | "hash_bucket" | "target_encode")
+            && let Some(tensor) = self.for_each_column(name, &written, &arguments)?
+        {
+            return Ok(Some(tensor));
+        }
+        let outer = self.expects_missing;
+        self.expects_missing |= matches!(name, "impute" | "is_missing" | "bucketize");
+        let bound = match (name, unfitted_call(name, &mut arguments, self.is_label)?) {
+            (_, Some(call)) => self.only_argument(name, arguments).map(|input| self.call(call, vec![input])),
+            ("split", _) => self.split(&written, arguments),
+            ("vocab", _) => self.vocab(&written, arguments),
+            _ => self.fitted_on_numbers(name, &written, arguments, window),
         };
-        Ok(Some(bound))
+        self.expects_missing = outer;
+        bound.map(Some)
     }
 
     /// Binds the one input that must be left once the options and any count have been taken.
     pub(super) fn only_argument(&mut self, name: &str, arguments: Arguments) -> Result<Expr> {
-        match <[Expr; 1]>::try_from(self.plain_arguments(name, arguments)?) {
-            Ok([input]) => Ok(input),
-            Err(inputs) => Err(Error::sql(format!("{name}() takes one input, not {}", inputs.len()))),
-        }
+        let mut input = inputs_of(name, arguments, 1)?.remove(0);
+        self.bind(&mut input).map(|()| input)
     }
 
-    fn split(&mut self, mut arguments: Arguments) -> Result<Expr> {
+    fn fitted_on_numbers(
+        &mut self,
+        name: &str,
+        function: &Function,
+        mut arguments: Arguments,
+        window: Option<WindowType>,
+    ) -> Result<Expr> {
+        let mut method = fit_method(name, &mut arguments)?;
+        let mut inputs = inputs_of(name, arguments, if name == "target_encode" { 2 } else { 1 })?;
+        match window {
+            None => {}
+            Some(_) if !method.is_scaling_by_moments() => {
+                return Err(Error::sql("standardize() takes scale => 'iqr' or OVER, and not both"));
+            }
+            Some(WindowType::WindowSpec(WindowSpec {
+                window_name: None,
+                partition_by,
+                order_by,
+                window_frame: None,
+            })) if order_by.is_empty() && !partition_by.is_empty() => {
+                method = FitMethod::ByGroup(method.into());
+                inputs.extend(partition_by);
+            }
+            Some(_) => {
+                return Err(Error::sql(format!(
+                    "{name}() takes OVER (PARTITION BY ...) and no other window"
+                )));
+            }
+        }
+        self.fitted(WrittenCall { function, method, ids: IdOptions::default(), inputs })
+    }
+
+    fn split(&mut self, function: &Function, mut arguments: Arguments) -> Result<Expr> {
         let seed =
             arguments.option("seed", "a whole number", |value| number_in(value)?.parse().ok())?.unwrap_or(0);
-        let fraction =
-            |value: &Expr| number_in(value)?.parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction));
-        let mut fractions = arguments.other_options("a fraction from 0 to 1", fraction)?;
-        if fractions.is_empty() {
-            fractions = [("train", 0.8), ("valid", 0.1), ("test", 0.1)]
-                .map(|(name, fraction)| (name.to_owned(), fraction))
-                .into();
-        }
-        // The order in which they are written must not move a row to another split.
-        fractions.sort_by_key(|(name, _)| {
-            let usual = ["train", "valid", "test"];
-            let rank = usual.iter().position(|known| known == name).unwrap_or(usual.len());
-            (rank, name.clone())
-        });
-        let sum: f64 = fractions.iter().map(|(_, fraction)| fraction).sum();
-        if (sum - 1.0).abs() > 1e-6 {
-            return Err(Error::sql(format!(
-                "the fractions in split() must sum to 1, and these sum to {}",
-                sum as f32
-            )));
-        }
-        let keys = self.plain_arguments("split", arguments)?;
-        if keys.is_empty() {
+        let class = arguments.option("stratify", "an expression", |value| Some(value.clone()))?;
+        let split = SplitFunction { fractions: split_fractions(&mut arguments)?, seed };
+        let keys = arguments.unnamed.len();
+        if keys == 0 {
             return Err(Error::sql("split() needs a key, such as an id column or _line"));
         }
-        Ok(self.call(Call::Split(SplitFunction { fractions, seed }), keys))
+        let Some(class) = class else {
+            let keys = self.plain_arguments("split", arguments)?;
+            return Ok(self.call(Call::Split(split), keys));
+        };
+        let inputs = [vec![class], inputs_of("split", arguments, keys)?].concat();
+        self.fitted(WrittenCall {
+            function,
+            method: FitMethod::Strata(Arc::new(split)),
+            ids: IdOptions::default(),
+            inputs,
+        })
     }
 
-    /// Binds `vocab` or `hash_bucket` of several columns: `f(a .. c, n)` and `f(a, b, n)` are short for
+    /// Binds `vocab`, `hash_bucket` or `target_encode` of several columns: `f(a .. c, n)` and `f(a, b, n)` are short for
     /// `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`. Returns `None` for a call with one plain input.
     fn for_each_column(
         &mut self,
@@ -139,8 +128,8 @@ impl ExprBinder<'_, '_> {
         written: &Function,
         arguments: &Arguments,
     ) -> Result<Option<Expr>> {
-        // The last argument of `hash_bucket` is the number of buckets.
-        let inputs = arguments.unnamed.len().saturating_sub(usize::from(name == "hash_bucket"));
+        // The last argument of `hash_bucket` is the number of buckets, and that of `target_encode` is the target.
+        let inputs = arguments.unnamed.len().saturating_sub(usize::from(name != "vocab"));
         let mut columns = Vec::new();
         let mut several = inputs > 1;
         for (at, arg) in arguments.unnamed[..inputs].iter().enumerate() {
@@ -157,7 +146,8 @@ impl ExprBinder<'_, '_> {
             return Ok(None);
         }
         let on_column = |column| syntax::unnamed(Expr::Function(with_one_input(written, inputs, column)));
-        let args = columns.into_iter().map(on_column).chain([syntax::named_text("dtype", "int64")]).collect();
+        let dtype = if name == "target_encode" { "float32" } else { "int64" };
+        let args = columns.into_iter().map(on_column).chain([syntax::named_text("dtype", dtype)]).collect();
         self.tensor(Arguments::new("tensor", args)?).map(Some)
     }
 
@@ -170,7 +160,12 @@ impl ExprBinder<'_, '_> {
                 let input = self.only_argument("vocab", arguments)?;
                 Ok(self.call(Call::Vocab(vocabulary, ids), vec![input]))
             }
-            (VocabOptions::Fitted(method), ids) => self.fitted_with(method, ids, written, arguments),
+            (VocabOptions::Fitted(method), ids) => self.fitted(WrittenCall {
+                function: written,
+                method,
+                ids,
+                inputs: inputs_of("vocab", arguments, 1)?,
+            }),
         }
     }
 
@@ -197,113 +192,123 @@ impl ExprBinder<'_, '_> {
             VocabOptions::Fitted(method) => method,
         };
         let fit_scope = self.env.fit_scope.clone()?;
-        let call =
-            self.call_number(method, &IdOptions::default(), written, arguments.location, &fit_scope).ok()?;
+        let written =
+            WrittenCall { function: written, method, ids: IdOptions::default(), inputs: vec![input.clone()] };
+        let call = self.call_number(&written, &fit_scope).ok()?;
         match self.binder.fitting.learned(call).as_deref()? {
             Learned::Vocabulary(vocabulary) => Some((input, vocabulary.clone())),
             _ => None,
         }
     }
+}
 
-    fn fitted(&mut self, method: FitMethod, written: &Function, arguments: Arguments) -> Result<Expr> {
-        self.fitted_with(method, IdOptions::default(), written, arguments)
+/// The unnamed arguments, of which there must be `count`. It refuses any option that is left.
+fn inputs_of(name: &str, arguments: Arguments, count: usize) -> Result<Vec<Expr>> {
+    arguments.finish()?;
+    let plain = |arg| match arg {
+        FunctionArgExpr::Expr(input) => Ok(input),
+        other => Err(Error::sql(format!("{name}() cannot take {other}"))),
+    };
+    let inputs: Vec<Expr> = arguments.unnamed.into_iter().map(plain).collect::<Result<_>>()?;
+    match (inputs.len(), count) {
+        (given, _) if given == count => Ok(inputs),
+        (given, 1) => Err(Error::sql(format!("{name}() takes one input, not {given}"))),
+        _ => Err(Error::sql(format!("{name}() takes a key and a target"))),
     }
+}
 
-    /// Binds a fitted call. Until it has learned its values, it takes the `split` as a second argument, so
-    /// that fitting can pick out the training rows.
-    fn fitted_with(
-        &mut self,
-        method: FitMethod,
-        ids: IdOptions,
-        written: &Function,
-        arguments: Arguments,
-    ) -> Result<Expr> {
-        let name = syntax::function_name(written);
-        let as_written = written.to_string();
-        let location = arguments.location;
-        let Some(fit_scope) = self.env.fit_scope.clone() else {
-            return Err(Error::sql(format!(
-                "{name}() is fitted on its SELECT's rows, so it can stand only in the select list of a query or a subquery in FROM, and not in split itself"
-            )));
-        };
-        let unknown_before = self.binder.bound.unknown_names.len();
-        let input = self.only_argument(&name, arguments)?;
-        let call = self.call_number(method, &ids, written, location, &fit_scope).map_err(|mismatch| {
-            // No saved fit can match a call whose column is missing. That column is the error to report.
-            match self.binder.bound.unknown_names.get(unknown_before) {
-                Some((_, missing_column)) => missing_column.clone(),
-                None => mismatch,
+/// The call, if it has one input and learns nothing.
+fn unfitted_call(name: &str, arguments: &mut Arguments, is_label: bool) -> Result<Option<Call>> {
+    let rising = |value: &Expr| {
+        let edges = list_in(value, |edge| number_in(edge)?.parse::<f64>().ok())?;
+        edges.is_sorted_by(|one, next| one < next).then_some(edges)
+    };
+    Ok(match name {
+        "hash_bucket" => Some(Call::HashBucket(buckets_argument(arguments)?)),
+        "one_hot" if arguments.unnamed.len() == 1 => Some(Call::OneHotBlocks { is_label }),
+        "one_hot" => Some(Call::OneHot(size_argument(name, arguments, MAX_ELEMENTS)?)),
+        "ngrams" => Some(Call::Ngrams(size_argument(name, arguments, MAX_ELEMENTS)?)),
+        "is_missing" => Some(Call::IsMissing),
+        "bucketize" => arguments
+            .option("edges", "a list of rising numbers, such as [0, 18, 65]", rising)?
+            .map(Call::Bucketize),
+        _ => None,
+    })
+}
+
+fn count_option(arguments: &mut Arguments, name: &'static str, max: usize) -> Result<Option<usize>> {
+    let count = |value: &Expr| number_in(value)?.parse().ok().filter(|count| (2..=max).contains(count));
+    arguments.option(name, &format!("a whole number from 2 to {max}"), count)
+}
+
+fn fit_method(name: &str, arguments: &mut Arguments) -> Result<FitMethod> {
+    use FitMethod::*;
+    Ok(match name {
+        "minmax" => MinMax,
+        "impute" => arguments.choice("strategy", [("mean", Impute), ("median", ImputeMedian)])?,
+        "standardize" => arguments.choice(
+            "scale",
+            [("std", Standardize), ("range", StandardizeByRange), ("iqr", StandardizeByQuartiles)],
+        )?,
+        "quantile_transform" => Quantiles {
+            is_normal: arguments.choice("output", [("normal", true), ("uniform", false)])?,
+            knots: count_option(arguments, "knots", MAX_QUANTILES)?.unwrap_or(1000),
+        },
+        "bucketize" => Bins(size_argument(name, arguments, MAX_QUANTILES)?),
+        "target_encode" => {
+            let weight = |value: &Expr| {
+                number_in(value)?.parse().ok().filter(|weight| (0.0..f64::INFINITY).contains(weight))
+            };
+            TargetMeans {
+                folds: count_option(arguments, "folds", MAX_FOLDS)?.unwrap_or(5),
+                smoothing: arguments.option("smoothing", "a number of 0 or more", weight)?.unwrap_or(20.0),
             }
+        }
+        _ => unreachable!("{name} is among the functions, and has no arm"),
+    })
+}
+
+/// See [`SplitFunction::fractions`].
+fn split_fractions(arguments: &mut Arguments) -> Result<Vec<(String, f64)>> {
+    // With a fraction, `folds` is the name of a split like any other.
+    if arguments
+        .peek("folds")
+        .and_then(number_in)
+        .is_some_and(|folds| folds.parse::<f64>().is_ok_and(|folds| folds > 1.0))
+    {
+        let folds = count_option(arguments, "folds", MAX_FOLDS)?.expect("it is there");
+        let expected = format!("the number of a fold, from 0 to {}", folds - 1);
+        let valid = arguments.option("valid", &expected, |value| {
+            number_in(value)?.parse::<usize>().ok().filter(|fold| *fold < folds)
         })?;
-        self.binder.fitting.share(call, method, &ids)?;
-
-        let learned = self.binder.fitting.learned(call);
-        let mut args = vec![input];
-        match (&learned, &fit_scope.split) {
-            (Some(_), _) => {}
-            (None, None) => self.binder.calls_without_split.push(shorten(&as_written, 80)),
-            (None, Some(split)) if self.in_window && syntax::has_window(split) => {
-                return Err(Error::sql(format!(
-                    "{name}() inside a window function cannot see a split that uses one too. Make split in a subquery, below this SELECT"
-                )));
-            }
-            (None, Some(split)) => {
-                let mut split = split.clone();
-                let env = self.env.without_fitting();
-                self.binder.expr_binder(&env).row_by_row(self.row_by_row).bind(&mut split)?;
-                args.push(split);
-            }
-        }
-        Ok(self.call(Call::Fitted { name, method, ids, call, learned }, args))
+        let valid =
+            valid.ok_or_else(|| Error::sql(format!("split() with folds needs valid => k, {expected}")))?;
+        let share =
+            |fold: usize| (if fold == valid { "valid" } else { TRAIN_SPLIT }.to_owned(), 1.0 / folds as f64);
+        return Ok((0..folds).map(share).collect());
     }
-
-    /// The number of a fitted call in the script's `FitState`, where it is registered if it is new.
-    fn call_number(
-        &mut self,
-        method: FitMethod,
-        ids: &IdOptions,
-        written: &Function,
-        location: Location,
-        fit_scope: &FitScope,
-    ) -> Result<usize> {
-        let as_written = written.to_string();
-        // The calls that `for_each_column` makes all have one location, so their text has to tell them apart.
-        // The text as written does so even for columns of the same name in two tables.
-        let site = (location, xxh3_64(as_written.as_bytes()) as usize);
-        let text = self.spelled_out(method, ids, written)?;
-        let key = CallKey { as_written: as_written.to_lowercase(), spelled_out: text.clone() };
-        let known = fit_scope.calls.borrow().get(&key).copied();
-        let call = known.map_or_else(|| self.binder.fitting.call(site, &text), Ok)?;
-        fit_scope.calls.borrow_mut().insert(key, call);
-        Ok(call)
+    let fraction =
+        |value: &Expr| number_in(value)?.parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction));
+    let mut fractions = arguments.other_options("a fraction from 0 to 1", fraction)?;
+    if fractions.is_empty() {
+        fractions = [("train", 0.8), ("valid", 0.1), ("test", 0.1)]
+            .map(|(name, fraction)| (name.to_owned(), fraction))
+            .into();
     }
-
-    /// The text by which a saved fit knows a call: column sets are expanded, and each column is named as
-    /// its table spells it, with no qualifier. Saved fits hold this text, so its form must not change.
-    fn spelled_out(&mut self, method: FitMethod, ids: &IdOptions, written: &Function) -> Result<String> {
-        let mut inputs = Arguments::of(&mut written.clone())?.unnamed;
-        if let ControlFlow::Break(error) = inputs.visit(&mut SpellOut { expr_binder: self }) {
-            return Err(error);
-        }
-        let mut options = match method {
-            FitMethod::StandardizeByRange => ", scale => 'range'".to_owned(),
-            FitMethod::Vocabulary { min_count: 1, max_size: None } => String::new(),
-            FitMethod::Vocabulary { min_count, max_size } => {
-                format!(
-                    ", min_count => {min_count}, max_size => {}",
-                    max_size.map_or("NULL".to_owned(), |size| size.to_string())
-                )
-            }
-            FitMethod::Standardize | FitMethod::MinMax | FitMethod::Impute => String::new(),
-        };
-        if let Some(name) = &ids.name {
-            options += &format!(", name => {}", Value::SingleQuotedString(name.clone()));
-        }
-        if ids.reserved > 0 {
-            options += &format!(", reserved => {}", ids.reserved);
-        }
-        Ok(format!("{}({}{options})", syntax::function_name(written), inputs[0]))
+    // The order in which they are written must not move a row to another split.
+    fractions.sort_by_key(|(name, _)| {
+        let usual = ["train", "valid", "test"];
+        let rank = usual.iter().position(|known| known == name).unwrap_or(usual.len());
+        (rank, name.clone())
+    });
+    let sum: f64 = fractions.iter().map(|(_, fraction)| fraction).sum();
+    if (sum - 1.0).abs() > 1e-6 {
+        return Err(Error::sql(format!(
+            "the fractions in split() must sum to 1, and these sum to {}",
+            sum as f32
+        )));
     }
+    Ok(fractions)
 }
 
 /// Where a call of `vocab` gets its texts.
@@ -342,52 +347,6 @@ fn id_options(arguments: &mut Arguments) -> Result<IdOptions> {
             number_in(value)?.parse().ok().filter(|count| *count <= MAX_RESERVED)
         })?;
     Ok(IdOptions { name, reserved: reserved.unwrap_or(0) })
-}
-
-/// The visitor of [`ExprBinder::spelled_out`].
-struct SpellOut<'s, 'e, 'a> {
-    expr_binder: &'s mut ExprBinder<'e, 'a>,
-}
-
-impl SpellOut<'_, '_, '_> {
-    /// Rewrites `expr` itself, and leaves its children to the visitor.
-    fn spell(&mut self, expr: &mut Expr) -> Result<()> {
-        let scope = self.expr_binder.scope();
-        let own_name = |at: usize| syntax::column(None, &scope.entries[at].column.name);
-        if let Some(at) = syntax::name_parts(expr).and_then(|parts| scope.find(parts).ok()) {
-            *expr = own_name(at);
-        } else if let Expr::Function(function) = expr {
-            let location = syntax::location_of(function);
-            function.name = ObjectName::from(vec![Ident::new(syntax::function_name(function))]);
-            let takes_sets = matches!(&*function.name.to_string(), "tensor" | "vocab" | "hash_bucket");
-            if takes_sets && let FunctionArguments::List(list) = &mut function.args {
-                // A set's site counts unnamed arguments only, as it does when the call is bound.
-                let mut unnamed_before = 0;
-                for arg in std::mem::take(&mut list.args) {
-                    let mut members = None;
-                    if let FunctionArg::Unnamed(set) = &arg {
-                        members = self.expr_binder.column_set((location, unnamed_before), set)?;
-                        unnamed_before += 1;
-                    }
-                    match members {
-                        Some(members) => {
-                            list.args.extend(members.into_iter().map(own_name).map(syntax::unnamed))
-                        }
-                        None => list.args.push(arg),
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-impl VisitorMut for SpellOut<'_, '_, '_> {
-    type Break = Error;
-
-    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        break_on_error(self.spell(expr))
-    }
 }
 
 /// A copy of `call` in which `input` takes the place of the first `inputs` unnamed arguments.

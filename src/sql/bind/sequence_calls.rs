@@ -81,7 +81,7 @@ impl ExprBinder<'_, '_> {
     /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every split and
     /// shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no order. Otherwise
     /// it is the row's number.
-    fn row_identity(&mut self) -> Vec<Expr> {
+    pub(super) fn row_identity(&mut self) -> Vec<Expr> {
         let is_by_row = self.row_by_row && !self.has_aggregate && !self.binder.may_repeat_addresses;
         let Some(scans) = self.scope().scans_of_all_tables().filter(|_| is_by_row) else {
             let all_rows = WindowSpec {
@@ -125,13 +125,7 @@ fn padding(arguments: &mut Arguments) -> Result<Padding> {
     refuse_unnamed_option("pad", arguments, "value")?;
     let value =
         arguments.option("value", "a number", number_or_text)?.unwrap_or_else(|| Fill("0".to_owned()));
-    let mut is_second = |option, choices: [&str; 2]| {
-        let expected = format!("'{}' or '{}'", choices[0], choices[1]);
-        let read =
-            |value: &Expr| text_in(value).and_then(|text| choices.iter().position(|choice| **choice == text));
-        arguments.option(option, &expected, read).map(|chosen| chosen == Some(1))
-    };
-    let (fills_left, keeps_last) =
-        (is_second("side", ["right", "left"])?, is_second("keep", ["first", "last"])?);
+    let fills_left = arguments.choice("side", [("right", false), ("left", true)])?;
+    let keeps_last = arguments.choice("keep", [("first", false), ("last", true)])?;
     Ok(Padding { length: size_argument("pad", arguments, MAX_ELEMENTS)?, value, fills_left, keeps_last })
 }
