@@ -203,11 +203,15 @@ def cache_size(log: Path, steps: int, label: str) -> str:
 
 def sequences(bench: Bench) -> None:
     log, rated, priced = sensor_log(bench.folder, 500), events(bench.folder), prices(bench.folder)
-    histories = f"""SELECT history(item, {RECENT_ITEMS}, pad => 0, lag => 1) OVER (PARTITION BY user_id ORDER BY ts), item
+    histories = f"""SELECT history(item, {RECENT_ITEMS}, pad => 0, lag => 1)
+        OVER (PARTITION BY user_id ORDER BY ts), item
         FROM data"""
     last_items = f"""SELECT pad(array_agg(item ORDER BY ts), {RECENT_ITEMS}, side => 'left', keep => 'last')
         FROM data GROUP BY user_id"""
-    as_of = "SELECT user_id, coalesce(price, 0) FROM a ASOF JOIN b MATCH_CONDITION (a.ts >= b.ts) ON a.item = b.item"
+    as_of = (
+        "SELECT user_id, coalesce(price, 0) FROM a ASOF JOIN b MATCH_CONDITION (a.ts >= b.ts) "
+        "ON a.item = b.item"
+    )
     rows = [
         *compared(
             "windows, cold and shuffled",

@@ -60,7 +60,8 @@ def main() -> None:
 
     counts = torch.bincount(torch.cat([batch["label"] for batch in train]), minlength=films)
     print(
-        f"hit rate at 10: model {hit_rate(valid, net.eval()):.4f}, most popular {hit_rate(valid, lambda _: counts):.4f}"
+        f"hit rate at 10: model {hit_rate(valid, net.eval()):.4f}, "
+        f"most popular {hit_rate(valid, lambda _: counts):.4f}"
     )
 
 

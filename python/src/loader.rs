@@ -17,7 +17,8 @@ use crate::waiting::{Caller, raise, wait};
 
 /// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, and then its other fields.
 type Vocabulary = (usize, usize, usize, Vec<String>, Option<String>, usize, Option<Vec<f64>>);
-/// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies, and whether it is ragged.
+/// A column as `Loader.schema` unpacks it: its name, dtype, shape, sources and vocabularies, and whether it
+/// is ragged.
 type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>, bool);
 
 /// A loader for one process, and for one rank and worker.
@@ -207,8 +208,8 @@ impl Epoch {
     }
 }
 
-/// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, a pair of them for a
-/// ragged one, a `Selection` for one that a device holds, and a list for any other.
+/// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, a pair of
+/// them for a ragged one, a `Selection` for one that a device holds, and a list for any other.
 fn to_python<'py>(
     py: Python<'py>,
     HostBatch { batch, columns, table }: HostBatch,

@@ -16,7 +16,7 @@ DIRECTIONS = {
 
 
 def tables(left_rows, right_rows, times=400):
-    """Both are in no order, and `l` and `r` number their rows. The right side has ties, and lacks the key 0."""
+    """Neither is in order, and `l` and `r` number their rows. The right has ties, and lacks the key 0."""
     rng = np.random.default_rng(0)
     left = pd.DataFrame(
         {
@@ -54,7 +54,10 @@ def test_equals_merge_asof_in_the_order_of_the_left_side(operator, by, memory_li
         for at, rows in enumerate(np.array_split(table.index, 2)):
             write(f"{name}/{at}.csv", table.loc[rows].to_csv(index=False))
     on = "ON a.k = b.k" if by else ""
-    sql = f"SELECT l, r, tensor(r, fill => -1) AS packed FROM 'a' ASOF JOIN 'b' MATCH_CONDITION (a.t {operator} b.t) {on}"
+    sql = (
+        f"SELECT l, r, tensor(r, fill => -1) AS packed FROM 'a' "
+        f"ASOF JOIN 'b' MATCH_CONDITION (a.t {operator} b.t) {on}"
+    )
     got, expected = table_of(sql, memory_limit=memory_limit), from_pandas(left, right, operator, by)
     assert got["l"].to_pylist() == list(left.l)
     assert got["r"].to_pylist() == expected
@@ -72,7 +75,8 @@ def test_equals_duckdb_with_nulls_and_keys_of_any_type(time, memory_limit):
     left, right = (side.astype("Int64") for side in (left, right))
     left.loc[::7, "k"] = left.loc[::11, "t"] = right.loc[::5, "k"] = right.loc[::13, "t"] = None
     sides = ", ".join(
-        f"{name} AS (SELECT {number}, 'key' || CAST(k % 3 AS VARCHAR) AS one, k > 4 AS other, k, {time} AS t FROM {table})"
+        f"{name} AS (SELECT {number}, 'key' || CAST(k % 3 AS VARCHAR) AS one, k > 4 AS other, k, "
+        f"{time} AS t FROM {table})"
         for name, number, table in [("a", "l", "lefts"), ("b", "r", "rights")]
     )
     keys, both = "a.one = b.one AND b.other = a.other AND a.k = b.k", {"lefts": left, "rights": right}
@@ -104,7 +108,10 @@ def test_a_filter_on_the_right_side_comes_after_the_match():
 
 def test_nan_and_an_empty_side_match_nothing():
     write("a.csv", "t\n1.0\n5.0\n")
-    join = "SELECT b.t FROM (SELECT t FROM 'a.csv' UNION ALL SELECT 'nan'::DOUBLE) a ASOF JOIN ({}) b MATCH_CONDITION (a.t {} b.t)"
+    join = (
+        "SELECT b.t FROM (SELECT t FROM 'a.csv' UNION ALL SELECT 'nan'::DOUBLE) a "
+        "ASOF JOIN ({}) b MATCH_CONDITION (a.t {} b.t)"
+    )
     assert table_of(join.format("SELECT 2 AS t", ">="))["t"].to_pylist() == [None, 2, None]
     assert table_of(join.format("SELECT 'nan'::DOUBLE AS t", "<"))["t"].to_pylist() == [None] * 3
     assert table_of(join.format("SELECT t FROM 'a.csv' WHERE t > 9", ">="))["t"].to_pylist() == [None] * 3
@@ -114,7 +121,10 @@ def test_nan_and_an_empty_side_match_nothing():
 def test_a_loader_fits_and_shuffles_it(settings):
     left, right = tables(3000, 300)
     write("a.csv", left.to_csv(index=False))
-    sql = "SELECT l, minmax(coalesce(r, -1)) AS r FROM 'a.csv' ASOF JOIN b MATCH_CONDITION (a.t >= b.t) ON a.k = b.k"
+    sql = (
+        "SELECT l, minmax(coalesce(r, -1)) AS r FROM 'a.csv' "
+        "ASOF JOIN b MATCH_CONDITION (a.t >= b.t) ON a.k = b.k"
+    )
     got = pd.concat(
         map(pd.DataFrame, colfeed.Loader(sql, {"b": right}, format="numpy", **settings))
     ).sort_values("l")
@@ -152,7 +162,8 @@ def test_a_random_filter_samples_only_the_result():
 
 def test_two_joins_and_a_window_share_a_small_limit():
     left, right = tables(100_000, 100_000, times=50_000)
-    sql = """SELECT l, history(coalesce(b.r, -1) + coalesce(c.r, -1), 1, pad => 0) OVER (ORDER BY l) AS w FROM a
+    sql = """SELECT l, history(coalesce(b.r, -1) + coalesce(c.r, -1), 1, pad => 0)
+        OVER (ORDER BY l) AS w FROM a
         ASOF JOIN b MATCH_CONDITION (a.t >= b.t) ON a.k = b.k ASOF JOIN b c MATCH_CONDITION (a.t < c.t)"""
     for name, table in [("a", left), ("b", right)]:
         write(f"{name}.csv", table.to_csv(index=False))

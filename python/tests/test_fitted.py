@@ -1,4 +1,4 @@
-"""Quantiles, bins, robust and grouped scaling, target encoding and missing values, beside scikit-learn and pandas."""
+"""Quantiles, bins, grouped scaling, target encoding and folds, beside scikit-learn and pandas."""
 
 import colfeed
 import numpy as np
@@ -17,8 +17,10 @@ from support import ROOT, command, table_of, write
 ROWS = 20_000
 NUMBERS = ["skewed", "tied", "gaps"]
 TENSOR = "tensor(skewed, tied, gaps, dtype => 'float64')"
-EVERY_KIND = f"""SELECT id, quantile_transform({TENSOR}, knots => 5) AS q, bucketize(skewed, 3) AS bin, target_encode(city, y) AS mean_y,
-    standardize(skewed) OVER (PARTITION BY city) AS within, split(id, folds => 3, valid => 0, stratify => y) AS split FROM t"""
+EVERY_KIND = f"""SELECT id, quantile_transform({TENSOR}, knots => 5) AS q, bucketize(skewed, 3)
+    AS bin, target_encode(city, y) AS mean_y,
+    standardize(skewed) OVER (PARTITION BY city) AS within,
+    split(id, folds => 3, valid => 0, stratify => y) AS split FROM t"""
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*missing:colfeed.ColfeedWarning")
@@ -107,7 +109,10 @@ def test_given_edges_missing_marks_and_log1p(table):
 
 
 def test_a_sample_of_many_rows_repeats_and_is_close(own_folder):
-    sql = "SELECT max(abs(level - value / 2500000.0)) AS error FROM (SELECT value, quantile_transform(value, output => 'uniform') AS level FROM range(2500000))"
+    sql = (
+        "SELECT max(abs(level - value / 2500000.0)) AS error "
+        "FROM (SELECT value, quantile_transform(value, output => 'uniform') AS level FROM range(2500000))"
+    )
     [error] = {table_of(sql, threads=threads)["error"][0].as_py() for threads in (1, 3)}
     assert 1e-6 < error < 0.003
 
@@ -190,7 +195,10 @@ def test_each_key_is_in_one_fold(table, options):
 
 
 def test_stratified_fractions_hold_in_each_class_and_decide_what_is_fitted(table):
-    sql = "SELECT standardize(skewed) AS v, split(id, train => 0.7, valid => 0.3, stratify => city) AS split FROM 't'"
+    sql = (
+        "SELECT standardize(skewed) AS v, split(id, train => 0.7, valid => 0.3, stratify => city) "
+        "AS split FROM 't'"
+    )
     result = table_of(sql).to_pandas()
     is_training = result.split == "train"
     assert (is_training.groupby(table.city).sum() - 0.7 * table.city.value_counts()).abs().max() <= 1
@@ -221,7 +229,7 @@ def test_a_fit_is_the_same_at_any_thread_count_and_repeats_the_values(table):
 
 
 def test_a_stored_fit_of_version_3_opens(own_folder):
-    """It was fitted on ids 0 to 11, with all three numbers equal to the id, the cities a and b in turn, and y = 1 from id 6 on."""
+    """It was fitted on ids 0 to 11, with numbers equal to the id, cities a and b in turn, and y = id > 5."""
     write("t.csv", "id,skewed,tied,gaps,city,y\n0,0.0,5.0,11.0,a,0\n7,7.0,7.0,7.0,new,1\n")
     rows = table_of(EVERY_KIND, {"t": "t.csv"}, fit=ROOT / "tests/formats/fit-v3.json").to_pydict()
     assert (rows["bin"], rows["split"]) == ([0, 1], ["valid", "valid"])

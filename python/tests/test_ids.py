@@ -36,7 +36,8 @@ def column(loader, name):
 
 def test_calls_with_one_name_share_ids_across_tables_and_a_saved_fit(clicks):
     sql = f"""WITH first AS (SELECT vocab(item, {ITEM}) AS listed FROM 'catalog.csv' LIMIT 1)
-        SELECT x, listed, vocab(seen, {ITEM}) AS features, vocab(bought, {ITEM}) AS label, split FROM clicks, first"""
+        SELECT x, listed, vocab(seen, {ITEM}) AS features, vocab(bought, {ITEM}) AS label, split
+        FROM clicks, first"""
     train = clicks[clicks.split == "train"]
     texts = sorted({*train.seen, *train.bought, "i0", "new"})
 
@@ -59,8 +60,10 @@ def test_calls_with_one_name_share_ids_across_tables_and_a_saved_fit(clicks):
 
 def test_the_schema_keeps_a_vocabulary_through_windows_and_lists():
     sql = f"""WITH ids AS (SELECT x, seen, split, vocab(seen, {ITEM}) AS id FROM 'clicks')
-        SELECT history(id, 3, pad => 0) OVER w AS past, future(id, 2, pad => 1) OVER w AS label, lag(id, 1, 0) OVER w AS before,
-        pad(vocab([seen, seen], {ITEM}), 4) AS padded, ragged(array_agg(id) OVER w) AS so_far, negatives(id, 5) AS others
+        SELECT history(id, 3, pad => 0) OVER w AS past, future(id, 2, pad => 1) OVER w AS label,
+        lag(id, 1, 0) OVER w AS before,
+        pad(vocab([seen, seen], {ITEM}), 4) AS padded, ragged(array_agg(id) OVER w) AS so_far,
+        negatives(id, 5) AS others
         FROM ids WINDOW w AS (ORDER BY x)"""
     schema = colfeed.Loader(sql).schema
     got = {
@@ -72,7 +75,10 @@ def test_the_schema_keeps_a_vocabulary_through_windows_and_lists():
 
 
 def test_reserved_ids_without_a_name():
-    sql = "SELECT vocab(seen, bought, reserved => 1) AS both, vocab(seen, values => ['i7'], reserved => 3) AS given FROM 'clicks' LIMIT 2"
+    sql = (
+        "SELECT vocab(seen, bought, reserved => 1) AS both, "
+        "vocab(seen, values => ['i7'], reserved => 3) AS given FROM 'clicks' LIMIT 2"
+    )
     assert table_of(sql).to_pydict() == {"both": [[1, 1], [18, 1]], "given": [4, 3]}
     with pytest.raises(colfeed.DataError, match="the label 'i25' is not in its vocabulary"):
         table_of("SELECT vocab(bought, reserved => 1) AS label, split FROM 'clicks'")
@@ -141,10 +147,12 @@ def test_negatives_depend_on_the_seed_the_epoch_and_the_row_alone(settings, abov
     "sql",
     [
         NEGATIVES,
-        f"{IDS} SELECT negatives(future(id, 2, pad => 0) OVER (ORDER BY x), 3) AS others FROM ids ORDER BY x % 7",
+        f"{IDS} SELECT negatives(future(id, 2, pad => 0) OVER (ORDER BY x), 3) AS others "
+        "FROM ids ORDER BY x % 7",
         "SELECT negatives(x, 20, size => 999) AS others FROM (SELECT x FROM 'clicks', 'catalog.csv')",
         "SELECT negatives(value % 3, 20, size => 9) AS others FROM generate_series(1, 600)",
-        "SELECT negatives(id, 20) AS others FROM (SELECT unnest(hash_bucket([seen, seen], 50)) AS id FROM 'clicks')",
+        "SELECT negatives(id, 20) AS others FROM (SELECT unnest(hash_bucket([seen, seen], 50)) "
+        "AS id FROM 'clicks')",
     ],
 )
 def test_negatives_are_exact_after_a_resume_on_other_ranks(sql):

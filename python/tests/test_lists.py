@@ -85,13 +85,18 @@ def test_an_export_is_ragged_when_it_is_read_again(options):
 
 
 def test_ragged_stays_so_through_a_join_a_union_and_a_sort():
-    sql = f"""WITH r AS ({RAGGED}), halves AS (SELECT * FROM r WHERE x < 100 UNION ALL SELECT * FROM r WHERE x >= 100)
-        SELECT value AS x, items FROM generate_series(0, {ROWS}) LEFT JOIN halves ON value = x ORDER BY value DESC"""
+    sql = f"""WITH r AS ({RAGGED}), halves AS (SELECT * FROM r WHERE x < 100 UNION ALL SELECT *
+        FROM r WHERE x >= 100)
+        SELECT value AS x, items FROM generate_series(0, {ROWS}) LEFT JOIN halves
+        ON value = x ORDER BY value DESC"""
     assert rows_in(colfeed.Loader(sql, batch_size=16)) == EXPECTED | {ROWS: []}
 
 
 def test_lists_of_tensors():
-    lists = "(SELECT array_agg(tensor(x, -x) ORDER BY x) AS own FROM 't.parquet' WHERE x IN (1, 2, 5) GROUP BY x > 3 ORDER BY min(x))"
+    lists = (
+        "(SELECT array_agg(tensor(x, -x) ORDER BY x) AS own FROM 't.parquet' "
+        "WHERE x IN (1, 2, 5) GROUP BY x > 3 ORDER BY min(x))"
+    )
     (batch,) = colfeed.Loader(f"SELECT ragged(own) AS r, pad(own, 2, value => 9) AS p FROM {lists}")
     assert (batch["r"].values.tolist(), batch["r"].offsets.tolist()) == (
         [[1, -1], [2, -2], [5, -5]],
@@ -168,7 +173,10 @@ def test_arithmetic_broadcasts_as_numpy_does(one, other):
         return sql, steps.reshape(shape)
 
     (by_row, left), (constant, right) = tensor(one, "x"), tensor(other, 3)
-    sql = f"SELECT {by_row} - {constant} AS a, greatest({constant}, {by_row}, 5) / {constant} AS b FROM 't.parquet'"
+    sql = (
+        f"SELECT {by_row} - {constant} AS a, greatest({constant}, {by_row}, 5) / {constant} AS b "
+        "FROM 't.parquet'"
+    )
     (batch,) = colfeed.Loader(sql, batch_size=ROWS, format="numpy")
     np.testing.assert_array_equal(batch["a"], [x * left - 3 * right for x in range(ROWS)], strict=False)
     np.testing.assert_allclose(
@@ -189,7 +197,8 @@ def test_lists_of_groups_in_order_equal_pandas(memory_limit, other):
             "t": [n * 7919 % 5003 for n in range(5000)],
         }
     )
-    sql = f"""SELECT k, pad(array_agg(x ORDER BY t DESC) FILTER (WHERE x % 3 > 0), 9, keep => 'last') AS p, {other} AS other
+    sql = f"""SELECT k, pad(array_agg(x ORDER BY t DESC) FILTER (WHERE x % 3 > 0), 9,
+        keep => 'last') AS p, {other} AS other
         FROM t GROUP BY k ORDER BY k"""
     frame = table.to_pandas()
     kept = frame[frame.x % 3 > 0].sort_values("t", ascending=False).groupby("k", dropna=False).x
@@ -206,7 +215,10 @@ def test_a_stored_export_with_a_ragged_column_opens():
 @pytest.mark.parametrize("other", ["count(*)", "array_agg(x ORDER BY x % 3 DESC)"])
 def test_ties_keep_their_order_in_aggregates_and_under_a_limit(other):
     in_order = sorted(range(ROWS), key=lambda x: x % 3)
-    sql = f"SELECT pad(array_agg(x ORDER BY x % 3), 9) AS p, last_value(x ORDER BY x % 3) AS last, {other} FROM 't.parquet'"
+    sql = (
+        f"SELECT pad(array_agg(x ORDER BY x % 3), 9) AS p, last_value(x ORDER BY x % 3) AS last, "
+        f"{other} FROM 't.parquet'"
+    )
     assert table_of(sql).select(["p", "last"]).to_pylist() == [{"p": in_order[:9], "last": in_order[-1]}]
     assert (
         table_of("SELECT x, pad(items, 1) FROM 't.parquet' ORDER BY x % 3 LIMIT 40")["x"].to_pylist()

@@ -39,7 +39,10 @@ def test_a_parameter_is_its_value(value):
 
 @pytest.mark.parametrize("value", ["it's", "''", "a\\'b"])
 def test_text_stays_text_inside_fitted_calls_and_views(value):
-    sql = "CREATE VIEW v AS SELECT $v AS c; SELECT c, vocab(c || $v) AS id, vocab(c, values => ['x', $v]) AS given FROM v"
+    sql = (
+        "CREATE VIEW v AS SELECT $v AS c; SELECT c, vocab(c || $v) AS id, "
+        "vocab(c, values => ['x', $v]) AS given FROM v"
+    )
     assert table_of(sql, params={"v": value}).to_pylist() == [{"c": value, "id": 0, "given": 1}]
 
 
@@ -54,7 +57,10 @@ def test_a_parameter_stands_wherever_a_literal_does():
         "n": 1,
     }
     for source in ("$path", "read_csv($path, delimiter => $by)"):
-        sql = f"SELECT tensor(x-$low, -$low, NULL, fill => $low, dtype => $type) AS t FROM {source} WHERE day > $day LIMIT $n"
+        sql = (
+            f"SELECT tensor(x-$low, -$low, NULL, fill => $low, dtype => $type) AS t FROM {source} "
+            "WHERE day > $day LIMIT $n"
+        )
         assert table_of(sql, params=params)["t"].to_pylist() == [[4, 2, -2]]
 
 

@@ -1,4 +1,4 @@
-"""The examples for recommenders and forecasts, on public data: their features against pandas, and their results."""
+"""The examples for recommenders and forecasts on public data: their features and their results."""
 
 import os
 import re

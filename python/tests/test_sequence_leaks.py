@@ -23,7 +23,8 @@ CASES = {
     f"future(tensor(known(dow), v), 3, pad => 0) OVER w AS features, {NEXT} {FROM}": {
         ("label_in_features", "v")
     },
-    "tensor(dow) AS features, negatives(id, 5) AS others, id AS label FROM (SELECT dow, vocab(v) AS id FROM 's.csv')": set(),
+    "tensor(dow) AS features, negatives(id, 5) AS others, id AS label "
+    "FROM (SELECT dow, vocab(v) AS id FROM 's.csv')": set(),
     f"tensor(price) AS features, v AS label {JOIN} (a.t >= b.t)": set(),
     f"tensor(price) AS features, v AS label {JOIN} (a.t <= b.t)": {("looks_ahead", "price")},
     f"tensor(price) AS features, v AS label {JOIN} (b.t > a.t)": {("looks_ahead", "price")},
@@ -31,7 +32,8 @@ CASES = {
     f"tensor(price) AS features, v AS label {JOIN} (a.t - 7 >= b.t)": set(),
     f"tensor(known(price)) AS features, v AS label {JOIN} (a.t < b.t)": set(),
     f"tensor(v) AS features, price AS label {JOIN} (a.t < b.t)": set(),
-    "tensor(b.v) AS features, a.v AS label FROM 's.csv' a ASOF JOIN 's.csv' b MATCH_CONDITION (a.t > b.t)": set(),
+    "tensor(b.v) AS features, a.v AS label FROM 's.csv' a "
+    "ASOF JOIN 's.csv' b MATCH_CONDITION (a.t > b.t)": set(),
     "tensor(b.v) AS features, a.v AS label FROM 's.csv' a ASOF JOIN 's.csv' b MATCH_CONDITION (a.t >= b.t)": {
         ("label_in_features", "v")
     },

@@ -56,7 +56,8 @@ SETTINGS = {
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_padded_windows_equal_pandas(log, settings):
-    sql = f"""SELECT x, history(tensor(x, y), 20, pad => -1) {OVER} AS past, history(x, 4, pad => 0, lag => 2) {OVER} AS lagged,
+    sql = f"""SELECT x, history(tensor(x, y), 20, pad => -1) {OVER} AS past,
+        history(x, 4, pad => 0, lag => 2) {OVER} AS lagged,
         history(1, 20, pad => 0) {OVER} AS mask, future(tensor(x, y), 9, pad => 7) {OVER} AS ahead,
         history(tensor(x, y), 3, pad => 0) {OVER} - tensor(x, y) AS relative, lag(x, 10, -5) {OVER} AS before,
         lead(x, 30, 0) {OVER} AS after, row_number() {OVER} AS number, sum(x) {OVER} AS total FROM 'log'"""
@@ -82,9 +83,11 @@ def test_padded_windows_equal_pandas(log, settings):
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 @pytest.mark.parametrize("split", ["train", "valid"])
 def test_whole_windows_pass_qualify_ctes_and_a_split(log, settings, split):
-    sql = f"""WITH cut AS (SELECT x, series, t, history(tensor(x, y), 4) {OVER} AS features, future(x, 2) {OVER} AS label
+    sql = f"""WITH cut AS (SELECT x, series, t, history(tensor(x, y), 4) {OVER} AS features,
+        future(x, 2) {OVER} AS label
         FROM 'log' QUALIFY features IS NOT NULL), whole AS (SELECT * FROM cut WHERE label IS NOT NULL)
-        SELECT x, features, label, CASE WHEN row_number() OVER (PARTITION BY series ORDER BY t DESC) > 10 THEN 'train'
+        SELECT x, features, label, CASE WHEN row_number()
+        OVER (PARTITION BY series ORDER BY t DESC) > 10 THEN 'train'
         ELSE 'valid' END AS split FROM whole"""
     features, label = stacked(log, ["x", "y"], range(-3, 1)), stacked(log, "x", [1, 2])
     kept = log[~np.isnan(features).any(axis=(1, 2)) & ~np.isnan(label).any(axis=1)]
@@ -118,7 +121,8 @@ def test_operators_above_a_window_get_its_values(log, above, memory_limit):
 
 def test_a_window_of_windows_and_one_in_file_order(log):
     sql = f"""SELECT x, history(w, 2, pad => 0) {OVER} AS nested, next FROM
-        (SELECT x, series, t, next, future(x, 3, pad => 0) {OVER} AS w FROM (SELECT *, future(x, 2, pad => 0) OVER () AS next FROM 'log'))"""
+        (SELECT x, series, t, next, future(x, 3, pad => 0) {OVER} AS w
+        FROM (SELECT *, future(x, 2, pad => 0) OVER () AS next FROM 'log'))"""
     inner = pd.DataFrame(stacked(log, "x", [1, 2, 3], 0)).assign(series=log.series)
     got = by_id(colfeed.Loader(sql, shuffle=True))
     np.testing.assert_array_equal(got["nested"], stacked(inner, [0, 1, 2], [-1, 0], 0)[np.argsort(log.x)])
@@ -151,7 +155,10 @@ def test_any_keys_sort_as_pandas_does_with_ties_in_file_order(keys, ascending, m
     table.loc[::11, ["k", "s"]] = None
     table["d"] = table.x % 13
     nulls_last = ", ".join(f"{key} NULLS LAST" for key in keys.split(", "))
-    sql = f"SELECT x, history(x, 1, lag => 1, pad => -1) OVER (ORDER BY {nulls_last}) AS w FROM (SELECT * REPLACE (d::DECIMAL(20, 2) AS d) FROM t)"
+    sql = (
+        f"SELECT x, history(x, 1, lag => 1, pad => -1) OVER (ORDER BY {nulls_last}) AS w "
+        "FROM (SELECT * REPLACE (d::DECIMAL(20, 2) AS d) FROM t)"
+    )
     order = table.sort_values(
         [key.split()[0] for key in keys.split(", ")], ascending=ascending, kind="stable"
     ).x.tolist()
@@ -194,8 +201,10 @@ def test_the_cache_holds_the_base_rows_once(steps, label, memory_limit):
     write(
         "t.csv", "k,t,a,b,c,d,e,f,g,h\n" + "".join(f"{n % 4},{n}" + f",{n}" * 8 + "\n" for n in range(rows))
     )
-    sql = f"""WITH cut AS (SELECT standardize(history(tensor(a .. h), {steps}) OVER w) AS features, {label} AS label, t FROM 't.csv'
-        WINDOW w AS (PARTITION BY k ORDER BY t) QUALIFY features IS NOT NULL AND label IS NOT NULL) SELECT features, label FROM cut"""
+    sql = f"""WITH cut AS (SELECT standardize(history(tensor(a .. h), {steps}) OVER w) AS features,
+        {label} AS label, t FROM 't.csv'
+        WINDOW w AS (PARTITION BY k ORDER BY t) QUALIFY features IS NOT NULL AND label IS NOT NULL)
+        SELECT features, label FROM cut"""
     next(iter(colfeed.Loader(sql, shuffle=True, memory_limit=memory_limit)))
     assert rows * 8 * 4 < cache_bytes() < 1.5 * rows * 8 * 4
 

@@ -27,8 +27,8 @@ pub(super) fn elements_of_expression(expr: &Expr, node: &LogicalPlan) -> Vec<Ele
     of_expression(expr, node, "")
 }
 
-/// Makes unseen text an error in each vocabulary whose ids are a label. One with a name is left as it is, so that it has
-/// one size wherever it is used.
+/// Makes unseen text an error in each vocabulary whose ids are a label. One with a name is left as it is, so
+/// that it has one size wherever it is used.
 pub(super) fn mark_labels(plan: &LogicalPlan) {
     let labels = Roles::of(plan.schema().fields()).all(Role::Label);
     for definition in labels.flat_map(|at| definitions(plan, at)) {

@@ -1,4 +1,5 @@
-//! Settles what depends on the vocabulary behind an expression's ids, which may be made several `SELECT`s below it.
+//! Settles what depends on the vocabulary behind an expression's ids, which may be made several `SELECT`s
+//! below it.
 
 use colfeed_common::as_sql;
 use colfeed_tensor::Fill;
@@ -24,7 +25,8 @@ pub(super) fn visit_expressions(
     Ok(())
 }
 
-/// Tells each call of `negatives` which ids to draw from. While some function is unfitted, its ids may be still to come.
+/// Tells each call of `negatives` which ids to draw from. While some function is unfitted, its ids may be
+/// still to come.
 pub(super) fn settle_negatives(plan: &LogicalPlan) -> Result<()> {
     let (mut has_unfitted, mut unsettled) = (false, None);
     visit_expressions(plan, |expr, node| {

@@ -235,7 +235,8 @@ fn dependencies_of_definition(definition: Definition<'_>) -> Vec<Dependency<'_>>
         Definition::Computed(expr, node) => {
             let mut dependencies = all_dependencies_of(expr, node);
             let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-            // A window with no order is a group, and has no later rows. `lead` and `future` look ahead even so.
+            // A window with no order is a group, and has no later rows. `lead` and `future` look ahead even
+            // so.
             if let Expr::WindowFunction(window) = bare
                 && (!window.params.order_by.is_empty()
                     || window.fun.name() == "lead"

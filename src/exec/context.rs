@@ -24,11 +24,11 @@ pub(crate) struct RunContext {
     pub max_batch_rows: usize,
     /// Whether a row takes far more memory than its text, so that a job must not read several files.
     pub has_bulky_rows: bool,
-    /// Whether to give the rows in the order of release 0.1.0, in which older loader states count. A join then
-    /// streams its right side, all SQL runs on the query thread, and no batch has rows of two files.
+    /// Whether to give the rows in the order of release 0.1.0, in which older loader states count. A join
+    /// then streams its right side, all SQL runs on the query thread, and no batch has rows of two files.
     pub old_order: bool,
-    /// Whether the order of the result can depend on where the scans' batches end, as ties in a sort do. Saved
-    /// states count in that order, so the batches must then stay as earlier releases cut them.
+    /// Whether the order of the result can depend on where the scans' batches end, as ties in a sort do.
+    /// Saved states count in that order, so the batches must then stay as earlier releases cut them.
     pub order_rests_on_batches: bool,
     /// Whether every sort keeps tied rows in the order of its input. See `Plan::has_stable_sorts`.
     pub has_stable_sorts: bool,
@@ -62,7 +62,8 @@ impl RunContext {
         }
     }
 
-    /// The context for a scan of sparse text, whose rows have `values` values each however short their lines are.
+    /// The context for a scan of sparse text, whose rows have `values` values each however short their lines
+    /// are.
     pub fn for_rows_of(&self, values: usize) -> Self {
         const MAX_VALUES_PER_BATCH: usize = 2 << 20;
         let mut rows = MAX_VALUES_PER_BATCH.div_ceil(values);
@@ -85,7 +86,8 @@ impl fmt::Debug for RunContext {
     }
 }
 
-/// Lets a value of `$type` travel with a run in DataFusion's options, under a `$prefix` of its own. It has no settings.
+/// Lets a value of `$type` travel with a run in DataFusion's options, under a `$prefix` of its own. It has no
+/// settings.
 macro_rules! run_extension {
     ($type:ty, $prefix:literal) => {
         impl datafusion::common::config::ConfigExtension for $type {

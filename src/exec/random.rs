@@ -1,4 +1,5 @@
-//! Random numbers that are pure functions of their keys. Saved states depend on them, so they must never change.
+//! Random numbers that are pure functions of their keys. Saved states depend on them, so they must never
+//! change.
 
 /// A hash of a loader's seed and an epoch's number, from which all that is random in that epoch is drawn.
 #[derive(Clone, Copy, PartialEq)]

@@ -45,18 +45,19 @@ impl Slab {
         let start = NonNull::new(self.map.as_mut_ptr().wrapping_add(self.next))?;
         self.next =
             Some(self.next + bytes.next_multiple_of(ALIGNMENT)).filter(|end| *end <= self.map.len())?;
-        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, no other region
-        // gets them, and a new mapping starts as zeros. No other program can reach a file that has no name.
+        // SAFETY: the bytes lie within the mapping, which the region's owner keeps. They are aligned, no
+        // other region gets them, and a new mapping starts as zeros. No other program can reach a file that
+        // has no name.
         Some(unsafe { Region::initialised(start, bytes, self.map.clone()) })
     }
 }
 
-/// A pool for many buffers of moderate size that together far outgrow the CPU's cache, such as a shuffle's rows. It
-/// keeps about `idle_bytes` for reuse.
+/// A pool for many buffers of moderate size that together far outgrow the CPU's cache, such as a shuffle's
+/// rows. It keeps about `idle_bytes` for reuse.
 ///
 /// On pages of 4 KiB, the first touch of each page is a fault, and most later ones miss the CPU's table of
-/// addresses. In a virtual machine that can cost more than the work on the data. So Linux is asked to back the
-/// slabs with pages of 2 MiB. If it does not, they are ordinary memory.
+/// addresses. In a virtual machine that can cost more than the work on the data. So Linux is asked to back
+/// the slabs with pages of 2 MiB. If it does not, they are ordinary memory.
 pub(crate) fn huge_page_pool(idle_bytes: usize) -> OutputPool {
     pool_of(|bytes| Slab::of_huge_pages(bytes.max(SLAB_BYTES))).keeping(idle_bytes)
 }
@@ -69,7 +70,8 @@ pub(crate) fn batch_pool() -> OutputPool {
     }))
 }
 
-/// A pool whose buffers are in unnamed files in `folder`, so that together they may be larger than the memory.
+/// A pool whose buffers are in unnamed files in `folder`, so that together they may be larger than the
+/// memory.
 pub(crate) fn file_backed_pool(folder: PathBuf) -> OutputPool {
     pool_of(move |bytes| {
         Slab::of_file(bytes, &folder)

@@ -1,7 +1,7 @@
 //! Lines up tensors of different shapes, by numpy's rules. The shapes are those of one row.
 
-/// The shape that `one` and `other` broadcast to, if there is one. Sides are matched from the last, and a side that is 1
-/// or absent is repeated.
+/// The shape that `one` and `other` broadcast to, if there is one. Sides are matched from the last, and a
+/// side that is 1 or absent is repeated.
 pub(super) fn common_shape(one: &[usize], other: &[usize]) -> Option<Vec<usize>> {
     let rank = one.len().max(other.len());
     let common = |(one, other): (usize, usize)| match (one, other) {
@@ -15,11 +15,11 @@ fn with_rank(shape: &[usize], rank: usize) -> impl Iterator<Item = usize> {
     std::iter::repeat_n(1, rank - shape.len()).chain(shape.iter().copied())
 }
 
-/// How an operand's elements are spread over one row of a result. The row is cut into *stretches* of equal length. Each
-/// takes either as many consecutive elements of the operand, or a single one again and again.
+/// How an operand's elements are spread over one row of a result. The row is cut into *stretches* of equal
+/// length. Each takes either as many consecutive elements of the operand, or a single one again and again.
 ///
-/// A `[3, 1, 1]` operand of a `[3, 28, 28]` result has three stretches of 784, each of which repeats one element. A
-/// `[16]` operand of a `[64, 16]` result has 64 stretches of 16, which all start at element 0.
+/// A `[3, 1, 1]` operand of a `[3, 28, 28]` result has three stretches of 784, each of which repeats one
+/// element. A `[16]` operand of a `[64, 16]` result has 64 stretches of 16, which all start at element 0.
 pub(super) struct Broadcast {
     /// The number of elements in a row of the operand.
     pub width: usize,

@@ -14,7 +14,8 @@ use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 use crate::exec::random::{combine, reduce};
 
-/// Each row's keys as one text, in which a missing value is a key like any other. Saved fits hold these texts.
+/// Each row's keys as one text, in which a missing value is a key like any other. Saved fits hold these
+/// texts.
 pub(crate) fn group_keys(columns: &[ArrayRef]) -> Result<StringArray> {
     const MISSING: &str = "\0";
     const SEPARATOR: &str = "\u{1f}";
@@ -142,8 +143,8 @@ impl FunctionKernel for ScaleByGroup {
     }
 }
 
-/// The kernel of `target_encode()`. Its first argument is the key. If some rows may be those of training, there follow
-/// whether each is, and the numbers that identify it.
+/// The kernel of `target_encode()`. Its first argument is the key. If some rows may be those of training,
+/// there follow whether each is, and the numbers that identify it.
 pub(crate) struct TargetEncode {
     keys: Vocabulary,
     folds: usize,
@@ -167,7 +168,8 @@ impl TargetEncode {
             let others = (0..sums.len()).filter(|at| at % folds != left_out);
             others.fold((0.0, 0.0), |(sum, count), at| (sum + sums[at], count + counts[at] as f64))
         };
-        // With a single training row, the other folds have no mean, and the row's own target must not stand in for it.
+        // With a single training row, the other folds have no mean, and the row's own target must not stand
+        // in for it.
         let mean_without = |fold| {
             Some(without(fold, sums, counts))
                 .filter(|(_, count)| *count > 0.0)

@@ -64,7 +64,8 @@ impl IdSpace {
         })
     }
 
-    /// Each text at the position of its id, with the empty text for a reserved one. It is empty for `hash_bucket`.
+    /// Each text at the position of its id, with the empty text for a reserved one. It is empty for
+    /// `hash_bucket`.
     pub fn values(&self) -> Arc<[String]> {
         let texts = self.vocabulary.as_ref().map(|own| own.texts().clone()).unwrap_or_default();
         match self.options.reserved {

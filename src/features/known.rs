@@ -1,4 +1,5 @@
-//! `known`, with which a user declares that a value is known when predicting. Only the leak checks take note of it.
+//! `known`, with which a user declares that a value is known when predicting. Only the leak checks take note
+//! of it.
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;

@@ -80,7 +80,8 @@ impl ListWidths {
         self.guessed.load(Ordering::Relaxed)
     }
 
-    /// Records that some other width in the plan is only a guess, as that of a vocabulary which has yet to be fitted.
+    /// Records that some other width in the plan is only a guess, as that of a vocabulary which has yet to be
+    /// fitted.
     pub fn note_guess(&self) {
         self.guessed.store(true, Ordering::Relaxed);
     }
@@ -105,8 +106,8 @@ fn is_text(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Dictionary(_, values) if values.is_string()) || data_type.is_string()
 }
 
-/// Turns texts such as `[0.5, 1.5]` into lists. Any other argument is returned as it is. `width` is that of the
-/// plan, if it is known. If not, these first rows decide whether each text is a vector or one number.
+/// Turns texts such as `[0.5, 1.5]` into lists. Any other argument is returned as it is. `width` is that of
+/// the plan, if it is known. If not, these first rows decide whether each text is a vector or one number.
 pub(super) fn vectors_as_lists(arg: &ArrayRef, width: Option<usize>) -> Result<ArrayRef> {
     if !is_text(arg.data_type()) {
         return Ok(arg.clone());

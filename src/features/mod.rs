@@ -114,8 +114,8 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
         Timing::Early
     }
 
-    /// For a kernel that can be late, how many of its first arguments make a row of the result null by being null
-    /// there. Nothing else may make it null.
+    /// For a kernel that can be late, how many of its first arguments make a row of the result null by being
+    /// null there. Nothing else may make it null.
     fn nullable_arguments(&self) -> usize {
         usize::MAX
     }
@@ -126,14 +126,16 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
     }
 }
 
-/// When a loader computes a call: *early*, in the plan, or *late*, when it gathers a batch. See `late`. The warnings of
-/// a late call are lost, so a kernel that gives any must be early. `tensor()` has a way of its own around that.
+/// When a loader computes a call: *early*, in the plan, or *late*, when it gathers a batch. See `late`. The
+/// warnings of a late call are lost, so a kernel that gives any must be early. `tensor()` has a way of its
+/// own around that.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Timing {
     Early,
     /// Late if one of its arguments is.
     WithArguments,
-    /// The result may be far larger than the arguments, so it is late if the loader keeps its rows for a while.
+    /// The result may be far larger than the arguments, so it is late if the loader keeps its rows for a
+    /// while.
     Bulky,
     /// Late wherever that is possible, as the windows of `history` are.
     Late,

@@ -14,13 +14,15 @@ use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 use crate::exec::random::{Draws, combine};
 
-/// The kernel of `negatives()`. Its arguments are the ids, and then some numbers that together identify the row.
+/// The kernel of `negatives()`. Its arguments are the ids, and then some numbers that together identify the
+/// row.
 pub(crate) struct Negatives {
     count: usize,
     seed: u64,
     tensor: TensorType,
-    /// The ids to draw from, for each element of the input or once for all. Unless the call gives a size, they come
-    /// from the vocabulary behind the input, which only the whole plan shows: see `analysis/elements.rs`.
+    /// The ids to draw from, for each element of the input or once for all. Unless the call gives a size,
+    /// they come from the vocabulary behind the input, which only the whole plan shows: see
+    /// `analysis/elements.rs`.
     pub candidates: OnceLock<Vec<Range<i64>>>,
 }
 

@@ -5,8 +5,8 @@ fn polynomial<const N: usize>(x: f64, highest_first: [f64; N]) -> f64 {
     highest_first[1..].iter().fold(highest_first[0], |sum, coefficient| sum * x + coefficient)
 }
 
-/// The value below which this share of the distribution lies, which must be between 0 and 1. These are Peter Acklam's rational
-/// approximations, whose relative error is at most 1.15e-9.
+/// The value below which this share of the distribution lies, which must be between 0 and 1. These are Peter
+/// Acklam's rational approximations, whose relative error is at most 1.15e-9.
 #[inline(always)]
 pub(super) fn normal_quantile(share: f64) -> f64 {
     const TAIL: f64 = 0.02425;

@@ -177,8 +177,9 @@ impl Pack {
         self.parts() == 1 && has_dtype && self.spec.packing.fill.is_none()
     }
 
-    /// A call that reports nothing, with its type, for use when this one is late. It takes no row addresses. With
-    /// `part` it packs that part alone. Otherwise it joins all the parts, each of which must be a tensor by then.
+    /// A call that reports nothing, with its type, for use when this one is late. It takes no row addresses.
+    /// With `part` it packs that part alone. Otherwise it joins all the parts, each of which must be a tensor
+    /// by then.
     pub fn quiet(&self, part: Option<usize>) -> (Self, DataType) {
         let (parts, widths, tensor) = match part {
             Some(at) => {

@@ -1,4 +1,5 @@
-//! Applies what `quantile_transform` and `bucketize` have learned. Both look each value up among its element's sorted ones.
+//! Applies what `quantile_transform` and `bucketize` have learned. Both look each value up among its
+//! element's sorted ones.
 
 use std::hint::select_unpredictable;
 use std::sync::Arc;
@@ -15,11 +16,12 @@ use crate::exec::RunContext;
 
 /// This many searches take their steps together, so that the CPU can work on them all at once.
 const SEARCHES: usize = 16;
-/// As in scikit-learn, a normal output stays within the quantiles of this probability, which are about 5.2 either way.
+/// As in scikit-learn, a normal output stays within the quantiles of this probability, which are about 5.2
+/// either way.
 const LEAST_PROBABILITY: f64 = 1e-7;
 
-/// Computes `result(element, value, count)` for each value of `input`, where `count` of the element's `sorted` values are not
-/// above it. `sorted` has an entry for each element.
+/// Computes `result(element, value, count)` for each value of `input`, where `count` of the element's
+/// `sorted` values are not above it. `sorted` has an entry for each element.
 fn map_ranks<T: Element>(
     input: &ArrayRef,
     sorted: impl Fn(usize) -> Option<Arc<[f64]>>,
@@ -163,7 +165,8 @@ pub(crate) fn bucketize(name: String, input: Expr, scaled: &TensorType, edges: &
     call(name, tensor.data_type(), Bucketize { bins, tensor }, vec![input])
 }
 
-/// Given edges as they are compared with `input`. Beside float32 they are rounded, so that 0.7 is not below the edge 0.7.
+/// Given edges as they are compared with `input`. Beside float32 they are rounded, so that 0.7 is not below
+/// the edge 0.7.
 pub(crate) fn edges_for(input: &DataType, edges: &[f64]) -> Vec<f64> {
     let is_single = TensorType::of_any_rank(input).is_some_and(|own| own.dtype == Dtype::Float32);
     edges.iter().map(|edge| if is_single { f64::from(*edge as f32) } else { *edge }).collect()

@@ -56,8 +56,8 @@ pub(crate) struct RowWindow {
 }
 
 impl RowWindow {
-    /// `window` is a call of a stand-in window function with the same argument and `OVER` clause, which DataFusion
-    /// has planned. This replaces its function.
+    /// `window` is a call of a stand-in window function with the same argument and `OVER` clause, which
+    /// DataFusion has planned. This replaces its function.
     pub fn plan(span: WindowSpan, window: Expr, schema: &DFSchema) -> Result<Expr> {
         let function = span.function();
         let Expr::WindowFunction(mut window) = window.unalias() else {
@@ -140,8 +140,8 @@ impl WindowUDFImpl for RowWindow {
     }
 }
 
-/// DataFusion still computes a plain `history` that stands under a sort, a join or an aggregate, because the results
-/// of those can depend on where its batches end: see `late/rewrite.rs`.
+/// DataFusion still computes a plain `history` that stands under a sort, a join or an aggregate, because the
+/// results of those can depend on where its batches end: see `late/rewrite.rs`.
 ///
 /// The evaluator gives its own range of rows and uses no window frame, so DataFusion streams the rows, and
 /// keeps only the last few in memory.

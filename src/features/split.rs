@@ -17,7 +17,8 @@ use crate::exec::RunContext;
 /// whose share of that range has the number. A null key gives null.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct SplitFunction {
-    /// Each split's name and fraction, in the order in which they share out the range. Each fold has an entry of its own.
+    /// Each split's name and fraction, in the order in which they share out the range. Each fold has an entry
+    /// of its own.
     pub fractions: Vec<(String, f64)>,
     pub seed: u64,
 }
@@ -47,8 +48,8 @@ impl SplitFunction {
         Ok((0..keys[0].len()).map(hash).collect())
     }
 
-    /// The first split that has rows, and of which `is_within` is true. It is given each one's position and fraction. If
-    /// rounding leaves some of the range over, that goes to the last split.
+    /// The first split that has rows, and of which `is_within` is true. It is given each one's position and
+    /// fraction. If rounding leaves some of the range over, that goes to the last split.
     fn first_where(&self, mut is_within: impl FnMut(usize, f64) -> bool) -> Option<&String> {
         let mut used = self.fractions.iter().enumerate().filter(|(_, (_, fraction))| *fraction > 0.0);
         let found = used.clone().find(|(at, (_, fraction))| is_within(*at, *fraction));
@@ -72,8 +73,8 @@ impl FunctionKernel for SplitFunction {
     }
 }
 
-/// The kernel of `split()` with `stratify`. Its arguments are the class, and then the keys. A class that the fit has not seen
-/// is split by the plain fractions.
+/// The kernel of `split()` with `stratify`. Its arguments are the class, and then the keys. A class that the
+/// fit has not seen is split by the plain fractions.
 pub(crate) struct StratifiedSplit {
     pub split: Arc<SplitFunction>,
     pub classes: Vocabulary,

@@ -103,7 +103,8 @@ impl Items {
     }
 }
 
-/// The elements of any one item of a list, whose own are `list`. An item need not occur, so it is not the whole of its ids.
+/// The elements of any one item of a list, whose own are `list`. An item need not occur, so it is not the
+/// whole of its ids.
 fn elements_of_item(list: &[ElementOrigin], item: &TensorType) -> Vec<ElementOrigin> {
     let element = |at: usize| {
         let first = &list[at % list.len()];

@@ -8,8 +8,8 @@ use arrow::array::{Array, RecordBatch};
 use arrow::buffer::{Buffer, NullBuffer};
 use colfeed_tensor::{bytes_of, elements_of};
 
-/// The arguments of some calls of `history` and `future`, for each row in the order of their window. The operator
-/// adds rows while the workers already copy windows out of the earlier ones.
+/// The arguments of some calls of `history` and `future`, for each row in the order of their window. The
+/// operator adds rows while the workers already copy windows out of the earlier ones.
 #[derive(Default)]
 pub(crate) struct BaseRows(RwLock<Segments>);
 
@@ -41,7 +41,8 @@ impl BaseRows {
     }
 }
 
-/// The position of the last of `starts` that is not after `row`. Rows often come in order, so `guess` is tried first.
+/// The position of the last of `starts` that is not after `row`. Rows often come in order, so `guess` is
+/// tried first.
 #[inline]
 fn last_at_or_before(starts: &VecDeque<u64>, row: u64, guess: usize) -> usize {
     match starts.get(guess).is_some_and(|start| *start <= row)
@@ -95,7 +96,8 @@ impl Segments {
         }
     }
 
-    /// The rows so far of the partition that holds `row`. `position` is a guess at where it is, and is corrected.
+    /// The rows so far of the partition that holds `row`. `position` is a guess at where it is, and is
+    /// corrected.
     #[inline]
     pub(super) fn partition_of(&self, row: u64, position: &mut usize) -> Range<u64> {
         *position = last_at_or_before(&self.partition_starts, row, *position);

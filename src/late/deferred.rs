@@ -24,16 +24,16 @@ use crate::features::{Pack, PhysicalCall, Timing, physical_call};
 pub(super) type Expr = Arc<dyn PhysicalExpr>;
 type Plan = Arc<dyn ExecutionPlan>;
 
-/// A late column is written out at each use, so a chain of views that each use it twice would double it again and
-/// again. One with more calls than this is computed early.
+/// A late column is written out at each use, so a chain of views that each use it twice would double it again
+/// and again. One with more calls than this is computed early.
 const MAX_LATE_CALLS: usize = 64;
 
 pub(super) fn column_at(name: &str, at: usize) -> Expr {
     Arc::new(Column::new(name, at))
 }
 
-/// Stands for an operator of the original plan. `plan` has that operator's columns at their own positions, with an empty
-/// one in place of each late column, and after them the inputs of the late columns.
+/// Stands for an operator of the original plan. `plan` has that operator's columns at their own positions,
+/// with an empty one in place of each late column, and after them the inputs of the late columns.
 pub(super) struct Deferred {
     pub plan: Plan,
     /// For each column of the original, its expression over `plan` if it is late.
@@ -150,8 +150,8 @@ pub(super) struct Deferring {
     /// Whether any call but a window may be late.
     pub defers_draws: bool,
     pub defers_bulk: bool,
-    /// Whether our operators may give batches of more rows than the run's batch size. That size is chosen for rows with
-    /// all their windows, so it is needlessly small if none is computed in the plan.
+    /// Whether our operators may give batches of more rows than the run's batch size. That size is chosen for
+    /// rows with all their windows, so it is needlessly small if none is computed in the plan.
     pub large_batches: bool,
 }
 
@@ -196,8 +196,8 @@ impl Deferring {
         }
     }
 
-    /// Computes those of `columns` that are not `late`, and the inputs of the others. `also` are computed and then not
-    /// used.
+    /// Computes those of `columns` that are not `late`, and the inputs of the others. `also` are computed and
+    /// then not used.
     pub fn split(
         &self,
         plan: Plan,
@@ -238,8 +238,8 @@ impl Deferring {
         }
     }
 
-    /// If `expr` is a `tensor()` that reports bad cells, adds a rehearsal of it, and gives its quiet form. That packs its
-    /// early parts early, so that their notes and the rows' addresses need not be stored.
+    /// If `expr` is a `tensor()` that reports bad cells, adds a rehearsal of it, and gives its quiet form.
+    /// That packs its early parts early, so that their notes and the rows' addresses need not be stored.
     fn quieten(&self, expr: Expr, schema: &Schema, rehearsals: &mut Vec<Expr>) -> Result<Transformed<Expr>> {
         let Some((call, pack)) =
             PhysicalCall::of(&expr).and_then(|call| call.kernel_as::<Pack>().map(|pack| (call, pack)))

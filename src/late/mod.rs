@@ -1,8 +1,9 @@
 //! *Late columns*: those that a loader computes when it gathers a batch, and not in the query's plan.
 //!
-//! Some columns are far larger than what they are made from, such as `history` and `one_hot`, and some change with each
-//! epoch, such as `negatives`. For those, a loader's plan gives only the *inputs*. Caches and shuffles hold these
-//! *stored rows*, and a [`Recipe`](recipe::Recipe) for each late column turns them into the batch.
+//! Some columns are far larger than what they are made from, such as `history` and `one_hot`, and some change
+//! with each epoch, such as `negatives`. For those, a loader's plan gives only the *inputs*. Caches and
+//! shuffles hold these *stored rows*, and a [`Recipe`](recipe::Recipe) for each late column turns them into
+//! the batch.
 //!
 //! ```text
 //! the query's row    features: history(t, 64)     label
@@ -10,8 +11,8 @@
 //! the base rows      ... t of row 1171, ..., t of row 1234 ...
 //! ```
 //!
-//! The input of a window is one number: that of its own row among the *base rows*, which are the values of the
-//! function's argument in the order of the `OVER` clause. They are held once, beside the stored rows.
+//! The input of a window is one number: that of its own row among the *base rows*, which are the values of
+//! the function's argument in the order of the `OVER` clause. They are held once, beside the stored rows.
 //!
 //! | File | What it does |
 //! |---|---|

@@ -126,8 +126,9 @@ impl fmt::Debug for Recipe {
     }
 }
 
-/// Computes a late `tensor()` in the plan as well, only for its warnings and errors. These then come once for each row,
-/// in order, and are saved with a cache. Its arguments are the batch's columns, and its result is empty.
+/// Computes a late `tensor()` in the plan as well, only for its warnings and errors. These then come once for
+/// each row, in order, and are saved with a cache. Its arguments are the batch's columns, and its result is
+/// empty.
 pub(super) struct Rehearsal {
     pub recipe: Recipe,
     pub returns: DataType,
@@ -153,7 +154,8 @@ impl FunctionKernel for Rehearsal {
 
 /// Turns the stored rows of one run into batches.
 pub(crate) struct LateColumns {
-    /// For each column of a batch, its recipe and type if it is late. Any other is the stored column at its position.
+    /// For each column of a batch, its recipe and type if it is late. Any other is the stored column at its
+    /// position.
     pub(super) columns: Vec<Option<(Recipe, DataType)>>,
     /// Whether the stored rows themselves are drawn anew each epoch, because such a call could not be late.
     pub has_early_draws: bool,
@@ -238,8 +240,8 @@ impl LateColumns {
         batch_of(&self.schema(stored.schema_ref()), columns, stored.num_rows())
     }
 
-    /// The window that column `at` is, and the position of its input, if it is nothing more as long as neither that
-    /// input nor the base rows have a null.
+    /// The window that column `at` is, and the position of its input, if it is nothing more as long as
+    /// neither that input nor the base rows have a null.
     pub fn plain_window(&self, at: usize) -> Option<(&Unfold, usize)> {
         let (recipe, data_type) = self.columns[at].as_ref()?;
         let (pack, [part]) = recipe.kernel_as::<Pack>()? else {

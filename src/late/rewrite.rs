@@ -1,14 +1,14 @@
 //! The rule that takes late columns out of a physical plan, and puts in our own windows and sorts.
 //!
-//! It goes up from the scans. A late column passes through filters, projections, limits, sorts and windows that do not
-//! need its values, and is computed below any other operator, such as a join. What is still late at the top is left to
-//! the loader or, if the run has none, computed there.
+//! It goes up from the scans. A late column passes through filters, projections, limits, sorts and windows
+//! that do not need its values, and is computed below any other operator, such as a join. What is still late
+//! at the top is left to the loader or, if the run has none, computed there.
 //!
 //! # Released queries
 //!
-//! The order in which DataFusion's sort leaves tied rows depends on the batches that it is given, and with it the values
-//! of `history`, and the positions in saved states. So unless the run has stable sorts, which only newer functions bring
-//! about, nothing is changed below a sort, a join or an aggregate.
+//! The order in which DataFusion's sort leaves tied rows depends on the batches that it is given, and with it
+//! the values of `history`, and the positions in saved states. So unless the run has stable sorts, which only
+//! newer functions bring about, nothing is changed below a sort, a join or an aggregate.
 
 use std::sync::Arc;
 
@@ -46,7 +46,8 @@ impl PhysicalOptimizerRule for DeferColumns {
         let Some(run) = RunContext::of(config).ok().filter(needs_work) else {
             return Ok(plan);
         };
-        // With larger batches, a released query would compute more rows past its limit, and could meet an error there.
+        // With larger batches, a released query would compute more rows past its limit, and could meet an
+        // error there.
         let has_limit = plan.exists(|node| Ok(node.fetch().is_some()))?;
         let deferring = Deferring {
             config: Arc::new(config.clone()),
@@ -100,7 +101,8 @@ fn computes(plan: &Plan, is_sought: fn(Timing) -> bool) -> Result<bool> {
     plan.exists(|node| has_expression(&**node, |expr| expr.exists(is_call)))
 }
 
-/// Whether the rows of `node` are those of its first input, in their order, so that a late column can pass through it.
+/// Whether the rows of `node` are those of its first input, in their order, so that a late column can pass
+/// through it.
 fn hands_rows_on(node: &dyn ExecutionPlan) -> bool {
     node.is::<ProjectionExec>()
         || node.is::<FilterExec>()

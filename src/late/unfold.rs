@@ -19,11 +19,13 @@ use crate::features::{FunctionKernel, RowWindow, Timing};
 pub(super) enum WindowInput {
     /// The position of a column of the base rows.
     Column(usize),
-    /// The bytes of a whole window of a constant, which needs no base rows. `history(1, n, pad => 0)` is a mask.
+    /// The bytes of a whole window of a constant, which needs no base rows. `history(1, n, pad => 0)` is a
+    /// mask.
     Constant(Buffer),
 }
 
-/// A kernel whose argument is the number of each window's own row among the base rows, or null for a null window.
+/// A kernel whose argument is the number of each window's own row among the base rows, or null for a null
+/// window.
 #[derive(Clone)]
 pub(crate) struct Unfold {
     pub base: Arc<BaseRows>,
@@ -149,8 +151,8 @@ impl Unfold {
         row.array_of_bytes(self.padding.slice_with_length(0, row.row_bytes()))
     }
 
-    /// For a device that holds the base rows: the number of each row of each window, with `padding_row` for padding.
-    /// `own_rows` is the kernel's argument, and must have no nulls.
+    /// For a device that holds the base rows: the number of each row of each window, with `padding_row` for
+    /// padding. `own_rows` is the kernel's argument, and must have no nulls.
     pub fn row_numbers(&self, own_rows: &ArrayRef, padding_row: u64, pool: &OutputPool) -> Result<Buffer> {
         let length = self.window.span.rows;
         let mut out = pool.buffer::<u64>(own_rows.len() * length)?;

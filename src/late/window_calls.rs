@@ -1,4 +1,5 @@
-//! Shares out the calls of one of DataFusion's window operators, between our own and a smaller one of DataFusion's.
+//! Shares out the calls of one of DataFusion's window operators, between our own and a smaller one of
+//! DataFusion's.
 
 use std::sync::Arc;
 
@@ -39,7 +40,8 @@ fn literal(expr: &Expr) -> Option<&ScalarValue> {
 fn plain_column(call: &dyn WindowExpr, input: &Schema) -> Option<WindowColumn> {
     let function = function_of(call)?;
     let direction = match function.fun().name() {
-        // With no partitions, the operators above may count on DataFusion's word that the numbers are in order.
+        // With no partitions, the operators above may count on DataFusion's word that the numbers are in
+        // order.
         "row_number" => return (!call.partition_by().is_empty()).then_some(WindowColumn::RowNumber),
         "lead" => 1,
         "lag" => -1,
@@ -65,7 +67,8 @@ fn plain_column(call: &dyn WindowExpr, input: &Schema) -> Option<WindowColumn> {
     Some(WindowColumn::Shifted { input: args[0].clone(), offset: direction * distance, default })
 }
 
-/// What a window is filled with. If that is not a constant, it is added to `arguments` unless it is there already.
+/// What a window is filled with. If that is not a constant, it is added to `arguments` unless it is there
+/// already.
 fn window_input(argument: &Expr, window: &RowWindow, arguments: &mut Vec<Expr>) -> Result<WindowInput> {
     if let Some(constant) = literal(argument).filter(|constant| !constant.is_null()) {
         let rows = constant.to_array_of_size(window.span.rows)?;
@@ -106,7 +109,8 @@ impl Deferring {
             columns: Vec::new(),
             large_batches: self.large_batches,
         };
-        // For each call, its expression over the columns of our operator, or `None` if it is left to DataFusion.
+        // For each call, its expression over the columns of our operator, or `None` if it is left to
+        // DataFusion.
         let mut results: Vec<Option<Expr>> = Vec::new();
         // Padded windows are never null, so they can all use one column of row numbers.
         let mut never_null: Option<Expr> = None;
@@ -137,7 +141,8 @@ impl Deferring {
                 Some(_) => never_null.get_or_insert_with(|| add(numbers, WindowColumn::OwnRow(None))).clone(),
                 None => add(numbers, WindowColumn::OwnRow(Some(window.span.offsets()))),
             };
-            // Functions are compared by name, and the name of the call has its argument and its `OVER` clause.
+            // Functions are compared by name, and the name of the call has its argument and its `OVER`
+            // clause.
             let name = format!("unfold<{}>", call.name());
             results.push(Some(physical_call(
                 name,

@@ -1,8 +1,8 @@
 //! The operator that takes the place of DataFusion's window where that has a call of `history` or `future`.
 //!
-//! Its input is in the order of the `OVER` clause. It adds each row's arguments to the base rows, and holds a batch back
-//! until the rows that `future` needs have come. It also computes `lead`, `lag` and `row_number`, which usually stand
-//! in the same window, and which DataFusion would compute one value at a time.
+//! Its input is in the order of the `OVER` clause. It adds each row's arguments to the base rows, and holds a
+//! batch back until the rows that `future` needs have come. It also computes `lead`, `lag` and `row_number`,
+//! which usually stand in the same window, and which DataFusion would compute one value at a time.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -35,8 +35,9 @@ use crate::exec::{RunContext, batch_of, cancel, evaluate, slices};
 /// A column that the operator adds.
 #[derive(Clone)]
 pub(super) enum WindowColumn {
-    /// For each window, the number of its own row among the base rows. With offsets, it is null unless the rows at
-    /// those are all in the partition. The numbers are unsigned, and typed as int32, which a loader gathers quickly.
+    /// For each window, the number of its own row among the base rows. With offsets, it is null unless the
+    /// rows at those are all in the partition. The numbers are unsigned, and typed as int32, which a loader
+    /// gathers quickly.
     OwnRow(Option<RangeInclusive<i64>>),
     /// The windows themselves.
     Windows(Unfold),
@@ -267,7 +268,8 @@ fn rows_of(held: &VecDeque<(Range<u64>, ArrayRef)>, mut rows: Range<i64>) -> Res
     Ok(concat(&parts.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
 }
 
-/// The partitions that the rows of one batch lie in. Each entry has a partition's rows, and those of the batch in it.
+/// The partitions that the rows of one batch lie in. Each entry has a partition's rows, and those of the
+/// batch in it.
 struct Partitions(Vec<(Range<i64>, Range<i64>)>);
 
 impl Partitions {

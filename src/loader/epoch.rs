@@ -218,7 +218,8 @@ impl<B: 'static> Epoch<B> {
         let index = self.shared.block_index()?.expect("the loader has a block shuffle");
         let start_query = |assignment| {
             query.start(RunRequest {
-                // The windows of all lanes may end at once, and their memory is needed again for the next ones.
+                // The windows of all lanes may end at once, and their memory is needed again for the next
+                // ones.
                 pool: huge_page_pool(index.buffer_rows().saturating_mul(bytes_per_row(plan.schema.fields()))),
                 prefetch_bytes: settings.prefetch_bytes,
                 metrics: metrics.clone(),
@@ -286,7 +287,8 @@ impl<B: 'static> Epoch<B> {
         Ok(PlanOutcome::Planned)
     }
 
-    /// Creates the task that makes the batch at `positions`, this rank's share of `step`, and does not start it.
+    /// Creates the task that makes the batch at `positions`, this rank's share of `step`, and does not start
+    /// it.
     fn work_for(&mut self, step: Range<u64>, positions: Range<u64>, known_length: u64) -> BatchWork<B> {
         let order = self.order;
         let (metrics, delivery, run) =
@@ -402,7 +404,8 @@ impl<B: 'static> Epoch<B> {
     }
 
     /// Makes sure that `planned` has been made. While a worker is busy with it, this thread works on later
-    /// batches rather than wait. The workers take tasks from the front of the queue, so it starts from the back.
+    /// batches rather than wait. The workers take tasks from the front of the queue, so it starts from the
+    /// back.
     fn help_with(&self, planned: &PlannedBatch<B>) {
         let mut later_batches = self.ahead.iter().rev();
         while !planned.task.run_if_free() {

@@ -19,17 +19,17 @@ pub enum Shuffle {
     Window(usize),
     /// Permutes all the rows. It needs a cache.
     Global,
-    /// Reads blocks from all over the input in a seeded order, and mixes about this many rows in memory, over all
-    /// ranks. It needs no cache, and each rank reads only its own blocks. The input must be Parquet or uncompressed
-    /// CSV, and the query must go row by row.
+    /// Reads blocks from all over the input in a seeded order, and mixes about this many rows in memory, over
+    /// all ranks. It needs no cache, and each rank reads only its own blocks. The input must be Parquet or
+    /// uncompressed CSV, and the query must go row by row.
     Blocks(usize),
 }
 
 /// Says which row stands at each position of one epoch.
 ///
 /// The rows are cut into consecutive *windows*, and each window is permuted by itself. With no shuffle a
-/// window is one row, and with a global shuffle one window holds all the rows. A block shuffle has an order of its
-/// own (see `blocks`), and takes only its random numbers from here.
+/// window is one row, and with a global shuffle one window holds all the rows. A block shuffle has an order
+/// of its own (see `blocks`), and takes only its random numbers from here.
 #[derive(Clone, Copy)]
 pub(crate) struct RowOrder {
     /// The number of rows in a window. The last window may have fewer.

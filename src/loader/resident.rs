@@ -1,7 +1,8 @@
 //! Decides what a device holds for the `resident` transfer, and which of its rows make up a batch.
 //!
-//! The device holds *sources*: each numeric column that is stored, and the base rows of windows, once. It makes a batch by
-//! selecting rows of them. Any other column, such as text, a ragged one or `one_hot`, is made in main memory.
+//! The device holds *sources*: each numeric column that is stored, and the base rows of windows, once. It
+//! makes a batch by selecting rows of them. Any other column, such as text, a ragged one or `one_hot`, is
+//! made in main memory.
 
 use std::collections::HashSet;
 use std::sync::Arc;

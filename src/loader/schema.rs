@@ -22,7 +22,8 @@ pub struct Column {
     pub ragged: bool,
     /// For each element of a row, the column that it comes from, as in `Col4`, `close[-2]` or `sex=Male`.
     pub sources: Vec<String>,
-    /// One entry for each call of `vocab`, `hash_bucket` or `bucketize` whose ids the column holds, plain or one-hot.
+    /// One entry for each call of `vocab`, `hash_bucket` or `bucketize` whose ids the column holds, plain or
+    /// one-hot.
     pub vocabularies: Vec<Vocabulary>,
 }
 

@@ -50,7 +50,8 @@ pub(super) struct StoredRows<B> {
 
 impl<B: 'static> LoaderShared<B> {
     /// Returns the stored rows. The first call runs the query to its end, or opens its entry in the disk
-    /// cache. So does the first call after `old_order` has changed, and the first of each epoch if the rows are drawn anew.
+    /// cache. So does the first call after `old_order` has changed, and the first of each epoch if the rows
+    /// are drawn anew.
     pub(super) fn stored(&self, old_order: bool, epoch_key: EpochKey) -> Result<Arc<StoredRows<B>>> {
         let mut stored = self.stored.lock();
         let old_order = old_order && self.query.has_fragile_order();

@@ -33,7 +33,8 @@ pub(super) struct JoinPlan {
     /// Whether this is `NOT IN`, for which a null on either side makes the answer unknown.
     pub is_not_in: bool,
     pub filter: Option<JoinFilter>,
-    /// Where each column of the result comes from. One that is of neither side says whether a row has a match.
+    /// Where each column of the result comes from. One that is of neither side says whether a row has a
+    /// match.
     pub columns: Vec<ColumnIndex>,
     pub schema: SchemaRef,
     build: Arc<dyn ExecutionPlan>,

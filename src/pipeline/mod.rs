@@ -1,9 +1,10 @@
 //! Runs the row-by-row part of a plan on the workers, each on its own morsel of the input.
 //!
 //! A *pipeline* is a scan and the operators above it that need no more than one batch at a time: filters,
-//! projections and the probes of hash joins. These are its *stages*. The worker that has parsed a morsel takes
-//! it through all the stages while it is in that core's cache, and the query thread only puts the results in
-//! order. Whatever stands above a pipeline, such as a sort, is left to DataFusion on the query thread.
+//! projections and the probes of hash joins. These are its *stages*. The worker that has parsed a morsel
+//! takes it through all the stages while it is in that core's cache, and the query thread only puts the
+//! results in order. Whatever stands above a pipeline, such as a sort, is left to DataFusion on the query
+//! thread.
 //!
 //! | File | What it does |
 //! |---|---|

@@ -137,8 +137,8 @@ fn mark_pipelines(top: &Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>
     Ok(PipelineExec::over(marked))
 }
 
-/// Runs the pipeline that ends with its input. The operators of that pipeline stay in the plan to describe it,
-/// and are not executed themselves.
+/// Runs the pipeline that ends with its input. The operators of that pipeline stay in the plan to describe
+/// it, and are not executed themselves.
 #[derive(Debug)]
 pub(super) struct PipelineExec {
     input: Arc<dyn ExecutionPlan>,

@@ -1,7 +1,7 @@
 //! Joins one batch of the probe side with a [`JoinTable`].
 //!
-//! The result is in the order of the probe side. The matches of one row are in the order of the build side, and
-//! a row that is kept without a match stands at its own place. Rows of the build side that are kept by
+//! The result is in the order of the probe side. The matches of one row are in the order of the build side,
+//! and a row that is kept without a match stands at its own place. Rows of the build side that are kept by
 //! themselves can be known only at the end, and come last.
 
 use std::sync::Arc;
@@ -20,8 +20,8 @@ use crate::error::Result;
 use crate::exec::batch_of;
 use crate::exec::{Job, Jobs};
 
-/// Takes the place of a build row beside a probe row that has no match. It equals [`NO_KEY`], so that the keys
-/// found in a table with unique keys can be used as its rows unchanged.
+/// Takes the place of a build row beside a probe row that has no match. It equals [`NO_KEY`], so that the
+/// keys found in a table with unique keys can be used as its rows unchanged.
 const NO_ROW: u32 = NO_KEY;
 
 /// Rows of a join's result, as indices into its two sides. A side that is empty here has no column in the
@@ -145,8 +145,8 @@ impl Probe {
         JoinedRows { probe, build, marks: Vec::new() }
     }
 
-    /// The rows of the next piece of the usual join, which only looks up each row's key in a table with unique
-    /// keys. Returns `None` for any other join.
+    /// The rows of the next piece of the usual join, which only looks up each row's key in a table with
+    /// unique keys. Returns `None` for any other join.
     fn next_looked_up(&mut self) -> Option<JoinedRows> {
         let plan = &self.table.plan;
         let is_lookup = matches!(plan.join_type, JoinType::Inner | JoinType::Right) && plan.filter.is_none();

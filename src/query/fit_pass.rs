@@ -85,8 +85,8 @@ impl<'p> PendingFit<'p> {
         format!("#fit{}_{argument}", self.unfitted.call)
     }
 
-    /// The call's arguments as columns of the pass, under unique names. The split becomes whether a row is for
-    /// training.
+    /// The call's arguments as columns of the pass, under unique names. The split becomes whether a row is
+    /// for training.
     fn columns(&self) -> Vec<Expr> {
         let column = |(index, arg): (usize, &Expr)| {
             let arg =
@@ -220,8 +220,8 @@ pub(crate) async fn fit_pass(plan: &Plan, fitting: &Mutex<FitState>, run: &RunCo
     Ok(true)
 }
 
-/// A plan that gives the arguments of as many of the calls in `ready` as one pass can serve, and those calls. There must
-/// be at least one.
+/// A plan that gives the arguments of as many of the calls in `ready` as one pass can serve, and those calls.
+/// There must be at least one.
 fn plan_pass<'p>(plan: &Plan, ready: &[PendingFit<'p>]) -> Result<(Plan, Vec<PendingFit<'p>>)> {
     // The call that is highest in the plan has the most `SELECT`s under it, whose calls can share its pass.
     let top = ready.iter().max_by_key(|pending| height(pending.input_plan())).expect("there is a call");

@@ -31,8 +31,8 @@ pub(crate) struct OrderFactors {
     /// A hash of the learned values, if those can select or order rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fit: Option<String>,
-    /// A hash of the values of the partition columns. They are in the names of folders, which the fingerprint of the
-    /// data leaves out.
+    /// A hash of the values of the partition columns. They are in the names of folders, which the fingerprint
+    /// of the data leaves out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partitions: Option<String>,
 }
@@ -133,8 +133,8 @@ impl Query {
 
 /// `tokens`, each of which ends with a zero byte, with only the table in place of each call of `read_delta`.
 ///
-/// A state records the versions apart from the text. So when a table has been written to since, the job can still
-/// resume by naming the version that it had.
+/// A state records the versions apart from the text. So when a table has been written to since, the job can
+/// still resume by naming the version that it had.
 fn without_delta_versions(tokens: &str) -> Cow<'_, str> {
     static CALL: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(?i)\x00read_delta\x00\((\x00[^\x00]+)(\x00,\x00version\x00=>\x00\d+)?\x00\)")

@@ -71,8 +71,8 @@ impl Session {
         self
     }
 
-    /// Gives `$name` a value. It can stand wherever a literal can, also as a path or a function's option, and is never
-    /// read as SQL.
+    /// Gives `$name` a value. It can stand wherever a literal can, also as a path or a function's option, and
+    /// is never read as SQL.
     pub fn param(mut self, name: &str, value: impl Into<Parameter>) -> Self {
         self.spec.params.insert(name.to_owned(), value.into());
         self
@@ -97,8 +97,9 @@ impl Session {
         self
     }
 
-    /// The folder in which to look for the fit that a loader has left with its disk cache, in place of that of
-    /// [`DiskCache::from_env`](crate::DiskCache::from_env). With `None`, queries are always fitted on their data.
+    /// The folder in which to look for the fit that a loader has left with its disk cache, in place of that
+    /// of [`DiskCache::from_env`](crate::DiskCache::from_env). With `None`, queries are always fitted on
+    /// their data.
     pub fn fit_cache(mut self, folder: Option<&Path>) -> Self {
         self.fit_cache = folder.map(Path::to_owned);
         self

@@ -1,4 +1,5 @@
-//! Turns keys into *codes*: unsigned integers that are in the same order as the keys, and equal only if they are.
+//! Turns keys into *codes*: unsigned integers that are in the same order as the keys, and equal only if they
+//! are.
 
 use std::sync::Arc;
 
@@ -26,7 +27,8 @@ pub(crate) fn codes_of(column: &ArrayRef) -> Vec<u64> {
         column.to_data().buffer::<T>(0)[..column.len()].iter().map(|value| code(*value)).collect()
     }
     let of_signed = |value: i64| value as u64 ^ SIGN_BIT;
-    // This is the total order of IEEE 754, by which Arrow sorts: among negative floats, larger bits come first.
+    // This is the total order of IEEE 754, by which Arrow sorts: among negative floats, larger bits come
+    // first.
     let of_float = |bits: u64, sign: u64| if bits & sign == 0 { bits | sign } else { !bits & (sign - 1) };
     match (column.data_type(), column.data_type().primitive_width()) {
         (DataType::Boolean, _) => column.as_boolean().values().iter().map(u64::from).collect(),

@@ -1,7 +1,7 @@
 //! A stable sort that runs on all the workers, for the windows of `history` and `future` and for `ASOF JOIN`.
 //!
-//! DataFusion's own sort runs on one thread here, and leaves tied rows in an order that depends on where its batches
-//! end.
+//! DataFusion's own sort runs on one thread here, and leaves tied rows in an order that depends on where its
+//! batches end.
 //!
 //! | File | What it does |
 //! |---|---|

@@ -28,7 +28,8 @@ const MIN_HUGE_PAGE_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Ties {
     InInputOrder,
-    /// The values of a released query may rest on DataFusion's order. So if there are ties, it sorts the rows itself.
+    /// The values of a released query may rest on DataFusion's order. So if there are ties, it sorts the rows
+    /// itself.
     AsDataFusion,
 }
 
@@ -82,7 +83,8 @@ async fn sort_in_memory(
         (Err(_), Ties::InInputOrder) => return sort_on_disk(unsorted(), keys, None, &context),
         (Err(_), Ties::AsDataFusion) => return sorted_with_spills(unsorted(), keys, None, &context),
     }
-    // A key may give warnings. They must come in the order of the rows, and not twice if DataFusion takes over.
+    // A key may give warnings. They must come in the order of the rows, and not twice if DataFusion takes
+    // over.
     let key_of = |key: &PhysicalSortExpr| -> crate::Result<SortKey> {
         let arrays = batches.iter().map(|batch| evaluate(&*key.expr, batch)).collect::<crate::Result<_>>()?;
         Ok(SortKey { arrays, options: key.options })
@@ -101,7 +103,8 @@ async fn sort_in_memory(
     let row_bytes = bytes_per_row(schema.fields()).max(1);
     let pool =
         if rows.len() * row_bytes < MIN_HUGE_PAGE_BYTES { OutputPool::default() } else { huge_page_pool(0) };
-    // For a column of text, a job takes some time for each batch of the input, and so must not be much smaller.
+    // For a column of text, a job takes some time for each batch of the input, and so must not be much
+    // smaller.
     let job_rows = (JOB_BYTES / row_bytes).max(batches.len()).min(run.max_batch_rows);
     let firsts = (0..rows.len()).step_by(job_rows);
     let metrics = run.metrics.clone();

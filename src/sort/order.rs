@@ -1,8 +1,9 @@
 //! Sorts the numbers of rows by their keys.
 //!
-//! Each key is cut down to the bits that its range needs, and a row's keys are joined into one integer. The highest
-//! bits of that choose a *bucket*. The rest, followed by the row's number, make an *item*. Each bucket's items are then
-//! sorted by themselves, on any worker and within its cache. The row's number breaks ties, so the sort is stable.
+//! Each key is cut down to the bits that its range needs, and a row's keys are joined into one integer. The
+//! highest bits of that choose a *bucket*. The rest, followed by the row's number, make an *item*. Each
+//! bucket's items are then sorted by themselves, on any worker and within its cache. The row's number breaks
+//! ties, so the sort is stable.
 
 use std::ops::Range;
 

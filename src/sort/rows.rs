@@ -1,7 +1,7 @@
 //! Copies the rows of a sort out of its input, in another order.
 //!
-//! Each value that is fetched from a large table misses the CPU's caches, and that is most of what a sort costs. So the
-//! plain numbers of a row are first laid side by side, where one miss fetches them all.
+//! Each value that is fetched from a large table misses the CPU's caches, and that is most of what a sort
+//! costs. So the plain numbers of a row are first laid side by side, where one miss fetches them all.
 
 use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::ScalarBuffer;
@@ -33,7 +33,8 @@ pub(super) struct UnsortedRows {
 }
 
 impl UnsortedRows {
-    /// Call it on a worker. There must be at least one batch. `pool` is for its own use, and for the rows that it gives.
+    /// Call it on a worker. There must be at least one batch. `pool` is for its own use, and for the rows
+    /// that it gives.
     pub fn new(batches: &[RecordBatch], pool: OutputPool) -> Result<Self> {
         let schema = batches[0].schema();
         let starts = BatchStarts::new(batches.iter().map(|batch| batch.num_rows() as u64));

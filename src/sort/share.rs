@@ -1,7 +1,7 @@
 //! Lets several of DataFusion's sorts run at once under a memory limit.
 //!
-//! In one pool, the first sort to merge its runs takes all the memory that is free, and the next then fails. So each gets a
-//! pool of its own, and batches that are small beside that.
+//! In one pool, the first sort to merge its runs takes all the memory that is free, and the next then fails.
+//! So each gets a pool of its own, and batches that are small beside that.
 
 use std::sync::Arc;
 

@@ -1,8 +1,9 @@
 //! Plans `ASOF JOIN`, which DataFusion does not have.
 //!
-//! The binder writes it as a `LEFT JOIN` whose condition has a marked part, the `MATCH_CONDITION`. That is what lineage and
-//! the other analyses see. The optimizer must not, since it would move a filter on the right side's columns below the
-//! join, and so change which row is the nearest. So when a plan is run, the join first becomes a node of our own.
+//! The binder writes it as a `LEFT JOIN` whose condition has a marked part, the `MATCH_CONDITION`. That is
+//! what lineage and the other analyses see. The optimizer must not, since it would move a filter on the right
+//! side's columns below the join, and so change which row is the nearest. So when a plan is run, the join
+//! first becomes a node of our own.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -55,7 +56,8 @@ pub(crate) struct AsOfCondition {
 }
 
 impl AsOfCondition {
-    /// Whether a constant moves one side's time, so that a match that seems earlier can be later, as in `a.t + 7 >= b.t`.
+    /// Whether a constant moves one side's time, so that a match that seems earlier can be later, as in
+    /// `a.t + 7 >= b.t`.
     pub fn is_moved_ahead(&self) -> bool {
         let [left, right] =
             self.compared.each_ref().map(|side| shift_of(side.last().expect("the time is the last")));

@@ -1,5 +1,5 @@
-//! Turns the call of a fitted function into the expression that applies what it has learned or, until it has, into a
-//! placeholder of the same type for the fit pass to find.
+//! Turns the call of a fitted function into the expression that applies what it has learned or, until it has,
+//! into a placeholder of the same type for the fit pass to find.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -37,7 +37,8 @@ pub(crate) struct FittedCall {
     /// `None` until it has been fitted.
     pub learned: Option<Arc<Learned>>,
     pub has_split: bool,
-    /// Whether it has to tell the training rows from the others, because it is `target_encode` on the tables of training.
+    /// Whether it has to tell the training rows from the others, because it is `target_encode` on the tables
+    /// of training.
     pub leaves_out_folds: bool,
 }
 
@@ -109,8 +110,8 @@ impl FittedCall {
     }
 }
 
-/// For `one_hot` with no size, the number of ids of each element of `ids`. A label's vocabularies refuse unseen text, and so
-/// need no place for it.
+/// For `one_hot` with no size, the number of ids of each element of `ids`. A label's vocabularies refuse
+/// unseen text, and so need no place for it.
 pub(super) fn id_counts(ids: &Expr, is_label: bool, widths: &ListWidths) -> Result<Vec<usize>> {
     fn elements(expr: &Expr) -> Vec<ElementOrigin> {
         describe_call(expr, |args| args.iter().map(elements).collect())

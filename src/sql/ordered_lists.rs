@@ -1,5 +1,6 @@
-//! Makes `array_agg(x ORDER BY t)` quick, by sorting all the rows once. DataFusion would sort each group by itself, and
-//! hold each of its values as an object of its own. Either way, tied rows are made to keep the order of the input.
+//! Makes `array_agg(x ORDER BY t)` quick, by sorting all the rows once. DataFusion would sort each group by
+//! itself, and hold each of its values as an object of its own. Either way, tied rows are made to keep the
+//! order of the input.
 
 use std::sync::Arc;
 
@@ -21,7 +22,8 @@ const IGNORE_ORDER: [&str; 8] = ["count", "sum", "avg", "min", "max", "bool_and"
 const FOLLOW_ORDER: [&str; 4] = ["array_agg", "string_agg", "first_value", "last_value"];
 const ROW_NUMBER: &str = "#input_row";
 
-/// It changes the order of the groups and of ties, so it leaves alone the queries that release 0.1.0 could run.
+/// It changes the order of the groups and of ties, so it leaves alone the queries that release 0.1.0 could
+/// run.
 #[derive(Debug)]
 pub(super) struct SortForOrderedLists;
 

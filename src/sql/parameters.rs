@@ -1,7 +1,7 @@
 //! Parameters: the values that stand in a query's text as `$name`.
 //!
-//! Each becomes the token of a literal after the text has been cut into tokens. So it can stand wherever a literal can, and
-//! no text that it holds is ever read as SQL.
+//! Each becomes the token of a literal after the text has been cut into tokens. So it can stand wherever a
+//! literal can, and no text that it holds is ever read as SQL.
 
 use std::collections::BTreeMap;
 
@@ -78,8 +78,8 @@ impl Parameter {
     }
 }
 
-/// Puts the value of each parameter in its place. A script with `PREPARE` or `CREATE FUNCTION` has placeholders of its own,
-/// which are left to DataFusion.
+/// Puts the value of each parameter in its place. A script with `PREPARE` or `CREATE FUNCTION` has
+/// placeholders of its own, which are left to DataFusion.
 pub(super) fn with_values(tokens: Vec<TokenWithSpan>, parameters: &Parameters) -> Result<Vec<TokenWithSpan>> {
     let has_own_placeholders = tokens.iter().any(
         |token| matches!(&token.token, Token::Word(word) if matches!(word.keyword, Keyword::PREPARE | Keyword::FUNCTION)),

@@ -132,8 +132,8 @@ impl AsTensors {
         Ok(Self { pool, routes, resident: transfer == Transfer::Resident })
     }
 
-    /// Starts the `columns` of `batch` on their routes. `select` gets the position of a resident column and its row
-    /// numbers, once those are on its device.
+    /// Starts the `columns` of `batch` on their routes. `select` gets the position of a resident column and
+    /// its row numbers, once those are on its device.
     fn stage_columns(
         &self,
         batch: &RecordBatch,

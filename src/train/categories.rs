@@ -45,8 +45,8 @@ impl Categories {
         Ok(Tensor::f_cat(&[flat(features)?, ids], 1)?)
     }
 
-    /// The layer that replaces the ids after a row's `features` with their embeddings, and how many values it gives. Each
-    /// element has rows of its own in one table.
+    /// The layer that replaces the ids after a row's `features` with their embeddings, and how many values it
+    /// gives. Each element has rows of its own in one table.
     pub(super) fn embedding(&self, weights: &Path, features: i64) -> CommandResult<(SequentialT, i64)> {
         let (elements, ids) =
             (self.sizes.len() as i64, self.sizes.iter().fold(0, |all: i64, size| all.saturating_add(*size)));

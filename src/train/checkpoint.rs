@@ -70,7 +70,8 @@ impl CheckpointRecord {
         Fit::from_json(&self.fit.to_string())
     }
 
-    /// The training query, set to give the rows of `tables` for scoring. The parameters of `given` replace those of training.
+    /// The training query, set to give the rows of `tables` for scoring. The parameters of `given` replace
+    /// those of training.
     pub fn spec_for_prediction(
         &self,
         tables: Vec<(String, PathBuf)>,

@@ -203,8 +203,8 @@ impl Trainer {
     }
 }
 
-/// The query's `features`, its tensor of category ids if it has one, and its `label`. Any other tensor is an error, since
-/// training would ignore it.
+/// The query's `features`, its tensor of category ids if it has one, and its `label`. Any other tensor is an
+/// error, since training would ignore it.
 fn used_columns(query: &Query, model: Model) -> CommandResult<(Column, Option<Categories>, Column)> {
     let columns = query.loader().build_arrow()?.schema();
     if let Some(ragged) = columns.iter().find(|column| column.ragged) {

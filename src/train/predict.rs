@@ -112,7 +112,8 @@ impl Predictor {
 }
 
 /// The features as a tensor, and a mask of the rows that can be scored. A row cannot be if one of its
-/// features is null, not finite, or an id outside the embedding table. `ids` is that table's size, if the features are ids.
+/// features is null, not finite, or an id outside the embedding table. `ids` is that table's size, if the
+/// features are ids.
 fn inputs_of(features: &ArrayRef, width: usize, ids: Option<i64>) -> CommandResult<(Tensor, NullBuffer)> {
     let item = if ids.is_some() { DataType::Int64 } else { DataType::Float32 };
     let rows = cast(features, &DataType::new_fixed_size_list(item, width as i32, true))?;

@@ -143,8 +143,8 @@ pub fn row_bytes(data_type: &DataType) -> usize {
     match data_type {
         DataType::FixedSizeList(item, width) => row_bytes(item.data_type()) * *width as usize,
         DataType::Struct(fields) => bytes_per_row(fields),
-        // Lists here are mostly embeddings, whose length the type does not give. The bound is for lists in many
-        // other lists.
+        // Lists here are mostly embeddings, whose length the type does not give. The bound is for lists in
+        // many other lists.
         DataType::List(item) | DataType::LargeList(item) => row_bytes(item.data_type()).min(1 << 24) * 512,
         other => other.primitive_width().unwrap_or(16),
     }

@@ -1,5 +1,6 @@
-//! How a ragged column is laid out in Arrow: a `LargeList` of numbers or tensors, with a mark on its item field.
-//! The mark tells a loader that the lists may differ in length, and are to be given as values and offsets.
+//! How a ragged column is laid out in Arrow: a `LargeList` of numbers or tensors, with a mark on its item
+//! field. The mark tells a loader that the lists may differ in length, and are to be given as values and
+//! offsets.
 
 use std::collections::HashMap;
 
@@ -7,8 +8,8 @@ use arrow_schema::{DataType, Field};
 
 use crate::TensorType;
 
-/// Results and files have the mark in the item field's metadata, under this key. Inside a plan it is the item's
-/// name instead, because DataFusion's scalar values drop the metadata.
+/// Results and files have the mark in the item field's metadata, under this key. Inside a plan it is the
+/// item's name instead, because DataFusion's scalar values drop the metadata.
 const MARK_KEY: &str = "colfeed.ragged";
 const ITEM_IN_PLAN: &str = "ragged";
 

@@ -1,14 +1,15 @@
 //! Joins many stretches of bytes into a buffer that is larger than a core's cache.
 //!
-//! An ordinary store first reads the line that it is about to overwrite. A *streaming* store goes straight to memory, which
-//! saves a third of the traffic, and leaves the cache to the bytes that are being read.
+//! An ordinary store first reads the line that it is about to overwrite. A *streaming* store goes straight to
+//! memory, which saves a third of the traffic, and leaves the cache to the bytes that are being read.
 
 use crate::prefetch_lines;
 
 /// A smaller result may still be in the cache when it is used.
 #[cfg(target_arch = "x86_64")]
 const MIN_STREAMED_BYTES: usize = 1 << 20;
-/// The start of a part is fetched this many parts ahead. The CPU notices by itself that the rest will be needed.
+/// The start of a part is fetched this many parts ahead. The CPU notices by itself that the rest will be
+/// needed.
 const PREFETCH_PARTS: usize = 4;
 const PREFETCH_BYTES: usize = 512;
 
@@ -54,7 +55,8 @@ mod x86 {
             let (vectors, tail) = rest.as_chunks_mut::<16>();
             let (from_head, from_rest) = part.split_at(head.len());
             let (from_vectors, from_tail) = from_rest.as_chunks::<16>();
-            // The next long part is fetched line by line while this one is copied. A short one is as a rule padding.
+            // The next long part is fetched line by line while this one is copied. A short one is as a rule
+            // padding.
             let next = parts[at + 1..].iter().take(2).max_by_key(|part| part.len()).unwrap_or(part).as_ptr();
             stream_words(from_head, head);
             for (line, (to, from)) in vectors.chunks_mut(4).zip(from_vectors.chunks(4)).enumerate() {

@@ -1,9 +1,9 @@
 //! Learns statistics and vocabularies from rows.
 //!
-//! The query thread gives each batch to a [`Learner`], which turns it into *lessons*: work that any thread can
-//! do. For statistics, a lesson is a block of a fixed number of training rows, and the blocks' results are
-//! merged in order. So the result is the same to the last bit whatever the number of threads, wherever batches
-//! end, and whatever rows of other splits lie between.
+//! The query thread gives each batch to a [`Learner`], which turns it into *lessons*: work that any thread
+//! can do. For statistics, a lesson is a block of a fixed number of training rows, and the blocks' results
+//! are merged in order. So the result is the same to the last bit whatever the number of threads, wherever
+//! batches end, and whatever rows of other splits lie between.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,8 +22,8 @@ use super::{FitMethod, Learned};
 use crate::error::{Error, Result};
 use crate::features::{Texts, Vocabulary, floats_of};
 
-/// A block has about this many elements, within the bounds of `BLOCK_ROWS`. Merging a block costs about as much
-/// as adding a few rows, and has to be done in order.
+/// A block has about this many elements, within the bounds of `BLOCK_ROWS`. Merging a block costs about as
+/// much as adding a few rows, and has to be done in order.
 const BLOCK_ELEMENTS: usize = 1 << 19;
 const BLOCK_ROWS: Range<usize> = 64..2048;
 /// Merging a block of rows with keys costs some time for each distinct key, so those blocks are larger.
@@ -31,8 +31,8 @@ const KEYED_BLOCK_ROWS: usize = 8192;
 
 /// A way of learning that works on blocks of training rows, each of which it sees once.
 pub(super) trait Study: Send + Sync {
-    /// Studies one block, on any thread. It comes in `pieces`, and `first_row` training rows come before it. The result
-    /// adds what it has found to the whole, and is called in the order of the blocks.
+    /// Studies one block, on any thread. It comes in `pieces`, and `first_row` training rows come before it.
+    /// The result adds what it has found to the whole, and is called in the order of the blocks.
     fn study(self: Arc<Self>, pieces: Vec<ArrayRef>, first_row: u64) -> Result<Merge>;
 
     /// It is called on a worker, once every block has been merged.

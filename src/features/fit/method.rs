@@ -62,7 +62,8 @@ impl FitMethod {
         self.is_scaling_by_moments() && !is_rounded
     }
 
-    /// The options as they follow the inputs in the text by which a saved fit knows a call, so this must not change.
+    /// The options as they follow the inputs in the text by which a saved fit knows a call, so this must not
+    /// change.
     pub fn spelled_options(&self) -> String {
         match self {
             Self::Standardize | Self::MinMax | Self::Impute => String::new(),

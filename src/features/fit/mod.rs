@@ -161,8 +161,8 @@ impl FitState {
         Ok(self.calls.len() - 1)
     }
 
-    /// If `ids` has a name, makes `call` one of those that share that vocabulary. One that an earlier statement has
-    /// fitted is used as it is.
+    /// If `ids` has a name, makes `call` one of those that share that vocabulary. One that an earlier
+    /// statement has fitted is used as it is.
     pub(crate) fn share(&mut self, call: usize, method: &FitMethod, ids: &IdOptions) -> Result<()> {
         let Some(name) = &ids.name else {
             return Ok(());

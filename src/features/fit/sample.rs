@@ -1,8 +1,8 @@
 //! Learns quantiles, from all the training rows or from a sample of them.
 //!
-//! Each row has a *level*: the number of trailing zeros in a hash of its position among the training rows. So each level has
-//! half the rows of the one below. The sample is the rows from the lowest level on at which they are few enough, and depends
-//! on nothing but the rows.
+//! Each row has a *level*: the number of trailing zeros in a hash of its position among the training rows. So
+//! each level has half the rows of the one below. The sample is the rows from the lowest level on at which
+//! they are few enough, and depends on nothing but the rows.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -48,7 +48,8 @@ impl SampledRows {
 
 pub(super) struct RowSample {
     method: FitMethod,
-    /// The lowest level that is kept so far. It only rises, so a lesson that sees an old one merely keeps too much.
+    /// The lowest level that is kept so far. It only rises, so a lesson that sees an old one merely keeps too
+    /// much.
     lowest_level: AtomicU32,
     /// The pieces, and how many rows they have.
     kept: Mutex<(Vec<SampledRows>, usize)>,
@@ -142,14 +143,16 @@ fn sorted(values: impl Iterator<Item = f64>, capacity: usize) -> Vec<f64> {
     keys.into_iter().map(|key| f64::from_bits(flip(key).cast_unsigned())).collect()
 }
 
-/// What `method` keeps of one element, which has the `sorted` values in `rows` rows. One with no value counts as a constant 0.
+/// What `method` keeps of one element, which has the `sorted` values in `rows` rows. One with no value counts
+/// as a constant 0.
 fn summary(method: &FitMethod, sorted: &[f64], rows: usize) -> Vec<f64> {
     let sorted = if sorted.is_empty() { &[0.0] } else { sorted };
     match method {
         FitMethod::Bins(bins) => inner_edges(sorted, *bins),
         FitMethod::Quantiles { knots, .. } => {
             let knots = rows.clamp(1, *knots);
-            // scikit-learn goes through percentages. Their rounding decides whether a knot equals a value that repeats.
+            // scikit-learn goes through percentages. Their rounding decides whether a knot equals a value
+            // that repeats.
             (0..knots).map(|knot| quantile(sorted, knot_level(knot, knots) * 100.0 / 100.0)).collect()
         }
         _ => {

@@ -87,7 +87,8 @@ pub(crate) enum Learned {
     Fill(Vec<f64>),
     /// For `vocab`: each text, at the position of its id.
     Vocabulary(Vocabulary),
-    /// For `quantile_transform`: each element's values at evenly spaced levels, from its least to its greatest.
+    /// For `quantile_transform`: each element's values at evenly spaced levels, from its least to its
+    /// greatest.
     Quantiles(Vec<Vec<f64>>),
     /// For `bucketize`: the edges between each element's bins.
     Edges(Vec<Vec<f64>>),

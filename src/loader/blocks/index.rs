@@ -1,7 +1,8 @@
 //! Cuts a query's input into blocks, and counts the rows of each.
 //!
-//! The footers of Parquet files tell both, unless the query leaves rows out. Otherwise it takes a pass over the
-//! input, whose result is kept as a small entry in the disk cache. One rank builds that while the others wait.
+//! The footers of Parquet files tell both, unless the query leaves rows out. Otherwise it takes a pass over
+//! the input, whose result is kept as a small entry in the disk cache. One rank builds that while the others
+//! wait.
 
 use std::sync::Arc;
 
@@ -17,16 +18,17 @@ use crate::loader::cache::{CacheContents, DiskCache, FORMAT_VERSION};
 use crate::query::{BlockScan, Query, restarting};
 use crate::source::{RowGroup, text_blocks};
 
-/// More lanes mix better. With the fewest, ten sorted classes are still all in each batch in about equal shares.
+/// More lanes mix better. With the fewest, ten sorted classes are still all in each batch in about equal
+/// shares.
 const USUAL_LANES: std::ops::RangeInclusive<u64> = 32..=256;
-/// There are more lanes than the fewest as far as each still gets a window of this many rows. A Parquet lane is in
-/// the middle of a page of each column, and a resumed epoch has to read that page again.
+/// There are more lanes than the fewest as far as each still gets a window of this many rows. A Parquet lane
+/// is in the middle of a page of each column, and a resumed epoch has to read that page again.
 const PARQUET_WINDOW_ROWS: u64 = 8192;
 const TEXT_WINDOW_ROWS: u64 = 512;
 /// A smaller block would cost more to open than to read.
 const MIN_BLOCK_ROWS: u64 = 64;
-/// The row groups that are open at once may take this much memory, or twice as much as the buffer. If they would
-/// take more there are fewer lanes, down to `MIN_LANES`.
+/// The row groups that are open at once may take this much memory, or twice as much as the buffer. If they
+/// would take more there are fewer lanes, down to `MIN_LANES`.
 const READING_BYTES: u64 = 2 << 30;
 const MIN_LANES: u64 = 4;
 
@@ -139,8 +141,8 @@ impl BlockIndex {
     }
 }
 
-/// The blocks from the cache, into which `count` first puts them if they are not there. `settings` has all that
-/// they depend on beside the query.
+/// The blocks from the cache, into which `count` first puts them if they are not there. `settings` has all
+/// that they depend on beside the query.
 fn remembered(
     query: &Query,
     settings: serde_json::Value,
@@ -153,8 +155,8 @@ fn remembered(
         return count();
     };
     restarting(|| {
-        // A late cell can widen a column's type, and that can change what a filter keeps. A process that finds the
-        // entry does not see that cell, so the counts must be for the types in the key.
+        // A late cell can widen a column's type, and that can change what a filter keeps. A process that
+        // finds the entry does not see that cell, so the counts must be for the types in the key.
         let types = query.guessed_types();
         let key = json!(["blocks", FORMAT_VERSION, env!("CARGO_PKG_VERSION"), settings, query_key, types]);
         let file = cache.entry(Some(xxh3_128(key.to_string().as_bytes())), |writer| {

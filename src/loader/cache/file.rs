@@ -1,10 +1,10 @@
 //! Writes and reads the file of one cache entry.
 //!
 //! The file is a series of *blocks*, then a table of contents in JSON, then a trailer with the length and the
-//! checksum of that JSON. A block is an Arrow IPC stream of one batch. Workers write the blocks at the same time,
-//! so they stand in any order. The table of contents lists them in the order of their rows, each with its byte
-//! range and checksum, so that any one can be checked and decoded by itself. The base rows of windows (see `late`) are
-//! in blocks of their own.
+//! checksum of that JSON. A block is an Arrow IPC stream of one batch. Workers write the blocks at the same
+//! time, so they stand in any order. The table of contents lists them in the order of their rows, each with
+//! its byte range and checksum, so that any one can be checked and decoded by itself. The base rows of
+//! windows (see `late`) are in blocks of their own.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
@@ -47,7 +47,8 @@ pub(in crate::loader) struct CacheContents {
     pub fit_file: Option<String>,
     /// Describes the late columns that the rows were stored for.
     pub late_columns: String,
-    /// For each set of base rows, the block that has the first row of each partition, and then those of the rows.
+    /// For each set of base rows, the block that has the first row of each partition, and then those of the
+    /// rows.
     pub bases: Vec<Vec<BlockEntry>>,
     blocks: Vec<BlockEntry>,
 }
@@ -61,7 +62,8 @@ pub(in crate::loader) struct BlockEntry {
     checksum: u64,
 }
 
-/// Writes to a file from a given offset on, and hashes the bytes on their way. With no file it only counts them.
+/// Writes to a file from a given offset on, and hashes the bytes on their way. With no file it only counts
+/// them.
 struct BlockWriter<'a> {
     file: Option<&'a File>,
     offset: u64,

@@ -1,7 +1,8 @@
 //! An `ASOF JOIN` in bounded memory.
 //!
-//! Both sides are sorted by key and time, with the time running backwards if the join looks ahead. A left row's match is
-//! then the last right row that comes before it. The result is sorted once more, back into the order of the left side.
+//! Both sides are sorted by key and time, with the time running backwards if the join looks ahead. A left
+//! row's match is then the last right row that comes before it. The result is sorted once more, back into the
+//! order of the left side.
 
 use std::sync::Arc;
 

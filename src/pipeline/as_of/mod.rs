@@ -1,8 +1,8 @@
 //! The operator of `ASOF JOIN`, which gives each left row with the right row that is nearest to it in time.
 //!
-//! The right side is kept in memory (`table.rs`), and the left is streamed past it, as a stage of a pipeline. Under a
-//! memory limit that the right side passes, both are sorted on disk and merged (`merge.rs`). Either way the result is in
-//! the order of the left side.
+//! The right side is kept in memory (`table.rs`), and the left is streamed past it, as a stage of a pipeline.
+//! Under a memory limit that the right side passes, both are sorted on disk and merged (`merge.rs`). Either
+//! way the result is in the order of the left side.
 
 mod merge;
 mod table;
@@ -35,8 +35,8 @@ use crate::sort::mapped;
 /// Which right row a left row gets, among those with its keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Hash)]
 pub(crate) struct AsOfMatch {
-    /// Whether it is the earliest row after the left one, and the first of tied rows. Otherwise it is the latest before
-    /// it, and the last of tied rows.
+    /// Whether it is the earliest row after the left one, and the first of tied rows. Otherwise it is the
+    /// latest before it, and the last of tied rows.
     pub looks_ahead: bool,
     /// Whether a row with the very same time counts.
     pub takes_equal: bool,
@@ -128,7 +128,8 @@ impl AsOfJoinExec {
         let memory = MemoryConsumer::new("AsOfJoinInput").register(context.memory_pool());
         let run = RunContext::of(context.session_config().options())?;
         let mut right = self.right.execute(0, context.clone())?;
-        // The other operators may have yet to ask for their share of the limit, so half of what is free is left for them.
+        // The other operators may have yet to ask for their share of the limit, so half of what is free is
+        // left for them.
         let free = |limit: usize| limit.saturating_sub(context.memory_pool().reserved());
         let max_bytes = run.memory_limit.map_or(usize::MAX, |limit| free(limit) / 2);
         let mut batches = Vec::new();

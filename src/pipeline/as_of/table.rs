@@ -145,8 +145,8 @@ impl AsOfTable {
     }
 }
 
-/// For each row, the first of its candidates that is not before it, by a binary search. All the searches take one step
-/// at a time together, so that the CPU can wait for many of their cache misses at once.
+/// For each row, the first of its candidates that is not before it, by a binary search. All the searches take
+/// one step at a time together, so that the CPU can wait for many of their cache misses at once.
 fn boundaries(candidates: &[Range<u32>], is_before: impl Fn(usize, usize) -> bool) -> Vec<u32> {
     let mut open = candidates.to_vec();
     let longest = candidates.iter().map(Range::len).max().unwrap_or(0);

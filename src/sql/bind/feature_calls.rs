@@ -1,5 +1,6 @@
-//! Binds the feature functions, such as `standardize()`, `vocab()`, `hash_bucket()` and `split()`: it reads their options,
-//! and expands those that take several columns. `fitting.rs` does the rest for those that learn from the data.
+//! Binds the feature functions, such as `standardize()`, `vocab()`, `hash_bucket()` and `split()`: it reads
+//! their options, and expands those that take several columns. `fitting.rs` does the rest for those that
+//! learn from the data.
 
 use std::sync::Arc;
 
@@ -120,15 +121,17 @@ impl ExprBinder<'_, '_> {
         })
     }
 
-    /// Binds `vocab`, `hash_bucket` or `target_encode` of several columns: `f(a .. c, n)` and `f(a, b, n)` are short for
-    /// `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`. Returns `None` for a call with one plain input.
+    /// Binds `vocab`, `hash_bucket` or `target_encode` of several columns: `f(a .. c, n)` and `f(a, b, n)`
+    /// are short for `tensor(f(a, n), f(b, n), ..., dtype => 'int64')`. Returns `None` for a call with one
+    /// plain input.
     fn for_each_column(
         &mut self,
         name: &str,
         written: &Function,
         arguments: &Arguments,
     ) -> Result<Option<Expr>> {
-        // The last argument of `hash_bucket` is the number of buckets, and that of `target_encode` is the target.
+        // The last argument of `hash_bucket` is the number of buckets, and that of `target_encode` is the
+        // target.
         let inputs = arguments.unnamed.len().saturating_sub(usize::from(name != "vocab"));
         let mut columns = Vec::new();
         let mut several = inputs > 1;
@@ -170,7 +173,8 @@ impl ExprBinder<'_, '_> {
     }
 
     /// The vocabulary, if `expr` is a well-formed `vocab` of one input that `accepts`, and has no fitting
-    /// left to do. A scan knows no [`IdOptions`], so a call with one does not count. The input is not bound, so its column is not demanded.
+    /// left to do. A scan knows no [`IdOptions`], so a call with one does not count. The input is not bound,
+    /// so its column is not demanded.
     pub(super) fn known_vocabulary(
         &mut self,
         expr: &Expr,

@@ -1,6 +1,6 @@
-//! Registers the calls of *fitted* functions: those that first learn values, such as a mean or a vocabulary, from the
-//! training rows. The script's `FitState` numbers each such call and keeps what it has learned, so that a later binding of
-//! the same statement finds the values there.
+//! Registers the calls of *fitted* functions: those that first learn values, such as a mean or a vocabulary,
+//! from the training rows. The script's `FitState` numbers each such call and keeps what it has learned, so
+//! that a later binding of the same statement finds the values there.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -76,8 +76,8 @@ pub(super) struct WrittenCall<'w> {
 }
 
 impl ExprBinder<'_, '_> {
-    /// Binds a fitted call. Until it has learned its values, it takes the `split` as a last argument, so that fitting can
-    /// pick out the training rows.
+    /// Binds a fitted call. Until it has learned its values, it takes the `split` as a last argument, so that
+    /// fitting can pick out the training rows.
     pub(super) fn fitted(&mut self, written: WrittenCall) -> Result<Expr> {
         let name = syntax::function_name(written.function);
         let is_split = matches!(written.method, FitMethod::Strata(_));

@@ -1,5 +1,5 @@
-//! Binds the functions for sequences and recommenders: `history()`, `future()`, `pad()`, `ragged()`, `negatives()` and
-//! `known()`.
+//! Binds the functions for sequences and recommenders: `history()`, `future()`, `pad()`, `ragged()`,
+//! `negatives()` and `known()`.
 
 use colfeed_tensor::Fill;
 use datafusion::sql::sqlparser::ast::{Expr, Function, WindowSpec, WindowType};
@@ -78,9 +78,9 @@ impl ExprBinder<'_, '_> {
         Ok(self.call(Call::RowWindow(span), vec![window_call("first_value", vec![input], over)]))
     }
 
-    /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every split and
-    /// shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no order. Otherwise
-    /// it is the row's number.
+    /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every
+    /// split and shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no
+    /// order. Otherwise it is the row's number.
     pub(super) fn row_identity(&mut self) -> Vec<Expr> {
         let is_by_row = self.row_by_row && !self.has_aggregate && !self.binder.may_repeat_addresses;
         let Some(scans) = self.scope().scans_of_all_tables().filter(|_| is_by_row) else {

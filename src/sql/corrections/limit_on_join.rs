@@ -1,8 +1,9 @@
 //! Keeps a `LIMIT` above an outer join.
 //!
-//! DataFusion copies it to the side whose rows are all kept, because SQL lets a limit take any rows. We promise
-//! an order, so a limit has to take the first rows of that order. With the copy, a join would have other rows,
-//! and might stream its other side, so that pages with `OFFSET` would lose some rows and repeat others.
+//! DataFusion copies it to the side whose rows are all kept, because SQL lets a limit take any rows. We
+//! promise an order, so a limit has to take the first rows of that order. With the copy, a join would have
+//! other rows, and might stream its other side, so that pages with `OFFSET` would lose some rows and repeat
+//! others.
 
 use datafusion::logical_expr::{JoinType, LogicalPlan};
 use datafusion::optimizer::OptimizerConfig;

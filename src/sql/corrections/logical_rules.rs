@@ -26,7 +26,8 @@ pub(crate) fn sound_logical_rules() -> Vec<Rule> {
     Optimizer::new().rules.into_iter().map(restrict).collect()
 }
 
-/// DataFusion would copy a condition with no column, such as `random() < 0.1`, to both sides of an `ASOF JOIN`.
+/// DataFusion would copy a condition with no column, such as `random() < 0.1`, to both sides of an
+/// `ASOF JOIN`.
 fn filters_own_node(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::Filter(filter)
         if matches!(*filter.input, LogicalPlan::Extension(_)) || filters_own_node(&filter.input))

@@ -60,7 +60,8 @@ pub(super) fn sound_physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send
     rules
 }
 
-/// It comes after DataFusion's rules of the analyzer, so every operand has its final type. It may see a plan twice.
+/// It comes after DataFusion's rules of the analyzer, so every operand has its final type. It may see a plan
+/// twice.
 #[derive(Debug)]
 pub(super) struct CorrectKernels;
 
