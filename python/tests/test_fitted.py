@@ -3,6 +3,7 @@
 import colfeed
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import (
@@ -172,6 +173,22 @@ def test_target_encoding_leaves_out_a_training_rows_fold(table):
 def test_a_key_that_is_unique_to_each_row_carries_no_label(table):
     encoded = values("target_encode(id, y, smoothing => 0)")
     assert np.ptp(encoded) < 0.02 and abs(np.corrcoef(encoded, table.y)[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("rows", ["'t', (VALUES (1), (2)) AS twice", "(FROM 't' UNION ALL FROM 't')"])
+def test_fold_by_keeps_the_copies_of_a_row_in_one_fold(table, rows):
+    sql = f"SELECT target_encode(id, city, y, smoothing => 0, fold_by => id) AS v FROM {rows}"
+    assert np.ptp(np.stack(table_of(sql)["v"].to_numpy())[:, 0]) < 0.02
+
+
+def test_a_saved_target_encoding_knows_its_table_and_warns_of_another(table):
+    sql = "SELECT target_encode(id % 999, y) AS v, part AS split FROM t"
+    rows = pa.Table.from_pandas(table)
+    fit = colfeed.Loader(sql, {"t": rows}).fit
+    rechunked = pa.Table.from_batches(rows.to_batches(1234))
+    assert table_of(sql, {"t": rechunked}, fit=fit) == table_of(sql, {"t": rows})
+    with pytest.warns(colfeed.ColfeedWarning, match="its own label"):
+        table_of(sql, {"t": rows[1:]}, fit=fit)
 
 
 def test_the_leak_check_passes_target_encoding_and_not_the_label_as_its_key(table):

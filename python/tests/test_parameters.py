@@ -56,7 +56,7 @@ def test_a_parameter_stands_wherever_a_literal_does():
         "day": datetime.date(2024, 2, 1),
         "n": 1,
     }
-    for source in ("$path", "read_csv($path, delimiter => $by)"):
+    for source in ("$path", "read_csv($path, delim => $by)"):
         sql = (
             f"SELECT tensor(x-$low, -$low, NULL, fill => $low, dtype => $type) AS t FROM {source} "
             "WHERE day > $day LIMIT $n"

@@ -274,6 +274,13 @@ impl Script {
         if self.fitting.lock().is_applied_to_new_rows() {
             plan.warnings.extend(recomputed_statistic_warnings(&plan.logical));
         }
+        if !for_prediction && self.fitting.lock().encodes_unknown_training_rows {
+            plan.warnings.push(
+                "the tables differ from those of the fit, so target_encode() leaves out no fold, and a row that was \
+                 fitted on gets a value made from its own label. Do not train on these rows: fit again"
+                    .to_owned(),
+            );
+        }
         match plan.logical {
             LogicalPlan::Ddl(_) | LogicalPlan::Dml(_) | LogicalPlan::Statement(_) => Err(not_a_query()),
             _ => Ok(plan),

@@ -45,6 +45,11 @@ pub(crate) struct FittedCall {
 impl FittedCall {
     pub fn plan(self, mut inputs: Vec<Expr>, schema: &DFSchema) -> Result<Expr> {
         let split = inputs.pop_if(|_| self.has_split);
+        if matches!(self.method, FitMethod::TargetMeans { .. }) {
+            for part in &mut inputs[2..] {
+                *part = part.clone().cast_to(&DataType::UInt64, schema)?;
+            }
+        }
         let (own_name, input_type) =
             (format!("{}<fit {}>", self.name, self.number), inputs[0].get_type(schema)?);
         let scaled = || scaled_type(&self.name, &input_type);

@@ -90,6 +90,8 @@ pub(crate) struct FitState {
     table_hashes: HashMap<String, u128>,
     /// Whether the query is to be turned into one that scores new rows: see `analysis/prediction.rs`.
     pub for_prediction: bool,
+    /// Whether `target_encode` is applied to rows with a split, in other tables than those of its saved fit.
+    pub encodes_unknown_training_rows: bool,
 }
 
 /// One call of a fitted function in the script.

@@ -33,6 +33,8 @@ const FUNCTIONS: [&str; 12] = [
     "split",
 ];
 const MAX_FOLDS: usize = 100;
+/// `fold_by` is hashed to a number below this. Saved fits depend on it.
+const FOLD_KEY_BUCKETS: usize = 1 << 24;
 const MAX_QUANTILES: usize = 100_000;
 
 impl ExprBinder<'_, '_> {
@@ -75,7 +77,14 @@ impl ExprBinder<'_, '_> {
         window: Option<WindowType>,
     ) -> Result<Expr> {
         let mut method = fit_method(name, &mut arguments)?;
-        let mut inputs = inputs_of(name, arguments, if name == "target_encode" { 2 } else { 1 })?;
+        let is_of_target = matches!(method, FitMethod::TargetMeans { .. });
+        let fold_key = match is_of_target {
+            true => arguments.option("fold_by", "an expression", |value| Some(value.clone()))?,
+            false => None,
+        };
+        let mut inputs = inputs_of(name, arguments, if is_of_target { 2 } else { 1 })?;
+        let buckets = Expr::value(Value::Number(FOLD_KEY_BUCKETS.to_string(), false));
+        inputs.extend(fold_key.map(|key| syntax::function("hash_bucket", vec![key, buckets])));
         match window {
             None => {}
             Some(_) if !method.is_scaling_by_moments() => {

@@ -107,9 +107,13 @@ impl ExprBinder<'_, '_> {
         let Binder { fitting, scans, .. } = &mut *self.binder;
         fitting.share(number, &method, &ids)?;
         let learned = fitting.learned(number);
-        let leaves_out_folds = matches!(method, FitMethod::TargetMeans { .. })
-            && fitting.has_training_rows(number, scans.iter().map(|scan| &scan.table))?;
-        if leaves_out_folds {
+        let is_of_target = matches!(method, FitMethod::TargetMeans { .. });
+        let leaves_out_folds =
+            is_of_target && fitting.has_training_rows(number, scans.iter().map(|scan| &scan.table))?;
+        fitting.encodes_unknown_training_rows |=
+            is_of_target && !leaves_out_folds && matches!(scope.rows, FittedOn::Split(_));
+        // A third input is `fold_by`, which stands for the row's identity.
+        if leaves_out_folds && args.len() == 2 {
             args.extend(self.row_identity());
         }
 
