@@ -39,6 +39,12 @@ def housing(args: argparse.Namespace) -> Iterator[Row]:
         yield f"Housing, statistics of {statistics}", f"MSE {loss:.2f}", f"at most {bound}", loss <= bound
 
 
+def adult(args: argparse.Namespace) -> Iterator[Row]:
+    epochs = train(args.colfeed, SQL / "adult.sql", "--shuffle", data=args.data / "adult-test.csv")
+    accuracy = epochs[-1]["valid_accuracy"]
+    yield "Adult, MLP with embeddings", f"{accuracy:.2%}", "at least 85%", accuracy >= 0.85
+
+
 def mnist(args: argparse.Namespace) -> Iterator[Row]:
     parts = {"train": "train", "valid": "t10k"}
     tables = {
@@ -89,12 +95,15 @@ def main() -> None:
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where generated files are kept")
     parser.add_argument(
-        "--data", type=Path, required=True, help="has housing.data, ptb.valid.txt and ptb.test.txt"
+        "--data",
+        type=Path,
+        required=True,
+        help="has housing.data, adult-test.csv, ptb.valid.txt and ptb.test.txt",
     )
     parser.add_argument("--mnist", type=Path, required=True, help="has MNIST's four IDX files")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    rows = [row for run in (housing, treebank, waiting, mnist) for row in run(args)]
+    rows = [row for run in (housing, adult, treebank, waiting, mnist) for row in run(args)]
     table("Known results", ["Run", "Result", "Required"], (row[:3] for row in rows))
     if short := [row[0] for row in rows if not row[3]]:
         sys.exit(f"short of the bound: {'; '.join(short)}")
