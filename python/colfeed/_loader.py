@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import _native
+from ._display import COLUMNS
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._params import Params
@@ -181,6 +182,22 @@ class Loader:
             # A forked child inherits this generator, but may not use the parent's epoch.
             if built.process == os.getpid():
                 epoch.close()
+
+    def __repr__(self) -> str:
+        def described(column: Column) -> str:
+            sides = ["ragged" if column.ragged else self.batch_size, *column.shape]
+            kind = f"{column.dtype}[{', '.join(map(str, sides))}]" if column.dtype else "list"
+            return f"{column.name}: {kind}"
+
+        columns = list(self.schema.values())
+        shown = [*map(described, columns[:COLUMNS])] + (["…"] if len(columns) > COLUMNS else [])
+        defaults = Loader.__init__.__kwdefaults__ or {}
+        changed = (
+            f"{name}={value!r}"
+            for name, value in self._settings.items()
+            if name == "batch_size" or value not in (defaults[name], {})
+        )
+        return f"Loader({', '.join(shown)}; {', '.join(changed)})"
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch. It may scan the input once."""

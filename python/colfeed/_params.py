@@ -7,6 +7,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ._errors import SettingError
 
 Params: TypeAlias = Mapping[str, Any]
@@ -19,8 +21,9 @@ def as_json(params: Params | None) -> str:
 
 
 def _plain(name: str, value: Any) -> object:
-    # numpy's scalars and arrays have this method.
-    value = value.tolist() if hasattr(value, "tolist") else value
+    # numpy would turn its finer times into bare integers.
+    if isinstance(value, np.generic | np.ndarray):
+        value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
     match value:
         case None | bool() | str():
             return value

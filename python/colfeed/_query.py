@@ -1,7 +1,13 @@
-"""A query's result as an Arrow stream, or as Parquet."""
+"""A query's result as an Arrow stream, a data frame or arrays, or as Parquet."""
 
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
+from ._arrays import whole_arrays
+from ._display import ROWS, Preview
+from ._errors import SettingError
 from ._native import Fit
 from ._params import Params
 from ._source import FitSource, Path, Source, Tables
@@ -11,6 +17,7 @@ class Query:
     """A planned query, as `query` returns it. Each reader of its Arrow stream runs the query again."""
 
     def __init__(self, source: Source) -> None:
+        self._source = source
         self._query = source.plan()
 
     @property
@@ -21,6 +28,54 @@ class Query:
     def to_arrow(self) -> Any:
         """The whole result as a `pyarrow.Table`. If a late cell widens a type, the query runs again."""
         return self._query.collect()
+
+    def to_pandas(self) -> Any:
+        """The whole result as a `pandas.DataFrame`. Each cell of a tensor column is a flat numpy array."""
+        table, arrow = self.to_arrow(), import_module("pyarrow")
+        frame = table.to_pandas()
+        for at, column in enumerate(table.columns):
+            # pyarrow makes floats of integers that have nulls, which would round large ids.
+            if column.null_count and arrow.types.is_integer(column.type):
+                frame.isetitem(at, column.to_pandas(types_mapper=import_module("pandas").ArrowDtype))
+        return frame
+
+    def to_polars(self) -> Any:
+        """The whole result as a `polars.DataFrame`."""
+        return import_module("polars").DataFrame(self.to_arrow())
+
+    def to_numpy(self, split: str | None = None) -> dict[str, Any]:
+        """An array for each column, with the types and shapes that a `Loader` gives, and all the rows.
+
+        Args:
+            split: Keep only the rows whose column `split` has this value.
+        """
+        return whole_arrays(self._source, split)
+
+    def head(self, rows: int = 5) -> "Query":
+        """Reads the first rows into memory, and returns a query of those."""
+        if rows < 0:
+            raise SettingError(f"head takes 0 or more rows, not {rows}")
+        return query("SELECT * FROM head", {"head": self._first_rows(rows)})
+
+    def _first_rows(self, rows: int) -> Any:
+        arrow = import_module("pyarrow")
+        batches, count = [], 0
+        with arrow.RecordBatchReader.from_stream(self) as reader:
+            while count < rows and (batch := next(reader, None)) is not None:
+                batches.append(batch.slice(0, rows - count))
+                count += len(batch)
+            return arrow.Table.from_batches(batches, reader.schema)
+
+    @cached_property
+    def _preview(self) -> Preview | None:
+        """It is kept, because a notebook asks for both the text and the HTML. It needs pyarrow."""
+        return Preview.of(self._first_rows(ROWS + 1)) if find_spec("pyarrow") else None
+
+    def __repr__(self) -> str:
+        return self._preview.text() if self._preview else f"Query({self._source.sql!r})"
+
+    def _repr_html_(self) -> str | None:
+        return self._preview.html() if self._preview else None
 
     def __arrow_c_schema__(self) -> object:
         return self._query.schema()

@@ -84,6 +84,8 @@ class Source:
 def _table(name: str, table: object) -> str | _native.Table:
     if isinstance(table, str | os.PathLike):
         return os.fspath(table)
+    if isinstance(table, _native.Table):
+        return table
     if hasattr(table, "__arrow_c_stream__"):
         try:
             return _native.Table(_with_named_index(table))

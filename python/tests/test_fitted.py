@@ -1,5 +1,7 @@
 """Quantiles, bins, grouped scaling, target encoding and folds, beside scikit-learn and pandas."""
 
+import warnings
+
 import colfeed
 import numpy as np
 import pandas as pd
@@ -189,6 +191,40 @@ def test_a_saved_target_encoding_knows_its_table_and_warns_of_another(table):
     assert table_of(sql, {"t": rechunked}, fit=fit) == table_of(sql, {"t": rows})
     with pytest.warns(colfeed.ColfeedWarning, match="its own label"):
         table_of(sql, {"t": rows[1:]}, fit=fit)
+
+
+def test_a_saved_target_encoding_warns_in_another_fold_only(table):
+    sql = "SELECT target_encode(city, y) AS v, split(id, folds => 5, valid => $k) AS split FROM 't'"
+    fit = colfeed.query(sql, params={"k": 0}).fit
+    with warnings.catch_warnings(action="error"):
+        table_of(sql, params={"k": 0}, fit=fit)
+    with pytest.warns(colfeed.ColfeedWarning, match="its own label"):
+        table_of(sql, params={"k": 1}, fit=fit)
+
+
+def test_target_encoding_of_groups_needs_fold_by(table):
+    sql = """SELECT target_encode(id, y{}) AS v, rank() OVER (ORDER BY x) AS place
+        FROM (SELECT id, max(y) AS y, max(skewed) AS x FROM 't' GROUP BY id)"""
+    with pytest.raises(colfeed.SqlError, match="Add fold_by"):
+        table_of(sql.format(""))
+    assert np.ptp(table_of(sql.format(", fold_by => id"))["v"].to_numpy()) < 0.02
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["'t'", "(SELECT * FROM 't' ORDER BY skewed)", "'t' JOIN (SELECT DISTINCT city FROM 't') USING (city)"],
+)
+def test_a_window_beside_target_encoding_does_not_change_its_folds(table, rows):
+    by = ", fold_by => id" if "JOIN" in rows else ""
+    sql = f"SELECT target_encode(id, y{by}) AS v, rank() OVER (ORDER BY tied) AS place FROM {rows}"
+    assert np.ptp(table_of(sql, memory_limit=32 << 20)["v"].to_numpy()) < 0.02
+
+
+def test_small_classes_do_not_all_round_one_way(table):
+    splits = table_of("SELECT split(id, stratify => id % 5000) AS split FROM 't'").to_pandas().split
+    assert splits.value_counts(normalize=True).to_dict() == pytest.approx(
+        {"train": 0.8, "valid": 0.1, "test": 0.1}, abs=0.002
+    )
 
 
 def test_the_leak_check_passes_target_encoding_and_not_the_label_as_its_key(table):

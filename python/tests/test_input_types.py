@@ -148,7 +148,7 @@ def test_the_saved_fit_lists_every_column_that_is_read():
     table = {"t": write("t.csv", "a,b,s,unused\n1,2.5,x,0\n")}
     saved = json.loads(colfeed.query("SELECT tensor(a .. b), vocab(s) FROM t", table).fit.to_json())
     columns = {"a": {"type": "integer"}, "b": {"type": "float64"}, "s": {"type": "text"}}
-    assert (saved["version"], saved["inputs"]) == (2, [{"table": "t", "columns": columns}])
+    assert (saved["version"], saved["inputs"]) == (3, [{"table": "t", "columns": columns}])
 
 
 @pytest.mark.parametrize("blank_rows", [200_000, 9_000_000])

@@ -46,6 +46,12 @@ def test_text_stays_text_inside_fitted_calls_and_views(value):
     assert table_of(sql, params={"v": value}).to_pylist() == [{"c": value, "id": 0, "given": 1}]
 
 
+def test_numpys_times_stay_times():
+    assert table_of(
+        "SELECT $t = TIMESTAMP '2020-01-01' AS v", params={"t": np.datetime64("2020-01-01", "ns")}
+    )["v"].to_pylist() == [True]
+
+
 def test_a_parameter_stands_wherever_a_literal_does():
     write("it's.csv", "x;day\n1;2024-01-01\n2;2024-03-01\n3;2024-04-01\n")
     params = {

@@ -85,7 +85,7 @@ pub(crate) fn one_hot_blocks(input: Expr, input_type: &DataType, sizes: Vec<usiz
     }
     // The items of a list of any length share one block.
     if TensorType::of_any_rank(input_type).is_none_or(|own| own.width() != sizes.len()) {
-        return one_hot(input, input_type, sizes[0]);
+        return one_hot(input, input_type, sizes.first().copied().unwrap_or(1));
     }
     let tensor = TensorType::flat(Dtype::Float32, width);
     Ok(call(format!("one_hot<{sizes:?}>"), tensor.data_type(), OneHotBlocks { sizes, tensor }, vec![input]))

@@ -115,7 +115,7 @@ impl Script {
         catalog: Arc<Catalog>,
         views: Vec<Arc<View>>,
         mut history: ScriptHistory,
-        fitting: FitState,
+        mut fitting: FitState,
         list_widths: ListWidths,
         sql: &str,
         run: &RunContext,
@@ -124,6 +124,7 @@ impl Script {
             parse(sql, &catalog.parameters, history.text.matches('\n').count() as u64)?;
         history.text += &format!("{sql}\n");
         history.normal_text += &normal_text;
+        fitting.text_hash.get_or_insert_with(|| xxhash_rust::xxh3::xxh3_64(normal_text.as_bytes()));
         history.scripts += 1;
         let query = statements.pop_back().ok_or_else(|| Error::sql("the query is empty"))?;
         let mut script = Self {
@@ -274,10 +275,10 @@ impl Script {
         if self.fitting.lock().is_applied_to_new_rows() {
             plan.warnings.extend(recomputed_statistic_warnings(&plan.logical));
         }
-        if !for_prediction && self.fitting.lock().encodes_unknown_training_rows {
+        if self.fitting.lock().may_leak_target {
             plan.warnings.push(
-                "the tables differ from those of the fit, so target_encode() leaves out no fold, and a row that was \
-                 fitted on gets a value made from its own label. Do not train on these rows: fit again"
+                "the tables, the query or its parameters differ from those of the fit, so target_encode() may give a row \
+                 that it was fitted on a value made from its own label. To train or validate on such rows, fit again"
                     .to_owned(),
             );
         }

@@ -19,6 +19,8 @@ use crate::features::{SplitFunction, Vocabulary, floats_of, folds_of, group_keys
 
 /// With more, the column is hardly one of classes.
 const MAX_CLASSES: usize = 10_000;
+/// The golden ratio less 1. The fractions of its multiples cover 0 to 1 evenly.
+const EVEN_STEP: f64 = 0.618_033_988_749_894_9;
 
 /// A value for each key, in the order in which the keys were first met.
 struct ByKey<T> {
@@ -230,17 +232,19 @@ impl Study for ClassKeys {
                 names.join(" and ")
             )));
         }
-        let ends_in = |hashes: &Vec<u64>| {
+        let ends_in = |(class, hashes): (usize, &Vec<u64>)| {
+            // If all classes rounded the same way, a split could get no key of any small one.
+            let rounding = (0.5 + class as f64 * EVEN_STEP).fract();
             let mut share = 0.0;
             let end_of = |(_, fraction): &(String, f64)| {
                 share += fraction;
-                hashes.get((share * hashes.len() as f64).round() as usize).copied().unwrap_or(u64::MAX)
+                hashes.get((share * hashes.len() as f64 + rounding) as usize).copied().unwrap_or(u64::MAX)
             };
             self.split.fractions.iter().map(end_of).collect()
         };
         Ok(Learned::Strata {
             classes: classes.vocabulary(),
-            ends: classes.values.iter().map(ends_in).collect(),
+            ends: classes.values.iter().enumerate().map(ends_in).collect(),
         })
     }
 }

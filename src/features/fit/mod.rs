@@ -47,7 +47,7 @@ use std::sync::Arc;
 
 use colfeed_common::{counted, shorten};
 use datafusion::sql::sqlparser::tokenizer::Location;
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use input_type::InputType;
 pub(crate) use inputs::InputName;
@@ -90,8 +90,10 @@ pub(crate) struct FitState {
     table_hashes: HashMap<String, u128>,
     /// Whether the query is to be turned into one that scores new rows: see `analysis/prediction.rs`.
     pub for_prediction: bool,
-    /// Whether `target_encode` is applied to rows with a split, in other tables than those of its saved fit.
-    pub encodes_unknown_training_rows: bool,
+    /// A hash of the script's text, with its parameters in place.
+    pub text_hash: Option<u64>,
+    /// Whether a saved fit of `target_encode` may meet its own training rows without knowing their folds.
+    pub may_leak_target: bool,
 }
 
 /// One call of a fitted function in the script.
@@ -185,27 +187,37 @@ impl FitState {
         Ok(())
     }
 
-    /// Whether `tables`, which the call's rows come from, are those that it is or was fitted on.
+    /// Whether `tables`, which the call's rows come from, are those that it is or was fitted on. It also sets
+    /// [`Self::may_leak_target`].
     pub(crate) fn has_training_rows<'t>(
         &mut self,
         call: usize,
         tables: impl Iterator<Item = &'t Arc<dyn Table>>,
+        has_split: bool,
     ) -> Result<bool> {
         if self.for_prediction || self.given.as_ref().is_some_and(|fit| fit.0.for_copies) {
             return Ok(!self.for_prediction);
         }
-        let mut all = Xxh3Default::new();
+        let mut hashes = BTreeSet::new();
         for origin in tables.map(|table| table.origin()) {
             if !self.table_hashes.contains_key(origin.name(0)) {
                 let mut own = Xxh3Default::new();
                 origin.hash_content(&mut own)?;
                 self.table_hashes.insert(origin.name(0).to_owned(), own.digest128());
             }
-            all.update(&self.table_hashes[origin.name(0)].to_le_bytes());
+            hashes.insert(self.table_hashes[origin.name(0)].to_le_bytes());
         }
-        let hash = format!("{:032x}", all.digest128());
-        let trained_on = self.calls[call].training_data.get_or_insert_with(|| hash.clone());
-        Ok(self.given.is_none() || *trained_on == hash)
+        let of_tables = format!("{:032x}", xxh3_128(Vec::from_iter(hashes).as_flattened()));
+        let with_query = format!("{of_tables} {:016x}", self.text_hash.unwrap_or(0));
+        let trained_on = self.calls[call].training_data.get_or_insert_with(|| with_query.clone());
+        if self.given.is_none() {
+            return Ok(true);
+        }
+        let are_the_same = trained_on.starts_with(&of_tables);
+        // Another query may put the same rows in other splits or folds. Other tables with no split are taken
+        // for a test set.
+        self.may_leak_target |= if are_the_same { *trained_on != with_query } else { has_split };
+        Ok(are_the_same)
     }
 
     /// The name of the vocabulary that `call` shares with others, if it has one.

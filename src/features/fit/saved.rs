@@ -65,7 +65,8 @@ pub(super) struct SavedFunction {
     /// The call's text, with its options and every column spelled out.
     pub call: String,
     pub learned: Arc<Learned>,
-    /// For `target_encode`, a hash of the tables of training, by which it tells their rows from new ones.
+    /// For `target_encode`, a hash of the tables of training and one of the query, by which it tells their
+    /// rows from new ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub training_data: Option<String>,
 }

@@ -107,14 +107,18 @@ impl ExprBinder<'_, '_> {
         let Binder { fitting, scans, .. } = &mut *self.binder;
         fitting.share(number, &method, &ids)?;
         let learned = fitting.learned(number);
-        let is_of_target = matches!(method, FitMethod::TargetMeans { .. });
-        let leaves_out_folds =
-            is_of_target && fitting.has_training_rows(number, scans.iter().map(|scan| &scan.table))?;
-        fitting.encodes_unknown_training_rows |=
-            is_of_target && !leaves_out_folds && matches!(scope.rows, FittedOn::Split(_));
-        // A third input is `fold_by`, which stands for the row's identity.
+        let sees_split = matches!(scope.rows, FittedOn::Split(_));
+        let leaves_out_folds = matches!(method, FitMethod::TargetMeans { .. })
+            && fitting.has_training_rows(number, scans.iter().map(|scan| &scan.table), sees_split)?;
+        // A third input is `fold_by`. A row's number cannot stand in for it, because the fit pass has a plan
+        // of its own, which may order the rows differently.
         if leaves_out_folds && args.len() == 2 {
-            args.extend(self.row_identity());
+            args.extend(self.row_addresses().ok_or_else(|| {
+                Error::sql(
+                    "target_encode() cannot tell these rows apart by their place in a table, as after GROUP BY, UNION \
+                     or unnest. Add fold_by => id, with an id that is the same for rows that share a label",
+                )
+            })?);
         }
 
         let inputs = args.len();

@@ -81,21 +81,28 @@ impl ExprBinder<'_, '_> {
     /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every
     /// split and shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no
     /// order. Otherwise it is the row's number.
-    pub(super) fn row_identity(&mut self) -> Vec<Expr> {
-        let is_by_row = self.row_by_row && !self.has_aggregate && !self.binder.may_repeat_addresses;
-        let Some(scans) = self.scope().scans_of_all_tables().filter(|_| is_by_row) else {
+    fn row_identity(&mut self) -> Vec<Expr> {
+        self.row_addresses().unwrap_or_else(|| {
             let all_rows = WindowSpec {
                 window_name: None,
                 partition_by: Vec::new(),
                 order_by: Vec::new(),
                 window_frame: None,
             };
-            return vec![window_call("row_number", Vec::new(), Some(WindowType::WindowSpec(all_rows)))];
-        };
-        scans
-            .into_iter()
-            .map(|scan| syntax::column(None, &self.binder.row_address_column(scan).name))
-            .collect()
+            vec![window_call("row_number", Vec::new(), Some(WindowType::WindowSpec(all_rows)))]
+        })
+    }
+
+    /// A row's address in each table of `FROM`, if those tell the rows apart.
+    pub(super) fn row_addresses(&mut self) -> Option<Vec<Expr>> {
+        let is_by_row = self.row_by_row && !self.has_aggregate && !self.binder.may_repeat_addresses;
+        let scans = self.scope().scans_of_all_tables().filter(|_| is_by_row)?;
+        Some(
+            scans
+                .into_iter()
+                .map(|scan| syntax::column(None, &self.binder.row_address_column(scan).name))
+                .collect(),
+        )
     }
 }
 
