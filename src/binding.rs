@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use colfeed_tensor::OutputPool;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::Fields;
 pub use colfeed_tensor::{Allocator, Region};
+use colfeed_tensor::{OutputPool, rebased};
 
 use crate::error::{Error, Result};
 pub use crate::exec::cancel::{abandonable, interruptible};
@@ -17,7 +18,7 @@ use crate::loader::{
 pub use crate::loader::{EpochPosition, HostColumn, HostTensor};
 pub use crate::query::QuerySpec;
 pub use crate::source::{FileSnapshot, TableData};
-use crate::{Fit, Parameter, Query, Session};
+use crate::{Fit, Parameter, Query, Session, Transform};
 
 /// A batch in main memory, from which the Python package makes tensors or arrays.
 pub struct HostBatch {
@@ -110,6 +111,44 @@ pub fn loader(
     builder.settings.ranks.workers = workers;
     let resident = builder.settings.transfer == Transfer::Resident;
     builder.build_with(OnHost { pool: allocator.map_or_else(batch_pool, OutputPool::reusing), resident })
+}
+
+/// See [`Transform::apply`]. `columns` has `count` values for each of the transform's fields. A row that the query
+/// leaves out is an error, because the caller has no other way to line the result up with its rows.
+pub fn transform_columns(transform: &Transform, columns: &[ArrayRef], count: usize) -> Result<RecordBatch> {
+    let result = transform.apply_to_columns(columns, count)?;
+    transform.left_out(count, &result).map_or(Ok(result), |message| Err(Error::data(message)))
+}
+
+/// The position of `field` among the `names` that a caller has given, or the error for a missing field.
+pub fn find_field(transform: &Transform, field: &str, names: &[String]) -> Result<usize> {
+    transform.find_field(field, names.iter().map(String::as_str))
+}
+
+/// Whether a call starts no threads, and so is quick for a few rows.
+pub fn runs_on_caller(transform: &Transform) -> bool {
+    transform.runs_on_caller()
+}
+
+/// The number of values in a row of `column`, whether it is one-hot, and the keys that its inverse needs.
+pub fn inverse_facts(transform: &Transform, column: &str) -> Result<(usize, bool, Fields)> {
+    let inverse = transform.inverse_of(column)?;
+    Ok((inverse.width(), inverse.is_one_hot, inverse.group_keys().next().cloned().unwrap_or_default()))
+}
+
+/// A transform's result, in memory of its own. Without the copy, a column could be that of the caller's table or of
+/// a joined one, which the consumer must not write to.
+pub fn owned_batch(batch: RecordBatch) -> Result<HostBatch> {
+    let pool = OutputPool::lock_free();
+    let owned = |column: &ArrayRef| {
+        Ok(match HostColumn::of(&rebased(column)?, &pool)? {
+            HostColumn::Dense(shared) => {
+                HostColumn::Dense(HostTensor { bytes: pool.filled(shared.bytes.iter().copied())?, ..shared })
+            }
+            other => other,
+        })
+    };
+    Ok(HostBatch { columns: batch.columns().iter().map(owned).collect::<Result<_>>()?, batch, table: None })
 }
 
 /// The epoch and position that `loader` has reached.

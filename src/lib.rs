@@ -49,14 +49,16 @@ mod store;
 mod torch;
 #[cfg(feature = "torch")]
 mod train;
+mod transform;
 
 pub use arrow;
 #[cfg(feature = "torch")]
 pub use tch;
 
-pub use analysis::{Finding, Severity};
+pub use analysis::{ColumnSummary, Extreme, Finding, Histogram, Severity};
 pub use colfeed_tensor::Dtype;
 pub use error::{Error, ErrorKind, Location, Result};
+pub use exec::Progress;
 pub use export::{Compression, Export};
 pub use features::fit::Fit;
 pub use loader::{
@@ -68,3 +70,4 @@ pub use source::Inspection;
 pub use sql::Parameter;
 #[cfg(feature = "torch")]
 pub use torch::{Batch, Ragged};
+pub use transform::{Transform, TransformBuilder};

@@ -61,6 +61,11 @@ pub(crate) fn is_for_training(column: &str) -> bool {
     matches!(Role::of(column), Some(Role::Label | Role::Split | Role::Weight))
 }
 
+/// Whether a transform gives a column of this name.
+pub(crate) fn is_served(column: &str) -> bool {
+    !is_for_training(column) && !is_checked_as_label(column)
+}
+
 /// Finds the columns of one result by their roles.
 #[derive(Clone, Copy)]
 pub(crate) struct Roles<'a>(&'a Fields);

@@ -5,8 +5,11 @@ mod arrays;
 mod loader;
 mod local;
 mod query;
+mod reports;
+mod rows;
 mod settings;
 mod tables;
+mod transform;
 mod waiting;
 
 use pyo3::prelude::*;
@@ -19,6 +22,7 @@ mod _native {
         loader::{Loader, Selection},
         query::{Fit, Query},
         tables::Table,
+        transform::Transform,
     };
 
     #[pymodule_export]

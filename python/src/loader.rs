@@ -13,7 +13,7 @@ use crate::arrays::{Elements, allocator};
 use crate::local::ProcessLocal;
 use crate::query::Query;
 use crate::settings::{Given, Keywords, extract_setting};
-use crate::waiting::{Caller, raise, wait};
+use crate::waiting::{Caller, raise};
 
 /// A vocabulary as `Loader.schema` unpacks it: the start and end of its elements, and then its other fields.
 type Vocabulary = (usize, usize, usize, Vec<String>, Option<String>, usize, Option<Vec<f64>>);
@@ -195,7 +195,8 @@ impl Epoch {
         // Warnings are passed on before the batch is taken. Afterwards, a warning that raises would lose a
         // batch that the loader counts as taken.
         self.caller.warn(py)?;
-        let batch = wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
+        let batch =
+            self.caller.wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
         batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
     }
 
@@ -210,7 +211,7 @@ impl Epoch {
 
 /// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, a pair of
 /// them for a ragged one, a `Selection` for one that a device holds, and a list for any other.
-fn to_python<'py>(
+pub fn to_python<'py>(
     py: Python<'py>,
     HostBatch { batch, columns, table }: HostBatch,
     as_arrow: bool,

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use colfeed::arrow::array::{ArrayRef, StructArray};
 use colfeed::arrow::datatypes::{Field, SchemaRef};
 use colfeed::arrow::error::ArrowError;
-use colfeed::binding::{self, QuerySpec, TableData};
-use colfeed::{Batches, Export, Session};
+use colfeed::binding::{self, QuerySpec};
+use colfeed::{Batches, Export, Session, TransformBuilder};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
@@ -17,14 +17,16 @@ use pyo3_arrow::PyTable;
 use pyo3_arrow::ffi::{ArrayIterator, to_schema_pycapsule, to_stream_pycapsule};
 
 use crate::local::ProcessLocal;
+use crate::reports::{finding, summary};
 use crate::settings::{Given, Keywords};
-use crate::tables::Table;
+use crate::tables::TableArgument;
+use crate::transform::Transform;
 use crate::waiting::{Caller, exception, raise};
 
 /// What a query's fitted functions have learned. Pass it as `fit` to repeat the transform exactly.
 #[pyclass(frozen, eq, module = "colfeed")]
 #[derive(PartialEq)]
-pub struct Fit(colfeed::Fit);
+pub struct Fit(pub colfeed::Fit);
 
 #[pymethods]
 impl Fit {
@@ -50,16 +52,13 @@ impl Fit {
         self.0.to_json()
     }
 
+    fn __repr__(&self) -> String {
+        self.0.to_string()
+    }
+
     fn __getnewargs__(&self) -> (String,) {
         (self.to_json(),)
     }
-}
-
-/// What a table's name is bound to.
-#[derive(FromPyObject)]
-enum TableArgument<'py> {
-    Memory(Bound<'py, Table>),
-    Path(PathBuf),
 }
 
 /// A query, and the schema that readers of its Arrow stream have been promised.
@@ -108,18 +107,13 @@ impl Query {
         fit: Option<Bound<Fit>>,
         settings: Bound<PyDict>,
         warn: Py<PyAny>,
+        show_progress: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let py = settings.py();
         let settings = Keywords(settings);
-        let table_data = |source: TableArgument| match source {
-            TableArgument::Path(path) => TableData::Path(path),
-            TableArgument::Memory(table) => {
-                TableData::Batches(table.get().schema.clone(), table.get().batches.clone())
-            }
-        };
         let spec = QuerySpec {
             sql,
-            tables: tables.into_iter().map(|(name, source)| (name, table_data(source))).collect(),
+            tables: tables.into_iter().map(|(name, source)| (name, source.data())).collect(),
             params: binding::parameters(settings.get::<String>("params")?.as_deref())
                 .map_err(|error| exception(py, &error))?,
             files: settings.parse("files")?,
@@ -135,7 +129,7 @@ impl Query {
             (_, Some(folder)) => session.fit_cache(Some(&folder)),
             (_, None) => session,
         };
-        let (caller, session) = Caller::new(session, warn);
+        let (caller, session) = Caller::new(session, warn, show_progress);
         let plan = |session: &mut Session| {
             let session = session.clone();
             let query = binding::abandonable(move || binding::plan(&session, spec))?;
@@ -191,6 +185,23 @@ impl Query {
         let collect = |planned: &mut PlannedQuery| Ok((planned.query.collect()?, planned.query.schema()));
         let (batches, schema) = self.caller.call(py, &self.planned, collect)?;
         PyTable::try_new(batches, schema)?.into_pyarrow(py)
+    }
+
+    fn check<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let findings = self.caller.call(py, &self.planned, |planned| planned.query.check())?;
+        findings.into_iter().map(|own| finding(py, own)).collect()
+    }
+
+    fn summarize<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let summaries = self.caller.call(py, &self.planned, |planned| planned.query.summarize())?;
+        summaries.into_iter().map(|own| summary(py, own)).collect()
+    }
+
+    fn transform(&self, py: Python, table: Option<&str>, filters: bool) -> PyResult<Transform> {
+        let build = |planned: &mut PlannedQuery| {
+            planned.query.transform().given(table, TransformBuilder::table).filters(filters).build()
+        };
+        Ok(Transform::of(py, self.caller.call(py, &self.planned, build)?, self.caller.clone()))
     }
 
     fn export(&self, path: PathBuf, settings: Bound<PyDict>) -> PyResult<u64> {

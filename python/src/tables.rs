@@ -1,10 +1,13 @@
 //! Takes a user's in-memory table, such as a pandas or Polars frame, through the Arrow stream protocol.
 
+use std::path::PathBuf;
+
 use colfeed::arrow::array::RecordBatch;
 use colfeed::arrow::datatypes::SchemaRef;
 use colfeed::arrow::error::ArrowError;
 use colfeed::arrow::ipc::reader::StreamReader;
 use colfeed::arrow::ipc::writer::StreamWriter;
+use colfeed::binding::TableData;
 use pyo3::prelude::*;
 use pyo3_arrow::PyRecordBatchReader;
 
@@ -54,5 +57,23 @@ impl Table {
             writer.into_inner()
         };
         py.detach(write).map(|bytes| (bytes,)).map_err(|error| exception(py, &error.into()))
+    }
+}
+
+/// What a table's name is bound to.
+#[derive(FromPyObject)]
+pub enum TableArgument<'py> {
+    Memory(Bound<'py, Table>),
+    Path(PathBuf),
+}
+
+impl TableArgument<'_> {
+    pub fn data(self) -> TableData {
+        match self {
+            Self::Path(path) => TableData::Path(path),
+            Self::Memory(table) => {
+                TableData::Batches(table.get().schema.clone(), table.get().batches.clone())
+            }
+        }
     }
 }

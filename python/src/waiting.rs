@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, mpsc};
 
-use colfeed::{ErrorKind, Session, binding};
+use colfeed::{ErrorKind, Progress, Session, binding};
 use pyo3::prelude::*;
 
 use crate::local::ProcessLocal;
@@ -46,70 +46,105 @@ fn errors_module(py: Python) -> PyResult<Bound<PyModule>> {
     py.import("colfeed._errors")
 }
 
-/// Runs Python's pending signal handlers. If one raises, as that for Ctrl-C does, this keeps the exception
-/// for [`wait`] and returns true.
-fn signal_was_raised() -> bool {
-    let Some(Err(raised)) = Python::try_attach(|py| py.check_signals()) else {
-        return false;
-    };
-    RAISED_BY_SIGNAL.set(Some(raised));
-    true
-}
-
-/// Makes the calls into the library for one query and its loaders. The query's warnings arise on any
-/// thread, so they are queued, and passed to Python on the thread that makes a call.
+/// Makes the calls into the library for one query, and its loaders and transforms. The query's warnings and its
+/// progress arise on any thread, so they are queued, and passed to Python on the thread that makes a call.
 #[derive(Clone)]
-pub struct Caller(Arc<WarningQueue>);
+pub struct Caller(Arc<Messages>);
 
-/// The warnings that Python has not been given yet.
-struct WarningQueue {
-    receiver: Mutex<mpsc::Receiver<String>>,
-    /// The Python function that takes each message.
+/// What Python has not been told yet. The locks are taken only with the GIL, so none is held during a fork.
+struct Messages {
+    warnings: Mutex<mpsc::Receiver<String>>,
+    /// The Python function that takes each warning.
     warn: Py<PyAny>,
+    /// In a notebook, the reports of progress, and the Python function that shows one.
+    progress: Option<(Mutex<mpsc::Receiver<Progress>>, Py<PyAny>)>,
 }
 
 impl Caller {
-    /// Returns the caller, and `session` with its warnings routed through that caller to `warn`.
-    pub fn new(session: Session, warn: Py<PyAny>) -> (Self, Session) {
-        let (sender, receiver) = mpsc::channel();
-        let session = session.on_warning(move |warning| drop(sender.send(warning.to_owned())));
-        (Self(Arc::new(WarningQueue { receiver: Mutex::new(receiver), warn })), session)
+    /// Returns the caller, and `session` with its messages routed through that caller.
+    pub fn new(session: Session, warn: Py<PyAny>, show_progress: Option<Py<PyAny>>) -> (Self, Session) {
+        let (sender, warnings) = mpsc::channel();
+        let mut session = session.on_warning(move |warning| drop(sender.send(warning.to_owned())));
+        let (sender, reports) = mpsc::channel();
+        if show_progress.is_some() {
+            session = session.on_progress(move |progress| {
+                let _ = sender.send(progress);
+            });
+        }
+        let progress = show_progress.map(|show| (Mutex::new(reports), show));
+        (Self(Arc::new(Messages { warnings: Mutex::new(warnings), warn, progress })), session)
     }
 
-    /// Runs `work` as [`wait`] does, and then passes on the queued warnings.
+    /// Runs `work` as [`Self::wait`] does, and then passes on the queued warnings.
     pub fn call<T: Send, R: Send>(
         &self,
         py: Python,
         value: &ProcessLocal<T>,
         work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
     ) -> PyResult<R> {
-        let outcome = wait(py, value, work);
+        let outcome = self.wait(py, value, work);
         // Python can be set to raise warnings as exceptions. Such an exception must not hide a real error.
         let warned = self.warn(py);
         outcome.and_then(|result| warned.map(|()| result))
     }
 
+    /// Like [`Self::call`], for work that any number of threads and processes may do at a time.
+    pub fn call_shared<R: Send>(
+        &self,
+        py: Python,
+        work: impl FnOnce() -> colfeed::Result<R> + Send,
+    ) -> PyResult<R> {
+        self.call(py, &ProcessLocal::quick_to_drop(()), |()| work())
+    }
+
     /// Passes the queued warnings to Python.
     pub fn warn(&self, py: Python) -> PyResult<()> {
-        let WarningQueue { receiver, warn } = &*self.0;
-        let next = || receiver.lock().expect("nothing panics with it").try_recv().ok();
+        let Messages { warnings, warn, .. } = &*self.0;
+        let next = || warnings.lock().expect("nothing panics with it").try_recv().ok();
         while let Some(warning) = next() {
             warn.call1(py, (warning,))?;
         }
         Ok(())
     }
-}
 
-/// Runs `work` on `value` with the GIL released. If a signal handler raises while `work` is waiting, the work
-/// is interrupted and that exception is returned.
-pub fn wait<T: Send, R: Send>(
-    py: Python,
-    value: &ProcessLocal<T>,
-    work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
-) -> PyResult<R> {
-    let outcome = py.detach(|| binding::interruptible(signal_was_raised, || value.with(work)))?;
-    match RAISED_BY_SIGNAL.take() {
-        Some(raised) => Err(raised),
-        None => outcome.map_err(|error| exception(py, &error)),
+    fn show_progress(&self, py: Python) -> PyResult<()> {
+        let Some((reports, show)) = &self.0.progress else {
+            return Ok(());
+        };
+        let latest = reports.lock().expect("nothing panics with it").try_iter().last();
+        latest.map_or(Ok(()), |own| {
+            show.call1(py, (own.activity, own.rows, own.total, own.has_ended)).map(drop)
+        })
+    }
+
+    /// Runs Python's pending signal handlers, and shows the progress. If that raises, as Ctrl-C does, this keeps the
+    /// exception for [`Self::wait`] and returns true.
+    fn must_stop(&self) -> bool {
+        let Some(Err(raised)) =
+            Python::try_attach(|py| py.check_signals().and_then(|()| self.show_progress(py)))
+        else {
+            return false;
+        };
+        RAISED_BY_SIGNAL.set(Some(raised));
+        true
+    }
+
+    /// Runs `work` on `value` with the GIL released. If a signal handler raises while `work` is waiting, the work
+    /// is interrupted and that exception is returned.
+    pub fn wait<T: Send, R: Send>(
+        &self,
+        py: Python,
+        value: &ProcessLocal<T>,
+        work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
+    ) -> PyResult<R> {
+        let caller = self.clone();
+        let outcome =
+            py.detach(|| binding::interruptible(move || caller.must_stop(), || value.with(work)))?;
+        let raised = RAISED_BY_SIGNAL.take();
+        self.show_progress(py)?;
+        match raised {
+            Some(raised) => Err(raised),
+            None => outcome.map_err(|error| exception(py, &error)),
+        }
     }
 }

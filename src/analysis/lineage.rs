@@ -184,7 +184,19 @@ pub(super) fn visit_computation<'p>(
     outputs: impl IntoIterator<Item = usize>,
     visit: &mut dyn FnMut(&'p Expr, &'p LogicalPlan),
 ) {
-    let mut waiting: Vec<_> = outputs.into_iter().flat_map(|at| definitions(plan, at)).collect();
+    visit_definitions(outputs.into_iter().flat_map(|at| definitions(plan, at)).collect(), visit);
+}
+
+/// Like [`visit_computation`], for an expression that `node` evaluates.
+pub(super) fn visit_computation_of<'p>(
+    expr: &'p Expr,
+    node: &'p LogicalPlan,
+    visit: &mut dyn FnMut(&'p Expr, &'p LogicalPlan),
+) {
+    visit_definitions(vec![Definition::Computed(expr, node)], visit);
+}
+
+fn visit_definitions<'p>(mut waiting: Vec<Definition<'p>>, visit: &mut dyn FnMut(&'p Expr, &'p LogicalPlan)) {
     let mut seen = HashSet::new();
     while let Some(definition) = waiting.pop() {
         let Definition::Computed(expr, node) = definition else {

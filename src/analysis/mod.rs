@@ -2,7 +2,7 @@
 //! the features, and what else deserves a warning.
 //!
 //! `lineage` traces an output back to the columns of the tables, and most other files build on it. An
-//! *output* is a column of a plan's result, and `at` is its position. Only `check` runs the plan.
+//! *output* is a column of a plan's result, and `at` is its position. Only `check` and `summary` run the plan.
 
 mod caveats;
 mod check;
@@ -10,11 +10,15 @@ mod column_use;
 #[cfg(feature = "cluster")]
 mod divisible;
 mod elements;
+mod given_scans;
 mod ids;
+mod inverse;
 mod keys;
 mod leaks;
 mod lineage;
 mod prediction;
+mod serving;
+mod summary;
 mod traps;
 
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -26,7 +30,11 @@ pub use check::{Finding, Severity};
 pub(crate) use column_use::usages;
 #[cfg(feature = "cluster")]
 pub(crate) use divisible::{Divisible, bytes_of};
+pub(crate) use given_scans::scans_in;
 pub(crate) use lineage::unchanged_column;
+pub(crate) use serving::{Serving, projected_as};
+pub(crate) use summary::summaries;
+pub use summary::{ColumnSummary, Extreme, Histogram};
 pub(crate) use traps::recomputed_statistic_warnings;
 
 use crate::error::Result;

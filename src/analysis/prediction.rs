@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::datatypes::{DataType, UInt64Type};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident};
+use datafusion::logical_expr::{ColumnarValue, Expr, Filter, LogicalPlan, Projection, ident, lit};
 
 use super::lineage::{Dependency, dependencies, dependencies_of};
 use crate::error::Result;
@@ -20,6 +20,16 @@ use crate::sql::Plan;
 
 fn scanned_column(dependency: &Dependency) -> ScannedColumn {
     (dependency.scan.name.clone(), dependency.name().to_owned())
+}
+
+/// `filter` without those of its conditions that are to be skipped.
+pub(super) fn without_conditions(
+    filter: &Filter,
+    mut is_skipped: impl FnMut(&Expr) -> bool,
+) -> datafusion::error::Result<LogicalPlan> {
+    let kept = split_conjunction(&filter.predicate).into_iter().filter(|condition| !is_skipped(condition));
+    let predicate = conjunction(kept.cloned()).unwrap_or_else(|| lit(true));
+    Filter::try_new(predicate, filter.input.clone()).map(LogicalPlan::Filter)
 }
 
 impl Plan {
@@ -87,14 +97,7 @@ impl Plan {
             let LogicalPlan::Filter(filter) = &node else {
                 return Ok(Transformed::no(node));
             };
-            let mut kept = Vec::new();
-            for condition in split_conjunction(&filter.predicate) {
-                if !is_skipped(condition, &node) {
-                    kept.push(condition.clone());
-                }
-            }
-            let predicate = conjunction(kept).unwrap_or_else(|| datafusion::logical_expr::lit(true));
-            Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(predicate, filter.input.clone())?)))
+            without_conditions(filter, |condition| is_skipped(condition, &node)).map(Transformed::yes)
         });
 
         let schema = self.logical.schema();

@@ -89,7 +89,7 @@ pub(crate) fn recomputed_statistic_warnings(plan: &LogicalPlan) -> Vec<String> {
 
 /// Whether the window function is a statistic of its whole partition. A moving window is not: it is meant
 /// to follow the new rows.
-fn describes_its_partition(window: &WindowFunction) -> bool {
+pub(super) fn describes_its_partition(window: &WindowFunction) -> bool {
     let frame = &window.params.window_frame;
     match &window.fun {
         WindowFunctionDefinition::AggregateUDF(_) => {

@@ -38,6 +38,9 @@ pub struct QueryArgs {
     /// Save what the query's functions have learned
     #[arg(long, value_name = "FILE")]
     save_fit: Option<PathBuf>,
+    /// Save the query as a transform, which gives new rows the same features
+    #[arg(long, value_name = "FILE")]
+    save_transform: Option<PathBuf>,
 }
 
 /// Refuses a mistyped flag, which clap would take for the query. SQL may start with a `--` comment, but then
@@ -100,7 +103,7 @@ impl QueryArgs {
         self.plan_with(None)
     }
 
-    /// Plans the query, and saves its fit if `--save-fit` asks for that. `fit` takes the place of `--fit`.
+    /// Plans the query, and saves its fit and its transform if flags ask for them. `fit` takes the place of `--fit`.
     pub fn plan_with(&self, fit: Option<Fit>) -> CommandResult<Query> {
         let fit = match fit {
             Some(fit) => Some(fit),
@@ -113,6 +116,9 @@ impl QueryArgs {
         let query = session.sql(&self.sql()?)?;
         if let Some(path) = &self.save_fit {
             query.fit().save(path)?;
+        }
+        if let Some(path) = &self.save_transform {
+            query.transform().build()?.save(path)?;
         }
         Ok(query)
     }

@@ -1,4 +1,4 @@
-//! `colfeed export`, which writes a query's result as Parquet.
+//! `colfeed export`, which writes a query's result as Parquet or CSV.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use crate::Compression;
 pub struct Args {
     #[command(flatten)]
     query: QueryArgs,
-    /// A Parquet file, or a folder with --shards, --by-split or --cluster. It may be s3://, gs:// or az://
+    /// A Parquet or .csv file, or a folder of Parquet with --shards, --by-split or --cluster. It may be s3://, gs:// or az://
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
     /// Replace an earlier export

@@ -14,6 +14,7 @@ mod inspect;
 #[cfg(feature = "torch")]
 mod predict;
 mod query;
+mod summarize;
 #[cfg(feature = "torch")]
 mod train;
 #[cfg(not(feature = "torch"))]
@@ -44,7 +45,9 @@ enum Command {
     Inspect(inspect::Args),
     /// Look for leaks and bad features. The exit status is 1 if there is a leak
     Check(check::Args),
-    /// Write a query's result as Parquet
+    /// Show the missing share, range, mean and distinct values of each column and tensor element
+    Summarize(summarize::Args),
+    /// Write a query's result as Parquet or CSV
     Export(export::Args),
     /// Pull every batch through the loader, and time it
     Bench(bench::Args),
@@ -68,6 +71,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Query(args) => query::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Summarize(args) => summarize::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Cache(command) => cache::run(&command),

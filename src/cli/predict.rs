@@ -3,15 +3,23 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::FieldRef;
 
 use super::args::SessionArgs;
 use super::query::{PrintFormat, print};
 use super::{CommandResult, note};
 use crate::atomic::write_whole;
+use crate::exec::RunContext;
+use crate::features::inverse::Inverse;
 use crate::query::restarting;
+use crate::roles::{Role, Roles};
+use crate::source::is_name_of;
 use crate::train::{Checkpoint, Predictor};
 use crate::{Device, Query, Session};
+
+/// The name of the column that has the prediction in the label's own units.
+const OWN_UNITS: &str = "prediction_unscaled";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +60,10 @@ pub fn run(args: &Args) -> CommandResult {
         return Err(format!("{} {why}", path.display()).into());
     }
 
-    let scored = restarting(|| score(&query, &predictor))??;
+    let mut scored = restarting(|| score(&query, &predictor))??;
+    if let Err(cause) = add_own_units(&query, &mut scored) {
+        note(format_args!("warning: there is no column {OWN_UNITS}: {cause}"));
+    }
     let unscored: usize = scored
         .iter()
         .filter_map(|batch| batch.column_by_name("prediction"))
@@ -87,6 +98,37 @@ fn score(query: &Query, predictor: &Predictor) -> crate::Result<CommandResult<Ve
     Ok(Ok(scored))
 }
 
+/// Adds the column [`OWN_UNITS`] to each batch, if the query has changed the label's units.
+fn add_own_units(query: &Query, scored: &mut [RecordBatch]) -> CommandResult {
+    let inverse = query.with_whole_plan(|plan| {
+        let label = Roles::of(plan.schema.fields()).find(Role::Label);
+        label.map(|at| plan.inverses(&RunContext::new(query.thread_pool())).swap_remove(at)).transpose()
+    })?;
+    let Some(inverse) = inverse.filter(Inverse::changes_units) else {
+        return Ok(());
+    };
+    let with_own_units = |batch: &RecordBatch| -> CommandResult<RecordBatch> {
+        let key = |field: &FieldRef| {
+            let name = field.name();
+            batch.column_by_name(name).cloned().ok_or_else(|| {
+                format!("the label is scaled for each {name}, which the query does not select")
+            })
+        };
+        let keys: Vec<ArrayRef> =
+            inverse.group_keys().take(1).flatten().map(key).collect::<Result<_, _>>()?;
+        let names = batch.schema_ref().fields().iter().map(|field| field.name().as_str());
+        let mut columns: Vec<_> =
+            names.zip(batch.columns()).map(|(name, column)| (name, column.clone(), true)).collect();
+        let (_, predictions, _) =
+            columns.iter().rfind(|(name, ..)| *name == "prediction").expect("`score` adds it");
+        columns.push((OWN_UNITS, inverse.apply("label", predictions, &keys)?, true));
+        Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+    };
+    let extended: Vec<RecordBatch> = scored.iter().map(with_own_units).collect::<CommandResult<_>>()?;
+    scored.clone_from_slice(&extended);
+    Ok(())
+}
+
 /// Gives the saved tables the paths from `--table`. A table that the query names by a path can be given by
 /// that path or by its file's stem. If there is one table and one `--table`, any name matches.
 fn rebind_tables(
@@ -94,12 +136,8 @@ fn rebind_tables(
     given: &[(String, PathBuf)],
 ) -> CommandResult<Vec<(String, PathBuf)>> {
     for (name, path) in given {
-        let is_meant = |saved: &str| {
-            saved.eq_ignore_ascii_case(name)
-                || Path::new(saved).file_prefix().is_some_and(|stem| stem == name.as_str())
-        };
         let only = (tables.len() == 1 && given.len() == 1).then_some(0);
-        let Some(at) = tables.iter().position(|(saved, _)| is_meant(saved)).or(only) else {
+        let Some(at) = tables.iter().position(|(saved, _)| is_name_of(name, saved)).or(only) else {
             let names: Vec<&str> = tables.iter().map(|(name, _)| name.as_str()).collect();
             return Err(format!("the saved query has no table {name}. It has {}", names.join(", ")).into());
         };

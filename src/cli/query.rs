@@ -1,16 +1,16 @@
 //! `colfeed query`, which prints a query's result as a table, CSV or JSON lines.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
-use arrow::util::display::{ArrayFormatter, FormatOptions};
+use arrow::array::RecordBatch;
+use arrow::json;
+use arrow::util::display::FormatOptions;
 use arrow::util::pretty::pretty_format_batches_with_options;
-use arrow::{csv, json};
 
 use super::args::QueryArgs;
 use super::{CommandResult, note};
 use crate::Query;
+use crate::export::{as_csv, lists_as_text};
 use crate::query::restarting;
 
 /// A table is for a person to read, so it shows only this many rows. The other formats print everything.
@@ -55,19 +55,15 @@ pub fn print(query: &Query, format: PrintFormat, out: &mut impl Write) -> Comman
 }
 
 fn encode(batch: &RecordBatch, format: PrintFormat, with_header: bool) -> CommandResult<Vec<u8>> {
-    let mut bytes = Vec::new();
     if format == PrintFormat::Csv {
-        csv::WriterBuilder::new()
-            .with_header(with_header)
-            .build(&mut bytes)
-            .write(&lists_as_text(batch, usize::MAX)?)?;
-    } else {
-        let mut writer = json::WriterBuilder::new()
-            .with_explicit_nulls(true)
-            .build::<_, json::writer::LineDelimited>(&mut bytes);
-        writer.write(batch)?;
-        writer.finish()?;
+        return Ok(as_csv(batch, with_header)?);
     }
+    let mut bytes = Vec::new();
+    let mut writer = json::WriterBuilder::new()
+        .with_explicit_nulls(true)
+        .build::<_, json::writer::LineDelimited>(&mut bytes);
+    writer.write(batch)?;
+    writer.finish()?;
     Ok(bytes)
 }
 
@@ -77,7 +73,7 @@ fn print_table(query: &Query, out: &mut impl Write) -> CommandResult {
         shown.push(RecordBatch::new_empty(query.schema()));
     }
     let shown: Vec<_> =
-        shown.iter().map(|batch| lists_as_text(batch, TABLE_ELEMENTS)).collect::<CommandResult<_>>()?;
+        shown.iter().map(|batch| lists_as_text(batch, TABLE_ELEMENTS)).collect::<crate::Result<_>>()?;
     writeln!(
         out,
         "{}",
@@ -100,36 +96,4 @@ fn first_rows(query: &Query) -> crate::Result<(Vec<RecordBatch>, usize)> {
         rows += batch.num_rows();
     }
     Ok((shown, rows))
-}
-
-/// Turns nested columns into text. A tensor of more than `max_elements` shows only its first four and its
-/// length.
-fn lists_as_text(batch: &RecordBatch, max_elements: usize) -> CommandResult<RecordBatch> {
-    let options = FormatOptions::new().with_null("NULL");
-    let as_text = |column: &ArrayRef| -> CommandResult<ArrayRef> {
-        if !column.data_type().is_nested() {
-            return Ok(column.clone());
-        }
-        let long =
-            column.as_fixed_size_list_opt().filter(|tensor| tensor.value_length() as usize > max_elements);
-        let values = ArrayFormatter::try_new(long.map_or(column, |tensor| tensor.values()), &options)?;
-        let text = |row: usize| match long.map(|tensor| tensor.value_length() as usize) {
-            Some(width) => {
-                let first: Vec<String> =
-                    (0..4).map(|at| values.value(row * width + at).to_string()).collect();
-                format!("[{}, ... {width} values]", first.join(", "))
-            }
-            None => values.value(row).to_string(),
-        };
-        Ok(Arc::new(
-            (0..column.len()).map(|row| column.is_valid(row).then(|| text(row))).collect::<StringArray>(),
-        ))
-    };
-    let schema = batch.schema();
-    let columns = schema
-        .fields()
-        .iter()
-        .zip(batch.columns())
-        .map(|(field, column)| Ok((field.name(), as_text(column)?, true)));
-    Ok(RecordBatch::try_from_iter_with_nullable(columns.collect::<CommandResult<Vec<_>>>()?)?)
 }

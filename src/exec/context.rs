@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use colfeed_tensor::OutputPool;
 use datafusion::common::config::ConfigOptions;
 use rayon::ThreadPool;
@@ -10,6 +11,13 @@ use rayon::ThreadPool;
 use super::random::EpochKey;
 use super::{Metrics, ScanAssignment, WarningCounts};
 use crate::error::{Error, Result};
+
+/// The rows that a caller has given to a transform.
+pub(crate) struct GivenRows {
+    pub count: usize,
+    /// An entry for each column of the table that they stand for. Those that the plan reads have values.
+    pub columns: Vec<Option<ArrayRef>>,
+}
 
 /// The threads, buffers and counters of one run. A clone shares them with the original.
 #[derive(Clone)]
@@ -38,6 +46,8 @@ pub(crate) struct RunContext {
     pub epoch_key: EpochKey,
     /// The part of the input to read. As a rule it is empty, which means all input.
     pub assignment: Arc<ScanAssignment>,
+    /// In a run of a transform, what the scans of its stand-in table read.
+    pub given_rows: Option<Arc<GivenRows>>,
     /// The warnings that the run has met so far.
     pub report: Arc<WarningCounts>,
     pub metrics: Arc<Metrics>,
@@ -57,6 +67,7 @@ impl RunContext {
             memory_limit: None,
             epoch_key: EpochKey::default(),
             assignment: Arc::default(),
+            given_rows: None,
             report: Arc::default(),
             metrics: Arc::default(),
         }

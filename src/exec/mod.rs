@@ -34,11 +34,12 @@ mod task;
 
 pub(crate) use assignment::{ScanAssignment, Segment};
 pub(crate) use batches::{BatchStarts, batch_of, evaluate, slices};
-pub(crate) use context::{RunContext, run_extension};
+pub(crate) use context::{GivenRows, RunContext, run_extension};
 pub(crate) use engine::Engine;
 pub(crate) use metrics::{Metrics, untimed};
 pub(crate) use ordered::{Job, Jobs, Parts, in_order, map_jobs, opened_later};
-pub(crate) use progress::progress_bar;
+pub use progress::Progress;
+pub(crate) use progress::ProgressSink;
 pub(crate) use report::{WarningCount, WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
 pub(crate) use slabs::{batch_pool, file_backed_pool, huge_page_pool};

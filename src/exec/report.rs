@@ -196,7 +196,7 @@ impl WarningCounts {
 
 /// Passes each of a query's warnings to the user's handler once, however many runs or epochs meet it.
 pub(crate) struct WarningSink {
-    handler: Arc<dyn Fn(&str) + Send + Sync>,
+    pub handler: Arc<dyn Fn(&str) + Send + Sync>,
     given: Mutex<HashSet<WarningKind>>,
 }
 

@@ -3,11 +3,11 @@
 use std::str::FromStr;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt64Array};
-use arrow::compute::{cast, concat, take};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use colfeed_common::distinct_names;
-use colfeed_tensor::{Dtype, TensorType, map_dictionaries};
+use colfeed_tensor::{Dtype, TensorType, element_of, map_dictionaries};
 use parquet::arrow::ArrowSchemaConverter;
 use parquet::basic::{Compression as Codec, Encoding, Type};
 use parquet::file::metadata::KeyValue;
@@ -146,13 +146,11 @@ impl ParquetLayout {
             let pieces = batches.iter().map(|batch| cast(batch.column(at), &data_type));
             let pieces: Vec<ArrayRef> = pieces.collect::<Result<_, _>>()?;
             let whole = || concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>());
-            match TensorType::of(field.data_type()).map(|tensor| tensor.width() as u64) {
+            match TensorType::of(field.data_type()).map(|tensor| tensor.width()) {
                 Some(width) if self.flat => {
                     let whole = whole()?;
                     for element in 0..width {
-                        let positions = (0..whole.len() as u64).map(|row| row * width + element).collect();
-                        let positions = UInt64Array::new(positions, whole.nulls().cloned());
-                        write(&[take(whole.as_fixed_size_list().values(), &positions, None)?])?;
+                        write(&[element_of(whole.as_fixed_size_list(), element)?])?;
                     }
                 }
                 // A wide table's batches have so few rows that it pays to join them, and write once.
@@ -186,7 +184,7 @@ struct FlatColumn {
 
 /// The schema with one column for each element of each tensor, named after that element's source. If names
 /// clash, a plain column keeps its name, and the element gets a suffix.
-fn flattened(query: &Query, schema: &Schema) -> Result<Schema> {
+pub(super) fn flattened(query: &Query, schema: &Schema) -> Result<Schema> {
     let mut columns: Vec<FlatColumn> = Vec::new();
     let elements = query.with_plain_plan(async |plan, _| {
         let of = |(at, field): (usize, &Arc<Field>)| {

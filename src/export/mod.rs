@@ -1,14 +1,15 @@
-//! Writes a query's result to Parquet.
+//! Writes a query's result to Parquet or CSV.
 //!
 //! An export is one file, or a folder of files that are called *shards*. The rows pass through these modules:
 //!
 //! 1. `rows` runs the query, and shuffles or counts its rows if that is needed.
 //! 2. `shards` chooses the file for each row.
-//! 3. `file` encodes one file, with the schema and encodings that `layout` has chosen.
+//! 3. `file` encodes one file, with the schema and encodings that `layout` has chosen. For CSV, `csv` takes the place of these two steps.
 //! 4. `output` *stages* the files, which means that it keeps them where no reader looks.
 //! 5. `local` or `bucket` *commits* the staged files, which makes them the output.
 
 mod bucket;
+mod csv;
 mod file;
 mod layout;
 mod local;
@@ -18,6 +19,7 @@ mod shards;
 
 use std::path::PathBuf;
 
+pub(crate) use csv::{as_csv, lists_as_text};
 pub use layout::Compression;
 pub(crate) use layout::ExportSettings;
 pub(crate) use output::PendingExport;
@@ -61,7 +63,8 @@ pub struct Export {
 
 impl Query {
     /// Starts an export to a path, or to an `s3://`, `gs://` or `az://` URL. That is one Parquet
-    /// file, or a folder of them with [`Export::shards`], [`Export::by_split`] or [`Export::cluster`].
+    /// file, or a folder of them with [`Export::shards`], [`Export::by_split`] or [`Export::cluster`]. One file
+    /// whose name ends in `.csv` is CSV.
     pub fn export(&self, path: impl Into<PathBuf>) -> Export {
         let path: PathBuf = path.into();
         let local = path.to_str().and_then(|path| path.strip_prefix("file://")).map(PathBuf::from);
@@ -156,20 +159,19 @@ impl Export {
         }
         settings.split_column(&query.schema())?;
         let is_folder = settings.shards.is_some() || settings.by_split || self.remote_writer.is_some();
-        if !is_folder && is_named_like_another_format(path) {
+        let is_csv = !is_folder && path.extension().is_some_and(|own| own.eq_ignore_ascii_case("csv"));
+        if !is_csv && is_named_like_another_format(path) {
             query.warn(&format!("{} will be Parquet, whatever its name says", path.display()));
         }
         restarting(|| {
             let mut output = PendingExport::begin(path, is_folder, self.overwrite)?;
-            self.fill(&mut output)?;
+            let seed = self.shuffle.then_some(self.seed);
+            match &self.remote_writer {
+                Some(write_remotely) => write_remotely(query, settings, &mut output)?,
+                None if is_csv => rows::write_csv(query, settings, seed, &mut output)?,
+                None => rows::write(query, settings, seed, &mut output)?,
+            }
             output.commit()
         })
-    }
-
-    fn fill(&self, output: &mut PendingExport) -> Result<()> {
-        match &self.remote_writer {
-            None => rows::write(&self.query, &self.settings, self.shuffle.then_some(self.seed), output),
-            Some(write_remotely) => write_remotely(&self.query, &self.settings, output),
-        }
     }
 }

@@ -6,11 +6,12 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use colfeed_tensor::{OutputPool, bytes_per_row};
 
+use super::csv::CsvFile;
 use super::layout::ExportSettings;
 use super::output::PendingExport;
 use super::shards::{ByFolder, Folder, Shards, check_splits, folder_of, rows_by_folder};
 use crate::error::Result;
-use crate::exec::{cancel, progress_bar};
+use crate::exec::cancel;
 use crate::loader::{CachedTable, RowOrder, Shuffle};
 use crate::query::{OutputForm, Query};
 
@@ -37,13 +38,41 @@ pub(super) fn write(
         None => None,
     };
     let total = shards.counts.as_ref().map(|counts| counts.values().sum());
-    let progress = progress_bar("exporting", total.or_else(|| query.estimated_rows(&OutputForm::AsQueried)));
+    feed(query, table.zip(folders), seed, total, |batch| shards.write(batch))?;
+    shards.finish(true)
+}
+
+/// Like [`write`], for one CSV file.
+pub(super) fn write_csv(
+    query: &Query,
+    settings: &ExportSettings,
+    seed: Option<u64>,
+    output: &mut PendingExport,
+) -> Result<()> {
+    let mut file = CsvFile::new(query, settings.flat, output)?;
+    let table = seed.map(|_| query.spool()).transpose()?;
+    let folders = table.as_ref().map(|table| folder_rows(table, settings)).transpose()?;
+    feed(query, table.zip(folders), seed, None, |batch| file.write(batch))?;
+    file.finish(output)
+}
+
+/// Gives `write` the rows of the spooled table, one folder after another, or else those of a run of the query.
+/// `total` is their number, if it is known.
+fn feed(
+    query: &Query,
+    spooled: Option<(CachedTable, ByFolder<FolderRows>)>,
+    seed: Option<u64>,
+    total: Option<u64>,
+    mut write: impl FnMut(RecordBatch) -> Result<()>,
+) -> Result<()> {
+    let progress =
+        query.progress().start("exporting", total.or_else(|| query.estimated_rows(&OutputForm::AsQueried)));
     let mut write = |batch: Result<RecordBatch>| {
         let batch = cancel::check().and(batch)?;
-        progress.inc(batch.num_rows() as u64);
-        shards.write(batch)
+        progress.add(batch.num_rows());
+        write(batch)
     };
-    match table.zip(folders) {
+    match spooled {
         None => query.batches().try_for_each(write)?,
         Some((table, folders)) => {
             let order = seed
@@ -66,7 +95,7 @@ pub(super) fn write(
             }
         }
     }
-    shards.finish(true)
+    Ok(())
 }
 
 /// The rows of a table that go to one folder.

@@ -9,6 +9,7 @@ use colfeed_tensor::{Dtype, IdRule, TensorType, as_keys, primitive};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
+use super::inverse::{Step, UndoArguments, Undoing, spread, then};
 use super::{ElementOrigin, FunctionKernel, Timing, Vocabulary, call, floats_of};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
@@ -84,11 +85,32 @@ pub(super) fn arrays(args: &[ColumnarValue], rows: usize) -> Result<Vec<ArrayRef
     Ok(args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?)
 }
 
-/// The kernel of a scaling with `OVER`. Its arguments are the input, and then the keys.
-pub(crate) struct ScaleByGroup {
+/// See [`Learned::Groups`](super::fit::Learned::Groups).
+pub(crate) struct GroupScaling {
     keys: Vocabulary,
     center: Vec<f64>,
     scale: Vec<f64>,
+}
+
+impl GroupScaling {
+    /// The number of elements in a row.
+    fn width(&self) -> usize {
+        self.center.len().min(self.scale.len()) / (self.keys.index.texts().len() + 1)
+    }
+
+    pub(super) fn groups_of(&self, keys: &[ArrayRef]) -> Result<Vec<i64>> {
+        positions_of(keys, &self.keys)
+    }
+
+    pub(super) fn unscaled(&self, value: f64, group: i64, element: usize) -> f64 {
+        let own = group as usize * self.width() + element;
+        value * self.scale[own] + self.center[own]
+    }
+}
+
+/// The kernel of a scaling with `OVER`. Its arguments are the input, and then the keys.
+pub(crate) struct ScaleByGroup {
+    scaling: Arc<GroupScaling>,
     tensor: TensorType,
 }
 
@@ -100,7 +122,9 @@ pub(crate) fn scale_by_group(
     center: &[f64],
     scale: &[f64],
 ) -> Expr {
-    let kernel = ScaleByGroup { keys: keys.clone(), center: center.to_vec(), scale: scale.to_vec(), tensor };
+    let scaling =
+        Arc::new(GroupScaling { keys: keys.clone(), center: center.to_vec(), scale: scale.to_vec() });
+    let kernel = ScaleByGroup { scaling, tensor };
     call(name, kernel.tensor.data_type(), kernel, args)
 }
 
@@ -108,17 +132,17 @@ impl FunctionKernel for ScaleByGroup {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let args = arrays(args, rows)?;
         let (values, width) = floats_of(&args[0])?;
-        let groups = self.keys.index.texts().len() + 1;
-        if self.center.len() != groups * width || self.scale.len() != groups * width {
+        let scaling = &*self.scaling;
+        if scaling.width() != width {
             return Err(Error::data(format!(
                 "the fit has {} values a row, and its input now has {width}",
-                self.center.len() / groups
+                scaling.width()
             )));
         }
-        let (values, groups) = (cast(&values, &DataType::Float64)?, positions_of(&args[1..], &self.keys)?);
+        let (values, groups) = (cast(&values, &DataType::Float64)?, scaling.groups_of(&args[1..])?);
         let scaled = values.as_primitive::<Float64Type>().values().iter().enumerate().map(|(at, value)| {
             let own = groups[at / width] as usize * width + at % width;
-            (value - self.center[own]) / self.scale[own]
+            (value - scaling.center[own]) / scaling.scale[own]
         });
         let nulls = args[0].logical_nulls();
         Ok(match self.tensor.dtype {
@@ -132,6 +156,15 @@ impl FunctionKernel for ScaleByGroup {
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let (input, keys) = (spread(args.undoings(0), self.scaling.width()), args.columns_from(1)?);
+        Some(then(input, |element| Step::ByGroup {
+            scaling: self.scaling.clone(),
+            keys: keys.clone(),
+            element,
+        }))
     }
 
     fn timing(&self) -> Timing {

@@ -11,6 +11,7 @@ use datafusion::logical_expr::{ColumnarValue, Expr};
 use serde_json::json;
 
 use super::by_key::TargetEncode;
+use super::inverse::{Step, UndoArguments, Undoing};
 use super::{
     ElementOrigin, FunctionKernel, IdOptions, IdSpace, OneHot, SplitFunction, StratifiedSplit, Texts,
     Vocabulary, call, kernel_of,
@@ -97,6 +98,10 @@ impl FunctionKernel for Vocab {
             }));
         }
         texts.shaped(ids)
+    }
+
+    fn undo(&self, _: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        Some(vec![Ok(vec![Step::Class(self.ids.clone())])])
     }
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {

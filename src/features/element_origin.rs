@@ -74,6 +74,11 @@ impl IdSpace {
         }
     }
 
+    /// The text that has this id, if there is one.
+    pub fn text(&self, id: usize) -> Option<&str> {
+        self.vocabulary.as_ref()?.texts().get(id.checked_sub(self.options.reserved)?).map(String::as_str)
+    }
+
     /// The ids that stand for something: all but the reserved ones, and that of unseen text.
     pub fn real_ids(&self) -> Range<i64> {
         let count = self.buckets.or(self.vocabulary.as_ref().map(|own| own.index.texts().len()));

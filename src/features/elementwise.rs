@@ -14,6 +14,7 @@ use datafusion::functions::{core, math};
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable, cast};
 
 use super::broadcast::{Broadcast, common_shape};
+use super::inverse::{Step, UndoArguments, Undoing, then};
 use super::{ElementOrigin, FunctionKernel, ListWidths, MAX_ELEMENTS, Timing, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
@@ -60,6 +61,31 @@ impl Operation {
             Exp => "exp",
             Sqrt => "sqrt",
         }
+    }
+
+    /// See [`FunctionKernel::undo`]. An operation on two arguments can be undone only if one is a constant.
+    pub fn undo(self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let linear = |factor: f64, shift: f64| Step::Linear { factor, shift };
+        let (input, step) = match (self, args.constant(0), args.constant(1)) {
+            (Negate, ..) => (0, linear(-1.0, 0.0)),
+            (Ln, ..) => (0, Step::Function(f64::exp)),
+            (Log1p, ..) => (0, Step::Function(f64::exp_m1)),
+            (Exp, ..) => (0, Step::Function(f64::ln)),
+            (Sqrt, ..) => (0, Step::Function(|root| if root < 0.0 { 0.0 } else { root * root })),
+            // A bound leaves the units as they are.
+            (Least | Greatest, _, Some(_)) => return Some(args.undoings(0)),
+            (Least | Greatest, Some(_), _) => return Some(args.undoings(1)),
+            (Multiply | Divide, Some(0.0), _) | (Multiply | Divide, _, Some(0.0)) => return None,
+            (Add, _, Some(constant)) => (0, linear(1.0, -constant)),
+            (Add, Some(constant), _) => (1, linear(1.0, -constant)),
+            (Subtract, _, Some(constant)) => (0, linear(1.0, constant)),
+            (Subtract, Some(constant), _) => (1, linear(-1.0, constant)),
+            (Multiply, _, Some(constant)) => (0, linear(constant.recip(), 0.0)),
+            (Multiply, Some(constant), _) => (1, linear(constant.recip(), 0.0)),
+            (Divide, _, Some(constant)) => (0, linear(constant, 0.0)),
+            _ => return None,
+        };
+        Some(then(args.undoings(input), |_| step.clone()))
     }
 
     /// DataFusion's own form of the operation, for a call with no tensor among its arguments.
@@ -166,6 +192,10 @@ impl FunctionKernel for PlainLog1p {
         Ok(Arc::new(input.to_array(rows)?.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::ln_1p)))
     }
 
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        Log1p.undo(args)
+    }
+
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
     }
@@ -229,6 +259,10 @@ impl FunctionKernel for Elementwise {
         let rank = |arg: &Vec<ElementOrigin>| (arg.len(), arg[0].column.is_some());
         let chosen = args.into_iter().rev().max_by_key(rank).unwrap_or_default();
         chosen.into_iter().map(ElementOrigin::computed).collect()
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        self.operation.undo(args).filter(|_| self.broadcasts.len() <= 2)
     }
 
     fn timing(&self) -> Timing {

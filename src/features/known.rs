@@ -5,6 +5,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
+use super::inverse::{UndoArguments, Undoing};
 use super::{FunctionKernel, Timing, call};
 use crate::error::Result;
 use crate::exec::RunContext;
@@ -19,6 +20,10 @@ pub(crate) fn known(input: Expr, input_type: DataType) -> Expr {
 impl FunctionKernel for Known {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, _: &RunContext) -> Result<ArrayRef> {
         Ok(args[0].to_array(rows)?)
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        Some(args.undoings(0))
     }
 
     fn timing(&self) -> Timing {

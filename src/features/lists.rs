@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 
 /// Identifies one list in a script. It stays the same when the script is planned again.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum ListSite {
     /// An argument of `tensor()`: the location of its `SELECT`, and its whole text, including any table
     /// name.
@@ -63,6 +63,10 @@ impl ListWidths {
 
     pub fn learn(&self, site: &ListSite, width: usize) {
         self.learned.lock().entry(site.clone()).or_insert(width);
+    }
+
+    pub fn all(&self) -> Vec<(ListSite, usize)> {
+        self.learned.lock().iter().map(|(site, width)| (site.clone(), *width)).collect()
     }
 
     pub(super) fn note_only_nulls(&self) {

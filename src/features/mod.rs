@@ -22,6 +22,7 @@ mod categories;
 mod element_origin;
 mod elementwise;
 pub(crate) mod fit;
+pub(crate) mod inverse;
 mod known;
 mod lists;
 mod missing;
@@ -72,6 +73,7 @@ pub(crate) use texts::Texts;
 pub(crate) use uneven_lists::{Pad, Padding, pad, ragged};
 pub(crate) use vocabulary::Vocabulary;
 
+use self::inverse::{UndoArguments, Undoing};
 use crate::error::Result;
 use crate::exec::RunContext;
 
@@ -102,6 +104,12 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
     /// argument.
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0)
+    }
+
+    /// How to get from each element of the result back to the input, or `None` if that cannot be done. As in
+    /// [`Self::describe`], a single entry may stand for all the elements.
+    fn undo(&self, _args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        None
     }
 
     /// Whether the call refuses a value that another call of the same name accepts. A name cannot say this,
@@ -231,6 +239,12 @@ pub(crate) fn describe_call(
     describe_args: impl FnOnce(&[Expr]) -> Vec<Vec<ElementOrigin>>,
 ) -> Option<Vec<ElementOrigin>> {
     function_of(expr).map(|(function, args)| function.kernel.describe(describe_args(args)))
+}
+
+/// Applies [`FunctionKernel::undo`] to `expr`. Returns `None` unless `expr` is a call that [`call`] made, and that
+/// can be undone.
+pub(crate) fn undo_call(expr: &Expr, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+    function_of(expr)?.0.kernel.undo(args)
 }
 
 /// Presents a kernel to DataFusion as a scalar UDF.

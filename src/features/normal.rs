@@ -43,3 +43,8 @@ pub(super) fn normal_quantile(share: f64) -> f64 {
     let below = [0.007784695709041462, 0.3224671290700398, 2.445134137142996, 3.754408661907416, 1.0];
     (polynomial(x, above) / polynomial(x, below)).copysign(from_middle)
 }
+
+/// The share of the distribution that lies below `value`.
+pub(super) fn share_below(value: f64) -> f64 {
+    0.5 * libm::erfc(-value * std::f64::consts::FRAC_1_SQRT_2)
+}

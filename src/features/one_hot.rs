@@ -6,13 +6,17 @@ use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use colfeed_tensor::{Dtype, TensorType, as_lists, elements_of, list_item, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
+use super::inverse::{Step, UndoArguments, Undoing, spread, then};
 use super::texts::items_of;
 use super::{ElementOrigin, FunctionKernel, MAX_ELEMENTS, Timing, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
 
 /// The kernel of `one_hot()`, with the type of its result. A list of ids sets a 1 for each of them.
-pub(crate) struct OneHot(TensorType);
+pub(crate) struct OneHot {
+    tensor: TensorType,
+    takes_one_id: bool,
+}
 
 pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Result<Expr> {
     let id = list_item(input_type).unwrap_or(input_type);
@@ -23,13 +27,18 @@ pub(crate) fn one_hot(input: Expr, input_type: &DataType, classes: usize) -> Res
         )));
     }
     let tensor = TensorType::flat(Dtype::Float32, classes);
-    Ok(call(format!("one_hot<{classes}>"), tensor.data_type(), OneHot(tensor), vec![input]))
+    Ok(call(
+        format!("one_hot<{classes}>"),
+        tensor.data_type(),
+        OneHot { tensor, takes_one_id: list_item(input_type).is_none() },
+        vec![input],
+    ))
 }
 
 impl FunctionKernel for OneHot {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
-        let classes = self.0.width();
+        let classes = self.tensor.width();
         let lists = as_lists(&input)?;
         let ids = cast(lists.as_ref().map_or(&input, ListArray::values).as_ref(), &DataType::Float64)?;
         let ids = ids.as_primitive::<Float64Type>();
@@ -47,16 +56,26 @@ impl FunctionKernel for OneHot {
                 out[id as usize] = 1.0;
             }
         }
-        Ok(self.0.array(primitive(out.freeze(rows * classes)), input.logical_nulls()))
+        Ok(self.tensor.array(primitive(out.freeze(rows * classes)), input.logical_nulls()))
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let id = args.undoings(0).swap_remove(0);
+        self.takes_one_id.then(|| marks(id, self.tensor.width()))
     }
 
     fn describe(&self, args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
-        classes_of(&args[0][0], self.0.width()).collect()
+        classes_of(&args[0][0], self.tensor.width()).collect()
     }
 
     fn timing(&self) -> Timing {
         Timing::Bulky
     }
+}
+
+/// How each of the `count` elements that stand for `id` is undone.
+fn marks(id: Undoing, count: usize) -> Vec<Undoing> {
+    then(vec![id; count], Step::Marks)
 }
 
 /// An element for each of the first `count` ids of `id`, with a name such as `sex=Male`.
@@ -107,6 +126,11 @@ impl FunctionKernel for OneHotBlocks {
             }
         }
         Ok(self.tensor.array(primitive(out.freeze(rows * self.tensor.width())), input.logical_nulls()))
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let ids = spread(args.undoings(0), self.sizes.len());
+        Some(ids.into_iter().zip(&self.sizes).flat_map(|(id, size)| marks(id, *size)).collect())
     }
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {

@@ -20,6 +20,7 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::{ColumnarValue, Expr, ExprSchemable};
 
 use super::categories::UNSEEN_LABEL_ADVICE;
+use super::inverse::{Step, UndoArguments, Undoing, spread};
 use super::lists::vectors_as_lists;
 use super::{
     ElementOrigin, FunctionKernel, IdOptions, IdSpace, ListSite, ListWidths, Timing, UnknownListWidth,
@@ -266,6 +267,21 @@ impl FunctionKernel for Pack {
             }
         };
         args.into_iter().zip(&self.widths).zip(&self.spec.parts).flat_map(describe).collect()
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let of_part = |(at, (part, width)): (usize, (&TensorPart, &Option<usize>))| {
+            let undoings = match &part.source {
+                PartInput::Cells(_, None) => vec![Ok(Vec::new())],
+                PartInput::Cells(_, Some(CellIds::Hashed(_))) => vec![Err("hash_bucket()".into())],
+                PartInput::Cells(_, Some(CellIds::LookedUp(own))) => {
+                    own.iter().map(|(_, ids)| Ok(vec![Step::Class(ids.clone())])).collect()
+                }
+                PartInput::Value(..) => args.undoings(at),
+            };
+            spread(undoings, width.unwrap_or(1))
+        };
+        Some(self.spec.parts.iter().zip(&self.widths).enumerate().flat_map(of_part).collect())
     }
 
     fn timing(&self) -> Timing {

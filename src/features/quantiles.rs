@@ -9,7 +9,8 @@ use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
-use super::normal::normal_quantile;
+use super::inverse::{Step, UndoArguments, Undoing, spread, then};
+use super::normal::{normal_quantile, share_below};
 use super::{ElementOrigin, FunctionKernel, IdSpace, Timing, call, floats_of};
 use crate::error::{Error, Result};
 use crate::exec::RunContext;
@@ -138,6 +139,11 @@ impl FunctionKernel for QuantileTransform {
         })
     }
 
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let input = spread(args.undoings(0), self.knots.len());
+        Some(then(input, |at| Step::Quantiles { knots: self.knots[at].clone(), is_normal: self.is_normal }))
+    }
+
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
     }
@@ -145,6 +151,22 @@ impl FunctionKernel for QuantileTransform {
     fn timing(&self) -> Timing {
         Timing::WithArguments
     }
+}
+
+/// The value that `quantile_transform()` turns into `transformed`. It stays between the first and the last knot.
+pub(super) fn value_at(knots: &[f64], is_normal: bool, transformed: f64) -> f64 {
+    let (Some(last), false) = (knots.len().checked_sub(1), transformed.is_nan()) else {
+        return f64::NAN;
+    };
+    let level = match if is_normal { share_below(transformed) } else { transformed } {
+        // The extremes were moved to the least probability, and may have been rounded since.
+        level if is_normal && level < 1.001 * LEAST_PROBABILITY => 0.0,
+        level if is_normal && level > 1.0 - 1.001 * LEAST_PROBABILITY => 1.0,
+        level => level.clamp(0.0, 1.0),
+    };
+    let position = level * last as f64;
+    let (below, above) = (knots[position as usize], knots[position.ceil() as usize]);
+    below + (above - below) * position.fract()
 }
 
 /// The kernel of `bucketize()`. A value's bin is the number of edges that are not above it.

@@ -9,6 +9,7 @@ use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, elements_of};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::fit::Learned;
+use super::inverse::{Step, UndoArguments, Undoing, spread, then};
 use super::{ElementOrigin, FunctionKernel, Timing, call};
 use crate::error::{Error, Result, type_name};
 use crate::exec::RunContext;
@@ -94,6 +95,17 @@ impl FunctionKernel for Scale {
 
     fn describe(&self, mut args: Vec<Vec<ElementOrigin>>) -> Vec<ElementOrigin> {
         args.swap_remove(0).into_iter().map(ElementOrigin::computed).collect()
+    }
+
+    fn undo(&self, args: &dyn UndoArguments) -> Option<Vec<Undoing>> {
+        let input = spread(args.undoings(0), self.tensor.width());
+        Some(match &self.step {
+            ScaleStep::Scale { center, factor } if center.len() == input.len() => {
+                then(input, |at| Step::Linear { factor: factor[at].recip(), shift: center[at] })
+            }
+            ScaleStep::Scale { .. } => return None,
+            ScaleStep::Fill(_) => input,
+        })
     }
 
     fn timing(&self) -> Timing {

@@ -5,4 +5,4 @@
 pub(crate) mod export;
 mod versioned;
 
-pub(crate) use versioned::from_json;
+pub(crate) use versioned::{from_json, load, save};

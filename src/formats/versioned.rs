@@ -1,4 +1,7 @@
-//! Reads stored JSON whose `version` field names its format version.
+//! Reads and writes stored JSON whose `version` field names its format version.
+
+use std::io::Write;
+use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,4 +20,28 @@ pub(crate) fn from_json<T: DeserializeOwned>(json: &str, what: &str, newest: u64
         )));
     }
     serde_json::from_value(json).map_err(unreadable)
+}
+
+/// Reads the file at `path` with `parse`, and names it in any error.
+pub(crate) fn load<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let json = std::fs::read_to_string(path).map_err(|cause| Error::io(path.display(), cause))?;
+    parse(&json).map_err(|cause| Error::setting(format!("{}: {cause}", path.display())).caused_by(cause))
+}
+
+/// Writes `json` to `path` atomically. A file with content is replaced only if `parse` takes it for a `what`.
+pub(crate) fn save<T>(
+    path: &Path,
+    json: &str,
+    what: &str,
+    parse: impl FnOnce(&str) -> Result<T>,
+) -> Result<()> {
+    let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
+    if has_content && load(path, parse).is_err() {
+        return Err(Error::setting(format!(
+            "{} exists and is not a {what}. Choose another path",
+            path.display()
+        )));
+    }
+    crate::atomic::write_whole(path, true, |mut file| writeln!(file, "{json}"))
+        .map_err(|cause| Error::io(path.display(), cause))
 }

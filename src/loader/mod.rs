@@ -185,6 +185,10 @@ impl<B: 'static> Loader<B> {
         }
     }
 
+    pub(crate) fn query(&self) -> &Query {
+        &self.shared.query
+    }
+
     pub(crate) fn progress(&self) -> MutexGuard<'_, LoaderProgress> {
         self.shared.progress.lock()
     }

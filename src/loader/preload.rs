@@ -17,7 +17,7 @@ use super::cache::{
 use super::table::CachedTable;
 use crate::error::Result;
 use crate::exec::random::EpochKey;
-use crate::exec::{Metrics, TaskQueue, progress_bar};
+use crate::exec::{Metrics, TaskQueue};
 use crate::late::LateColumns;
 use crate::query::{Deferral, OutputForm, Query, RunRequest, restarting};
 
@@ -189,11 +189,11 @@ impl Preload<'_> {
 
     /// Runs the query once, and passes `keep` the batches that are to make up each block.
     fn run(&self, request: &RunRequest, mut keep: impl FnMut(Vec<RecordBatch>) -> Result<()>) -> Result<()> {
-        let progress = progress_bar("caching", self.query.estimated_rows(self.form));
+        let progress = self.query.progress().start("caching", self.query.estimated_rows(self.form));
         let mut batches = self.query.start(request.clone()).peekable();
         let mut pending: Vec<RecordBatch> = Vec::new();
         while let Some(batch) = batches.next().transpose()? {
-            progress.inc(batch.num_rows() as u64);
+            progress.add(batch.num_rows());
             let schema = batch.schema();
             pending.push(batch);
             let rows: usize = pending.iter().map(RecordBatch::num_rows).sum();

@@ -73,7 +73,8 @@ pub(super) fn left_is_larger(join: &dyn ExecutionPlan) -> bool {
 
 fn likely_bytes(node: &dyn ExecutionPlan) -> u64 {
     if let Some(scan) = scan_of(node) {
-        return scan.table.origin().comparable_bytes();
+        // A transform's own rows are always streamed, so that they keep their order.
+        return if scan.table.is_stand_in() { u64::MAX } else { scan.table.origin().comparable_bytes() };
     }
     let row_bytes = bytes_per_row(node.schema().fields()).max(1) as u64;
     let inputs = node.children().into_iter().map(|input| likely_bytes(&**input)).reduce(u64::saturating_add);

@@ -11,6 +11,7 @@
 //! | `operator.rs` | finds the pipelines in a physical plan, and stands for each as an operator |
 //! | `stages.rs` | what a worker does with a morsel |
 //! | `output.rs` | what the query thread does with the results |
+//! | `prepared.rs` | runs a transform's pipeline on the caller's thread |
 //! | `join_sides.rs` | decides which side of each join is streamed |
 //! | `join_table.rs`, `join_keys.rs` | the side of a hash join that is kept in memory |
 //! | `probe.rs` | joins one batch with it |
@@ -22,6 +23,7 @@ mod join_sides;
 mod join_table;
 mod operator;
 mod output;
+mod prepared;
 mod probe;
 mod stages;
 mod streamed_scan;
@@ -29,4 +31,5 @@ mod streamed_scan;
 pub(crate) use as_of::{AsOfJoinExec, AsOfMatch, Compared};
 pub(crate) use join_sides::StreamLargerSide;
 pub(crate) use operator::{RunOnWorkers, runs_on_workers};
+pub(crate) use prepared::PreparedPipeline;
 pub(crate) use streamed_scan::streamed_scan;

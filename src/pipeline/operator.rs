@@ -141,7 +141,7 @@ fn mark_pipelines(top: &Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>
 /// it, and are not executed themselves.
 #[derive(Debug)]
 pub(super) struct PipelineExec {
-    input: Arc<dyn ExecutionPlan>,
+    pub input: Arc<dyn ExecutionPlan>,
     metrics: ExecutionPlanMetricsSet,
 }
 
@@ -152,7 +152,7 @@ impl PipelineExec {
 }
 
 /// Builds the table of each join, and returns the pipeline with its source.
-async fn prepare(
+pub(super) async fn prepare(
     top: &Arc<dyn ExecutionPlan>,
     context: &Arc<TaskContext>,
 ) -> Result<(Pipeline, PipelineSource)> {

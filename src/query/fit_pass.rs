@@ -260,7 +260,9 @@ async fn teach(pass: &Plan, served: &mut [(PendingFit<'_>, Learner)], run: &RunC
     let max_jobs = jobs_in_flight(run.workers.current_num_threads());
     let mut jobs = VecDeque::new();
     let mut batches = pass.execute(run).await?;
+    let progress = pass.progress().start("fitting", pass.estimated_rows());
     while let Some(batch) = batches.try_next().await? {
+        progress.add(batch.num_rows());
         let mut columns = batch.columns().iter();
         let mut lessons = Vec::new();
         for (at, (pending, learner)) in served.iter_mut().enumerate() {

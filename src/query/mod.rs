@@ -17,6 +17,7 @@ mod identity;
 mod replan;
 mod run;
 mod script;
+mod serving;
 mod session;
 mod spec;
 
@@ -38,13 +39,16 @@ pub(crate) use fit_cache::{FIT_EXTENSION, default_cache_folder};
 pub(crate) use identity::OrderFactors;
 pub(crate) use replan::restarting;
 use script::Script;
+pub(crate) use serving::{Overrides, Training};
 pub use session::Session;
 pub use spec::QuerySpec;
 
-use crate::analysis::{Finding, findings};
+use crate::analysis::{ColumnSummary, Finding, findings, summaries};
 use crate::error::Result;
 use crate::exec::random::EpochKey;
-use crate::exec::{Engine, Metrics, RunContext, ScanAssignment, WarningCounts, WarningKind, WarningSink};
+use crate::exec::{
+    Engine, Metrics, ProgressSink, RunContext, ScanAssignment, WarningCounts, WarningKind, WarningSink,
+};
 use crate::features::fit::Fit;
 use crate::sql::Plan;
 
@@ -236,6 +240,19 @@ impl Query {
         self.with_plain_plan(findings)
     }
 
+    /// Reads the result once, and describes each column, or each element if the column is a tensor.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::collect`].
+    pub fn summarize(&self) -> Result<Vec<ColumnSummary>> {
+        self.with_plain_plan(summaries)
+    }
+
+    pub(crate) fn progress(&self) -> &ProgressSink {
+        &self.0.script.catalog.progress
+    }
+
     pub(crate) fn spec(&self) -> &QuerySpec {
         &self.0.spec
     }
@@ -290,6 +307,10 @@ impl Query {
     /// was written.
     pub(crate) fn repeat_warnings(&self, warnings: &[(WarningKind, String)]) {
         self.0.warning_sink.give(warnings.iter().cloned());
+    }
+
+    pub(crate) fn warning_handler(&self) -> Arc<dyn Fn(&str) + Send + Sync> {
+        self.0.warning_sink.handler.clone()
     }
 
     pub(crate) fn warn(&self, warning: &str) {

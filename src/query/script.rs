@@ -288,6 +288,11 @@ impl Script {
         }
     }
 
+    /// Plans the query with no bundles, and with the outputs that prediction leaves out.
+    pub(super) fn whole_plan(&self) -> Result<Plan> {
+        checked(self.plan_statement(&self.query, Purpose::Query { may_bundle: false })?)
+    }
+
     /// The fit, with the column types of `plan`, which must be the script's latest plan.
     pub fn fit(&self, plan: &Plan) -> Fit {
         self.fitting.lock().fit(&usages(&plan.logical))

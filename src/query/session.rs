@@ -9,7 +9,7 @@ use arrow::datatypes::SchemaRef;
 
 use super::{Query, QuerySpec, default_cache_folder};
 use crate::error::{Error, Result};
-use crate::exec::{Engine, RunContext, WarningSink};
+use crate::exec::{Engine, Progress, ProgressSink, RunContext};
 use crate::features::fit::Fit;
 use crate::source::{Inspection, OpenTables, TableData, TableReader};
 use crate::sql::Parameter;
@@ -30,11 +30,12 @@ use crate::sql::Parameter;
 pub struct Session {
     /// The settings that decide a query's result. Its SQL is filled in for each query.
     pub(crate) spec: QuerySpec,
-    threads: Option<usize>,
+    pub(crate) threads: Option<usize>,
     /// Lowered by tests, so that a small input crosses every boundary between batches.
     pub(crate) max_batch_rows: usize,
-    fit_cache: Option<PathBuf>,
-    on_warning: Arc<dyn Fn(&str) + Send + Sync>,
+    pub(super) fit_cache: Option<PathBuf>,
+    pub(crate) on_warning: Arc<dyn Fn(&str) + Send + Sync>,
+    pub(super) progress: ProgressSink,
 }
 
 impl Default for Session {
@@ -52,6 +53,7 @@ impl Session {
             max_batch_rows: usize::MAX,
             fit_cache: default_cache_folder(),
             on_warning: Arc::new(|warning| drop(writeln!(std::io::stderr(), "warning: {warning}"))),
+            progress: ProgressSink::default(),
         }
     }
 
@@ -111,6 +113,13 @@ impl Session {
         self
     }
 
+    /// Sends the progress of fits, cache builds, exports and summaries to `handler`, in place of the bar that
+    /// a terminal gets. It is called for each batch, from any thread, and so must be quick.
+    pub fn on_progress(mut self, handler: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.progress = ProgressSink(Some(Arc::new(handler)));
+        self
+    }
+
     /// Plans `sql`: one query, or several statements with the query last. Fitted functions are
     /// fitted now, which reads the input.
     ///
@@ -142,8 +151,7 @@ impl Session {
 
     /// Plans `spec` in place of the session's own tables, fit and memory limit.
     pub(crate) fn plan(&self, spec: QuerySpec) -> Result<Query> {
-        let warning_sink = WarningSink::new(self.on_warning.clone());
-        spec.plan(&Engine::new(self.threads)?, warning_sink, self.max_batch_rows, self.fit_cache.as_deref())
+        spec.plan(self)
     }
 
     /// Reads a file, folder or pattern, up to about 256 MB of it, and says what is in it.

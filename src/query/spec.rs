@@ -1,12 +1,11 @@
 //! The description that a query is planned from, which holds everything that decides its result.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Query;
 use super::script::Script;
+use super::{Query, Session};
 use crate::error::Result;
 use crate::exec::{Engine, RunContext, WarningSink};
 use crate::features::fit::{Fit, FitState};
@@ -50,26 +49,26 @@ impl QuerySpec {
     }
 
     /// Plans the query, and fits its functions unless it has a fit.
-    pub(super) fn plan(
-        self,
-        engine: &Arc<Engine>,
-        warning_sink: WarningSink,
-        max_batch_rows: usize,
-        fit_cache: Option<&Path>,
-    ) -> Result<Query> {
-        let spec = Arc::new(self);
-        let Self { sql, tables, params, files, fit, for_prediction, memory_limit } = &*spec;
+    pub(super) fn plan(self, session: &Session) -> Result<Query> {
+        let (spec, engine) = (Arc::new(self), Engine::new(session.threads)?);
+        let warning_sink = Arc::new(WarningSink::new(session.on_warning.clone()));
+        let run = RunContext::new(&engine.workers);
+        let script = || spec.script(session, &run);
+        Query::of_script(spec.clone(), &engine, warning_sink, session.fit_cache.as_deref(), &run, script)
+    }
+
+    /// Parses the SQL, and runs every statement but the last.
+    pub(super) async fn script(&self, session: &Session, run: &RunContext) -> Result<Script> {
+        let Self { sql, tables, params, files, fit, for_prediction, memory_limit } = self;
         let listed = files.clone().map(FileSnapshot::restore).transpose()?.unwrap_or_default();
         let catalog = Catalog::new(
-            TableRegistry::new(tables.clone(), listed, engine.workers.clone()),
+            TableRegistry::new(tables.clone(), listed, run.workers.clone()),
             params.clone(),
             *memory_limit,
-            max_batch_rows,
+            session.max_batch_rows,
+            session.progress.clone(),
         )?;
-        let fitting = FitState::new(fit.clone(), *for_prediction);
-        let run = RunContext::new(&engine.workers);
-        let script = || Script::start(Arc::new(catalog), fitting, sql, &run);
-        Query::of_script(spec.clone(), engine, Arc::new(warning_sink), fit_cache, &run, script)
+        Script::start(Arc::new(catalog), FitState::new(fit.clone(), *for_prediction), sql, run).await
     }
 }
 

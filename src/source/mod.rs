@@ -32,6 +32,7 @@ mod libsvm;
 mod listing;
 mod observations;
 mod other_formats;
+mod packing;
 mod parquet;
 mod partitions;
 mod provider;
@@ -41,6 +42,7 @@ mod registry;
 mod retyped;
 mod segments_ahead;
 mod snapshot;
+mod stand_in;
 mod table_formats;
 mod tables;
 mod text_form;
@@ -73,9 +75,10 @@ pub(crate) use libsvm::LibsvmOptions;
 pub(crate) use observations::{Observations, Observed};
 pub(crate) use provider::{ScanFindings, ScanOutput, ScanTable, ScannedBatch};
 pub(crate) use pruning::Bounds;
-pub(crate) use registry::TableRegistry;
+pub(crate) use registry::{TableRegistry, anchored, is_name_of};
 pub(crate) use retyped::{Conversion, Retyped};
 pub use snapshot::FileSnapshot;
+pub(crate) use stand_in::StandIn;
 pub use tables::TableData;
 pub(crate) use tables::{OpenTables, TableReader};
 use text_form::TextForm;
@@ -191,6 +194,11 @@ pub(crate) trait Table: Send + Sync {
 
     /// Whether `*` and ranges leave the column out.
     fn is_hidden(&self, _column: usize) -> bool {
+        false
+    }
+
+    /// Whether this is a [`StandIn`], whose rows differ from run to run.
+    fn is_stand_in(&self) -> bool {
         false
     }
 

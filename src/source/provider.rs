@@ -261,12 +261,20 @@ impl ScanTable {
     /// What the table is asked to read, in the order of the outputs. A bundle needs one projection for each
     /// of its columns, and the file, the line and the address need none.
     fn projections(&self) -> Vec<ScanProjection> {
+        self.projections_of(None)
+    }
+
+    /// Like [`Self::projections`], for the outputs at the positions `kept`, or for all.
+    pub fn projections_of(&self, kept: Option<&[usize]>) -> Vec<ScanProjection> {
         let of_output = |output: &ScanOutput| match output {
             ScanOutput::Cells(projection) => vec![projection.clone()],
             ScanOutput::Bundle(columns) => columns.iter().copied().map(ScanProjection::Column).collect(),
             ScanOutput::File | ScanOutput::Line | ScanOutput::RowAddress => Vec::new(),
         };
-        self.outputs.iter().flat_map(of_output).collect()
+        match kept {
+            Some(kept) => kept.iter().map(|at| &self.outputs[*at]).flat_map(of_output).collect(),
+            None => self.outputs.iter().flat_map(of_output).collect(),
+        }
     }
 }
 

@@ -43,3 +43,14 @@ impl TableRegistry {
         self.tables.lock().open(path, reader, &self.workers)
     }
 }
+
+/// `path` as it can be found from any working folder.
+pub(crate) fn anchored(path: &Path) -> std::io::Result<PathBuf> {
+    let is_local = path != Path::new("-") && !path.to_string_lossy().contains("://");
+    if is_local { std::path::absolute(path) } else { Ok(path.to_owned()) }
+}
+
+/// Whether a name that the user has typed is that of `table`. A path is also known by its file's stem.
+pub(crate) fn is_name_of(typed: &str, table: &str) -> bool {
+    table.eq_ignore_ascii_case(typed) || Path::new(table).file_prefix().is_some_and(|stem| stem == typed)
+}

@@ -26,6 +26,26 @@ pub(crate) struct Conversion {
     pub refused: Option<(Ambiguous, String)>,
 }
 
+impl Conversion {
+    /// `locate` gives the place of one of `values`, for an error.
+    pub fn apply(&self, values: &ArrayRef, locate: impl Fn(usize) -> Option<Location>) -> Result<ArrayRef> {
+        let error_at = |row: usize, message: String| match locate(row) {
+            Some(location) => Error::data(message).at(location),
+            None => Error::data(message),
+        };
+        if let Some((ambiguous, reason)) = &self.refused
+            && let Some(row) = ambiguous.first_in(values)?
+        {
+            return Err(error_at(row, format!("the value {reason}")));
+        }
+        match (convert(values, &self.target)?, self.missing) {
+            (Converted::Unfit(row, value), _) => Err(error_at(row, format!("{value} {}", self.explanation))),
+            (Converted::Whole(values), Some(missing)) => with_missing_as(&values, missing),
+            (Converted::Whole(values), None) => Ok(values),
+        }
+    }
+}
+
 /// Wraps a table, and converts some of its plain columns after they have been read.
 pub(crate) struct Retyped {
     inner: Arc<dyn Table>,
@@ -40,32 +60,6 @@ impl Retyped {
 
     fn is_unchanged(&self, column: usize) -> bool {
         self.data_type(column) == self.inner.data_type(column)
-    }
-
-    /// `locate` gives the place of one of `values`, for an error.
-    fn converted(
-        &self,
-        values: &ArrayRef,
-        column: usize,
-        locate: impl Fn(usize) -> Option<Location>,
-    ) -> Result<ArrayRef> {
-        let conversion = &self.conversions[&column];
-        let error_at = |row: usize, message: String| match locate(row) {
-            Some(location) => Error::data(message).at(location),
-            None => Error::data(message),
-        };
-        if let Some((ambiguous, reason)) = &conversion.refused
-            && let Some(row) = ambiguous.first_in(values)?
-        {
-            return Err(error_at(row, format!("the value {reason}")));
-        }
-        match (convert(values, &conversion.target)?, conversion.missing) {
-            (Converted::Unfit(row, value), _) => {
-                Err(error_at(row, format!("{value} {}", conversion.explanation)))
-            }
-            (Converted::Whole(values), Some(missing)) => with_missing_as(&values, missing),
-            (Converted::Whole(values), None) => Ok(values),
-        }
     }
 }
 
@@ -115,7 +109,7 @@ impl Table for Retyped {
         let values = self.inner.file_values(column)?;
         // A value that cannot be converted is an error only once a row of its file is read.
         if self.conversions.contains_key(&column) {
-            self.converted(&values, column, |_| None).ok()
+            self.conversions[&column].apply(&values, |_| None).ok()
         } else {
             Some(values)
         }
@@ -186,7 +180,7 @@ impl Table for Retyped {
                 for &(at, column) in &to_convert {
                     let (file, name) = (self.origin().name(scanned.file), &self.names()[column]);
                     let locate = |row: usize| Some(Location::new(file, scanned.lines[row], Some(name)));
-                    scanned.arrays[at] = self.converted(&scanned.arrays[at], column, locate)?;
+                    scanned.arrays[at] = self.conversions[&column].apply(&scanned.arrays[at], locate)?;
                 }
             }
             Ok(morsel)

@@ -33,7 +33,7 @@ impl FunctionKernel for FloatDividend {
 }
 
 /// The operand as the user wrote it, if `expr` is one that [`divide_as_floats`] has converted.
-pub(super) fn dividend_in(expr: &Expr) -> Option<&Expr> {
+pub(crate) fn dividend_in(expr: &Expr) -> Option<&Expr> {
     match expr {
         Expr::ScalarFunction(call) if kernel_of::<FloatDividend>(expr).is_some() => call.args.first(),
         _ => None,

@@ -16,7 +16,7 @@ use super::{Architecture, LearningTask, TrainingOptions};
 use crate::error::CommandResult;
 use crate::features::fit::Fit;
 use crate::query::{Query, QuerySpec};
-use crate::source::TableData;
+use crate::source::{TableData, anchored};
 use crate::sql::Parameters;
 
 const FORMAT_VERSION: &str = "1";
@@ -40,10 +40,7 @@ impl SavedQuery {
     pub fn of(query: &Query) -> std::io::Result<Self> {
         let mut tables = query.sources();
         for (_, path) in &mut tables {
-            let is_local = path != Path::new("-") && !path.to_string_lossy().contains("://");
-            if is_local {
-                *path = std::path::absolute(&path)?;
-            }
+            *path = anchored(path)?;
         }
         Ok(Self { sql: query.spec().sql.clone(), tables, params: query.spec().params.clone() })
     }

@@ -6,9 +6,29 @@ use std::path::Path;
 use regex::Regex;
 
 /// The modules of `src`, lowest first. Each may name only those before it.
-const LAYERS: [&str; 21] = [
-    "error", "atomic", "roles", "exec", "store", "formats", "source", "sort", "pipeline", "features", "late",
-    "sql", "analysis", "query", "loader", "export", "cluster", "torch", "binding", "train", "cli",
+const LAYERS: [&str; 22] = [
+    "error",
+    "atomic",
+    "roles",
+    "exec",
+    "store",
+    "formats",
+    "source",
+    "sort",
+    "pipeline",
+    "features",
+    "late",
+    "sql",
+    "analysis",
+    "query",
+    "loader",
+    "transform",
+    "export",
+    "cluster",
+    "torch",
+    "binding",
+    "train",
+    "cli",
 ];
 
 fn root() -> &'static Path {

@@ -5,9 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
+use arrow_array::{Array, UInt64Array};
 use arrow_array::{ArrayRef, FixedSizeListArray, PrimitiveArray};
 use arrow_buffer::{Buffer, NullBuffer, ScalarBuffer};
 use arrow_schema::{DataType, Field, FieldRef, Fields};
+use arrow_select::take::take;
 
 use crate::{Dtype, Element, RaggedType, with_element};
 
@@ -131,6 +133,13 @@ impl fmt::Display for TensorType {
 /// The elements of a tensor column in row-major order, or a plain column itself.
 pub fn elements_of(column: &ArrayRef) -> &ArrayRef {
     (column.as_fixed_size_list_opt()).map_or(column, FixedSizeListArray::values)
+}
+
+/// One element of every row of `tensors`, which is null where the row is.
+pub fn element_of(tensors: &FixedSizeListArray, element: usize) -> crate::Result<ArrayRef> {
+    let width = tensors.value_length() as usize;
+    let positions = (0..tensors.len()).map(|row| (row * width + element) as u64).collect();
+    Ok(take(tensors.values(), &UInt64Array::new(positions, tensors.nulls().cloned()), None)?)
 }
 
 /// An array over `values`, with no copy and no nulls.

@@ -42,7 +42,7 @@ pub use gaps::expand;
 #[doc(hidden)]
 pub use half::f16;
 pub use keys::KeyTable;
-pub use layout::{TensorType, bytes_per_row, elements_of, primitive, row_bytes};
+pub use layout::{TensorType, bytes_per_row, element_of, elements_of, primitive, row_bytes};
 pub use lists::{Flattened, also_null, as_lists, flatten, innermost};
 pub use logarithm::natural_log;
 pub use nested_types::{map_dictionaries, map_fields};

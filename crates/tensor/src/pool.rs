@@ -78,6 +78,8 @@ pub struct OutputPool {
     allocator: Option<Allocator>,
     /// Whether a region is dropped when its lease ends, and not kept for reuse.
     gives_back: bool,
+    /// Whether it leaves `state` alone. See [`Self::lock_free`].
+    is_lock_free: bool,
     /// How many bytes it keeps for reuse beyond `MAX_IDLE_BYTES`.
     extra_idle_bytes: usize,
     state: Arc<Mutex<PoolState>>,
@@ -121,7 +123,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(region) = self.region.take() else {
+        let Some(region) = self.region.take().filter(|_| !self.pool.is_lock_free) else {
             return;
         };
         let mut state = self.pool.state.lock();
@@ -147,6 +149,12 @@ impl OutputPool {
         Self { allocator: Some(allocator), ..Self::default() }
     }
 
+    /// A pool that allocates on the heap and remembers nothing. It takes no lock, so a forked child can use it
+    /// whatever the parent's threads were doing.
+    pub fn lock_free() -> Self {
+        Self { is_lock_free: true, ..Self::default() }
+    }
+
     /// Makes the pool keep `bytes` more for reuse than a pool usually does.
     #[must_use]
     pub fn keeping(self, bytes: usize) -> Self {
@@ -165,6 +173,10 @@ impl OutputPool {
     pub fn buffer<T: ArrowNativeType>(&self, len: usize) -> Result<OutputBuffer<T>> {
         const { assert!(align_of::<T>() <= 8) };
         let bytes = size_class(len * size_of::<T>());
+        if self.is_lock_free {
+            let lease = Arc::new(Lease { region: Some(Region::on_heap(bytes)), pool: self.clone() });
+            return Ok(OutputBuffer { lease, len, values: PhantomData });
+        }
         let region = match (self.reuse(bytes), &self.allocator) {
             (Some(region), _) => region,
             (None, Some(allocate)) => allocate(bytes).map_err(Error::Allocation)?,

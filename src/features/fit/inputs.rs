@@ -12,6 +12,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use colfeed_common::{listed, types_option};
 use colfeed_csv::{ColumnKind, CsvOptions, TypeBasis};
 use colfeed_tensor::innermost;
@@ -27,7 +28,7 @@ use crate::source::{
 
 /// One table, as a fit stores it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct SavedInput {
+pub(crate) struct SavedInput {
     /// The name that the table is bound to. `None` for a path in the query, because new data will have
     /// another path.
     pub table: Option<String>,
@@ -36,13 +37,50 @@ pub(super) struct SavedInput {
 
 /// One column that the training query read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct SavedColumn {
+pub(crate) struct SavedColumn {
     #[serde(flatten)]
-    pub input_type: InputType,
+    pub(super) input_type: InputType,
     /// For a float column, the form that missing values in new data are converted to. `None` leaves them as
     /// they are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    missing: Option<Missing>,
+    pub missing: Option<Missing>,
+}
+
+impl SavedColumn {
+    /// Which values cannot be converted from the type `own` without a guess, and what the error says of one.
+    pub fn refused(&self, name: &str, own: &DataType) -> Option<(Ambiguous, String)> {
+        let own_input = InputType::of(own, Some(false));
+        self.ambiguous_times(own_input.as_ref()).or_else(|| self.rounded_integers(name, own))
+    }
+
+    fn was_integer(&self) -> bool {
+        matches!(self.input_type, InputType::Integer | InputType::UInt64)
+    }
+
+    fn rounded_integers(&self, name: &str, own: &DataType) -> Option<(Ambiguous, String)> {
+        (self.was_integer() && own.is_floating()).then(|| {
+            let reason = format!(
+                "is a float past 2^53, so it may have been rounded, and {name} had exact integers in training. Read \
+                 it as integers, as in read_csv(..., {})", types_option([name], "BIGINT")
+            );
+            (Ambiguous::LargeFloats, reason)
+        })
+    }
+
+    fn ambiguous_times(&self, own: Option<&InputType>) -> Option<(Ambiguous, String)> {
+        let reason = "could mean either of two hours, because only one of the training data and the new data \
+                      says what zone its times are in. Write them as they were written in training";
+        Some((self.input_type.ambiguous_times(own?)?, reason.to_owned()))
+    }
+}
+
+/// What one scan of a query reads.
+#[derive(Clone)]
+pub(crate) struct ScanInput {
+    pub scan: String,
+    pub name: InputName,
+    /// The table in the given fit that it corresponds to.
+    pub trained: Option<Arc<SavedInput>>,
 }
 
 /// A table as the query names it.
@@ -70,6 +108,7 @@ struct InputTable {
     /// The columns whose conversion was dropped because no feature depends on it, each with the query's use
     /// of it.
     unconverted: HashMap<usize, ColumnUse>,
+    is_read_before_query: bool,
 }
 
 /// One scan in a statement. Several scans can read the same table.
@@ -105,8 +144,7 @@ impl Inputs {
         also_text: impl Iterator<Item = &'a str>,
     ) -> Result<(Arc<dyn Table>, Arc<Observations>)> {
         let mut table = registry.open(&name.name, name.reader.clone())?;
-        let known = self.tables.iter().position(|input| input.name == name);
-        let at = known.unwrap_or_else(|| self.add(name, table.clone()));
+        let at = self.add(name, table.clone());
         let input = &mut self.tables[at];
 
         // Text columns are read as text from the start, and not converted afterwards. A file with only `01`
@@ -145,9 +183,40 @@ impl Inputs {
         Ok((input.table.clone(), input.observations.clone()))
     }
 
-    /// Registers a table, and returns its position. It corresponds to the given fit's table of the same
-    /// name or, if there is none, to the one at the same position.
+    /// Like [`Self::open`], for a table that has the types of training already.
+    pub(super) fn stand_in(
+        &mut self,
+        name: InputName,
+        table: Arc<dyn Table>,
+    ) -> (Arc<dyn Table>, Arc<Observations>) {
+        let at = self.add(name, table.clone());
+        (table, self.tables[at].observations.clone())
+    }
+
+    /// What each scan of the last statement reads.
+    pub fn of_scans(&self) -> Vec<ScanInput> {
+        let of_scan = |scan: &InputScan| {
+            let InputTable { name, trained, .. } = &self.tables[scan.input];
+            ScanInput { scan: scan.name.clone(), name: name.clone(), trained: trained.clone() }
+        };
+        self.scans.iter().map(of_scan).collect()
+    }
+
+    /// The names of the tables that the statements before the query have read.
+    pub fn read_before_query(&self) -> Vec<String> {
+        self.tables
+            .iter()
+            .filter(|input| input.is_read_before_query)
+            .map(|input| input.name.name.clone())
+            .collect()
+    }
+
+    /// Registers a table if it is new, and returns its position. It corresponds to the given fit's table of the
+    /// same name or, if there is none, to the one at the same position.
     fn add(&mut self, name: InputName, table: Arc<dyn Table>) -> usize {
+        if let Some(known) = self.tables.iter().position(|input| input.name == name) {
+            return known;
+        }
         let has_name = |saved: &&Arc<SavedInput>| saved.table.as_ref() == Some(&name.name);
         // One name can be read with several sets of options. These are matched in order, and the fit's last
         // serves any that are left over.
@@ -161,6 +230,7 @@ impl Inputs {
             read: BTreeMap::new(),
             converted: HashMap::new(),
             unconverted: HashMap::new(),
+            is_read_before_query: false,
         });
         self.tables.len() - 1
     }
@@ -174,6 +244,7 @@ impl Inputs {
             let is_own = |input: &InputTable| Arc::ptr_eq(&input.observations, &scan.observations);
             let at = self.tables.iter().position(is_own).expect("`open` gave the scan its table");
             let input = &mut self.tables[at];
+            input.is_read_before_query |= !is_query;
             // Columns past `width` are padding, which stands in for a label that new rows do not have.
             let width = input.table.names().len();
             for column in scan.columns().into_iter().filter(|column| *column < width) {
@@ -275,22 +346,16 @@ impl InputTable {
         if basis_of(table, column) == Some(TypeBasis::Declared) {
             return None;
         }
-        let SavedColumn { input_type: trained, missing } = self.trained_column(table, column)?.clone();
+        let saved = self.trained_column(table, column)?.clone();
+        let SavedColumn { input_type: trained, missing } = saved.clone();
         let own_type = table.data_type(column);
         let own = input_type(table, column);
         let name = &table.names()[column];
-        let was_integer = matches!(trained, InputType::Integer | InputType::UInt64);
-        let rounded_integers = (was_integer && own_type.is_floating()).then(|| {
-            let reason = format!(
-                "is a float past 2^53, so it may have been rounded, and {name} had exact integers in training. Read \
-                 it as integers, as in read_csv(..., {})", types_option([name], "BIGINT")
-            );
-            (Ambiguous::LargeFloats, reason)
-        });
+        let rounded_integers = saved.rounded_integers(name, &own_type);
         if let Some(level) = self.unconverted.get(&column) {
             // The column keeps its type. But if training had no floats here, it had no NaN either, so a NaN
             // has to become null.
-            let is_exact = was_integer || matches!(trained, InputType::Decimal { .. });
+            let is_exact = saved.was_integer() || matches!(trained, InputType::Decimal { .. });
             return (is_exact && own_type.is_floating()).then(|| Conversion {
                 target: own_type,
                 missing: Some(Missing::Null),
@@ -299,12 +364,7 @@ impl InputTable {
             });
         }
         let target = trained.data_type_for(&own_type);
-        let ambiguous_times = own.as_ref().and_then(|own| trained.ambiguous_times(own)).map(|times| {
-            let reason = "could mean either of two hours, because only one of the training data and the new data \
-                          says what zone its times are in. Write them as they were written in training";
-            (times, reason.to_owned())
-        });
-        let refused = ambiguous_times.or(rounded_integers);
+        let refused = saved.ambiguous_times(own.as_ref()).or(rounded_integers);
         if target == own_type && refused.is_none() && missing.is_none() {
             return None;
         }

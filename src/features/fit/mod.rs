@@ -50,8 +50,8 @@ use datafusion::sql::sqlparser::tokenizer::Location;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_128};
 
 use input_type::InputType;
-pub(crate) use inputs::InputName;
 use inputs::Inputs;
+pub(crate) use inputs::{InputName, SavedColumn, ScanInput};
 pub(crate) use learn::{Learner, Lesson, LessonResult};
 pub(crate) use method::FitMethod;
 pub use saved::Fit;
@@ -62,7 +62,7 @@ pub(crate) use usage::{ColumnUse, Usage, Usages};
 
 use super::IdOptions;
 use crate::error::{Error, Result};
-use crate::source::{Observations, Table, TableRegistry};
+use crate::source::{Observations, Table, TableReader, TableRegistry};
 
 /// Where a call or a column set stands in the script's text, and a number that tells apart several at one
 /// location: a hash of the call as written, or the set's position among the arguments. The calls in a view
@@ -94,6 +94,17 @@ pub(crate) struct FitState {
     pub text_hash: Option<u64>,
     /// Whether a saved fit of `target_encode` may meet its own training rows without knowing their folds.
     pub may_leak_target: bool,
+    /// By the name of the scan. Only a transform has any.
+    pub scan_overrides: HashMap<String, ScanOverride>,
+}
+
+/// What a scan reads in place of what the query says.
+#[derive(Clone)]
+pub(crate) enum ScanOverride {
+    /// This table, so that no file is opened.
+    Table(Arc<dyn Table>),
+    /// Its own files, with this reader.
+    Reader(TableReader),
 }
 
 /// One call of a fitted function in the script.
@@ -252,6 +263,11 @@ impl FitState {
         name: InputName,
         scan: &str,
     ) -> Result<(Arc<dyn Table>, Arc<Observations>)> {
+        let name = match self.scan_overrides.get(scan) {
+            Some(ScanOverride::Table(table)) => return Ok(self.inputs.stand_in(name, table.clone())),
+            Some(ScanOverride::Reader(reader)) => InputName { reader: reader.clone(), ..name },
+            None => name,
+        };
         let text_columns = self.given.iter().flat_map(|fit| &fit.0.text_columns);
         self.inputs.open(registry, name, columns_of(text_columns, scan))
     }

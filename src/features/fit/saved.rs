@@ -1,15 +1,16 @@
 //! The saved form of a fit. The structs here define its JSON, so their field names are part of the format.
 
 use std::collections::BTreeSet;
-use std::io::Write;
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use colfeed_common::{counted, shorten};
 use serde::{Deserialize, Serialize};
 
 use super::ScannedColumn;
 use super::inputs::SavedInput;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::features::Vocabulary;
 
 pub(super) const FORMAT_VERSION: u64 = 3;
@@ -38,7 +39,7 @@ pub(super) const FORMAT_VERSION: u64 = 3;
 pub struct Fit(pub(super) Arc<SavedFit>);
 
 /// The contents of a [`Fit`].
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedFit {
     pub version: u64,
     pub functions: Vec<SavedFunction>,
@@ -107,6 +108,21 @@ impl Fit {
         serde_json::to_string(&*self.0).expect("plain data")
     }
 
+    /// The fit as a part of another stored format.
+    pub(crate) fn to_value(&self) -> serde_json::Value {
+        serde_json::to_value(&*self.0).expect("plain data")
+    }
+
+    /// A fit with which a query that has no fitted function reads its one table with the types of `input`.
+    pub(crate) fn for_reading(&self, input: Option<&SavedInput>) -> Self {
+        Self(Arc::new(SavedFit {
+            version: FORMAT_VERSION,
+            csv_widths: self.0.csv_widths.clone(),
+            inputs: input.map(|input| SavedInput { table: None, ..input.clone() }).into_iter().collect(),
+            ..SavedFit::default()
+        }))
+    }
+
     /// Reads what [`Self::to_json`] wrote, in this release or an earlier one.
     ///
     /// # Errors
@@ -122,10 +138,7 @@ impl Fit {
     ///
     /// As for [`Self::from_json`], and [`Io`](crate::ErrorKind::Io) if the file cannot be read.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let json = std::fs::read_to_string(path).map_err(|cause| Error::io(path.display(), cause))?;
-        Self::from_json(&json)
-            .map_err(|cause| Error::setting(format!("{}: {cause}", path.display())).caused_by(cause))
+        crate::formats::load(path.as_ref(), Self::from_json)
     }
 
     /// Writes the JSON to a file. An earlier fit at `path` is replaced atomically, and any other file with
@@ -136,15 +149,27 @@ impl Fit {
     /// [`Setting`](crate::ErrorKind::Setting) if another kind of file is at `path`, and
     /// [`Io`](crate::ErrorKind::Io) if it cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
-        if has_content && Self::load(path).is_err() {
-            return Err(Error::setting(format!(
-                "{} exists and is not a saved fit. Choose another path",
-                path.display()
-            )));
+        crate::formats::save(path.as_ref(), &self.to_json(), "saved fit", Self::from_json)
+    }
+}
+
+/// Lists the fitted calls, each with what it has learned.
+impl fmt::Display for Fit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MAX_SHOWN: usize = 20;
+        let functions = &self.0.functions;
+        write!(f, "Fit of {}", counted(functions.len() as u64, "call"))?;
+        for SavedFunction { call, learned, .. } in functions.iter().take(MAX_SHOWN) {
+            let (count, noun) = match &**learned {
+                Learned::Scaling { center: values, .. } | Learned::Fill(values) => (values.len(), "element"),
+                Learned::Quantiles(lists) | Learned::Edges(lists) => (lists.len(), "element"),
+                Learned::Vocabulary(texts) => (texts.index.texts().len(), "text"),
+                Learned::Groups { keys, .. }
+                | Learned::Targets { keys, .. }
+                | Learned::Strata { classes: keys, .. } => (keys.index.texts().len(), "key"),
+            };
+            write!(f, "\n  {}: {}", shorten(call, 80), counted(count as u64, noun))?;
         }
-        crate::atomic::write_whole(path, true, |mut file| writeln!(file, "{}", self.to_json()))
-            .map_err(|cause| Error::io(path.display(), cause))
+        if functions.len() > MAX_SHOWN { f.write_str("\n  ...") } else { Ok(()) }
     }
 }

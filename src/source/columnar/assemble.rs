@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BinaryArray, BooleanArray, DictionaryArray, Int32Array, NullArray};
+use arrow::array::{Array, ArrayRef, BooleanArray, DictionaryArray, Int32Array, NullArray};
 use arrow::compute::{CastOptions, cast, cast_with_options, filter};
 use arrow::datatypes::DataType;
-use colfeed_tensor::{
-    IdMapper, IdRule, OutputPool, Packed, Packer, RowWriter, ScanProjection, TensorType, as_dictionary,
-    primitive,
-};
+use colfeed_tensor::{IdMapper, OutputPool, ScanProjection, TensorType, as_dictionary};
 
 use super::batches::ColumnRequest;
 use super::fixed_shape::in_logical_order;
@@ -16,6 +13,7 @@ use super::{BatchColumns, ColumnarTable, PendingBatch};
 use crate::error::{Error, Location, Result};
 use crate::exec::RunContext;
 use crate::source::convert::{Converted, convert};
+use crate::source::packing::{id_mappers, packed};
 use crate::source::parquet::ColumnUse;
 use crate::source::{ScannedRows, Table, repeated};
 
@@ -25,7 +23,7 @@ pub(super) struct Assembler {
     /// The columns that are decoded, sorted.
     pub columns: Vec<usize>,
     /// Each projection, with a mapper for each of its columns if it makes ids.
-    projections: Vec<(ScanProjection, Vec<IdMapper>)>,
+    projections: Vec<(Vec<IdMapper>, ScanProjection)>,
     pool: OutputPool,
 }
 
@@ -44,19 +42,7 @@ impl Assembler {
         let mut columns: Vec<usize> = projections.iter().flat_map(ScanProjection::columns).copied().collect();
         columns.sort_unstable();
         columns.dedup();
-        let with_mappers = |projection: ScanProjection| {
-            let rules = match &projection {
-                ScanProjection::Hashed(columns, buckets) => vec![IdRule::Hashed(*buckets); columns.len()],
-                ScanProjection::LookedUp(_, vocabularies) => {
-                    vocabularies.iter().cloned().map(IdRule::LookedUp).collect()
-                }
-                ScanProjection::Column(_) | ScanProjection::Dictionary(_) | ScanProjection::Tensor(..) => {
-                    Vec::new()
-                }
-            };
-            (projection, rules.into_iter().map(IdMapper::new).collect())
-        };
-        let projections = projections.into_iter().map(with_mappers).collect();
+        let projections = projections.into_iter().map(|own| (id_mappers(&own), own)).collect();
         Self { table, columns, projections, pool: run.pool.clone() }
     }
 
@@ -64,7 +50,7 @@ impl Assembler {
     pub fn requests(&self) -> Vec<ColumnRequest> {
         let packed = ColumnUse { pool: OutputPool::default(), is_only_packed: true };
         let mut requests: Vec<_> = self.columns.iter().map(|column| (*column, packed.clone())).collect();
-        for (projection, _) in &self.projections {
+        for (_, projection) in &self.projections {
             if let ScanProjection::Column(column) = projection {
                 let (_, usage) = &mut requests[self.position_of(*column)];
                 usage.is_only_packed = false;
@@ -83,7 +69,7 @@ impl Assembler {
     pub fn assemble(&self, batch: PendingBatch) -> Result<ScannedRows> {
         let rows = self.live_rows(batch)?;
         let arrays =
-            self.projections.iter().map(|(projection, mappers)| self.project(projection, mappers, &rows));
+            self.projections.iter().map(|(mappers, projection)| self.project(projection, mappers, &rows));
         let arrays = arrays.collect::<Result<_>>()?;
         Ok(ScannedRows {
             file: rows.file,
@@ -130,30 +116,13 @@ impl Assembler {
         mappers: &[IdMapper],
         rows: &LiveRows,
     ) -> Result<ArrayRef> {
-        let count = rows.lines.len();
-        let packed = match projection {
-            ScanProjection::Column(column) => {
-                return self.in_table_type(*column, &self.values(*column, rows)?, rows);
+        match projection {
+            ScanProjection::Column(column) => self.in_table_type(*column, &self.values(*column, rows)?, rows),
+            ScanProjection::Dictionary(column) => as_text_dictionary(&self.values(*column, rows)?),
+            _ => {
+                packed(projection, mappers, rows.lines.len(), &self.pool, |column| self.values(column, rows))
             }
-            ScanProjection::Dictionary(column) => return as_text_dictionary(&self.values(*column, rows)?),
-            ScanProjection::Tensor(columns, packing) => {
-                let mut packer = Packer::new(count, columns.len(), packing, &self.pool)?;
-                for column in columns {
-                    packer.add(&self.values(*column, rows)?, 1)?;
-                }
-                packer.finish()
-            }
-            ScanProjection::Hashed(columns, _) | ScanProjection::LookedUp(columns, _) => {
-                let mut ids = RowWriter::<i64>::new(count, columns.len(), &self.pool)?;
-                for (column, mapper) in columns.iter().zip(mappers) {
-                    let texts = self.values(*column, rows)?;
-                    ids.add(1, |out| mapper.write_ids(&texts, out))?;
-                }
-                let elements = primitive(ids.finish().freeze(count * columns.len()));
-                Packed { elements, notes: BinaryArray::new_null(count) }
-            }
-        };
-        Ok(packed.into_column(&projection.packed_type().expect("the others have returned")))
+        }
     }
 
     fn in_table_type(&self, column: usize, values: &ArrayRef, rows: &LiveRows) -> Result<ArrayRef> {

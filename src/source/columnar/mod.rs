@@ -20,7 +20,8 @@ use rayon::ThreadPool;
 use assemble::Assembler;
 pub(super) use batches::{BatchColumns, FileColumn, PendingBatch};
 use open_types::OpenTypes;
-use schema::{MergedSchema, is_pandas_index, names_of, positions_by_name, types_of};
+use schema::{MergedSchema, names_of, positions_by_name};
+pub(super) use schema::{is_pandas_index, types_of};
 
 use super::delta::DeltaTable;
 use super::files::InputFile;

@@ -17,7 +17,7 @@ pub(super) fn names_of(schema: &Schema) -> Vec<String> {
     )
 }
 
-pub(super) fn types_of(schema: &Schema) -> Vec<DataType> {
+pub(in crate::source) fn types_of(schema: &Schema) -> Vec<DataType> {
     let type_of = |field: &FieldRef| {
         // Polars marks a categorical in a list with metadata, which DataFusion's scalar values would lose.
         let unmarked = map_dictionaries(field, |keys, values| {
@@ -31,7 +31,7 @@ pub(super) fn types_of(schema: &Schema) -> Vec<DataType> {
 
 /// Whether this is the name under which pandas stores an index that has none. It does so only if the rows have
 /// been filtered or reordered, so some files of a table may have the column and others not.
-pub(super) fn is_pandas_index(name: &str) -> bool {
+pub(in crate::source) fn is_pandas_index(name: &str) -> bool {
     let level = name.strip_prefix("__index_level_").and_then(|rest| rest.strip_suffix("__"));
     level.is_some_and(|level| level.parse::<u32>().is_ok())
 }
