@@ -6,20 +6,25 @@ for batch in loader:
 """
 
 from ._errors import ColfeedWarning, DataError, DeviceError, Error, IoError, SettingError, SqlError
-from ._facts import Column, Stats, Vocabulary
+from ._facts import Column, Finding, Stats, Vocabulary
 from ._loader import Loader
 from ._native import VERSION as __version__
 from ._native import Fit
-from ._query import Query, export, query
+from ._query import Query, check, export, query
 from ._ragged import Ragged, keyed_jagged
+from ._summary import ColumnSummary, Histogram, Summary
+from ._transform import Transform
 
 __all__ = [
     "ColfeedWarning",
     "Column",
+    "ColumnSummary",
     "DataError",
     "DeviceError",
     "Error",
+    "Finding",
     "Fit",
+    "Histogram",
     "IoError",
     "Loader",
     "Query",
@@ -27,8 +32,11 @@ __all__ = [
     "SettingError",
     "SqlError",
     "Stats",
+    "Summary",
+    "Transform",
     "Vocabulary",
     "__version__",
+    "check",
     "export",
     "keyed_jagged",
     "query",

@@ -1,6 +1,7 @@
-"""The records that `Loader.schema` and `Loader.stats` return."""
+"""The records that `Loader.schema`, `Loader.stats` and `check` return."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,20 @@ class Stats:
 
     def __str__(self) -> str:
         return self._summary
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that `check` found. `str` gives it as the command prints it."""
+
+    severity: Literal["leak", "warning", "note"]
+    kind: str
+    """A fixed name for what was found, such as `label_in_features`."""
+    columns: list[str]
+    """The source columns that it is about."""
+    problem: str
+    fix: str
+    """It is empty for a note."""
+
+    def __str__(self) -> str:
+        return f"{self.severity}: {self.problem}" + (f"\n  {self.fix}" if self.fix else "")

@@ -18,8 +18,9 @@ from ._display import COLUMNS
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
 from ._params import Params
-from ._ragged import Ragged
+from ._ragged import as_numpy
 from ._source import FitSource, Path, Source, Tables
+from ._transform import Transform
 from ._workers import EpochCoordinator, EpochPosition, in_any_worker, worker_info
 from ._wrappers import refuse_second_sharding, second_batching_warning
 
@@ -277,6 +278,16 @@ class Loader:
         """What the query's fitted functions have learned."""
         return self._build().query.fit()
 
+    def transform(self, *, table: str | None = None, filters: bool = True) -> Transform:
+        """The query as a function of new rows, without what only labels and splits need.
+
+        Args:
+            table: The table whose rows it is given. The default is the first in `FROM`, unless a larger one
+                has the label and is needed for the features too. It loads any other that it joins.
+            filters: Whether `WHERE` applies to the given rows. A condition on a label or a split never does.
+        """
+        return Transform(self._build().query.transform(table, filters))
+
     def __getstate__(self) -> dict[str, Any]:
         """The keys and values of this dict are a stored format, of version `PICKLE_VERSION`."""
         if moved := self._coordinator.moved_by_workers():
@@ -406,7 +417,7 @@ def _converter(
     if settings["format"] == "arrow":
         return (lambda batch: batch), None
     if settings["format"] == "numpy":
-        return _numpy_batch, None
+        return as_numpy, None
     try:
         from ._tensors import Tensors
     except ModuleNotFoundError as cause:
@@ -414,20 +425,6 @@ def _converter(
         raise
     tensors = Tensors(settings["device"], settings["column_devices"], settings["transfer"], warn)
     return tensors, tensors.allocate
-
-
-def _numpy_batch(batch: dict[str, Any]) -> dict[str, Any]:
-    import numpy
-
-    def as_array(elements: Any) -> Any:
-        return numpy.frombuffer(elements, elements.dtype).reshape(elements.shape)
-
-    for name, column in batch.items():
-        if isinstance(column, tuple):
-            batch[name] = Ragged(*map(as_array, column))
-        elif not isinstance(column, list):
-            batch[name] = as_array(column)
-    return batch
 
 
 def _distributed_ranks() -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""A query's result as an Arrow stream, a data frame or arrays, or as Parquet."""
+"""A query's result as an Arrow stream, a data frame or arrays, or as a file."""
 
 from functools import cached_property
 from importlib import import_module
@@ -8,9 +8,12 @@ from typing import Any, Literal
 from ._arrays import whole_arrays
 from ._display import ROWS, Preview
 from ._errors import SettingError
+from ._facts import Finding
 from ._native import Fit
 from ._params import Params
 from ._source import FitSource, Path, Source, Tables
+from ._summary import Summary
+from ._transform import Transform
 
 
 class Query:
@@ -50,6 +53,14 @@ class Query:
             split: Keep only the rows whose column `split` has this value.
         """
         return whole_arrays(self._source, split)
+
+    def summarize(self) -> Summary:
+        """Reads the result once, and describes each column and each element of a tensor."""
+        return Summary(self._query.summarize())
+
+    def transform(self, *, table: str | None = None, filters: bool = True) -> Transform:
+        """The query as a function of new rows. See `Loader.transform`."""
+        return Transform(self._query.transform(table, filters))
 
     def head(self, rows: int = 5) -> "Query":
         """Reads the first rows into memory, and returns a query of those."""
@@ -101,6 +112,23 @@ def query(
     return Query(Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit))
 
 
+def check(
+    sql: str,
+    tables: Tables | None = None,
+    *,
+    params: Params | None = None,
+    fit: FitSource | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+) -> list[Finding]:
+    """Reads the result of `sql` once, and looks for leaks of the label and for features that are of no use.
+
+    The arguments are those of `Loader`.
+    """
+    planned = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit).plan()
+    return [Finding(*own) for own in planned.check()]
+
+
 def export(
     sql: str,
     path: Path,
@@ -119,7 +147,7 @@ def export(
     threads: int | None = None,
     memory_limit: int | None = None,
 ) -> int:
-    """Writes the result of `sql` as Parquet, and returns its number of rows.
+    """Writes the result of `sql` as Parquet, or as CSV if `path` ends in .csv. Returns its number of rows.
 
     The output appears only when it is whole. It is one file, or a folder with `shards`, `by_split`
     or `cluster`.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._errors import SettingError
 
 
@@ -21,6 +23,20 @@ class Ragged(NamedTuple):
     def to(self, device: Any, non_blocking: bool = False) -> "Ragged":
         """Both tensors on `device`."""
         return Ragged(*(tensor.to(device, non_blocking=non_blocking) for tensor in self))
+
+
+def as_numpy(batch: dict[str, Any]) -> dict[str, Any]:
+    """Wraps the numbers of a native batch in arrays, with no copy. A pair of them becomes a `Ragged`."""
+
+    def as_array(elements: Any) -> Any:
+        return np.frombuffer(elements, elements.dtype).reshape(elements.shape)
+
+    for name, column in batch.items():
+        if isinstance(column, tuple):
+            batch[name] = Ragged(*map(as_array, column))
+        elif not isinstance(column, list):
+            batch[name] = as_array(column)
+    return batch
 
 
 def keyed_jagged(batch: Mapping[str, Any], keys: Sequence[str]) -> Any:

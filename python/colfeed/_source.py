@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from . import _native
 from ._errors import DataError, SettingError, warn
 from ._params import Params, as_json
+from ._progress import NotebookProgress
 
 Path: TypeAlias = str | os.PathLike[str]
 # Tests set this, so that a small input crosses every boundary between chunks, batches and row groups.
@@ -54,10 +55,7 @@ class Source:
         """Checks a user's arguments, and converts them to forms that can be pickled."""
         if not isinstance(sql, str):
             raise SettingError(f"the query must be SQL text, not {type(sql).__name__}")
-        if not isinstance(tables, Mapping | None):
-            raise SettingError('tables must give each table a name, as in {"data": "dataset.csv"}')
-        bound = {name: _table(name, table) for name, table in (tables or {}).items()}
-        return Source(sql, bound, _fit(fit), settings | {"params": as_json(params)})
+        return Source(sql, bound_tables(tables), _fit(fit), settings | {"params": as_json(params)})
 
     def plan(
         self, files: str | None = None, uses_cache: bool = True, cache_dir: str | None = None
@@ -70,7 +68,8 @@ class Source:
         """
         settings = self.settings | {"files": files, "max_batch_rows": MAX_BATCH_ROWS}
         settings |= {"uses_cache": uses_cache, "cache_dir": cache_dir}
-        query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once)
+        progress = NotebookProgress.if_in_notebook()
+        query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once, progress)
         # Keep the fit, so that copies of this source in other processes need not fit again.
         self.fit = self.fit or query.fit_for_copies()
         return query
@@ -81,7 +80,13 @@ class Source:
             warn(message)
 
 
-def _table(name: str, table: object) -> str | _native.Table:
+def bound_tables(tables: Tables | None) -> dict[str, str | _native.Table]:
+    if not isinstance(tables, Mapping | None):
+        raise SettingError('tables must give each table a name, as in {"data": "dataset.csv"}')
+    return {name: native_table(name, table) for name, table in (tables or {}).items()}
+
+
+def native_table(name: str, table: object) -> str | _native.Table:
     if isinstance(table, str | os.PathLike):
         return os.fspath(table)
     if isinstance(table, _native.Table):
