@@ -17,6 +17,7 @@ from measure import ROUNDS, Bench, Result, median, peer, table
 from peers import PEERS, peers_for
 from pipelines import fitted_features, parquet_pipelines, pipelines
 from sequences import sequences
+from serving import serving
 from sorted_training import sorted_training
 from text_formats import quoting, text_formats
 from workloads import Workload
@@ -193,6 +194,7 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         sequences,
         fitting,
         fitted_features,
+        serving,
         planning,
         epochs,
         larger_than_memory,

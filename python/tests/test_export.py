@@ -71,3 +71,20 @@ def test_a_kill_or_a_full_disk_leaves_the_old_output(flags):
         wait_for(lambda: any(file.stat().st_size for file in Path().glob(".colfeed-*/*")))
     assert rows_of("SELECT id FROM '.'") == [{"id": 7}]
     assert duckdb.sql("SELECT id FROM './**/*.parquet'").fetchall() == [(7,)]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_name_that_ends_in_csv_gets_csv(shuffle, monkeypatch):
+    monkeypatch.setattr(colfeed._source, "MAX_BATCH_ROWS", 97)
+    notes = [None if n % 9 == 0 else f'a "{n}",\nb' for n in range(3000)]
+    table = pl.DataFrame({"id": range(3000), "x": [n / 7 for n in range(3000)], "note": notes})
+    sql = "SELECT id, note, tensor(x, id, dtype => 'float64') AS t FROM t"
+    for name in ("out.csv", "out.parquet"):
+        assert colfeed.export(sql, name, {"t": table}, flat=True, shuffle=shuffle) == 3000
+    assert pl.read_csv("out.csv").rows() == pl.read_parquet("out.parquet").rows()
+    assert pl.read_csv("out.csv").sort("id")["id", "x", "note"].equals(table)
+    colfeed.export(sql, "out.csv", {"t": table}, overwrite=True)
+    read_back = rows_of("SELECT tensor(t, dtype => 'float64') AS t FROM 'out.csv'")
+    assert read_back == [{"t": [n / 7, n]} for n in range(3000)]
+    colfeed.export(sql + " WHERE id < 0", "none.csv", {"t": table})
+    assert Path("none.csv").read_text() == "id,note,t\n"

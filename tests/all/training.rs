@@ -214,6 +214,16 @@ fn a_forecast_of_several_steps_scores_the_newest_window() {
 }
 
 #[test]
+fn a_prediction_is_also_given_in_the_labels_own_units() {
+    let folder = Folder::with(pairs(400));
+    let select = "SELECT standardize(tensor(a, b)) AS features, standardize(2 * a - b) AS label FROM data";
+    train(&folder, select, "--model linear --optimizer sgd --lr 0.1 --batch-size 10 --out run").json();
+    let scored = predict(&folder, "a,b\n90,10\n5,70\n");
+    let unscaled = scored.iter().map(|row| row["prediction_unscaled"].as_f64().unwrap().round());
+    assert_eq!(unscaled.collect::<Vec<_>>(), [170.0, -60.0]);
+}
+
+#[test]
 fn a_checkpoint_of_format_version_1_predicts_and_a_damaged_one_does_not() {
     let folder = Folder::new();
     let mut bytes = include_bytes!("../formats/checkpoint-v1.safetensors").to_vec();
