@@ -23,3 +23,4 @@ mod support;
 mod tensors;
 #[cfg(feature = "torch")]
 mod training;
+mod transform;
