@@ -32,7 +32,7 @@ def seconds_a_call(function: Callable[[Any], object], rows: list[Any]) -> float:
 
 
 def both_sides(columns: int, texts: int) -> list[tuple[Callable[[Any], object], list[Any]]]:
-    """For colfeed and for scikit-learn, a fitted function and rows for it. A fifth of the columns are text."""
+    """For each side, a fitted function and rows for it. A fifth of the columns are text."""
     import colfeed
     import numpy as np
     import pandas as pd
@@ -45,9 +45,12 @@ def both_sides(columns: int, texts: int) -> list[tuple[Callable[[Any], object], 
     numbers, kinds = [f"n{at}" for at in range(columns * 4 // 5)], [f"k{at}" for at in range(columns // 5)]
     data = {name: np.where(random.random(count) < 0.1, np.nan, random.normal(size=count)) for name in numbers}
     for name in kinds:
-        data[name] = np.char.add("text ", (random.permutation(count) % (texts if name == "k0" else 20)).astype(str))
+        data[name] = np.char.add(
+            "text ", (random.permutation(count) % (texts if name == "k0" else 20)).astype(str)
+        )
     frame = pd.DataFrame(data)
-    sql = f"SELECT standardize(impute(tensor(n0 .. {numbers[-1]}))) AS x, vocab(k0 .. {kinds[-1]}) AS ids FROM t"
+    scaled = f"standardize(impute(tensor(n0 .. {numbers[-1]})))"
+    sql = f"SELECT {scaled} AS x, vocab(k0 .. {kinds[-1]}) AS ids FROM t"
     ours = colfeed.query(sql, {"t": frame}).transform()
     encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1)
     scaler = make_pipeline(SimpleImputer(), StandardScaler())

@@ -68,7 +68,9 @@ def main() -> None:
         # Each fold fits its own statistics, on its own training rows.
         params = {"fold": fold}
         query = colfeed.query(SQL, tables, params=params)
-        loader = colfeed.Loader(SQL, tables, params=params, fit=query, split="train", batch_size=32, shuffle=True)
+        loader = colfeed.Loader(
+            SQL, tables, params=params, fit=query, split="train", batch_size=32, shuffle=True
+        )
         trees, network = trained_trees(query.to_numpy("train")), trained_network(loader)
 
         transform, valid = loader.transform(), query.to_numpy("valid")
@@ -88,7 +90,12 @@ def main() -> None:
     transform.save("features.json")
     served = colfeed.Transform.load("features.json")
     row = dict.fromkeys(served.fields) | {"Species": "Gentoo penguin (Pygoscelis papua)", "Sex": "MALE"}
-    row |= {"Island": "Biscoe", "Date Egg": "2009-11-20", "Flipper Length (mm)": 222, "Clutch Completion": "Yes"}
+    row |= {
+        "Island": "Biscoe",
+        "Date Egg": "2009-11-20",
+        "Flipper Length (mm)": 222,
+        "Clutch Completion": "Yes",
+    }
     print(f"a male Gentoo: {served.inverse('label', network(served(row)))[0]:.0f} g")
 
 

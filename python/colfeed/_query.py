@@ -125,8 +125,14 @@ def check(
 
     The arguments are those of `Loader`.
     """
-    planned = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit).plan()
-    return [Finding(*own) for own in planned.check()]
+    source = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit)
+    warnings: list[str] = []
+    findings = [Finding(*own) for own in source.plan(on_warning=warnings.append).check()]
+    # Planning warns of some leaks by itself, and those need not be said twice.
+    for warning in warnings:
+        if not any(finding.problem in warning for finding in findings):
+            source.warn_once(warning)
+    return findings
 
 
 def export(

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -58,7 +58,11 @@ class Source:
         return Source(sql, bound_tables(tables), _fit(fit), settings | {"params": as_json(params)})
 
     def plan(
-        self, files: str | None = None, uses_cache: bool = True, cache_dir: str | None = None
+        self,
+        files: str | None = None,
+        uses_cache: bool = True,
+        cache_dir: str | None = None,
+        on_warning: Callable[[str], None] | None = None,
     ) -> _native.Query:
         """Plans the query.
 
@@ -69,7 +73,9 @@ class Source:
         settings = self.settings | {"files": files, "max_batch_rows": MAX_BATCH_ROWS}
         settings |= {"uses_cache": uses_cache, "cache_dir": cache_dir}
         progress = NotebookProgress.if_in_notebook()
-        query = _native.Query(self.sql, self.tables, self.fit, settings, self.warn_once, progress)
+        query = _native.Query(
+            self.sql, self.tables, self.fit, settings, on_warning or self.warn_once, progress
+        )
         # Keep the fit, so that copies of this source in other processes need not fit again.
         self.fit = self.fit or query.fit_for_copies()
         return query

@@ -90,7 +90,9 @@ class Summary:
         # Left to itself, pandas would make floats of these, and round large integers.
         exact = dict.fromkeys(("element", "min", "max", "histogram"), object)
         pandas = import_module("pandas")
-        return pandas.DataFrame({name: pandas.Series(own, dtype=exact.get(name)) for name, own in columns.items()})
+        return pandas.DataFrame(
+            {name: pandas.Series(own, dtype=exact.get(name)) for name, own in columns.items()}
+        )
 
     def _footer(self) -> str:
         left_out = len(self) - MAX_SHOWN

@@ -76,7 +76,7 @@ def test_a_kill_or_a_full_disk_leaves_the_old_output(flags):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_name_that_ends_in_csv_gets_csv(shuffle, monkeypatch):
     monkeypatch.setattr(colfeed._source, "MAX_BATCH_ROWS", 97)
-    notes = [None if n % 9 == 0 else f'a "{n}",\nb' for n in range(3000)]
+    notes = [None if n % 9 == 0 else f'a, "{n}"\nb' for n in range(3000)]
     table = pl.DataFrame({"id": range(3000), "x": [n / 7 for n in range(3000)], "note": notes})
     sql = "SELECT id, note, tensor(x, id, dtype => 'float64') AS t FROM t"
     for name in ("out.csv", "out.parquet"):

@@ -171,8 +171,8 @@ def cities():
     [
         "standardize(tensor(age, size, fill => 0)) AS x FROM t LEFT JOIN cities USING (city)",
         "tensor(age, size, fill => 0) AS x FROM cities RIGHT JOIN t USING (city)",
-        "tensor(age / (SELECT max(size) FROM cities), city IN (SELECT city FROM cities), fill => 0) AS x FROM t",
-        "tensor(age, size) AS x FROM t ASOF JOIN cities ON t.visits >= cities.size",
+        "tensor(age / (SELECT max(size) FROM cities)) AS x FROM t WHERE age > (SELECT min(size) FROM cities)",
+        "tensor(age, size) AS x FROM t ASOF JOIN cities MATCH_CONDITION (t.visits >= cities.size)",
     ],
 )
 def test_a_joined_table_is_loaded_once(table, features, in_memory):
@@ -196,7 +196,9 @@ def test_a_joined_table_can_be_replaced_and_one_for_the_label_is_not_needed(tabl
     os.remove("cities.csv")
     with pytest.raises(colfeed.IoError, match="cities.csv"):
         colfeed.Transform.load("features.json")
-    transform = colfeed.Transform.load("features.json", {"cities": cities().assign(size=lambda own: -own["size"])})
+    transform = colfeed.Transform.load(
+        "features.json", {"cities": cities().assign(size=lambda own: -own["size"])}
+    )
     assert transform({"city": "city 2"})["size"] == [-3]
 
 
@@ -284,7 +286,7 @@ def test_inverse_gives_the_labels_own_units(table, label):
 
 def test_inverse_gives_class_names_and_keeps_shapes(table):
     sql = """SELECT minmax(tensor(age, visits)) AS x, vocab(zip) AS label, one_hot(vocab(zip)) AS label_hot,
-        abs(price) AS label_lossy, minmax(price) OVER (PARTITION BY city) AS label_grouped FROM t"""
+        abs(ln(price)) AS label_lossy, minmax(price) OVER (PARTITION BY city) AS label_grouped FROM t"""
     query = colfeed.query(sql, {"t": "t"})
     arrays, transform = query.to_numpy(), reloaded(query)
     assert list(transform.inverse("label", arrays["label"])) == list(table.zip)
