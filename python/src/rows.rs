@@ -93,8 +93,15 @@ pub fn column(py: Python, field: &str, cells: Vec<Cell>, trained: &DataType) -> 
     /// Gives the column, if each cell is missing or matches one of the patterns.
     macro_rules! try_as {
         ($array:ty, $($pattern:pat $(if $guard:expr)? => $value:expr),+) => {
-            if cells.iter().all(|cell| match cell { $($pattern $(if $guard)? => { let _ = $value; true })+ other => other.is_missing() }) {
-                let values = cells.iter().map(|cell| match cell { $($pattern $(if $guard)? => Some($value),)+ _ => None });
+            let fits = |cell: &Cell| match cell {
+                $($pattern $(if $guard)? => { let _ = $value; true })+
+                other => other.is_missing(),
+            };
+            if cells.iter().all(fits) {
+                let values = cells.iter().map(|cell| match cell {
+                    $($pattern $(if $guard)? => Some($value),)+
+                    _ => None,
+                });
                 return Ok(Arc::new(values.collect::<$array>()));
             }
         };

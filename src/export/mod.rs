@@ -4,7 +4,8 @@
 //!
 //! 1. `rows` runs the query, and shuffles or counts its rows if that is needed.
 //! 2. `shards` chooses the file for each row.
-//! 3. `file` encodes one file, with the schema and encodings that `layout` has chosen. For CSV, `csv` takes the place of these two steps.
+//! 3. `file` encodes one file, with the schema and encodings that `layout` has chosen.
+//!    For CSV, `csv` takes the place of this step and the one before.
 //! 4. `output` *stages* the files, which means that it keeps them where no reader looks.
 //! 5. `local` or `bucket` *commits* the staged files, which makes them the output.
 

@@ -10,24 +10,38 @@ use colfeed_tensor::{Dtype, Element, InstructionSet, TensorType, primitive};
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
 use super::inverse::{Step, UndoArguments, Undoing, spread, then};
-use super::normal::{normal_quantile, share_below};
+use super::normal::{share_below, to_normal_quantiles};
 use super::{ElementOrigin, FunctionKernel, IdSpace, Timing, call, floats_of};
 use crate::error::{Error, Result};
 use crate::exec::RunContext;
 
 /// This many searches take their steps together, so that the CPU can work on them all at once.
-const SEARCHES: usize = 16;
+const SEARCHES: usize = 8;
 /// As in scikit-learn, a normal output stays within the quantiles of this probability, which are about 5.2
 /// either way.
 const LEAST_PROBABILITY: f64 = 1e-7;
 
-/// Computes `result(element, value, count)` for each value of `input`, where `count` of the element's
-/// `sorted` values are not above it. `sorted` has an entry for each element.
+/// How many values get their knots looked up at a time.
+const LANES: usize = 64;
+/// An element is done in blocks of this many rows, which stay in the CPU's nearest cache from step to step.
+const BLOCK_ROWS: usize = 512;
+
+/// What to make of each value of a tensor, once its place among its element's sorted values is known.
+trait RankMap {
+    fn sorted(&self, element: usize) -> Option<&[f64]>;
+    /// The result for NaN.
+    fn missing(&self, element: usize) -> f64;
+    /// Replaces each of `values` by its result. `counts` says how many sorted values are not above each.
+    fn apply(&self, element: usize, values: &mut [f64], counts: &[u32]);
+}
+
+/// Applies `map` to each value of `input`. Each step is a loop of its own with no branch that depends on a value,
+/// because the CPU cannot foresee which are missing.
 fn map_ranks<T: Element>(
     input: &ArrayRef,
-    sorted: impl Fn(usize) -> Option<Arc<[f64]>>,
+    map: &impl RankMap,
     run: &RunContext,
-    result: impl Fn(usize, f64, usize) -> T,
+    convert: impl Fn(f64) -> T,
 ) -> Result<ArrayRef> {
     let (floats, width) = floats_of(input)?;
     let (singles, doubles) =
@@ -35,20 +49,30 @@ fn map_ranks<T: Element>(
     let (singles, doubles) =
         (singles.map(|own| &own.values()[..]), doubles.map_or(&[][..], |own| own.values()));
     let mut out = run.pool.buffer::<T>(floats.len())?;
+    let (mut places, mut values, mut counts) = ([0; BLOCK_ROWS], [0.0; BLOCK_ROWS], [0; BLOCK_ROWS]);
     for element in 0..width {
-        let sorted = sorted(element)
+        let sorted = map
+            .sorted(element)
             .ok_or_else(|| Error::data(format!("the fit has fewer values a row than its input's {width}")))?;
+        let missing = convert(map.missing(element));
         InstructionSet::best().vectorise(
             #[inline(always)]
             || {
-                for first in (0..input.len()).step_by(SEARCHES) {
-                    let place = |search: usize| (first + search).min(input.len() - 1) * width + element;
-                    let values: [f64; SEARCHES] = std::array::from_fn(|search| match singles {
-                        Some(singles) => singles[place(search)].into(),
-                        None => doubles[place(search)],
-                    });
-                    for (search, count) in counts_not_above(&sorted, &values).into_iter().enumerate() {
-                        out[place(search)] = result(element, values[search], count);
+                for first in (0..input.len()).step_by(BLOCK_ROWS) {
+                    let mut present = 0;
+                    for place in (first..input.len().min(first + BLOCK_ROWS)).map(|row| row * width + element)
+                    {
+                        let value = singles.map_or_else(|| doubles[place], |own| own[place].into());
+                        (places[present], values[present], out[place]) = (place, value, missing);
+                        present += usize::from(!value.is_nan());
+                    }
+                    let groups = values.as_chunks().0.iter().zip(counts.as_chunks_mut().0);
+                    for (values, counts) in groups.take(present.div_ceil(SEARCHES)) {
+                        *counts = counts_not_above(sorted, values).map(|count| count as u32);
+                    }
+                    map.apply(element, &mut values[..present], &counts[..present]);
+                    for (place, result) in places.iter().zip(&values[..present]) {
+                        out[*place] = convert(*result);
                     }
                 }
             },
@@ -73,6 +97,9 @@ fn counts_not_above(sorted: &[f64], values: &[f64; SEARCHES]) -> [usize; SEARCHE
 /// The kernel of `quantile_transform()`.
 pub(crate) struct QuantileTransform {
     knots: Vec<Arc<[f64]>>,
+    /// For each knot, the position halfway between it and the first that is equal to it. A value that several
+    /// knots have gets that of the last.
+    middles: Vec<Vec<f32>>,
     is_normal: bool,
     tensor: TensorType,
 }
@@ -85,37 +112,49 @@ pub(crate) fn quantile_transform(
     knots: &[Vec<f64>],
     is_normal: bool,
 ) -> Expr {
+    let middles_of = |knots: &Vec<f64>| {
+        let middle = |(at, knot): (usize, &f64)| (knots.partition_point(|own| own < knot) + at) as f32 / 2.0;
+        knots.iter().enumerate().map(middle).collect()
+    };
+    let middles = knots.iter().map(middles_of).collect();
     let knots = knots.iter().map(|own| own[..].into()).collect();
-    call(name, tensor.data_type(), QuantileTransform { knots, is_normal, tensor }, vec![input])
+    call(name, tensor.data_type(), QuantileTransform { knots, middles, is_normal, tensor }, vec![input])
 }
 
-impl QuantileTransform {
+impl RankMap for QuantileTransform {
+    fn sorted(&self, element: usize) -> Option<&[f64]> {
+        self.knots.get(element).map(|own| &own[..]).filter(|own| !own.is_empty())
+    }
+
+    fn missing(&self, _: usize) -> f64 {
+        f64::NAN
+    }
+
     #[inline(always)]
-    fn transform(&self, element: usize, value: f64, count: usize) -> f64 {
-        let knots = &self.knots[element][..];
-        let margin = if self.is_normal { LEAST_PROBABILITY } else { 0.0 };
-        let level = if value.is_nan() {
-            return value;
-        } else if value <= knots[0] || value - margin < knots[0] {
-            0.0
-        } else if count == knots.len() || value + margin > knots[knots.len() - 1] {
-            1.0
-        } else if value > knots[count - 1] {
-            let between = (value - knots[count - 1]) / (knots[count] - knots[count - 1]);
-            ((count - 1) as f64 + between) / (knots.len() - 1) as f64
-        } else {
-            // A value that several knots have gets the level halfway between the first and the last of them.
-            let first = if knots[count - 2] < value {
-                count - 1
-            } else {
-                knots.partition_point(|knot| *knot < value)
-            };
-            (first + count - 1) as f64 / (2 * (knots.len() - 1)) as f64
-        };
+    fn apply(&self, element: usize, values: &mut [f64], counts: &[u32]) {
+        let (knots, middles) = (&self.knots[element][..], &self.middles[element][..]);
+        let (last, margin) = (knots.len() - 1, if self.is_normal { LEAST_PROBABILITY } else { 0.0 });
+        let (least, greatest) = (knots[0], knots[last]);
+        for (values, counts) in values.chunks_mut(LANES).zip(counts.chunks(LANES)) {
+            // The look-ups come first, so that the arithmetic can be done with vector instructions.
+            let [mut ranks, mut middle, mut below, mut above] = [[0.0; LANES]; 4];
+            for (at, count) in counts.iter().enumerate() {
+                let rank = count.saturating_sub(1);
+                (ranks[at], middle[at]) = (rank.into(), middles[rank as usize].into());
+                (below[at], above[at]) = (knots[rank as usize], knots[last.min(*count as usize)]);
+            }
+            for (at, slot) in values.iter_mut().enumerate() {
+                let value = *slot;
+                let between = ranks[at] + (value - below[at]) / (above[at] - below[at]);
+                let level = select_unpredictable(value > below[at], between, middle[at]) / last as f64;
+                let level =
+                    select_unpredictable((value >= greatest) | (value + margin > greatest), 1.0, level);
+                let level = select_unpredictable((value <= least) | (value - margin < least), 0.0, level);
+                *slot = level.clamp(margin, 1.0 - margin);
+            }
+        }
         if self.is_normal {
-            normal_quantile(level.clamp(LEAST_PROBABILITY, 1.0 - LEAST_PROBABILITY))
-        } else {
-            level
+            to_normal_quantiles(values);
         }
     }
 }
@@ -123,12 +162,9 @@ impl QuantileTransform {
 impl FunctionKernel for QuantileTransform {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
-        let knots = |element: usize| self.knots.get(element).filter(|own| !own.is_empty()).cloned();
         let values = match self.tensor.dtype {
-            Dtype::Float32 => {
-                map_ranks(&input, knots, run, |at, value, count| self.transform(at, value, count) as f32)?
-            }
-            _ => map_ranks(&input, knots, run, |at, value, count| self.transform(at, value, count))?,
+            Dtype::Float32 => map_ranks(&input, self, run, |value| value as f32)?,
+            _ => map_ranks(&input, self, run, |value| value)?,
         };
         Ok(match self.tensor.shape.is_empty() {
             true => Arc::new(PrimitiveArray::<Float64Type>::new(
@@ -200,14 +236,25 @@ impl Bucketize {
     }
 }
 
+impl RankMap for Bucketize {
+    fn sorted(&self, element: usize) -> Option<&[f64]> {
+        self.bins_of(element)?.edges.as_deref()
+    }
+
+    fn missing(&self, element: usize) -> f64 {
+        self.bins_of(element).map_or(0.0, |bins| (bins.size() - 1) as f64)
+    }
+
+    #[inline(always)]
+    fn apply(&self, _: usize, values: &mut [f64], counts: &[u32]) {
+        values.iter_mut().zip(counts).for_each(|(value, count)| *value = (*count).into());
+    }
+}
+
 impl FunctionKernel for Bucketize {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let input = args[0].to_array(rows)?;
-        let bin = |element: usize, value: f64, count: usize| match value.is_nan() {
-            true => self.bins_of(element).map_or(0, |bins| bins.size() as i64 - 1),
-            false => count as i64,
-        };
-        let bins = map_ranks(&input, |element| self.bins_of(element)?.edges.clone(), run, bin)?;
+        let bins = map_ranks(&input, self, run, |bin| bin as i64)?;
         Ok(self.tensor.array(bins, input.logical_nulls()))
     }
 

@@ -81,7 +81,8 @@ impl TransformBuilder {
         if given.is_empty() {
             return Err(match &self.table {
                 Some(name) => Error::setting(format!(
-                    "the query's rows do not come from a table {name}. It reads {}, and a table that is only looked things up in cannot be given",
+                    "the query's rows do not come from a table {name}. It reads {}, and a table that is \
+                     only looked things up in cannot be given",
                     listed(&names)
                 )),
                 None => Error::sql(

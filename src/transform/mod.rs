@@ -271,7 +271,8 @@ impl Transform {
     pub(crate) fn left_out(&self, count: usize, result: &RecordBatch) -> Option<String> {
         (!self.0.needs_table && result.num_rows() < count).then(|| {
             format!(
-                "the query leaves out {} of {}, through WHERE or a join with no match. To keep every row, use LEFT JOIN, and make the transform without filters",
+                "the query leaves out {} of {}, through WHERE or a join with no match. To keep every row, \
+                 use LEFT JOIN, and make the transform without filters",
                 count - result.num_rows(),
                 counted(count as u64, "row")
             )
@@ -296,8 +297,13 @@ impl Transform {
         });
         find_name(field, false, unclaimed).ok_or_else(|| {
             let table = &self.0.table.input.name.name;
-            Error::data(format!("the field {field} is missing. The transform takes rows of {table}, and a value that is not known must be given as null"))
-                .in_python(format!("the field {field} is missing. The transform takes rows of {table}, and a value that is not known must be given as None"))
+            let message = |null: &str| {
+                format!(
+                    "the field {field} is missing. The transform takes rows of {table}, and a value that is not \
+                     known must be given as {null}"
+                )
+            };
+            Error::data(message("null")).in_python(message("None"))
         })
     }
 

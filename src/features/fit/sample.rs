@@ -37,10 +37,13 @@ impl SampledRows {
     }
 
     fn thin(&mut self, lowest: u32) {
-        if self.levels.iter().any(|level| *level < lowest) {
-            let mut levels = self.levels.iter().cycle();
-            self.values.retain(|_| levels.next().is_some_and(|level| *level >= lowest));
-            self.values.shrink_to_fit();
+        let kept: Vec<usize> = (0..self.levels.len()).filter(|row| self.levels[*row] >= lowest).collect();
+        if kept.len() < self.levels.len() {
+            let mut values = Vec::with_capacity(kept.len() * self.width);
+            for element in (0..self.width).map(|at| self.element(at)) {
+                values.extend(kept.iter().map(|row| element[*row]));
+            }
+            self.values = values;
             self.levels.retain(|level| *level >= lowest);
         }
     }
@@ -115,8 +118,7 @@ impl Study for RowSample {
     fn finish(&self) -> Result<Learned> {
         let (pieces, rows) = std::mem::take(&mut *self.kept.lock());
         let summary_of = |at: usize| {
-            let present = pieces.iter().flat_map(|piece| piece.element(at)).filter(|value| !value.is_nan());
-            let sorted = sorted(present.copied(), rows);
+            let sorted = sorted_without_nan(pieces.iter().flat_map(|piece| piece.element(at)), rows);
             match sorted.first().into_iter().chain(sorted.last()).all(|value| value.is_finite()) {
                 true => Ok(summary(&self.method, &sorted, rows)),
                 false => Err(infinite_element(at)),
@@ -135,10 +137,15 @@ impl Study for RowSample {
 }
 
 /// Integers sort about twice as fast as floats do, so each value is sorted as one that has its order.
-fn sorted(values: impl Iterator<Item = f64>, capacity: usize) -> Vec<f64> {
+fn sorted_without_nan<'v>(values: impl Iterator<Item = &'v f64>, count: usize) -> Vec<f64> {
     let flip = |bits: i64| bits ^ ((bits >> 63).cast_unsigned() >> 1).cast_signed();
-    let mut keys = Vec::with_capacity(capacity);
-    keys.extend(values.map(|value| flip(value.to_bits().cast_signed())));
+    let (mut keys, mut present) = (vec![0; count], 0);
+    // A NaN is written too, and then written over, because a branch on it could not be foreseen.
+    values.for_each(|value| {
+        keys[present] = flip(value.to_bits().cast_signed());
+        present += usize::from(!value.is_nan());
+    });
+    keys.truncate(present);
     keys.sort_unstable();
     keys.into_iter().map(|key| f64::from_bits(flip(key).cast_unsigned())).collect()
 }
