@@ -117,7 +117,7 @@ pub fn loader(
 /// leaves out is an error, because the caller has no other way to line the result up with its rows.
 pub fn transform_columns(transform: &Transform, columns: &[ArrayRef], count: usize) -> Result<RecordBatch> {
     let result = transform.apply_to_columns(columns, count)?;
-    transform.left_out(count, &result).map_or(Ok(result), |message| Err(Error::data(message)))
+    transform.left_out(count, &result).map_or(Ok(result), Err)
 }
 
 /// The position of `field` among the `names` that a caller has given, or the error for a missing field.

@@ -114,7 +114,7 @@ pub fn column(py: Python, field: &str, cells: Vec<Cell>, trained: &DataType) -> 
         try_as!(Float64Array, Cell::Float(value) => *value, Cell::Integer(value) if is_exact(*value) => *value as f64);
     }
     try_as!(Int64Array, Cell::Integer(value) => *value);
-    try_as!(Float64Array, Cell::Float(value) => *value, Cell::Integer(value) if is_exact(*value) => *value as f64);
+    try_as!(Float64Array, Cell::Float(value) if !value.is_nan() => *value, Cell::Integer(value) if is_exact(*value) => *value as f64);
     try_as!(StringArray, Cell::Text(text) => text);
     try_as!(BooleanArray, Cell::Boolean(truth) => *truth);
     try_as!(BinaryArray, Cell::Bytes(bytes) => bytes);
@@ -142,7 +142,10 @@ pub fn column(py: Python, field: &str, cells: Vec<Cell>, trained: &DataType) -> 
         _ => Err(raise(
             py,
             "DataError",
-            format!("the field {field} has a list, a dict or bytes where training had {trained}"),
+            format!(
+                "the field {field} has a list, a dict or bytes where training had {trained}. For \
+                 many rows, give a list of dicts or a table"
+            ),
         )),
     }
 }

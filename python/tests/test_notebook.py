@@ -134,3 +134,9 @@ def test_a_terminal_shows_a_bar():
     os.close(terminal)
     assert "fitting" in shown
     assert "exporting" in shown
+
+
+def test_the_place_for_unseen_text_is_no_constant_feature():
+    path = write("t.csv", "g,y\n" + "".join(f"k{n % 3},{n % 2}\n" for n in range(100)))
+    findings = colfeed.check("SELECT one_hot(vocab(g)) AS features, y AS label FROM t", {"t": path})
+    assert "constant" not in [finding.kind for finding in findings]

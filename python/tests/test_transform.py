@@ -328,3 +328,88 @@ def test_format_version_1_opens(name):
         "more": [[7, 1, 2, 3]],
     }
     assert transform.inverse("label", [0.5]) == [200]
+
+
+SMALL = {
+    "data": pa.table({"id": [1, 2, 3, 4], "g": list("aabb"), "x": [1, 2, 3, 4], "y": [0, 1, 0, 1]}),
+    "labels": pa.table({"id": [1, 2, 3, 4], "y": [0, 1, 0, 1]}),
+    "dim": pa.table({"g": list("ab"), "w": [10, 20]}),
+    "twice": pa.table({"g": list("aa"), "w": [10, 20]}),
+}
+NEW = [{"id": 9, "g": "b", "x": 90}, {"id": 1, "g": "a", "x": 10}, {"id": 8, "g": "b", "x": 80}]
+X = "SELECT tensor(x) AS f, y AS label FROM"
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"{X} data WHERE id <= 3 UNION ALL {X} data WHERE id > 3",
+        f"{X} (SELECT * FROM data UNION ALL SELECT * FROM data WHERE y = 1)",
+        "SELECT tensor(a.x) AS f, b.x AS label FROM data b JOIN data a ON b.id = a.id + 1",
+        "SELECT tensor(x) AS f, tensor(w, fill => 0) AS w FROM data FULL JOIN dim ON dim.w = data.id",
+    ],
+)
+def test_each_given_row_comes_once_and_in_order(sql):
+    assert colfeed.query(sql, SMALL).transform(filters=False)(NEW)["f"].tolist() == [[90], [10], [80]]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT id, tensor(x) AS f, labels.y AS label FROM labels JOIN data USING (id)",
+        f"{X} dim LEFT JOIN data USING (g)",
+        "CREATE TABLE a AS SELECT * FROM data; SELECT tensor(x, w) AS f FROM a JOIN dim USING (g)",
+    ],
+)
+def test_a_doubtful_table_for_the_rows_must_be_named(sql):
+    with pytest.raises(colfeed.SettingError, match=r"transform\(table="):
+        colfeed.query(sql, SMALL).transform()
+
+
+def test_a_repeated_row_cannot_hide_a_dropped_one():
+    transform = colfeed.query("SELECT tensor(x, w) AS f FROM data JOIN twice USING (g)", SMALL).transform()
+    with pytest.warns(colfeed.ColfeedWarning, match="several rows for one"):
+        transform(NEW[:2])
+
+
+def test_statistics_of_a_changed_training_file_are_refused():
+    sql = "SELECT tensor(x - (SELECT avg(x) FROM t)) AS f FROM t"
+    assert reloaded(colfeed.query(sql, {"t": write("t.csv", "x\n1\n3\n")}))({"x": 5})["f"] == [[3]]
+    write("t.csv", "x\n1\n7\n")
+    with pytest.raises(colfeed.DataError, match="t.csv has changed since training"):
+        colfeed.Transform.load("features.json")
+    assert colfeed.Transform.load("features.json", {"t": "t.csv"})({"x": 5})["f"] == [[1]]
+
+
+def test_what_the_csv_reader_did_in_training_is_done_or_refused():
+    def trained(select, text, options=""):
+        return colfeed.query(
+            f"SELECT {select} AS f FROM read_csv('{write('t.csv', text)}'{options})"
+        ).transform()
+
+    assert trained("impute(x)", "x\n1\n-999.0\n3.5\n", ", nulls => ['-999.0']")({"x": -999})["f"] == [2.25]
+    with pytest.raises(colfeed.DataError, match="could group thousands"):
+        trained("tensor(x)", "x;y\n1.500;1\n", ", delim => ';', thousands => '.'")({"x": "1.500"})
+    with pytest.warns(colfeed.ColfeedWarning, match="spaces around"):
+        trained("vocab(g)", "x,g\n1, a\n2, b\n")({"g": " a"})
+    times = ["2024-01-02 10:00:00", "2024-01-02T10:00:00+02:00"]
+    for one, other in (times, times[::-1]):
+        transform = trained("date_part('hour', d)", f"d\n{one}\n")
+        assert transform("t.csv")["f"] == transform({"d": one})["f"]
+        with pytest.raises(colfeed.DataError, match="either of two hours"):
+            transform(write("new.csv", f"d\n{other}\n"))
+
+
+def test_nan_is_missing_in_a_categorical_of_floats():
+    table = pd.DataFrame({"c": pd.Categorical([1.0, 2.5, None])})
+    query = colfeed.query("SELECT c IS NULL AS gap, hash_bucket(c, 1000) AS id FROM t", {"t": table})
+    assert_same_bits(query.transform()(records(table)), query.to_numpy())
+
+
+@pytest.mark.parametrize(
+    "label", ["round(y / 100, 5)", "10 / y", "power(y, 2)", "CASE WHEN y > 0 THEN y * 2 END"]
+)
+def test_a_label_that_cannot_be_undone_does_not_come_back_unchanged(label):
+    query = colfeed.query(f"SELECT x, {label} AS label FROM t", {"t": pa.table({"x": [1], "y": [2.5]})})
+    with pytest.raises(colfeed.SettingError, match="cannot be undone"):
+        query.transform().inverse("label", [1])

@@ -1,4 +1,4 @@
-//! Chooses the scans that read the rows which a transform is given. Every other scan keeps its table.
+//! Chooses the scan that reads the rows which a transform is given. Every other scan keeps its table.
 
 use std::collections::HashSet;
 
@@ -49,42 +49,68 @@ fn candidates(node: &LogicalPlan) -> Vec<Candidate<'_>> {
     found
 }
 
-/// The names of `chosen`, and of the scans of the same table that take its place in other branches of a union.
-fn with_twins(node: &LogicalPlan, chosen: &ScanTable) -> Vec<String> {
-    let by_input = row_inputs(node).into_iter().map(|input| with_twins(input, chosen));
-    let mut by_input: Vec<Vec<String>> = by_input.filter(|scans| !scans.is_empty()).collect();
-    match (scan_at(node), node) {
-        (Some(scan), _) if scan.table.origin().name(0) == chosen.table.origin().name(0) => {
-            vec![scan.name.clone()]
-        }
-        (_, LogicalPlan::Join(_)) if !by_input.is_empty() => {
-            by_input.swap_remove(by_input.iter().position(|scans| scans.contains(&chosen.name)).unwrap_or(0))
-        }
-        _ => by_input.concat(),
-    }
+/// Whether some of the rows that `node` keeps come from something other than a file or a bound table.
+fn has_rows_from_elsewhere(node: &LogicalPlan) -> bool {
+    matches!(node, LogicalPlan::TableScan(_)) && scan_at(node).is_none()
+        || row_inputs(node).into_iter().any(has_rows_from_elsewhere)
+}
+
+/// The scan that a transform's rows take the place of.
+pub(crate) struct GivenScan {
+    pub name: String,
+    /// Whether the caller may well have another table in mind, whose values would then be ignored.
+    pub is_doubtful: bool,
 }
 
 impl Plan {
-    /// The names of the scans for the given rows, among those that are allowed. It is empty if there is none.
+    /// The scan for the given rows, among those that are allowed. `has_created_tables` says whether the script has
+    /// made tables of its own from others.
     ///
     /// That is the first table in `FROM` that is not aggregated. It gives way to a larger table that has the label
     /// and is also needed for the features, as `ratings` is in `users JOIN ratings JOIN items`.
-    pub fn given_scans(&self, is_allowed: impl Fn(&ScanTable) -> bool) -> Vec<String> {
-        let mut candidates = candidates(&self.logical);
-        candidates.retain(|candidate| is_allowed(candidate.scan));
-        candidates.sort_by_key(|candidate| candidate.is_aggregated);
-        let Some(first) = candidates.first() else {
-            return Vec::new();
-        };
+    pub fn given_scan(
+        &self,
+        is_allowed: impl Fn(&ScanTable) -> bool,
+        has_created_tables: bool,
+    ) -> Option<GivenScan> {
         let (labelled, served) = (self.scans_behind(is_checked_as_label), self.scans_behind(is_served));
+        let all = candidates(&self.logical);
+        // In a self-join, one scan may be there only for the label.
+        let has_better_twin = |own: &ScanTable| {
+            let is_better = |other: &Candidate| {
+                other.scan.table.origin().name(0) == own.table.origin().name(0)
+                    && !other.is_aggregated
+                    && served.contains(&*other.scan.name)
+            };
+            !served.contains(&*own.name) && all.iter().any(is_better)
+        };
+        let mut candidates: Vec<&Candidate> =
+            all.iter().filter(|own| is_allowed(own.scan) && !has_better_twin(own.scan)).collect();
+        candidates.sort_by_key(|candidate| candidate.is_aggregated);
+        let first = *candidates.first()?;
         let bytes = |candidate: &Candidate| candidate.scan.table.origin().comparable_bytes();
         let takes_over = |other: &&Candidate| {
             let name = &*other.scan.name;
-            let is_needed = served.contains(name) || joins_on(&self.logical, name) > 1;
+            let is_needed = served.contains(name) || join_keys(&self.logical, name).len() > 1;
             labelled.contains(name) && is_needed && !other.is_aggregated && bytes(other) > bytes(first)
         };
-        let other = candidates.iter().find(takes_over).filter(|_| !labelled.contains(&*first.scan.name));
-        with_twins(&self.logical, other.unwrap_or(first).scan)
+        let other =
+            candidates.iter().copied().find(takes_over).filter(|_| !labelled.contains(&*first.scan.name));
+        let name = other.unwrap_or(first).scan.name.clone();
+        let is_doubtful =
+            self.gives_only_a_key(&name) || has_created_tables && has_rows_from_elsewhere(&self.logical);
+        Some(GivenScan { name, is_doubtful })
+    }
+
+    /// Whether `scan` has one join, and all the features are looked up through it. Such a table may be a log of
+    /// events, but it may just as well be a file of labels.
+    fn gives_only_a_key(&self, scan: &str) -> bool {
+        let [keys] = &join_keys(&self.logical, scan)[..] else {
+            return false;
+        };
+        let outputs = (0..self.schema.fields().len()).filter(|at| is_served(self.schema.field(*at).name()));
+        let mut used = outputs.flat_map(|at| dependencies(&self.logical, at));
+        used.all(|dependency| dependency.scan.name != scan || keys.contains(&dependency.column))
     }
 
     /// The names of the scans that go into the outputs whose names are sought.
@@ -97,10 +123,14 @@ impl Plan {
     }
 }
 
-/// How many joins have a condition on the scan called `scan`.
-fn joins_on(node: &LogicalPlan, scan: &str) -> usize {
-    let has_scan =
-        |condition| dependencies_of(condition, node).iter().any(|dependency| dependency.scan.name == scan);
-    let is_own = matches!(node, LogicalPlan::Join(join) if join.filter.iter().any(has_scan));
-    usize::from(is_own) + node.inputs().into_iter().map(|input| joins_on(input, scan)).sum::<usize>()
+/// For each join that has a condition on the scan called `scan`, the columns of that scan in it.
+fn join_keys(node: &LogicalPlan, scan: &str) -> Vec<Vec<usize>> {
+    let mut keys: Vec<_> = node.inputs().into_iter().flat_map(|input| join_keys(input, scan)).collect();
+    if let LogicalPlan::Join(join) = node {
+        let conditions = join.filter.iter().chain(join.on.iter().flat_map(|(left, right)| [left, right]));
+        let used = conditions.flat_map(|condition| dependencies_of(condition, node));
+        let own: Vec<usize> = used.filter(|own| own.scan.name == scan).map(|own| own.column).collect();
+        keys.extend(Some(own).filter(|own| !own.is_empty()));
+    }
+    keys
 }

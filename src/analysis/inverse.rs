@@ -13,7 +13,7 @@ use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 
 use super::lineage::{
     Definition, all_dependencies_of, definition_of, definitions, unchanged_column, visit_computation_of,
@@ -96,6 +96,8 @@ impl<'p> Operands<'p> {
                     |function: fn(f64) -> f64| Some(then(args.undoings(0), |_| Step::Function(function)));
                 match (call.name(), call.args.len()) {
                     ("log10" | "log", 1) => then_apply(|power| 10f64.powf(power)),
+                    ("cbrt", 1) => then_apply(|root| root.powi(3)),
+                    ("asinh", 1) => then_apply(f64::sinh),
                     ("log2", 1) => then_apply(f64::exp2),
                     ("coalesce" | "nvl" | "nullif" | "nanvl", 2) if args.constant(1).is_some() => {
                         of(&call.args[0])
@@ -119,7 +121,11 @@ impl<'p> Operands<'p> {
                     let name = call.name().split('<').next().unwrap_or_default();
                     is_fitted_call(part)
                         || makes_ids(part)
-                        || matches!(name, "ln" | "log" | "log2" | "log10" | "log1p")
+                        || matches!(name, "ln" | "log" | "log2" | "log10" | "log1p" | "exp")
+                        || matches!(name, "power" | "pow" | "sqrt" | "cbrt" | "asinh" | "tanh" | "atan")
+                }
+                Expr::BinaryExpr(BinaryExpr { left, op: Operator::Multiply | Operator::Divide, right }) => {
+                    left.any_column_refs() != right.any_column_refs()
                 }
                 _ => false,
             }

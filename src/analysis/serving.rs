@@ -49,7 +49,7 @@ fn reads(node: &LogicalPlan, scans: &[String]) -> bool {
     !all_nodes(node, |below| scan_at(below).is_none_or(|scan| !scans.contains(&scan.name)))
 }
 
-/// Leaves out the branches of unions on the main path that read other tables, such as that of validation.
+/// Leaves out the branches of unions on the main path that do not have the given rows, such as that of validation.
 fn given_branches(node: LogicalPlan, given: &[String]) -> Result<LogicalPlan> {
     if !reads(&node, given) {
         return Ok(node);
@@ -147,6 +147,11 @@ impl Trimming<'_> {
             LogicalPlan::Limit(limit) => Arc::unwrap_or_clone(limit.input),
             LogicalPlan::Sort(sort) if !self.keeps_order => Arc::unwrap_or_clone(sort.input),
             LogicalPlan::Distinct(Distinct::All(input)) if !self.keeps_order => Arc::unwrap_or_clone(input),
+            // The rows of the other side that have no match are none of the caller's.
+            LogicalPlan::Join(join) if join.join_type == JoinType::Full => {
+                let join_type = if reads(&join.left, self.given) { JoinType::Left } else { JoinType::Right };
+                LogicalPlan::Join(Join { join_type, ..join })
+            }
             LogicalPlan::Join(join) => match self.sides_of(&join) {
                 Some((own, other)) if reads(other, &self.unjoined) => unjoined(&join, own)?,
                 _ => LogicalPlan::Join(join),

@@ -133,6 +133,12 @@ impl ElementOrigin {
         Self { ids: Some(ids.clone()), whole: true, is_shifted: false, ..self }
     }
 
+    /// Whether it is the place that `one_hot` keeps for unseen text, which no training row has.
+    pub fn marks_unseen(&self) -> bool {
+        let unseen_id = |ids: &IdSpace| ids.vocabulary.as_ref().map(|_| ids.real_ids().end);
+        self.ids.as_deref().and_then(unseen_id).is_some_and(|id| self.name.ends_with(&format!("={id}")))
+    }
+
     /// The element after arithmetic, which means that it is not an id.
     pub fn computed(self) -> Self {
         Self { ids: None, ..self }

@@ -37,6 +37,10 @@ impl PreparedPipeline {
         })
     }
 
+    pub fn may_repeat_rows(&self) -> bool {
+        self.pipeline.may_repeat_rows()
+    }
+
     /// Returns the batches of the result, and counts its warnings in `report`.
     pub fn run(&self, rows: GivenRows, report: &WarningCounts) -> Result<Vec<RecordBatch>> {
         let run = RunContext { given_rows: Some(Arc::new(rows)), ..self.pipeline.run.clone() };

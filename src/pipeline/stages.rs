@@ -11,6 +11,7 @@ use arrow::array::{Array, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{FilterBuilder, prep_null_mask_filter};
 use arrow::datatypes::SchemaRef;
 use colfeed_tensor::{OutputPool, bytes_per_row, filter_rows};
+use datafusion::common::JoinType;
 use datafusion::common::cast::as_boolean_array;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::projection::ProjectionExprs;
@@ -67,6 +68,15 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
+    /// Whether one of its joins can find several matches for a row.
+    pub fn may_repeat_rows(&self) -> bool {
+        let adds_columns =
+            |table: &JoinTable| matches!(table.plan.join_type, JoinType::Inner | JoinType::Right);
+        self.stages.iter().any(
+            |stage| matches!(stage, Stage::Probe(table) if adds_columns(table) && !table.has_unique_keys()),
+        )
+    }
+
     pub fn new(source: &SchemaRef, stages: Vec<Stage>, batch_rows: usize, run: RunContext) -> Self {
         let schemas = stages.iter().filter_map(|stage| match stage {
             Stage::Project(_, schema) => Some(schema),

@@ -7,7 +7,7 @@ use colfeed_common::listed;
 
 use super::Transform;
 use super::saved::{
-    ArrowText, FORMAT_VERSION, SavedScan, SavedTable, SavedTransform, SavedWidth, ScanSource,
+    ArrowText, FORMAT_VERSION, SavedScan, SavedTable, SavedTransform, SavedWidth, ScanSource, content_of,
 };
 use crate::analysis::scans_in;
 use crate::error::{Error, Result};
@@ -73,12 +73,13 @@ impl TransformBuilder {
             };
             self.table.as_deref().is_none_or(is_meant)
         };
-        let given = self.query.engine().block_on(|| async { Ok(plan.given_scans(is_allowed)) })?;
+        let choose = || async { Ok(plan.given_scan(is_allowed, !read_before.is_empty())) };
+        let given = self.query.engine().block_on(choose)?;
         let mut names: Vec<&String> =
             scans.iter().map(|input| &input.name.name).chain(&read_before).collect();
         names.sort();
         names.dedup();
-        if given.is_empty() {
+        let Some(given) = given else {
             return Err(match &self.table {
                 Some(name) => Error::setting(format!(
                     "the query's rows do not come from a table {name}. It reads {}, and a table that is \
@@ -90,7 +91,21 @@ impl TransformBuilder {
                      If they come from CREATE TABLE, use CREATE VIEW",
                 ),
             });
+        };
+        let given_table = scans.iter().find(|input| input.scan == given.name).map(|input| &input.name.name);
+        if given.is_doubtful && self.table.is_none() {
+            let message = |how: &str| {
+                format!(
+                    "it is not clear which table new rows take the place of. The query reads {}. Name one with {how}. \
+                     One that CREATE TABLE has made cannot be named, so use CREATE VIEW for it",
+                    listed(&names)
+                )
+            };
+            return Err(
+                Error::setting(message("transform().table(name)")).in_python(message("transform(table=...)"))
+            );
         }
+        let given = [given.name];
         let saved_scan = |(input, table): (&ScanInput, &Arc<dyn Table>)| {
             let reads = if given.contains(&input.scan) { ScanSource::Given } else { ScanSource::Nothing };
             SavedScan::of(&input.scan, &input.name.name, &**table, reads)
@@ -116,11 +131,14 @@ impl TransformBuilder {
         let needed = spec.with_whole_plan(session, overrides, async |plan, _, run| {
             Ok(scans_in(&plan.for_serving(&given, self.filters, run)?.optimized))
         })?;
-        for scan in &mut saved.scans {
+        for (scan, opened) in saved.scans.iter_mut().zip(&plan.tables) {
             if scan.reads == ScanSource::Nothing && needed.iter().any(|own| own.name == scan.scan) {
                 scan.reads = ScanSource::Table;
                 for table in saved.tables.iter_mut().filter(|table| table.name == scan.table) {
                     *table = self.saved_table(&scan.table, true)?;
+                    if table.path.is_some() && Some(&table.name) == given_table {
+                        table.content = Some(content_of(&**opened)?);
+                    }
                 }
             }
         }
@@ -128,7 +146,7 @@ impl TransformBuilder {
     }
 
     fn saved_table(&self, name: &str, is_loaded: bool) -> Result<SavedTable> {
-        let mut saved = SavedTable { name: name.to_owned(), path: None, rows: None };
+        let mut saved = SavedTable { name: name.to_owned(), path: None, rows: None, content: None };
         let anchored = |path: &Path| anchored(path).map_err(|cause| Error::io(path.display(), cause));
         match self.query.spec().tables.iter().find(|(bound, _)| bound == name) {
             _ if !is_loaded => {}

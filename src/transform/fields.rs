@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, StringArray};
 use arrow::compute::nullif;
 use arrow::datatypes::{DataType, Field};
-use colfeed_common::types_option;
+use colfeed_common::{excerpt, types_option};
+use colfeed_csv::CsvOptions;
 use colfeed_tensor::{ScanProjection, as_keys, is_packable};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::LogicalPlan;
 
-use crate::error::{Location, Result, type_name};
+use crate::error::{Error, Location, Result, type_name};
 use crate::exec::WarningCounts;
 use crate::features::fit::{SavedColumn, ScanInput};
 use crate::source::{Conversion, TableReader};
@@ -77,6 +78,29 @@ impl InputField {
         Self { field, column: 0, takes_any_number: false, trained, conversion }
     }
 
+    /// Looks for texts that training's CSV reader would have read in another way than a cast does.
+    fn check_text(&self, texts: &StringArray, table: &GivenTable, report: &WarningCounts) -> Result<()> {
+        let (name, mut texts) = (self.field.name(), texts.iter().flatten());
+        if self.field.data_type().is_string() {
+            if texts.any(|text| text.starts_with(' ') || text.ends_with(' ')) {
+                report.remark(&format!(
+                    "{name} has spaces around its text. Training's CSV reader dropped those unless they were in \
+                     quotes, so the text may count as unseen"
+                ));
+            }
+        } else if let TableReader::Csv(CsvOptions { thousands: Some(b'.'), .. }) = table.input.name.reader
+            && let Some(text) =
+                texts.find(|text| text.contains('.')).filter(|_| self.field.data_type().is_numeric())
+        {
+            return Err(Error::data(format!(
+                "the field {name} is the text {}, whose point could group thousands, as it did in training. Give a \
+                 number",
+                excerpt(text.as_bytes())
+            )));
+        }
+        Ok(())
+    }
+
     /// `values` as the plan needs them. Doubts about them go to `report`.
     pub fn prepared(
         &self,
@@ -87,6 +111,9 @@ impl InputField {
         let values = table.with_nulls(values)?;
         let (name, own, target) = (self.field.name(), values.data_type(), &self.conversion.target);
         let locate = |row: usize| Some(Location::new(&table.input.name.name, row as u64 + 1, Some(name)));
+        if table.was_csv && own.is_string() {
+            self.check_text(&as_keys(&values)?, table, report)?;
+        }
         let refused = |own| self.trained.as_ref().and_then(|trained| trained.refused(name, own));
         if self.takes_any_number && is_packable(own) {
             return match if own == target { None } else { refused(own) } {
@@ -142,7 +169,12 @@ impl GivenTable {
             return Ok(values.clone());
         }
         let is_missing = |text: Option<&str>| {
-            text.is_some_and(|text| text.is_empty() || spellings.iter().any(|own| own == text))
+            // A number has lost its spelling, so -999 has to stand for `-999.0` too.
+            let is_spelled = |text: &str, own: &String| match is_text {
+                true => own == text,
+                false => own.parse::<f64>().is_ok_and(|own| text.parse() == Ok(own)),
+            };
+            text.is_some_and(|text| text.is_empty() || spellings.iter().any(|own| is_spelled(text, own)))
         };
         let texts = match values.as_string_opt::<i32>() {
             Some(texts) => texts,

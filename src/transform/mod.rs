@@ -109,6 +109,7 @@ impl Session {
                 let hint = suggestion(name, loaded.iter().map(|table| table.name.as_str()));
                 return Err(Error::setting(format!("the transform loads no table {name}{hint}")));
             };
+            loaded[at].content = None;
             (loaded[at].path, loaded[at].rows) = match data {
                 TableData::Path(path) => {
                     (Some(anchored(path).map_err(|cause| Error::io(path.display(), cause))?), None)
@@ -145,6 +146,7 @@ impl Transform {
                 was_csv: first.csv,
                 width: plan.tables[at].names().len(),
             };
+            saved.check_training_table(&plan.tables)?;
             let serving = plan.for_serving(&given, saved.filters, run)?;
             if serving.plan.has_guessed_lengths {
                 return Err(Error::data(
@@ -212,7 +214,7 @@ impl Transform {
         let columns = self.0.fields.iter().map(|own| self.column_of(rows, own.field.name()));
         let result = self.apply_to_columns(&columns.collect::<Result<Vec<_>>>()?, rows.num_rows())?;
         if let Some(warning) = self.left_out(rows.num_rows(), &result) {
-            self.0.warning_sink.remark(&warning);
+            self.0.warning_sink.remark(&warning.to_string());
         }
         Ok(result)
     }
@@ -226,11 +228,14 @@ impl Transform {
     pub fn apply_to_file(&self, path: impl AsRef<Path>) -> Result<RecordBatch> {
         let ScanInput { name, trained, .. } = &self.0.table.input;
         let names: Vec<String> = self.0.fields.iter().map(|own| as_sql(own.field.name())).collect();
+        // A time's zone is compared with training's only if something computes from it. These conditions do, and
+        // hold for every row.
+        let times = self.0.fields.iter().zip(&names).filter(|(own, _)| own.field.data_type().is_temporal());
+        let uses: String =
+            times.map(|(_, name)| format!(" AND (CAST({name} AS VARCHAR) IS DISTINCT FROM '')")).collect();
+        let columns = if names.is_empty() { "1".to_owned() } else { names.join(", ") };
         let spec = QuerySpec {
-            sql: format!(
-                "SELECT {} FROM given",
-                if names.is_empty() { "1".to_owned() } else { names.join(", ") }
-            ),
+            sql: format!("SELECT {columns} FROM given WHERE true{uses}"),
             tables: vec![("given".to_owned(), TableData::Path(path.as_ref().to_owned()))],
             fit: Some(self.0.saved.fit.for_reading(trained.as_deref())),
             ..QuerySpec::default()
@@ -259,6 +264,13 @@ impl Transform {
             rows.columns[field.column] = Some(field.prepared(values, table, &report)?);
         }
         let result = program.run(rows, &report)?;
+        // With a row too many and one too few, even the counts would agree.
+        if count > 1 && !self.0.needs_table && (result.num_rows() > count || program.may_repeat_rows()) {
+            report.remark(
+                "the query can give several rows for one, as a join does whose key repeats, so the result need not \
+                 line up with the given rows. Select an id to tell them apart",
+            );
+        }
         warning_sink.give(report.warnings(true));
         Ok(result)
     }
@@ -268,14 +280,16 @@ impl Transform {
     }
 
     /// What to tell the caller if `result` cannot be lined up with the `count` rows that were given.
-    pub(crate) fn left_out(&self, count: usize, result: &RecordBatch) -> Option<String> {
+    pub(crate) fn left_out(&self, count: usize, result: &RecordBatch) -> Option<Error> {
         (!self.0.needs_table && result.num_rows() < count).then(|| {
-            format!(
-                "the query leaves out {} of {}, through WHERE or a join with no match. To keep every row, \
-                 use LEFT JOIN, and make the transform without filters",
+            let causes = if self.0.saved.filters { "WHERE, " } else { "" };
+            let advice = if self.0.saved.filters { ", and make the transform with filters set to false" } else { "" };
+            Error::data(format!(
+                "the query leaves out {} of {}, through {causes}a join with no match or unnest. To keep every row, \
+                 use LEFT JOIN{advice}",
                 count - result.num_rows(),
                 counted(count as u64, "row")
-            )
+            ))
         })
     }
 

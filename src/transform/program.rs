@@ -49,6 +49,10 @@ impl Program {
         self.pipeline.is_some()
     }
 
+    pub fn may_repeat_rows(&self) -> bool {
+        self.pipeline.as_ref().is_some_and(PreparedPipeline::may_repeat_rows)
+    }
+
     pub fn run(&self, rows: GivenRows, report: &Arc<WarningCounts>) -> Result<RecordBatch> {
         let schema = &self.plan.schema;
         let mut batches: Vec<RecordBatch> = match &self.pipeline {

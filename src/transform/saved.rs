@@ -13,6 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use colfeed_tensor::is_packable;
 use datafusion::sql::sqlparser::tokenizer::Location;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::error::{Error, Result};
 use crate::features::ListSite;
@@ -50,6 +51,15 @@ pub(super) struct SavedTable {
     /// The content of a table that was in memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rows: Option<ArrowText>,
+    /// A hash of the training table, if the features take statistics of it from its path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content: Option<String>,
+}
+
+pub(super) fn content_of(table: &dyn Table) -> Result<String> {
+    let mut hash = Xxh3Default::new();
+    table.origin().hash_content(&mut hash)?;
+    Ok(format!("{:016x}", hash.digest()))
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -151,6 +161,29 @@ impl SavedTransform {
         self.scans.iter().filter(|scan| scan.reads == ScanSource::Given)
     }
 
+    /// Fails if the query takes statistics of the training table, and that is no longer what it was. `opened` has the
+    /// table of each scan.
+    pub fn check_training_table(&self, opened: &[Arc<dyn Table>]) -> Result<()> {
+        for (scan, opened) in
+            self.scans.iter().zip(opened).filter(|(scan, _)| scan.reads == ScanSource::Table)
+        {
+            let trained = self
+                .tables
+                .iter()
+                .find(|table| table.name == scan.table)
+                .and_then(|own| own.content.as_ref());
+            if trained.is_some() && trained != Some(&content_of(&**opened)?) {
+                return Err(Error::data(format!(
+                    "{} has changed since training, and the features take statistics of it. To use it all the \
+                     same, give its path again as the table {}",
+                    opened.origin().name(0),
+                    scan.table
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// What to plan. Each scan that reads no table of its own gets a stand-in.
     pub fn query(&self) -> Result<(QuerySpec, Overrides)> {
         let mut spec = QuerySpec {
@@ -160,7 +193,7 @@ impl SavedTransform {
             for_prediction: true,
             ..QuerySpec::default()
         };
-        for SavedTable { name, path, rows } in &self.tables {
+        for SavedTable { name, path, rows, .. } in &self.tables {
             let (schema, batches) =
                 rows.as_ref().map_or_else(|| Ok((Schema::empty().into(), Vec::new())), ArrowText::read)?;
             spec.bind(name, path.clone().map_or(TableData::Batches(schema, batches), TableData::Path));

@@ -204,7 +204,7 @@ impl FeatureStatistics {
                     });
                 } else if 2.0 * with_row_number.rows < self.rows as f64 {
                     mostly_missing.push(element.name.clone());
-                } else if with_row_number.squares[0] == 0.0 && self.rows > 1 {
+                } else if with_row_number.squares[0] == 0.0 && self.rows > 1 && !element.marks_unseen() {
                     constant.push(element.name.clone());
                 }
             }
