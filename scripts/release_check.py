@@ -19,7 +19,7 @@ from set_up import TORCH_VERSION, libtorch
 ROOT = Path(__file__).resolve().parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 SQL = "sql/wide_no_leak.sql"
-INNER_CRATES = ("colfeed-common", "colfeed-tensor", "colfeed-csv")
+INNER_CRATES = ("colfeed-common", "colfeed-tensor", "colfeed-csv", "colfeed-image")
 
 
 def run(*command: str | Path, **variables: str) -> str:

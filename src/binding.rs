@@ -162,6 +162,18 @@ pub fn move_to<B: 'static>(loader: &mut Loader<B>, position: EpochPosition) {
     loader.progress().move_to(position);
 }
 
+/// Lets the caller take batches from `epoch` ahead of its own consumer. The loader then moves only in [`confirm`].
+/// Returns the number of the query's workers.
+pub fn hold_back<B: 'static>(epoch: &mut crate::Epoch<B>) -> usize {
+    epoch.hold_back()
+}
+
+/// Moves the loader past the oldest batch that was held back, for which the consumer has `waited`. Returns false if
+/// there is none, because the epoch or the pass has ended.
+pub fn confirm<B: 'static>(epoch: &mut crate::Epoch<B>, waited: std::time::Duration) -> bool {
+    epoch.confirm(waited)
+}
+
 /// The files that `query` reads, as they were when it was planned: a [`FileSnapshot`] in JSON. Returns `None`
 /// if no snapshot can be made, as when a path is not UTF-8.
 pub fn files(query: &Query) -> Option<String> {

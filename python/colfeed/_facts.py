@@ -61,6 +61,8 @@ class Stats:
     """Seconds in the SQL after the scan, added up over threads as those of the other stages are."""
     serial: float = 0.0
     """CPU seconds of the work that only one thread could do."""
+    blank_images: int = 0
+    """Images that `on_bad_image => 'blank'` has replaced."""
 
     def __str__(self) -> str:
         return self._summary

@@ -17,6 +17,7 @@ from . import _native
 from ._display import COLUMNS
 from ._errors import SettingError
 from ._facts import Column, Stats, Vocabulary
+from ._mapping import mapped
 from ._params import Params
 from ._ragged import as_numpy
 from ._source import FitSource, Path, Source, Tables
@@ -81,6 +82,7 @@ class Loader:
         device: "cpu", "cuda", "cuda:N" or "auto".
         column_devices: Sends columns to devices of their own.
         transfer: How batches reach a GPU.
+        map: A function of a batch, whose result the loop gets. It runs ahead, on several threads at a time.
         threads: How many threads read and run the SQL. The default is this rank's share of the cores.
         memory_limit: Bytes for sorts, joins, aggregates and fitting vocabularies.
     """
@@ -111,6 +113,7 @@ class Loader:
         device: "str | torch.device" = "cpu",
         column_devices: "Mapping[str, str | torch.device] | None" = None,
         transfer: Literal["copy", "mapped", "resident"] = "copy",
+        map: Callable[[Any], Any] | None = None,
         threads: int | None = None,
         memory_limit: int | None = None,
     ) -> None:
@@ -134,6 +137,7 @@ class Loader:
             "device": str(device),
             "column_devices": {name: str(target) for name, target in (column_devices or {}).items()},
             "transfer": transfer,
+            "map": map,
         }
         _check(self._settings)
         self._source = Source.of(sql, tables, params, fit, threads=threads, memory_limit=memory_limit)
@@ -172,8 +176,12 @@ class Loader:
         moves_at_start = self._moves
         self._moved_in_worker = False
         try:
-            while (batch := epoch.next_batch()) is not None:
-                yield built.convert(batch)
+            # An older pickle has no such setting.
+            if (function := self._settings.get("map")) is not None:
+                yield from mapped(epoch, built.convert, function)
+            else:
+                while (batch := epoch.next_batch()) is not None:
+                    yield built.convert(batch)
             if self._moves != moves_at_start:
                 raise SettingError(
                     "this pass was ended by another pass, set_epoch or load_state_dict. "
@@ -238,7 +246,8 @@ class Loader:
         if worker_info() or self._coordinator.moved_by_workers():
             raise SettingError(
                 "the loader cannot tell how many batches were taken from DataLoader's workers. Use "
-                "num_workers=0, which parses in parallel too, or call set_epoch to save an epoch's start"
+                "num_workers=0, which parses in parallel too, and give your own work on each batch to "
+                "Loader(map=...). Or call set_epoch to save an epoch's start"
             )
         self._check_loaded_state()
         state: dict[str, Any] = json.loads(self._build().loader.state())
@@ -269,8 +278,8 @@ class Loader:
     @property
     def stats(self) -> Stats:
         """Counts and times in this process, of the current epoch or, between epochs, of the last one."""
-        counts, (*seconds, query, serial), summary = self._build().loader.stats()
-        fields: list[Any] = [*counts, *seconds, summary, query, serial]
+        (*counts, blank_images), (*seconds, query, serial), summary = self._build().loader.stats()
+        fields: list[Any] = [*counts, *seconds, summary, query, serial, blank_images]
         return Stats(*fields)
 
     @property
@@ -393,6 +402,8 @@ class Loader:
 def _check(settings: Mapping[str, Any]) -> None:
     if settings["batch_size"] is None:
         raise SettingError("batch_size must be a number. None is for a DataLoader around the loader")
+    if not (settings["map"] is None or callable(settings["map"])):
+        raise SettingError(f"map must be a function of a batch, not {type(settings['map']).__name__}")
     if settings["format"] not in ("torch", "numpy", "arrow"):
         raise SettingError(f"the format must be torch, numpy or arrow, not {settings['format']}")
     if settings["format"] != "torch" and (

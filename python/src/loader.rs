@@ -162,7 +162,7 @@ impl Loader {
     }
 
     /// The counts, the seconds and the summary, in the order of the package's `Stats`.
-    fn stats(&self, py: Python) -> PyResult<([u64; 4], [f64; 8], String)> {
+    fn stats(&self, py: Python) -> PyResult<([u64; 5], [f64; 8], String)> {
         let stats = self.caller.call(py, &self.loader, |loader| Ok(loader.stats()))?;
         let times = [
             stats.waited,
@@ -174,7 +174,7 @@ impl Loader {
             stats.query,
             stats.serial,
         ];
-        let counts = [stats.rows, stats.batches, stats.skipped_rows, stats.left_out_rows];
+        let counts = [stats.rows, stats.batches, stats.skipped_rows, stats.left_out_rows, stats.blank_images];
         Ok((counts, times.map(|time| time.as_secs_f64()), stats.to_string()))
     }
 }
@@ -198,6 +198,17 @@ impl Epoch {
         let batch =
             self.caller.wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
         batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
+    }
+
+    fn hold_back(&self, py: Python) -> PyResult<usize> {
+        self.caller.call(py, &self.epoch, |epoch| Ok(epoch.as_mut().map_or(1, binding::hold_back)))
+    }
+
+    fn confirm(&self, py: Python, seconds_waited: f64) -> PyResult<bool> {
+        let waited = std::time::Duration::from_secs_f64(seconds_waited);
+        self.caller.wait(py, &self.epoch, |epoch| {
+            Ok(epoch.as_mut().is_some_and(|own| binding::confirm(own, waited)))
+        })
     }
 
     /// Stops the epoch's work, and passes on the warnings about the rows so far.

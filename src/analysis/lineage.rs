@@ -24,7 +24,7 @@ use datafusion::logical_expr::expr::WindowFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Distinct, Expr, LogicalPlan, Operator, WindowFrameBound, WindowFrameUnits};
 
-use crate::features::{Known, Negatives, Ngrams, RowWindow, TargetEncode, kernel_of};
+use crate::features::{Image, Known, Negatives, Ngrams, RowWindow, TargetEncode, kernel_of};
 use crate::roles::TRAIN_SPLIT;
 use crate::source::{ScanOutput, ScanTable};
 use crate::sql::{AsOfCondition, scan_at};
@@ -45,7 +45,8 @@ pub(super) struct Dependency<'p> {
     /// Whether the column reaches the value through a scalar subquery, and so from other rows than the
     /// value's own.
     pub is_in_subquery: bool,
-    /// Whether it goes through `known()` or `negatives()`, which give a model no answer.
+    /// Whether it goes through `known()`, `negatives()` or `image()`, which give a model no answer. Pixels say
+    /// nothing of the path that a label may be taken from.
     pub is_known: bool,
     /// Whether it comes from the right side of an `ASOF JOIN` that takes a later row.
     pub is_joined_from_later: bool,
@@ -352,7 +353,9 @@ pub(crate) fn unchanged_column<'p>(expr: &Expr, node: &'p LogicalPlan) -> Option
 }
 
 fn is_known(expr: &Expr) -> bool {
-    kernel_of::<Known>(expr).is_some() || kernel_of::<Negatives>(expr).is_some()
+    kernel_of::<Known>(expr).is_some()
+        || kernel_of::<Negatives>(expr).is_some()
+        || kernel_of::<Image>(expr).is_some()
 }
 
 /// [`all_dependencies`] without those in scalar subqueries. What is left are the columns of the value's own

@@ -48,6 +48,8 @@ pub(crate) struct RunContext {
     pub assignment: Arc<ScanAssignment>,
     /// In a run of a transform, what the scans of its stand-in table read.
     pub given_rows: Option<Arc<GivenRows>>,
+    /// Whether `workers` must be left alone, because the run may be in a forked child that does not have them.
+    pub stays_on_caller: bool,
     /// The warnings that the run has met so far.
     pub report: Arc<WarningCounts>,
     pub metrics: Arc<Metrics>,
@@ -68,6 +70,7 @@ impl RunContext {
             epoch_key: EpochKey::default(),
             assignment: Arc::default(),
             given_rows: None,
+            stays_on_caller: false,
             report: Arc::default(),
             metrics: Arc::default(),
         }

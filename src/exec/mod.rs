@@ -43,4 +43,4 @@ pub(crate) use progress::ProgressSink;
 pub(crate) use report::{WarningCount, WarningCounts, WarningKind, WarningSink};
 pub(crate) use runtime::IoRuntime;
 pub(crate) use slabs::{batch_pool, file_backed_pool, huge_page_pool};
-pub(crate) use task::{BackgroundTask, TaskQueue, jobs_in_flight, on_worker};
+pub(crate) use task::{BackgroundTask, TaskQueue, jobs_in_flight, on_worker, with_helpers};

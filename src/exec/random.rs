@@ -28,6 +28,12 @@ impl Draws {
         reduce(mix(self.0), bound as u64) as usize
     }
 
+    /// A number from 0 up to 1.
+    pub fn fraction(&mut self) -> f64 {
+        const STEPS: usize = 1 << f64::MANTISSA_DIGITS;
+        self.below(STEPS) as f64 / STEPS as f64
+    }
+
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
         for last in (1..items.len()).rev() {
             items.swap(last, self.below(last + 1));

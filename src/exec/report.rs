@@ -28,6 +28,7 @@ pub(crate) enum WarningKind {
     TextAfterQuote(String),
     SwallowedRows(String),
     LateKeys(String),
+    BlankImages(String),
     /// All the columns of one table share a warning.
     LeadingZeros {
         table: String,
@@ -52,7 +53,7 @@ impl WarningKind {
     }
 
     fn max_examples(&self) -> usize {
-        if matches!(self, Self::BadRows(_)) { 5 } else { 1 }
+        if matches!(self, Self::BadRows(_) | Self::BlankImages(_)) { 5 } else { 1 }
     }
 }
 
@@ -98,6 +99,15 @@ impl WarningCounts {
         });
     }
 
+    pub fn blank_images(&self) -> u64 {
+        let counts = self.0.lock();
+        counts
+            .iter()
+            .filter(|(kind, _)| matches!(kind, WarningKind::BlankImages(_)))
+            .map(|(_, seen)| seen.count)
+            .sum()
+    }
+
     /// A copy of the counts, which [`Self::absorb`] can merge into others.
     pub fn tallies(&self) -> Vec<(WarningKind, WarningCount)> {
         self.0.lock().clone().into_iter().collect()
@@ -130,6 +140,9 @@ impl WarningCounts {
                 WarningKind::Remark(warning) => warning.clone(),
                 WarningKind::BadRows(_) => {
                     format!("skipped {}:\n  {}", count("bad row"), seen.examples.join("\n  "))
+                }
+                WarningKind::BlankImages(_) => {
+                    format!("left {} blank:\n  {}", count("bad image"), seen.examples.join("\n  "))
                 }
                 WarningKind::RepeatedHeaders(_) => {
                     format!("left out {}, the first at {first}", count("repeated header"))

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use futures::channel::oneshot;
 use rayon::ThreadPool;
 
-use super::Job;
+use super::{Job, RunContext, untimed};
 use crate::error::{Result, catch_panic};
 
 /// How many unclaimed results are enough to keep `workers` threads busy. More would only hold more memory.
@@ -68,6 +68,30 @@ impl<T: Send + 'static> BackgroundTask<T> {
     pub fn finish(self) -> Result<T> {
         self.0.lock().expect("panics are caught").take_result().expect("only the owner takes the result")
     }
+}
+
+/// Runs `work` on this thread, and at the same time on up to `max_helpers` of the run's workers, if they are free.
+/// Each call of `work` must take pieces of one job until there are none left.
+///
+/// Unlike rayon's own waits, this one starts no other job on the waiting thread. Such a job could need the result
+/// of the one that it has interrupted.
+pub(crate) fn with_helpers(
+    run: &RunContext,
+    max_helpers: usize,
+    work: impl Fn() + Clone + Send + 'static,
+) -> Result<()> {
+    let count = if run.stays_on_caller { 0 } else { max_helpers.min(run.workers.current_num_threads()) };
+    let helpers: Vec<_> = std::iter::repeat_n(work.clone(), count)
+        .map(|work| {
+            BackgroundTask::new(move || {
+                work();
+                Ok(())
+            })
+        })
+        .collect();
+    helpers.iter().for_each(|helper| helper.start_on(&run.workers));
+    work();
+    untimed(|| helpers.into_iter().try_for_each(BackgroundTask::finish))
 }
 
 /// Starts `job` on `workers`, and gives its result. It is for a thread that must stay free to hand out more

@@ -21,7 +21,7 @@ use crate::error::Result;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum ListSite {
     /// An argument of `tensor()`: the location of its `SELECT`, and its whole text, including any table
-    /// name.
+    /// name. A side of an image that has no `size` is learned in the same way.
     Argument(Location, String),
     /// The position of a result column that a loader turns into a tensor.
     Output(usize),
@@ -56,7 +56,12 @@ impl ListWidths {
     /// How many elements each value of the list at `site` gives. If that is not known, returns `None` and
     /// records that the plan has a guess.
     pub(super) fn width(&self, site: &ListSite, data_type: &DataType) -> Option<usize> {
-        let width = fixed_width(data_type).or_else(|| self.learned.lock().get(site).copied());
+        fixed_width(data_type).or_else(|| self.learned_or_guessed(site))
+    }
+
+    /// Like [`Self::width`], where no type can give it.
+    pub(super) fn learned_or_guessed(&self, site: &ListSite) -> Option<usize> {
+        let width = self.learned.lock().get(site).copied();
         self.guessed.fetch_or(width.is_none(), Ordering::Relaxed);
         width
     }

@@ -22,6 +22,7 @@ mod categories;
 mod element_origin;
 mod elementwise;
 pub(crate) mod fit;
+mod image;
 pub(crate) mod inverse;
 mod known;
 mod lists;
@@ -58,6 +59,7 @@ pub(crate) use by_key::{TargetEncode, check_keys, folds_of, group_keys, keyed_in
 pub(crate) use categories::{hash_bucket, key_function, makes_ids, vocab};
 pub(crate) use element_origin::{ElementOrigin, IdOptions, IdSpace};
 pub(crate) use elementwise::{Operation, elementwise};
+pub(crate) use image::{Crop, Image, ImageCall, ImageOptions};
 pub(crate) use known::{Known, known};
 pub(crate) use lists::{ListSite, ListWidths, UnknownListWidth};
 pub(crate) use missing::is_missing;
@@ -134,9 +136,9 @@ pub(crate) trait FunctionKernel: Any + Send + Sync {
     }
 }
 
-/// When a loader computes a call: *early*, in the plan, or *late*, when it gathers a batch. See `late`. The
-/// warnings of a late call are lost, so a kernel that gives any must be early. `tensor()` has a way of its
-/// own around that.
+/// When a loader computes a call: *early*, in the plan, or *late*, when it gathers a batch. See `late`. A late
+/// call's warnings are counted by each epoch, for its own rank's rows. Those of `tensor()` must be for all rows,
+/// so it is rehearsed in the plan.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Timing {
     Early,
@@ -147,7 +149,8 @@ pub(crate) enum Timing {
     Bulky,
     /// Late wherever that is possible, as the windows of `history` are.
     Late,
-    /// Like `Late`, and the result depends on [`RunContext::epoch_key`].
+    /// Like `Late`, and the result can differ in each epoch, through [`RunContext::epoch_key`] or a file that the
+    /// call reads. If it cannot be late, the loader caches its rows for one epoch only.
     EachEpoch,
 }
 
@@ -215,9 +218,10 @@ pub(crate) fn is_fitted_call(expr: &Expr) -> bool {
         || kernel_of::<pack::Pack>(expr).is_some_and(pack::Pack::has_vocabulary)
 }
 
-/// Whether `expr` is `pad()`, `ragged()` or `negatives()`.
-pub(crate) fn is_sequence_call(expr: &Expr) -> bool {
+/// Whether `expr` is `pad()`, `ragged()`, `negatives()` or `image()`.
+pub(crate) fn brings_stable_sorts(expr: &Expr) -> bool {
     kernel_of::<Pad>(expr).is_some()
+        || kernel_of::<Image>(expr).is_some()
         || kernel_of::<uneven_lists::Ragged>(expr).is_some()
         || kernel_of::<Negatives>(expr).is_some()
 }

@@ -178,6 +178,12 @@ impl Pack {
         self.parts() == 1 && has_dtype && self.spec.packing.fill.is_none()
     }
 
+    /// Like [`Self::passes_on`], and also true for bytes, which every dtype holds exactly.
+    pub fn has_nothing_to_report(&self, part: &DataType) -> bool {
+        let is_bytes = TensorType::of(part).is_some_and(|part| part.dtype == Dtype::Uint8);
+        self.passes_on(part) || self.parts() == 1 && is_bytes
+    }
+
     /// A call that reports nothing, with its type, for use when this one is late. It takes no row addresses.
     /// With `part` it packs that part alone. Otherwise it joins all the parts, each of which must be a tensor
     /// by then.

@@ -252,7 +252,7 @@ impl Deferring {
         let rehearsal = Rehearsal {
             recipe: Recipe::of(&expr),
             returns: call.returns.clone(),
-            passes_part_on: pack.passes_on(&call.args[0].data_type(schema)?),
+            reports_only_nulls: pack.has_nothing_to_report(&call.args[0].data_type(schema)?),
         };
         let all_columns =
             schema.fields().iter().enumerate().map(|(at, field)| column_at(field.name(), at)).collect();

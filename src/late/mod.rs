@@ -1,6 +1,6 @@
 //! *Late columns*: those that a loader computes when it gathers a batch, and not in the query's plan.
 //!
-//! Some columns are far larger than what they are made from, such as `history` and `one_hot`, and some change
+//! Some columns are far larger than what they are made from, such as `history` and `image`, and some change
 //! with each epoch, such as `negatives`. For those, a loader's plan gives only the *inputs*. Caches and
 //! shuffles hold these *stored rows*, and a [`Recipe`](recipe::Recipe) for each late column turns them into
 //! the batch.

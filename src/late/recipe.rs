@@ -133,14 +133,14 @@ pub(super) struct Rehearsal {
     pub recipe: Recipe,
     pub returns: DataType,
     /// Whether the call has nothing to report unless its part has nulls. That is so for the usual window.
-    pub passes_part_on: bool,
+    pub reports_only_nulls: bool,
 }
 
 impl FunctionKernel for Rehearsal {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let inputs: Vec<ArrayRef> = args.iter().map(|arg| arg.to_array(rows)).collect::<Result<_, _>>()?;
         let (_, parts) = self.recipe.kernel_as::<Pack>().expect("only tensor() is rehearsed");
-        if !self.passes_part_on || parts[0].may_have_nulls(&inputs) {
+        if !self.reports_only_nulls || parts[0].may_have_nulls(&inputs) {
             let step = REHEARSAL_BYTES.div_ceil(row_bytes(&self.returns));
             for start in (0..rows).step_by(step) {
                 let count = step.min(rows - start);
@@ -157,7 +157,7 @@ pub(crate) struct LateColumns {
     /// For each column of a batch, its recipe and type if it is late. Any other is the stored column at its
     /// position.
     pub(super) columns: Vec<Option<(Recipe, DataType)>>,
-    /// Whether the stored rows themselves are drawn anew each epoch, because such a call could not be late.
+    /// Whether the stored rows hold for one epoch only, because a call that can differ in each could not be late.
     pub has_early_draws: bool,
 }
 

@@ -65,9 +65,9 @@
 //! - The task returns a [`Handover`], which always runs on the consumer's thread.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -81,7 +81,7 @@ use super::stored::StoredRows;
 use super::streamed::StreamedRows;
 use super::{CacheMode, Handover, LoaderShared};
 use crate::error::{Error, Result};
-use crate::exec::{BackgroundTask, RunContext, huge_page_pool};
+use crate::exec::{BackgroundTask, RunContext, WarningCount, WarningCounts, WarningKind, huge_page_pool};
 use crate::late::Keeping;
 use crate::query::{Deferral, RunRequest};
 
@@ -107,21 +107,44 @@ struct PlannedBatch<B> {
     next_position: u64,
     /// Whether a worker could do the task just as well as the consumer's thread.
     is_worth_offering: bool,
-    task: BackgroundTask<Handover<B>>,
+    task: BackgroundTask<MadeBatch<B>>,
 }
 
 /// The task that makes one batch, and what is known of the batch before the task runs.
 struct BatchWork<B> {
-    task: BackgroundTask<Handover<B>>,
+    task: BackgroundTask<MadeBatch<B>>,
     schema: SchemaRef,
     /// False if the batch is a slice of rows that are already in place.
     copies_rows: bool,
 }
 
-/// A batch that is ready for the consumer.
+/// What a batch's task gives.
+struct MadeBatch<B> {
+    handover: Handover<B>,
+    /// Those of its late columns. They count only if the batch is taken.
+    warnings: Vec<(WarningKind, WarningCount)>,
+}
+
+fn batch_task<B: 'static>(
+    work: impl FnOnce() -> Result<Handover<B>> + Send + 'static,
+) -> BackgroundTask<MadeBatch<B>> {
+    BackgroundTask::new(move || {
+        let (handover, warnings) = WarningCounts::held_back(work);
+        Ok(MadeBatch { handover: handover?, warnings })
+    })
+}
+
+/// What is ready for the consumer.
 struct FinishedBatch<B> {
-    batch: B,
-    rows: usize,
+    /// `None` at the end of the epoch.
+    batch: Option<B>,
+    step: Step,
+}
+
+/// What happens to the loader once the consumer has had something from the epoch.
+enum Step {
+    Batch { rows: usize, next_position: u64, warnings: Vec<(WarningKind, WarningCount)> },
+    End { left_out_rows: u64 },
 }
 
 /// The result of trying to plan one more batch.
@@ -154,6 +177,8 @@ pub struct Epoch<B> {
     batch_size: usize,
     /// The planned batches, in the order in which they will be taken.
     ahead: VecDeque<PlannedBatch<B>>,
+    /// The steps that wait for [`Self::confirm`], if the epoch [holds them back](Self::hold_back).
+    unconfirmed: Option<VecDeque<Step>>,
     clock: Clock,
 }
 
@@ -209,6 +234,7 @@ impl<B: 'static> Epoch<B> {
             position,
             batch_size,
             ahead: VecDeque::new(),
+            unconfirmed: None,
             clock,
         }
     }
@@ -312,7 +338,7 @@ impl<B: 'static> Epoch<B> {
             RowSource::Blocks(Some(blocks)) => {
                 let (chunk, gather) = blocks.batch(step, positions);
                 let work = move || deliver(metrics.gather.time(|| gather(&run.pool))?);
-                BatchWork { task: BackgroundTask::new(work), schema: schema_of(chunk), copies_rows: true }
+                BatchWork { task: batch_task(work), schema: schema_of(chunk), copies_rows: true }
             }
             RowSource::Streamed(rows) => {
                 let chunks =
@@ -339,11 +365,7 @@ impl<B: 'static> Epoch<B> {
                     };
                     deliver(batch)
                 };
-                BatchWork {
-                    task: BackgroundTask::new(work),
-                    schema,
-                    copies_rows: copies_rows || has_late_columns,
-                }
+                BatchWork { task: batch_task(work), schema, copies_rows: copies_rows || has_late_columns }
             }
             RowSource::Stored(Some(stored)) => {
                 let schema = stored.schema.clone().expect("there is a row");
@@ -357,7 +379,7 @@ impl<B: 'static> Epoch<B> {
                     });
                     stored.gatherer.fetch(&rows, &run)
                 };
-                BatchWork { task: BackgroundTask::new(work), schema, copies_rows: true }
+                BatchWork { task: batch_task(work), schema, copies_rows: true }
             }
             RowSource::Stored(None) | RowSource::Blocks(None) | RowSource::Ended => {
                 unreachable!("`known_length` found rows")
@@ -373,8 +395,8 @@ impl<B: 'static> Epoch<B> {
         self.ahead.len() < max_batches && bytes < self.shared.settings.prefetch_bytes
     }
 
-    /// Tops up the queue, and takes its first batch. Returns `None` at the end of the epoch.
-    fn next_planned(&mut self) -> Result<Option<PlannedBatch<B>>> {
+    /// Tops up the queue, and takes its first batch. At the end of the epoch, it breaks with the rows that are left out.
+    fn next_planned(&mut self) -> Result<ControlFlow<u64, PlannedBatch<B>>> {
         if self.ahead.is_empty()
             && let PlanOutcome::End { left_out_rows } = self.plan(true)?
         {
@@ -382,8 +404,7 @@ impl<B: 'static> Epoch<B> {
             if has_no_rows && let Some(split) = &self.shared.settings.split {
                 self.warn_of_empty_split(split);
             }
-            self.shared.progress.lock().finish_epoch(left_out_rows);
-            return Ok(None);
+            return Ok(ControlFlow::Break(left_out_rows));
         }
         while self.has_room_ahead() {
             match self.plan(false)? {
@@ -400,7 +421,7 @@ impl<B: 'static> Epoch<B> {
             RowSource::Blocks(Some(blocks)) => blocks.read_ahead(self.position)?,
             _ => {}
         }
-        Ok(self.ahead.pop_front())
+        Ok(ControlFlow::Continue(self.ahead.pop_front().expect("one has been planned")))
     }
 
     /// Makes sure that `planned` has been made. While a worker is busy with it, this thread works on later
@@ -416,30 +437,77 @@ impl<B: 'static> Epoch<B> {
         }
     }
 
-    /// Finishes `planned`, and moves the loader past it.
+    /// Finishes `planned`, and moves this pass past it.
     fn hand_over(&mut self, planned: PlannedBatch<B>) -> Result<FinishedBatch<B>> {
-        let handover = planned.task.finish()?;
+        let MadeBatch { handover, warnings } = planned.task.finish()?;
         let batch = handover()?;
         self.position = planned.next_position;
-        self.shared.progress.lock().current.position = planned.next_position;
         match &mut self.source {
             RowSource::Streamed(rows) => rows.release_before(self.order.oldest_row(self.position)),
             RowSource::Blocks(Some(blocks)) => blocks.release_before(self.position),
             _ => {}
         }
-        Ok(FinishedBatch { batch, rows: planned.rows })
+        let step = Step::Batch { rows: planned.rows, next_position: planned.next_position, warnings };
+        Ok(FinishedBatch { batch: Some(batch), step })
     }
 
-    /// Returns the next batch, or `None` at the end of the epoch.
-    fn advance(&mut self) -> Result<Option<FinishedBatch<B>>> {
+    fn advance(&mut self) -> Result<FinishedBatch<B>> {
         let metrics = self.shared.metrics.clone();
-        let Some(planned) = metrics.serial_gather.time_on_cpu(|| self.next_planned())? else {
-            return Ok(None);
+        let planned = match metrics.serial_gather.time_on_cpu(|| self.next_planned())? {
+            ControlFlow::Continue(planned) => planned,
+            ControlFlow::Break(left_out_rows) => {
+                return Ok(FinishedBatch { batch: None, step: Step::End { left_out_rows } });
+            }
         };
         if planned.is_worth_offering {
             self.help_with(&planned);
         }
-        metrics.serial_gather.time_on_cpu(|| self.hand_over(planned)).map(Some)
+        metrics.serial_gather.time_on_cpu(|| self.hand_over(planned))
+    }
+
+    /// Moves the loader by `step`, and counts it in the stats. The consumer has been waiting since `asked`.
+    fn take(&mut self, step: Step, asked: Instant) {
+        let (report, mut progress) = (&self.run.report, self.shared.progress.lock());
+        let rows = match step {
+            Step::Batch { rows, next_position, warnings } => {
+                progress.current.position = next_position;
+                if !warnings.is_empty() {
+                    report.absorb(warnings, |earlier, later| earlier + later);
+                    progress.stats.blank_images = report.blank_images();
+                }
+                Some(rows)
+            }
+            Step::End { left_out_rows } => {
+                progress.finish_epoch(left_out_rows);
+                None
+            }
+        };
+        self.clock.record(asked, rows, &self.shared.metrics, &mut progress.stats);
+        drop(progress);
+        if rows.is_none() {
+            self.shared.query.repeat_warnings(&report.warnings(true));
+        }
+    }
+
+    /// From now on, `next` leaves the loader where it is, until [`Self::confirm`] is called for each of its results.
+    /// So a caller can work on batches ahead of its own consumer, and a state still names that consumer's next row.
+    /// Returns the number of the query's workers.
+    pub(crate) fn hold_back(&mut self) -> usize {
+        self.unconfirmed = Some(VecDeque::new());
+        self.shared.query.thread_pool().current_num_threads()
+    }
+
+    /// Takes the oldest step that was held back, for which the consumer has `waited`. Returns whether it was that
+    /// of a batch. It is false at the end of the epoch, and if the loader has been moved since the pass began.
+    pub(crate) fn confirm(&mut self, waited: Duration) -> bool {
+        let is_current = self.shared.progress.lock().generation == self.generation;
+        let Some(step) = self.unconfirmed.as_mut().and_then(VecDeque::pop_front).filter(|_| is_current)
+        else {
+            return false;
+        };
+        let is_batch = matches!(step, Step::Batch { .. });
+        self.take(step, Instant::now() - waited);
+        is_batch
     }
 
     fn warn_of_empty_split(&self, split: &str) {
@@ -454,7 +522,7 @@ impl<B: 'static> Epoch<B> {
 
     /// Tries the batch once more if `error` says that the cache entry is damaged, and returns any other
     /// error. A damaged entry has already removed its file, so loading the stored rows again rebuilds it.
-    fn retry_if_cache_damaged(&mut self, error: Error) -> Result<Option<FinishedBatch<B>>> {
+    fn retry_if_cache_damaged(&mut self, error: Error) -> Result<FinishedBatch<B>> {
         if !matches!(self.source, RowSource::Stored(_)) || !error.can_restart() {
             return Err(error);
         }
@@ -486,16 +554,25 @@ impl<B: 'static> Iterator for Epoch<B> {
                 blocks.take_if(|blocks| !blocks.can_serve(batch_size, self.position));
             }
         }
-        let outcome = self.advance().or_else(|error| self.retry_if_cache_damaged(error)).transpose();
-        let rows = match &outcome {
-            Some(Ok(finished)) => Some(finished.rows),
-            Some(Err(_)) | None => None,
-        };
-        if rows.is_none() {
+        let outcome = self.advance().or_else(|error| self.retry_if_cache_damaged(error));
+        if !matches!(outcome, Ok(FinishedBatch { batch: Some(_), .. })) {
             self.ahead.clear();
             self.source = RowSource::Ended;
         }
-        self.clock.record(asked, rows, &self.shared.metrics, &mut self.shared.progress.lock().stats);
-        outcome.map(|outcome| outcome.map(|finished| finished.batch))
+        let hand_on = |FinishedBatch { batch, step }| {
+            match &mut self.unconfirmed {
+                Some(steps) => steps.push_back(step),
+                None => self.take(step, asked),
+            }
+            batch
+        };
+        outcome.map(hand_on).transpose()
+    }
+}
+
+/// A pass that is given up still warns of what its batches had.
+impl<B> Drop for Epoch<B> {
+    fn drop(&mut self) {
+        self.shared.query.repeat_warnings(&self.run.report.warnings(false));
     }
 }

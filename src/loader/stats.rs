@@ -22,13 +22,16 @@ pub struct Stats {
     pub skipped_rows: u64,
     /// Rows at the end of the epoch that no rank got, through `drop_last` or to keep ranks even.
     pub left_out_rows: u64,
+    /// Images in those batches that `on_bad_image => 'blank'` has replaced. Only the warning counts any that were
+    /// decoded below a join or the like.
+    pub blank_images: u64,
     /// Time that the consumer spent waiting for a batch.
     pub waited: Duration,
     /// Time that the consumer spent between batches.
     pub worked: Duration,
     /// Time spent reading files or the cache, decompressing, and finding rows, added up over threads.
     pub read: Duration,
-    /// Time spent parsing, added up over threads.
+    /// Time spent parsing and decoding images, added up over threads.
     pub parse: Duration,
     /// Time spent in the SQL after the scan, added up over threads.
     pub query: Duration,
@@ -83,6 +86,9 @@ impl fmt::Display for Stats {
             if rows > 0 {
                 write!(f, "; {what} {}", counted(rows, "row"))?;
             }
+        }
+        if self.blank_images > 0 {
+            write!(f, "; {}", counted(self.blank_images, "blank image"))?;
         }
         Ok(())
     }

@@ -37,7 +37,7 @@ fn checksum(json: &str) -> String {
 impl Script {
     /// The name of the fit's file, or `None` if the input could change unseen.
     fn fit_file_name(&self, plan: &Plan) -> Result<Option<String>> {
-        if self.history.varies || !plan.is_repeatable() {
+        if self.history.varies || !plan.is_repeatable() || plan.has_images() {
             return Ok(None);
         }
         let tables = self.history.tables.iter().chain(&plan.tables);

@@ -238,7 +238,7 @@ impl Script {
                 let make_plan = || checked(self.plan_statement(&statement, Purpose::Statement)?);
                 let run_once = async |plan: Arc<Plan>| self.run_once(&plan, run).await.map(|()| plan);
                 let plan = self.with_fitted_plan(make_plan, run, run_once).await?;
-                self.history.varies |= !plan.is_repeatable();
+                self.history.varies |= !plan.is_repeatable() || plan.has_images();
                 self.history.has_fragile_order |= plan.has_fragile_order();
                 self.history.tables.extend(plan.tables.iter().cloned());
             }

@@ -58,6 +58,31 @@ pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>
     Ok(Listing::Files(unpacked))
 }
 
+/// If `path` is a folder, the pattern for all the files under it. Otherwise `path` itself.
+pub(super) fn as_pattern(path: &Path) -> Result<PathBuf> {
+    let written = path.to_string_lossy();
+    let written = written.strip_prefix("file://").unwrap_or(&written);
+    let is_folder = match is_url(written) {
+        true => Bucket::connect(written)
+            .and_then(|(bucket, key)| Ok(!bucket.is_web() && bucket.is_folder(&key)?))?,
+        false => Path::new(written).is_dir(),
+    };
+    Ok(if is_folder { everything_under(written).into() } else { path.to_owned() })
+}
+
+fn everything_under(folder: &str) -> String {
+    format!("{}/**/*", glob::Pattern::escape(folder.trim_end_matches('/')))
+}
+
+/// The files of any kind that a result of [`as_pattern`] stands for, in order of name.
+pub(super) fn list_files(pattern: &Path, workers: &ThreadPool) -> Result<Vec<InputFile>> {
+    // The warnings are about reading the files as one table.
+    match list_stored(pattern, workers, &mut Vec::new())? {
+        Listing::Files(files) => Ok(files),
+        Listing::Delta(_) => Err(Error::io_message(pattern.display(), "it is a table, and not a file")),
+    }
+}
+
 /// Like [`list`], without looking into archives.
 fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) -> Result<Listing> {
     let written = path.to_string_lossy();
@@ -73,10 +98,7 @@ fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) ->
                 .require_delta(&written)
                 .map(|()| Listing::Delta(DeltaFolder::Local(path.to_owned())));
         }
-        let paths = matching_files(
-            &format!("{}/**/*", glob::Pattern::escape(written.trim_end_matches('/'))),
-            workers,
-        )?;
+        let paths = matching_files(&everything_under(&written), workers)?;
         let depth = path.components().filter(|part| part.as_os_str() != ".").count();
         let relative_path = |path: &PathBuf| path.iter().filter(|part| *part != ".").skip(depth).collect();
         data_files(&written, paths, relative_path, warnings)?

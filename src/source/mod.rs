@@ -23,6 +23,7 @@ mod delta;
 #[cfg(feature = "cluster")]
 mod divide;
 mod extended;
+mod file_list;
 mod files;
 mod identity;
 mod inspect;

@@ -11,13 +11,15 @@ use encoding_rs::Encoding;
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
+use super::archive::is_archive;
 use super::columnar::ColumnarTable;
 use super::csv_table::CsvTable;
 use super::delta::DeltaFolder;
+use super::file_list::file_list;
 use super::files::{FileContent, FileFormat, InputFile, STANDARD_INPUT_NAME, known_format};
 use super::json::{JsonOptions, JsonTable};
 use super::libsvm::{LibsvmOptions, LibsvmTable};
-use super::listing::{Listing, list};
+use super::listing::{Listing, as_pattern, list, list_files};
 use super::other_formats::refuse_other_text;
 use super::parquet::starts_and_ends_like_parquet;
 use super::partitions::partition_columns;
@@ -53,6 +55,8 @@ pub(crate) enum TableReader {
     Json(JsonOptions),
     /// `read_libsvm(...)`, with its options.
     Libsvm(LibsvmOptions),
+    /// `read_files(...)`.
+    Files,
 }
 
 /// The files and tables that a script has opened. A path is listed only once, so every statement and every
@@ -89,6 +93,7 @@ impl OpenTables {
             return Ok(table.widened().unwrap_or_else(|| table.clone()));
         }
         let table = match self.listed.get(path).cloned() {
+            _ if key.1 == TableReader::Files => self.open_file_list(path, workers)?,
             Some(files) => self.open_files(&key, files, workers)?,
             None => match list(path, workers, &mut self.warnings)? {
                 Listing::Delta(folder) => self.open_delta(&key, folder)?,
@@ -103,6 +108,20 @@ impl OpenTables {
         Ok(table)
     }
 
+    fn open_file_list(&mut self, path: &Path, workers: &ThreadPool) -> Result<Arc<dyn Table>> {
+        let pattern = as_pattern(path)?;
+        let files =
+            match self.listed.get(&pattern).filter(|files| files.iter().all(|file| file.member.is_none())) {
+                Some(files) => files.clone(),
+                None => list_files(&pattern, workers)?.into(),
+            };
+        // A table of the same pattern would be what is inside a zip, so such a list cannot serve for both.
+        if !files.iter().any(|file| is_archive(Path::new(&file.name))) {
+            self.listed.entry(pattern).or_insert_with(|| files.clone());
+        }
+        file_list(&path.to_string_lossy(), &files)
+    }
+
     fn open_files(
         &mut self,
         key @ (path, reader): &(PathBuf, TableReader),
@@ -115,6 +134,7 @@ impl OpenTables {
             |files, options| CsvTable::open(files, options, fixed.clone(), workers, &mut self.warnings);
         let table: Arc<dyn Table> = match reader {
             TableReader::Text(encoding) => return Ok(Arc::new(TextTable::new(files, *encoding))),
+            TableReader::Files => unreachable!("`open` lists those itself"),
             TableReader::Delta(_) => {
                 return Err(Error::data(format!(
                     "{} is no Delta table: it has no folder _delta_log",
@@ -151,7 +171,7 @@ impl OpenTables {
         let named_version = match reader {
             TableReader::Delta(version) => *version,
             TableReader::ByExtension | TableReader::Parquet => None,
-            TableReader::Csv(_) | TableReader::Text(_) | TableReader::Json(_) | TableReader::Libsvm(_) => {
+            _ => {
                 return Err(Error::data(format!(
                     "{name} is a Delta table, and not text. Read it with read_delta()"
                 )));

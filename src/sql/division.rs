@@ -20,7 +20,9 @@ use datafusion::logical_expr::{
 use super::as_written::as_written;
 use crate::exec::RunContext;
 use crate::features::fit::Unfitted;
-use crate::features::{FunctionKernel, Negatives, OneHot, call, is_tensor_call, kernel_of, key_function};
+use crate::features::{
+    FunctionKernel, Image, Negatives, OneHot, call, is_tensor_call, kernel_of, key_function,
+};
 
 /// Turns the left side of an integer division into a double. It is not a `CAST`, so that it can be
 /// told from one that the user wrote.
@@ -51,7 +53,8 @@ fn with_float_division(mut expr: Expr, schema: &DFSchema) -> Result<Expr> {
     // An unfitted call's second argument is the split, which must be the same as in the query's own column.
     let is_unfitted = kernel_of::<Unfitted>(&expr).is_some();
     // The arguments of an inner tensor call were converted when that call was planned.
-    let is_done = is_tensor_call(&expr);
+    // Those of `image()` are no elements at all.
+    let is_done = is_tensor_call(&expr) || kernel_of::<Image>(&expr).is_some();
     // These kinds of expression have only some operands, or none, that are the values of elements.
     let values = match &mut expr {
         _ if is_done => &mut [],

@@ -3,6 +3,7 @@
 //! The `object_store` crate is async, and its callers here are plain threads. So each [`Bucket`] runs its
 //! requests on a small runtime of its own, and a caller starts a request and waits for it later.
 
+mod download;
 mod object;
 mod reader;
 mod upload;
@@ -23,6 +24,7 @@ use object_store::path::Path as Key;
 use object_store::{ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
 
+pub(crate) use download::Downloader;
 pub(crate) use object::{Object, ObjectVersion, RangeRequest};
 pub(crate) use reader::RangeReader;
 pub(crate) use upload::{Upload, Uploaded};
@@ -41,6 +43,18 @@ pub(crate) fn is_url(path: &str) -> bool {
     path.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme) && scheme != "file")
 }
 
+/// `path` as messages show it. A web address loses its query, which may hold a secret.
+pub(crate) fn without_query(path: &str) -> &str {
+    let is_web = path.starts_with("http://") || path.starts_with("https://");
+    if is_web { path.split(['?', '#']).next().unwrap_or_default() } else { path }
+}
+
+fn runtime() -> Result<Arc<IoRuntime>> {
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    let stack_bytes = 2 << 20;
+    IoRuntime::new(threads, stack_bytes).map(Arc::new)
+}
+
 /// The path of `key` relative to `folder`. The key must lie under that folder.
 pub(crate) fn relative_key<'a>(folder: &str, key: &'a str) -> &'a str {
     key[folder.len()..].trim_start_matches('/')
@@ -54,7 +68,7 @@ pub(crate) struct Bucket {
     store: Arc<dyn ObjectStore>,
     /// The same store, for multipart uploads. `None` for a web server, which is only read.
     uploads: Option<Arc<dyn MultipartStore>>,
-    runtime: IoRuntime,
+    runtime: Arc<IoRuntime>,
     /// The requests for the first bytes of some objects, by key, with the newest first. See
     /// [`Object::head`].
     heads: Mutex<VecDeque<(String, Arc<RangeRequest>)>>,
@@ -68,7 +82,12 @@ struct PendingRequest<T> {
 
 impl<T> PendingRequest<T> {
     fn wait(&self) -> Result<T> {
-        receive(&self.reply)?.unwrap_or_else(|| Err(Error::io_message("a request", "its task stopped")))
+        self.outcome()?
+    }
+
+    /// The outer error means that the wait was interrupted, and the inner one that the request failed.
+    fn outcome(&self) -> Result<Result<T>> {
+        receive(&self.reply)?.ok_or_else(|| Error::io_message("a request", "its task stopped"))
     }
 }
 
@@ -122,9 +141,7 @@ impl Bucket {
             }
         };
         let (store, uploads) = built.map_err(|cause| Error::io(url, cause))?;
-        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-        let stack_bytes = 2 << 20;
-        let runtime = IoRuntime::new(threads, stack_bytes)?;
+        let runtime = runtime()?;
         Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
     }
 
@@ -141,12 +158,9 @@ impl Bucket {
         if key.is_empty() { self.root.clone() } else { format!("{}/{key}", self.root) }
     }
 
-    /// An object's URL as messages show it: without its query, which may hold a secret.
+    /// An object's URL as messages show it.
     pub fn name(&self, key: &str) -> String {
-        match self.is_web() {
-            true => self.root.split(['?', '#']).next().unwrap_or_default().to_owned(),
-            false => self.url(key),
-        }
+        without_query(&self.url(key)).to_owned()
     }
 
     /// Starts `request` for `key` on the bucket's runtime, and returns at once. An error will name the

@@ -40,7 +40,8 @@ impl Program {
         {
             return Ok(Self { plan, pipeline: None });
         }
-        let state = plan.state(&RunContext { pool: OutputPool::lock_free(), ..run.clone() });
+        let state =
+            plan.state(&RunContext { pool: OutputPool::lock_free(), stays_on_caller: true, ..run.clone() });
         let physical = state.create_physical_plan(&plan.logical).await?;
         Ok(Self { pipeline: PreparedPipeline::of(&physical, &state.task_ctx()).await?, plan })
     }

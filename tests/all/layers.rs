@@ -100,7 +100,7 @@ fn no_file_is_compiled_twice() {
 
 #[test]
 fn the_small_crates_need_neither_datafusion_nor_libtorch() {
-    for name in ["common", "tensor", "csv"] {
+    for name in ["common", "tensor", "csv", "image"] {
         let manifest = fs::read_to_string(root().join(format!("crates/{name}/Cargo.toml"))).unwrap();
         let is_heavy = |line: &&str| {
             ["datafusion", "ballista", "tch", "torch-sys"].iter().any(|heavy| line.starts_with(heavy))

@@ -216,7 +216,7 @@ impl ExprBinder<'_, '_> {
 }
 
 /// The unnamed arguments, of which there must be `count`. It refuses any option that is left.
-fn inputs_of(name: &str, arguments: Arguments, count: usize) -> Result<Vec<Expr>> {
+pub(super) fn inputs_of(name: &str, arguments: Arguments, count: usize) -> Result<Vec<Expr>> {
     arguments.finish()?;
     let plain = |arg| match arg {
         FunctionArgExpr::Expr(input) => Ok(input),

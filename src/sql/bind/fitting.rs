@@ -9,7 +9,8 @@ use std::rc::Rc;
 
 use colfeed_common::shorten;
 use datafusion::sql::sqlparser::ast::{
-    Expr, Function, FunctionArg, FunctionArguments, Ident, ObjectName, Value, VisitMut, VisitorMut,
+    BinaryOperator, Expr, Function, FunctionArg, FunctionArguments, Ident, ObjectName, Value, VisitMut,
+    VisitorMut,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,6 +21,7 @@ use super::syntax;
 use crate::error::{Error, Result};
 use crate::features::IdOptions;
 use crate::features::fit::FitMethod;
+use crate::roles::TRAIN_SPLIT;
 use crate::sql::calls::Call;
 use crate::sql::fitted_calls::FittedCall;
 
@@ -132,17 +134,37 @@ impl ExprBinder<'_, '_> {
                     "{name}() inside a window function cannot see a split that uses one too. Make split in a subquery, below this SELECT"
                 )));
             }
-            FittedOn::Split(split) => {
-                let (mut split, env) = ((**split).clone(), scope.on(FittedOn::Nothing, self.env));
-                self.binder.expr_binder(&env).row_by_row(self.row_by_row).bind(&mut split)?;
-                args.push(split);
-            }
+            FittedOn::Split(split) => args.push(self.bound_split(split, &scope)?),
         }
         let has_split = args.len() > inputs;
         Ok(self.call(
             Call::Fitted(FittedCall { name, method, ids, number, learned, has_split, leaves_out_folds }),
             args,
         ))
+    }
+
+    fn bound_split(&mut self, split: &Expr, scope: &FitScope) -> Result<Expr> {
+        let (mut split, env) = (split.clone(), scope.on(FittedOn::Nothing, self.env));
+        self.binder.expr_binder(&env).row_by_row(self.row_by_row).bind(&mut split).map(|()| split)
+    }
+
+    /// Whether a row is one that a function would be fitted on, for a `call` that changes only those.
+    pub(super) fn is_training_row(&mut self, call: &Function) -> Result<Expr> {
+        let (scope, call) = (self.env.fit_scope.clone(), shorten(&call.to_string(), 80));
+        match scope.as_deref().map(|scope| (scope, &scope.rows)) {
+            Some((scope, FittedOn::Split(split))) => {
+                let train = Expr::value(Value::SingleQuotedString(TRAIN_SPLIT.to_owned()));
+                let split = Expr::Nested(self.bound_split(split, scope)?.into());
+                Ok(syntax::binary(split, BinaryOperator::Eq, train))
+            }
+            Some((_, FittedOn::NoSplit)) => {
+                self.binder.calls_without_split.push(call);
+                Ok(Expr::value(Value::Boolean(true)))
+            }
+            _ => Err(Error::sql(format!(
+                "{call} is random, so it can stand only in a select list, and not in split"
+            ))),
+        }
     }
 
     /// The number of a fitted call in the script's `FitState`, where it is registered if it is new.

@@ -13,6 +13,7 @@ use crate::source::{JsonOptions, LibsvmOptions, TableReader};
 /// Takes the options out of `arguments`, and refuses any that `function` does not have.
 pub(super) fn reader_for(function: &str, arguments: &mut Arguments) -> Result<TableReader> {
     let reader = match function {
+        "read_files" => TableReader::Files,
         "read_parquet" => TableReader::Parquet,
         "read_delta" => TableReader::Delta(
             arguments.option("version", "a whole number", |value| number_in(value)?.parse().ok())?,

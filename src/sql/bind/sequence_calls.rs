@@ -81,7 +81,7 @@ impl ExprBinder<'_, '_> {
     /// Expressions whose values tell the rows of this `SELECT` apart, and are the same for a row in every
     /// split and shuffle. These are its addresses in the tables of `FROM` if it has them, since those need no
     /// order. Otherwise it is the row's number.
-    fn row_identity(&mut self) -> Vec<Expr> {
+    pub(super) fn row_identity(&mut self) -> Vec<Expr> {
         self.row_addresses().unwrap_or_else(|| {
             let all_rows = WindowSpec {
                 window_name: None,
