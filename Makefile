@@ -55,7 +55,7 @@ doc:
 bench: release
 	$(call with,benches/requirements.txt) && $(call develop,--release --features "$(FEATURES)") \
 		&& "$$python" benches/run.py --chart docs/benchmark.svg \
-		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" $(BENCH)
+		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" --data "$(TEST_DATA)" $(BENCH)
 
 reproduce: release
 	$(if $(MNIST),,$(error Set MNIST to a folder with MNIST's four IDX files))

@@ -40,6 +40,8 @@ class Bench:
     colfeed: Path
     folder: Path
     chart: Path
+    # The public data sets.
+    data: Path
 
     def command(self, sql: str, path: Path, flags: Sequence[str]) -> list[str | Path]:
         return [self.colfeed, "bench", sql, "--table", f"data={path}", "--json", *flags]

@@ -18,6 +18,9 @@ SQL = Path(__file__).resolve().parents[1] / "sql"
 PIXELS = (
     "SELECT tensor(* EXCLUDE (label), shape => [28, 28]) / 255 AS features, label, '{0}' AS split FROM {0}"
 )
+PNG_FILES = """SELECT image(path, mode => 'gray') / 255 AS features, vocab(folder) AS label, split FROM (
+    SELECT *, 'train' AS split FROM read_files(train) UNION ALL SELECT *, 'valid' FROM read_files(valid))"""
+PARTS = {"train": "train", "valid": "t10k"}
 
 # What was run, the figure, the bound as text, and whether the figure meets it.
 Row = tuple[str, str, str, bool]
@@ -46,16 +49,36 @@ def adult(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def mnist(args: argparse.Namespace) -> Iterator[Row]:
-    parts = {"train": "train", "valid": "t10k"}
     tables = {
         split: workloads.pixels(args.mnist, part, args.folder / f"mnist-{part}.csv").path
-        for split, part in parts.items()
+        for split, part in PARTS.items()
     }
-    query = " UNION ALL ".join(PIXELS.format(split) for split in parts)
+    query = " UNION ALL ".join(PIXELS.format(split) for split in PARTS)
     flags = "--model cnn --optimizer adam --lr 0.001 --batch-size 128 --shuffle --cache memory --epochs 5"
     best = min(train(args.colfeed, query, flags, **tables), key=lambda epoch: epoch["valid_loss"])
     accuracy = best["valid_accuracy"]
     yield "MNIST, CNN", f"{accuracy:.2%} at epoch {best['epoch']}", "at least 98.68%", accuracy >= 0.9868
+
+
+def fashion(args: argparse.Namespace) -> Iterator[Row]:
+    """The two forms have their rows in different orders, so their results differ as those of two seeds do."""
+    source, as_csv, as_png = workloads.FASHION_FOLDER, {}, {}
+    if not source.is_dir():
+        sys.exit("Fashion-MNIST needs Debian's dataset-fashion-mnist")
+    for split, part in PARTS.items():
+        as_csv[split] = workloads.pixels(source, part, args.folder / f"fashion-{part}.csv").path
+        as_png[split] = workloads.png_files(source, part, args.folder / f"fashion-{part}")
+    flags = "--model cnn --batch-size 128 --shuffle --cache memory --epochs 3"
+    of_csv, of_png = (
+        max(epoch["valid_accuracy"] for epoch in train(args.colfeed, query, flags, **tables))
+        for query, tables in [(" UNION ALL ".join(map(PIXELS.format, PARTS)), as_csv), (PNG_FILES, as_png)]
+    )
+    yield (
+        "Fashion-MNIST as PNG files",
+        f"{of_png:.2%}",
+        f"within a point of its CSV's {of_csv:.2%}",
+        of_png >= of_csv - 0.01,
+    )
 
 
 def treebank(args: argparse.Namespace) -> Iterator[Row]:
@@ -103,7 +126,7 @@ def main() -> None:
     parser.add_argument("--mnist", type=Path, required=True, help="has MNIST's four IDX files")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    rows = [row for run in (housing, adult, treebank, waiting, mnist) for row in run(args)]
+    rows = [row for run in (housing, adult, treebank, waiting, mnist, fashion) for row in run(args)]
     table("Known results", ["Run", "Result", "Required"], (row[:3] for row in rows))
     if short := [row[0] for row in rows if not row[3]]:
         sys.exit(f"short of the bound: {'; '.join(short)}")

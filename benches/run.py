@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import workloads
+from beside_dataloader import images, tokenizing
 from cached import epochs, larger_than_memory
 from chart import draw
 from exports import cluster, parquet
@@ -195,6 +196,8 @@ SECTIONS: dict[str, Callable[[Bench], None]] = {
         fitting,
         fitted_features,
         serving,
+        images,
+        tokenizing,
         planning,
         epochs,
         larger_than_memory,
@@ -214,7 +217,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--colfeed", type=Path, required=True, help="a release build")
     parser.add_argument("--folder", type=Path, required=True, help="where the workloads are kept")
-
+    parser.add_argument("--data", type=Path, required=True, help="the public data sets")
     parser.add_argument("--chart", type=Path, required=True, help="where the README's chart is drawn")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; the default is all")
     args = parser.parse_args()
@@ -222,7 +225,7 @@ def main() -> None:
         parser.error(f"there is no section {unknown.pop()}")
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.sections or SECTIONS:
-        SECTIONS[name](Bench(args.colfeed, args.folder, args.chart))
+        SECTIONS[name](Bench(args.colfeed, args.folder, args.chart, args.data))
 
 
 if __name__ == "__main__":

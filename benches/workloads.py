@@ -123,8 +123,8 @@ def mixed(folder: Path) -> Workload:
     return made(folder / "mixed.csv", content)
 
 
-def pixels(source: Path, part: str, path: Path) -> Workload:
-    """MNIST or its like, from the IDX files of `part` in `source`, which may be gzipped."""
+def labelled_pixels(source: Path, part: str) -> np.ndarray:
+    """MNIST or its like, from the IDX files of `part` in `source`, which may be gzipped. The label comes first."""
 
     def idx(name: str, header_bytes: int) -> np.ndarray:
         file = source / f"{part}-{name}-ubyte"
@@ -133,12 +133,26 @@ def pixels(source: Path, part: str, path: Path) -> Workload:
         )
         return np.frombuffer(content[header_bytes:], np.uint8)
 
+    labels = idx("labels-idx1", 8)[:, None]
+    return np.hstack([labels, idx("images-idx3", 16).reshape(len(labels), -1)])
+
+
+def pixels(source: Path, part: str, path: Path) -> Workload:
     def content() -> Iterator[bytes]:
-        labels = idx("labels-idx1", 8)[:, None]
-        table = np.hstack([labels, idx("images-idx3", 16).reshape(len(labels), -1)])
+        table = labelled_pixels(source, part)
         return as_csv(FASHION_NAMES, iter(np.split(table, len(table) // ROWS_AT_ONCE)))
 
     return made(path, content)
+
+
+def png_files(source: Path, part: str, folder: Path) -> Path:
+    """The images of `labelled_pixels`, in a folder for each class."""
+    from PIL import Image
+
+    for at, row in enumerate(labelled_pixels(source, part)):
+        (folder / str(row[0])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(row[1:].reshape(28, 28)).save(folder / f"{row[0]}/{at:05}.png")
+    return folder
 
 
 def fashion(folder: Path) -> Workload | None:

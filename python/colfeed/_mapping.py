@@ -14,7 +14,9 @@ from . import _native
 MAX_THREADS = 8
 
 
-def mapped(epoch: _native.Epoch, convert: Callable[[Any], Any], function: Callable[[Any], Any]) -> Iterator[Any]:
+def mapped(
+    epoch: _native.Epoch, convert: Callable[[Any], Any], function: Callable[[Any], Any]
+) -> Iterator[Any]:
     """Yields what `function` makes of each batch, in order.
 
     Batches are taken from `epoch` early, but the loader moves past one only when its result is yielded. The

@@ -13,7 +13,7 @@ use arrow::datatypes::{DataType, Int64Type, UInt64Type};
 use colfeed_common::{as_sql, counted, types_option};
 use colfeed_csv::{CORRECT_IT, Caveat};
 use colfeed_tensor::{
-    Buckets, Flattened, Packing, RowNote, ScanProjection, TensorType, also_null, elements_of, flatten,
+    Buckets, Dtype, Flattened, Packing, RowNote, ScanProjection, TensorType, also_null, elements_of, flatten,
     innermost, is_packable, is_written_vector, list_item, pack, primitive,
 };
 use datafusion::common::DFSchema;
@@ -180,7 +180,7 @@ impl Pack {
 
     /// Like [`Self::passes_on`], and also true for bytes, which every dtype holds exactly.
     pub fn has_nothing_to_report(&self, part: &DataType) -> bool {
-        let is_bytes = TensorType::of(part).is_some_and(|part| part.dtype == Dtype::Uint8);
+        let is_bytes = TensorType::of(part).is_some_and(|part| part.dtype == Dtype::UInt8);
         self.passes_on(part) || self.parts() == 1 && is_bytes
     }
 

@@ -65,9 +65,10 @@ impl ImageFiles {
         };
         let contents: LargeBinaryArray = cast_or_nulls(contents, DataType::LargeBinary)?.as_binary().clone();
         let paths: LargeStringArray = cast_or_nulls(paths, DataType::LargeUtf8)?.as_string().clone();
-        let url_of = |(row, path): (usize, Option<_>)| Some((row, path.filter(|path| is_url(path))?));
-        let (rows, urls): (Vec<usize>, Vec<&str>) =
-            paths.iter().enumerate().filter(|(row, _)| contents.is_null(*row)).filter_map(url_of).unzip();
+        let is_remote =
+            |row: &usize| contents.is_null(*row) && paths.is_valid(*row) && is_url(paths.value(*row));
+        let rows: Vec<usize> = (0..input.len()).filter(is_remote).collect();
+        let urls: Vec<&str> = rows.iter().map(|row| paths.value(*row)).collect();
         let downloads = rows.into_iter().zip(downloader.get_all(&urls, MAX_FILE_BYTES)?).collect();
         Ok(Self { contents, paths, downloads })
     }

@@ -103,7 +103,7 @@ impl ImageCall {
                  smaller size"
             )));
         }
-        let tensor = TensorType { dtype: Dtype::Uint8, shape: vec![channels, size.height, size.width] };
+        let tensor = TensorType { dtype: Dtype::UInt8, shape: vec![channels, size.height, size.width] };
         let name = format!("image<{tensor}, {:?}>", self.options);
         let kernel = Image {
             call: self,
