@@ -124,7 +124,7 @@ def mixed(folder: Path) -> Workload:
 
 
 def labelled_pixels(source: Path, part: str) -> np.ndarray:
-    """MNIST or its like, from the IDX files of `part` in `source`, which may be gzipped. The label comes first."""
+    """Rows of a label and pixels, from MNIST-like IDX files of `part` in `source`, which may be gzipped."""
 
     def idx(name: str, header_bytes: int) -> np.ndarray:
         file = source / f"{part}-{name}-ubyte"

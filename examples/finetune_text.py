@@ -12,8 +12,8 @@ from typing import Any
 import colfeed
 import transformers
 
-SQL = """SELECT coalesce(text, '') AS text, vocab(label) AS labels, split(_line, train => 0.8, valid => 0.2) AS split
-    FROM data"""
+SQL = """SELECT coalesce(text, '') AS text, vocab(label) AS labels,
+    split(_line, train => 0.8, valid => 0.2) AS split FROM data"""
 STATE_FILE = "loader.json"
 
 

@@ -15,7 +15,7 @@ MAX_THREADS = 8
 
 
 def mapped(
-    epoch: _native.Epoch, convert: Callable[[Any], Any], function: Callable[[Any], Any]
+    epoch: "_native.Epoch", convert: Callable[[Any], Any], function: Callable[[Any], Any]
 ) -> Iterator[Any]:
     """Yields what `function` makes of each batch, in order.
 
@@ -41,8 +41,8 @@ def mapped(
         pool.shutdown(cancel_futures=True)
 
 
-def _started(epoch: _native.Epoch, start: Callable[[Any], Future[Any]]) -> Iterator[Future[Any]]:
-    """An error of the loader ends this as a failed future, so that it is raised after the batches before it."""
+def _started(epoch: "_native.Epoch", start: Callable[[Any], Future[Any]]) -> Iterator[Future[Any]]:
+    """The loader's error becomes a failed future, so that it is raised after the batches before it."""
     try:
         while (batch := epoch.next_batch()) is not None:
             yield start(batch)
@@ -53,7 +53,7 @@ def _started(epoch: _native.Epoch, start: Callable[[Any], Future[Any]]) -> Itera
 
 
 def _on_own_stream(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A batch on a GPU is ready only on the loop's CUDA stream, and each thread has its own current stream."""
+    """A batch on a GPU is ready only on the loop's CUDA stream, and each thread has a stream of its own."""
     torch = sys.modules.get("torch")
     if not (torch and torch.cuda.is_initialized()):
         return function
