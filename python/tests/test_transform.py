@@ -146,6 +146,13 @@ def test_an_ill_typed_field_is_named(table, change, message):
         transform(records(table[:1])[0] | change)
 
 
+def test_a_bad_cell_of_a_file_is_placed_in_that_file(table):
+    table = table.astype({"income": str})
+    table.loc[700, "income"] = "much"
+    with pytest.raises(colfeed.DataError, match="^new.csv, line 702, column income: 'much'"):
+        colfeed.query(EVERY_KIND, {"t": "t"}).transform()(FORMS["CSV"](table))
+
+
 @pytest.mark.parametrize("form", ["dicts", "pandas", "CSV"])
 def test_a_missing_field_is_named(table, form):
     with pytest.raises(colfeed.Error, match="income"):

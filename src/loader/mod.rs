@@ -1,7 +1,7 @@
 //! Turns a query's rows into batches for a training loop.
 //!
 //! The loader works on Arrow throughout. It passes each batch to a [`Delivery`], which may make tensors of
-//! it. The *consumer* is the code that takes the batches. To see how they are made, start with `epoch.rs`.
+//! it. The *consumer* is the code that takes the batches. To see how they are made, start with `epoch/mod.rs`.
 
 mod blocks;
 mod builder;

@@ -1,6 +1,6 @@
 //! How an epoch's positions are shared among ranks, the processes of a distributed job.
 //!
-//! A *step* is the run of consecutive positions from which every rank takes one batch. `epoch.rs` has an
+//! A *step* is the run of consecutive positions from which every rank takes one batch. `epoch/mod.rs` has an
 //! example.
 
 use std::ops::Range;

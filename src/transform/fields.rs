@@ -110,7 +110,7 @@ impl InputField {
     ) -> Result<ArrayRef> {
         let values = table.with_nulls(values)?;
         let (name, own, target) = (self.field.name(), values.data_type(), &self.conversion.target);
-        let locate = |row: usize| Some(Location::new(&table.input.name.name, row as u64 + 1, Some(name)));
+        let locate = |row: usize| Some(Location::new(super::GIVEN_ROWS, row as u64 + 1, Some(name)));
         if table.was_csv && own.is_string() {
             self.check_text(&as_keys(&values)?, table, report)?;
         }

@@ -9,25 +9,24 @@
 //! | `builder.rs` | collects what a transform needs from its training query |
 //! | `saved.rs` | the stored form, which every transform is planned from |
 //! | `fields.rs` | converts the caller's values |
+//! | `file.rs` | reads the given rows from a file |
 //! | `program.rs` | loads the joined tables, and runs the plan |
 //!
 //! `analysis/serving.rs` takes out of the plan what only training needs.
 
 mod builder;
 mod fields;
+mod file;
 mod program;
 mod saved;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, make_array};
-use arrow::compute::concat_batches;
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
-use colfeed_common::{as_sql, counted, find_name, listed, suggestion};
-use futures::TryStreamExt;
+use colfeed_common::{counted, find_name, listed, suggestion};
 
 pub use builder::TransformBuilder;
 use fields::{GivenTable, InputField, fields_read};
@@ -37,11 +36,14 @@ use saved::{ArrowText, FORMAT_NAME, SavedTransform};
 use crate::analysis::recomputed_statistic_warnings;
 use crate::error::{Error, Result, type_name};
 use crate::exec::{GivenRows, RunContext, WarningCounts, WarningSink};
-use crate::features::fit::{Fit, ScanInput, ScanOverride};
+use crate::features::fit::{Fit, ScanInput};
 use crate::features::inverse::Inverse;
-use crate::query::{Overrides, QuerySpec, Session};
+use crate::query::Session;
 use crate::source::{TableData, anchored, is_name_of};
-use crate::sql::{Plan, scan_name};
+use crate::sql::Plan;
+
+/// What a message has in place of a file's name, if it is about a given row.
+const GIVEN_ROWS: &str = "the given rows";
 
 /// Gives new rows the features of a training query, with the same bits as a loader. It is planned once. Clones
 /// share that plan, and any number of threads may use it at a time.
@@ -217,42 +219,6 @@ impl Transform {
             self.0.warning_sink.remark(&warning.to_string());
         }
         Ok(result)
-    }
-
-    /// Like [`Self::apply`], for a file, folder or pattern. It is read with the options that training had, and as a
-    /// whole.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::apply`], and [`Io`](crate::ErrorKind::Io) if it cannot be read.
-    pub fn apply_to_file(&self, path: impl AsRef<Path>) -> Result<RecordBatch> {
-        let ScanInput { name, trained, .. } = &self.0.table.input;
-        let names: Vec<String> = self.0.fields.iter().map(|own| as_sql(own.field.name())).collect();
-        // A time's zone is compared with training's only if something computes from it. These conditions do, and
-        // hold for every row.
-        let times = self.0.fields.iter().zip(&names).filter(|(own, _)| own.field.data_type().is_temporal());
-        let uses: String =
-            times.map(|(_, name)| format!(" AND (CAST({name} AS VARCHAR) IS DISTINCT FROM '')")).collect();
-        let columns = if names.is_empty() { "1".to_owned() } else { names.join(", ") };
-        let spec = QuerySpec {
-            sql: format!("SELECT {columns} FROM given WHERE true{uses}"),
-            tables: vec![("given".to_owned(), TableData::Path(path.as_ref().to_owned()))],
-            fit: Some(self.0.saved.fit.for_reading(trained.as_deref())),
-            ..QuerySpec::default()
-        };
-        let scans = HashMap::from([(scan_name(0), ScanOverride::Reader(name.reader.clone()))]);
-        let read = async |plan: &Plan, _: &[ScanInput], run: &RunContext| {
-            let run = RunContext::new(&run.workers);
-            let batches: Vec<RecordBatch> = plan.execute(&run).await?.try_collect().await?;
-            plan.warnings.iter().for_each(|warning| self.0.warning_sink.remark(warning));
-            self.0.warning_sink.give(run.report.warnings(true));
-            Ok(concat_batches(&plan.schema, &batches)?)
-        };
-        self.apply(&spec.with_whole_plan(
-            &Session::new(),
-            Overrides { scans, ..Overrides::default() },
-            read,
-        )?)
     }
 
     /// `columns` has `count` values for each of [`Self::fields`].

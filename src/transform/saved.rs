@@ -203,8 +203,13 @@ impl SavedTransform {
             ..Overrides::default()
         };
         for saved in self.scans.iter().filter(|scan| scan.reads != ScanSource::Table) {
-            let stand_in =
-                StandIn::new(&saved.table, &saved.columns.read()?.0, saved.unpackable.clone(), saved.csv);
+            let name = if saved.reads == ScanSource::Given { super::GIVEN_ROWS } else { &saved.table };
+            let stand_in = StandIn::new(
+                super::GIVEN_ROWS,
+                &saved.columns.read()?.0,
+                saved.unpackable.clone(),
+                saved.csv,
+            );
             overrides.scans.insert(saved.scan.clone(), ScanOverride::Table(Arc::new(stand_in)));
         }
         Ok((spec, overrides))

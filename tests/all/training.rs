@@ -214,6 +214,40 @@ fn a_forecast_of_several_steps_scores_the_newest_window() {
 }
 
 #[test]
+fn a_folder_of_images_trains_and_is_predicted_from() {
+    let folder = Folder::new();
+    for id in 0..200 {
+        // The bright half is at the top or at the bottom.
+        let pixel = |at: usize| (noise(id, at) + 100 * usize::from(at / 200 == id % 2)) as u8;
+        let mut file = Vec::new();
+        let mut writer = png::Encoder::new(&mut file, 20, 20).write_header().unwrap();
+        writer.write_image_data(&(0..400).map(pixel).collect::<Vec<_>>()).unwrap();
+        writer.finish().unwrap();
+        folder.write(&format!("images/{}/{id}.png", ["top", "bottom"][id % 2]), file);
+    }
+    let select = format!(
+        "SELECT image(path, mode => 'gray', flip => true) / 255 AS features, vocab(folder) AS label, path, {SPLIT}
+        FROM read_files('images')"
+    );
+    let ran = train(&folder, &select, "--model cnn --batch-size 20 --shuffle --out run");
+    assert_eq!(last(&ran, "valid_accuracy"), 1.0, "{ran:?}");
+    let scored = folder.run(&["predict", "run", "--format", "jsonl"]).json();
+    assert_eq!(scored.len(), 200);
+    assert!(scored.iter().all(|row| row["path"].as_str().unwrap().contains(row["class"].as_str().unwrap())));
+}
+
+#[test]
+fn a_checkpoint_of_format_version_1_with_categories_and_a_parameter_predicts() {
+    let folder = Folder::new();
+    folder.write(
+        "run/checkpoint.safetensors",
+        include_bytes!("../formats/checkpoint-v1-categories.safetensors"),
+    );
+    let scored = predict(&folder, "x,a\n1,k0\n1,k1\n");
+    assert_eq!(scored.iter().map(|row| &row["class"]).collect::<Vec<_>>(), ["down", "up"]);
+}
+
+#[test]
 fn a_prediction_is_also_given_in_the_labels_own_units() {
     let folder = Folder::with(pairs(400));
     let select = "SELECT standardize(tensor(a, b)) AS features, standardize(2 * a - b) AS label FROM data";

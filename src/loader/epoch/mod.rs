@@ -64,15 +64,18 @@
 //!   The consumer's thread runs any task that no worker has begun by the time that its batch is needed.
 //! - The task returns a [`Handover`], which always runs on the consumer's thread.
 
+mod steps;
+
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use colfeed_tensor::bytes_per_row;
 
+use self::steps::Step;
 use super::blocks::BlockStream;
 use super::chunks::{RowChunk, concatenate, gather_consecutive};
 use super::order::RowOrder;
@@ -139,12 +142,6 @@ struct FinishedBatch<B> {
     /// `None` at the end of the epoch.
     batch: Option<B>,
     step: Step,
-}
-
-/// What happens to the loader once the consumer has had something from the epoch.
-enum Step {
-    Batch { rows: usize, next_position: u64, warnings: Vec<(WarningKind, WarningCount)> },
-    End { left_out_rows: u64 },
 }
 
 /// The result of trying to plan one more batch.
@@ -465,51 +462,6 @@ impl<B: 'static> Epoch<B> {
         metrics.serial_gather.time_on_cpu(|| self.hand_over(planned))
     }
 
-    /// Moves the loader by `step`, and counts it in the stats. The consumer has been waiting since `asked`.
-    fn take(&mut self, step: Step, asked: Instant) {
-        let (report, mut progress) = (&self.run.report, self.shared.progress.lock());
-        let rows = match step {
-            Step::Batch { rows, next_position, warnings } => {
-                progress.current.position = next_position;
-                if !warnings.is_empty() {
-                    report.absorb(warnings, |earlier, later| earlier + later);
-                    progress.stats.blank_images = report.blank_images();
-                }
-                Some(rows)
-            }
-            Step::End { left_out_rows } => {
-                progress.finish_epoch(left_out_rows);
-                None
-            }
-        };
-        self.clock.record(asked, rows, &self.shared.metrics, &mut progress.stats);
-        drop(progress);
-        if rows.is_none() {
-            self.shared.query.repeat_warnings(&report.warnings(true));
-        }
-    }
-
-    /// From now on, `next` leaves the loader where it is, until [`Self::confirm`] is called for each of its results.
-    /// So a caller can work on batches ahead of its own consumer, and a state still names that consumer's next row.
-    /// Returns the number of the query's workers.
-    pub(crate) fn hold_back(&mut self) -> usize {
-        self.unconfirmed = Some(VecDeque::new());
-        self.shared.query.thread_pool().current_num_threads()
-    }
-
-    /// Takes the oldest step that was held back, for which the consumer has `waited`. Returns whether it was that
-    /// of a batch. It is false at the end of the epoch, and if the loader has been moved since the pass began.
-    pub(crate) fn confirm(&mut self, waited: Duration) -> bool {
-        let is_current = self.shared.progress.lock().generation == self.generation;
-        let Some(step) = self.unconfirmed.as_mut().and_then(VecDeque::pop_front).filter(|_| is_current)
-        else {
-            return false;
-        };
-        let is_batch = matches!(step, Step::Batch { .. });
-        self.take(step, Instant::now() - waited);
-        is_batch
-    }
-
     fn warn_of_empty_split(&self, split: &str) {
         let query = &self.shared.query;
         let splits = query.splits().unwrap_or_default();
@@ -567,12 +519,5 @@ impl<B: 'static> Iterator for Epoch<B> {
             batch
         };
         outcome.map(hand_on).transpose()
-    }
-}
-
-/// A pass that is given up still warns of what its batches had.
-impl<B> Drop for Epoch<B> {
-    fn drop(&mut self) {
-        self.shared.query.repeat_warnings(&self.run.report.warnings(false));
     }
 }
