@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import os
 import sys
 import uuid
 from collections.abc import Mapping
@@ -31,6 +32,8 @@ def plain_value(value: Any, field: str) -> object:
             return value.isoformat()
         case decimal.Decimal():
             return None if value.is_nan() else format(value, "f")
+        case os.PathLike():
+            return os.fspath(value)
         case uuid.UUID():
             return str(value)
         case tuple() | range():

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import pickle
+import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -355,6 +356,7 @@ def test_images_with_no_size_must_agree(images):
         "SELECT id, image(path) AS x FROM 't.csv'",
         "SELECT id, image(path) AS x FROM 't.csv' WHERE id < 9 "
         "UNION ALL SELECT id, image(path) FROM 't.csv' WHERE id > 9",
+        "SELECT id, image('images/class 0/05.png') AS x FROM 't.csv'",
         "SELECT id, minmax(image(path)) * 59 AS x FROM 't.csv'",
     ],
 )
@@ -382,3 +384,38 @@ def test_an_edited_image_is_never_stale(images, sql):
 def test_a_wrong_call_is_refused(images, select, message):
     with pytest.raises(colfeed.SqlError, match=message):
         colfeed.query(f"SELECT {select}")
+
+
+@pytest.mark.parametrize(
+    ("sql", "message"),
+    [
+        ("CREATE TABLE a AS SELECT image(path) FROM 't.csv'; FROM a", "Use CREATE VIEW"),
+        (
+            "SELECT x, split(id) AS split FROM (SELECT id, image(path, flip => true) AS x FROM "
+            "(SELECT *, 'train' AS split FROM 't.csv'))",
+            "cannot see the column split",
+        ),
+        ("SELECT split(decode('ffd8', 'hex')) FROM 't.csv'", "md5"),
+    ],
+)
+def test_what_would_go_wrong_in_silence_is_refused(images, sql, message):
+    with pytest.raises(colfeed.Error, match=message):
+        rows_of(sql)
+
+
+def test_a_name_that_is_not_utf8_is_the_stated_cause(images):
+    Path(os.fsdecode(b"images/\xe9.png")).touch()
+    with pytest.raises(colfeed.IoError, match="not UTF-8"):
+        rows_of(f"SELECT * {FILES}")
+
+
+def test_the_queries_in_the_manual_run(images):
+    for folder in ("photos", "train", "val"):
+        shutil.copytree("images", folder)
+    shutil.copy(path_of(0), "photos/class 0/a.jpg"), shutil.copy(path_of(1), "photos/class 0/b.jpg")
+    write("train.csv", "file,breed\nclass 0/00.png,1\n")
+    cells = [{"bytes": encoded(picture(0)), "path": "a.png"}]
+    pq.write_table(pa.table({"image": cells, "label": [0]}), "train.parquet")
+    page = (ROOT / "docs/images.md").read_text()
+    queries = [page.split('"""')[1], *page.split("```sql")[1].split("```")[0].split(";")[:-1]]
+    assert [colfeed.query(sql).to_numpy()["features"].shape[1:] for sql in queries] == [(3, 224, 224)] * 4

@@ -235,10 +235,16 @@ impl Script {
                 });
             }
             _ => {
-                let make_plan = || checked(self.plan_statement(&statement, Purpose::Statement)?);
+                let make_plan = || match self.plan_statement(&statement, Purpose::Statement)? {
+                    plan if plan.has_images() => Err(Error::sql(
+                        "image() cannot stand in a statement that runs only once, which would keep old pixels and \
+                         one crop for all epochs. Use CREATE VIEW",
+                    )),
+                    plan => checked(plan),
+                };
                 let run_once = async |plan: Arc<Plan>| self.run_once(&plan, run).await.map(|()| plan);
                 let plan = self.with_fitted_plan(make_plan, run, run_once).await?;
-                self.history.varies |= !plan.is_repeatable() || plan.has_images();
+                self.history.varies |= !plan.is_repeatable();
                 self.history.has_fragile_order |= plan.has_fragile_order();
                 self.history.tables.extend(plan.tables.iter().cloned());
             }

@@ -13,7 +13,7 @@ use super::files::{InputFile, known_format, rank_as_data};
 use super::table_formats::{
     TableFormat, has_strayed_into_log, tables_among, warning_about_local_files, warning_about_objects,
 };
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, catch_expected_panic};
 use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, is_url, relative_key};
 
@@ -117,7 +117,12 @@ fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) ->
 
 fn matching_files(pattern: &str, workers: &ThreadPool) -> Result<Vec<PathBuf>> {
     let paths = glob::glob_with(pattern, MATCHING).map_err(|cause| Error::io(pattern, cause))?;
-    let paths: Vec<PathBuf> = paths.collect::<Result<_, _>>().map_err(|cause| Error::io(pattern, cause))?;
+    // glob panics on such a name, when it looks for a leading dot.
+    let paths = catch_expected_panic(|| paths.collect::<Result<Vec<PathBuf>, _>>())
+        .map_err(|_| {
+            Error::io_message(pattern, "a file or folder there has a name that is not UTF-8. Rename it")
+        })?
+        .map_err(|cause| Error::io(pattern, cause))?;
     Ok(workers.install(|| paths.into_par_iter().filter(|path| !path.is_dir()).collect()))
 }
 

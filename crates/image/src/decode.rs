@@ -18,7 +18,7 @@ pub enum DecodeError {
     OtherFormat,
     #[error("its size is {0}, which is more than the limit of {MAX_PIXELS} pixels")]
     TooLarge(Size),
-    #[error("it is cut off or damaged ({})", .0.trim().trim_matches('"'))]
+    #[error("it is cut off, damaged or of an unusual kind ({})", .0.trim().trim_matches('"'))]
     Damaged(String),
 }
 

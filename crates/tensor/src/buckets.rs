@@ -13,7 +13,13 @@ use crate::error::Result;
 /// Spells each value as its key. One file's 7 is another's 7.0, and both are the key `7`. NaN gives null.
 pub fn as_keys(values: &ArrayRef) -> Result<StringArray> {
     if !values.data_type().is_floating() {
-        return Ok(cast(values, &DataType::Utf8)?.as_string().clone());
+        let keys = cast(values, &DataType::Utf8)?;
+        // The cast makes null of bytes that are not UTF-8, which would all be one key.
+        if keys.null_count() > values.logical_null_count() {
+            let message = "a key is binary data that is not text. Use md5() of it";
+            return Err(arrow_schema::ArrowError::CastError(message.to_owned()).into());
+        }
+        return Ok(keys.as_string().clone());
     }
     // Adding zero turns -0.0 into 0.0.
     let spell = |value: f64| (!value.is_nan()).then(|| (value + 0.0).to_string());

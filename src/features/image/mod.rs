@@ -60,7 +60,7 @@ impl ImageOptions {
 ///
 /// 1. the image;
 /// 2. the row's address in `table`, if there is one;
-/// 3. if the call is random, whether the row is for training, and then some numbers that together identify it.
+/// 3. if the call is random or its image a constant, whether the row gets draws, and then some numbers that together identify it.
 #[derive(Clone)]
 pub(crate) struct ImageCall {
     pub options: ImageOptions,

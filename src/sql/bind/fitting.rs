@@ -153,6 +153,9 @@ impl ExprBinder<'_, '_> {
         let (scope, call) = (self.env.fit_scope.clone(), shorten(&call.to_string(), 80));
         match scope.as_deref().map(|scope| (scope, &scope.rows)) {
             Some((scope, FittedOn::Split(split))) => {
+                if syntax::name_parts(split).is_some() {
+                    self.binder.draws_by_input_split.push(call);
+                }
                 let train = Expr::value(Value::SingleQuotedString(TRAIN_SPLIT.to_owned()));
                 let split = Expr::Nested(self.bound_split(split, scope)?.into());
                 Ok(syntax::binary(split, BinaryOperator::Eq, train))

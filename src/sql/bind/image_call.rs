@@ -1,8 +1,10 @@
 //! Binds `image()`.
 
+use std::ops::ControlFlow;
+
 use colfeed_common::shorten;
 use colfeed_image::{Filter, Size};
-use datafusion::sql::sqlparser::ast::{Expr, Function};
+use datafusion::sql::sqlparser::ast::{Expr, Function, Value, visit_expressions};
 
 use super::expr::ExprBinder;
 use super::feature_calls::inputs_of;
@@ -27,11 +29,19 @@ impl ExprBinder<'_, '_> {
         let text = input.to_string();
         let sides = ["height", "width"]
             .map(|side| ListSite::Argument(self.env.select_location, format!("the {side} of {text}")));
+        let is_column = |part: &Expr| {
+            syntax::name_parts(part).map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+        };
+        let is_constant = visit_expressions(&input, is_column).is_continue();
         let address = self.bind_from_scan(&mut input)?.map(|scan| self.binder.row_address_column(scan));
         let mut args = vec![input];
         args.extend(address.iter().map(|address| syntax::column(None, &address.name)));
         if options.is_random() {
             args.push(self.is_training_row(&written)?);
+            args.extend(self.row_identity());
+        } else if is_constant && self.env.fit_scope.is_some() && !self.binder.fitting.for_prediction {
+            // With only constants for arguments, the optimizer would decode the file once, and a cache keep that.
+            args.push(Expr::value(Value::Boolean(false)));
             args.extend(self.row_identity());
         }
         let (label, table) = (shorten(&text, 100), address.map(|address| address.table));
