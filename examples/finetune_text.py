@@ -34,6 +34,10 @@ class SaveLoaderState(transformers.TrainerCallback):
             path.write_text(json.dumps(others["train_dataloader"].state_dict()), encoding="utf-8")
 
 
+def accuracy(evaluated: Any) -> dict[str, float]:
+    return {"accuracy": (evaluated.predictions.argmax(1) == evaluated.label_ids).mean()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv")
@@ -67,7 +71,7 @@ def main() -> None:
         train_dataset=train,
         eval_dataset=valid,
         callbacks=[SaveLoaderState()],
-        compute_metrics=lambda own: {"accuracy": (own.predictions.argmax(1) == own.label_ids).mean()},
+        compute_metrics=accuracy,
     )
     trainer.train(resume_from_checkpoint=args.resume)
     trainer.save_model()

@@ -204,7 +204,6 @@ impl SavedTransform {
         };
         for saved in self.scans.iter().filter(|scan| scan.reads != ScanSource::Table) {
             let name = if saved.reads == ScanSource::Given { super::GIVEN_ROWS } else { &saved.table };
-            let name = if saved.reads == ScanSource::Given { super::GIVEN_ROWS } else { &saved.table };
             let stand_in = StandIn::new(name, &saved.columns.read()?.0, saved.unpackable.clone(), saved.csv);
             overrides.scans.insert(saved.scan.clone(), ScanOverride::Table(Arc::new(stand_in)));
         }
