@@ -44,12 +44,12 @@ pub(super) fn positions_of(columns: &[ArrayRef], known: &Vocabulary) -> Result<V
 
 /// Each row's fold, from the numbers that identify it. Saved fits depend on this, so it must not change.
 pub(crate) fn folds_of(identity: &[ArrayRef], folds: usize) -> impl Iterator<Item = usize> {
-    (0..identity[0].len()).map(move |row| {
-        let part_of = |part: &ArrayRef| {
-            if part.is_null(row) { 0 } else { part.as_primitive::<UInt64Type>().value(row) }
-        };
-        reduce(identity.iter().map(part_of).fold(0, combine), folds as u64) as usize
-    })
+    let mut hashes = vec![0; identity[0].len()];
+    for part in identity {
+        let parts = hashes.iter_mut().zip(part.as_primitive::<UInt64Type>());
+        parts.for_each(|(hash, part)| *hash = combine(*hash, part.unwrap_or(0)));
+    }
+    hashes.into_iter().map(move |hash| reduce(hash, folds as u64) as usize)
 }
 
 /// Fails unless each of `keys` is a plain value.

@@ -33,6 +33,7 @@ mod normal;
 mod one_hot;
 mod pack;
 mod quantiles;
+mod ranks;
 mod row_windows;
 mod scale;
 mod split;

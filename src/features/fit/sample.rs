@@ -4,11 +4,13 @@
 //! each level has half the rows of the one below. The sample is the rows from the lowest level on at which
 //! they are few enough, and depends on nothing but the rows.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{Float32Type, Float64Type};
+use colfeed_tensor::prefetch_lines;
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
@@ -23,29 +25,85 @@ const MAX_VALUES: usize = 1 << 24;
 const MIN_ROWS: usize = 10_000;
 const MAX_ROWS: usize = 1_000_000;
 
+/// About this many elements lie in one line of the CPU's cache, so they are taken out of the rows together.
+const ELEMENTS_AT_ONCE: usize = 16;
+/// That skips through memory, so the CPU is told this many rows early what will be read.
+const ROWS_AHEAD: usize = 16;
+
 /// The sampled rows of one piece of a block.
 struct SampledRows {
     levels: Vec<u32>,
-    /// One element after another, each with its value in every row.
-    values: Vec<f64>,
+    /// The bytes of one row after another, as floats or as doubles.
+    bytes: Vec<u8>,
+    is_single: bool,
     width: usize,
 }
 
 impl SampledRows {
-    fn element(&self, at: usize) -> &[f64] {
-        &self.values[at * self.levels.len()..][..self.levels.len()]
+    fn row_bytes(&self) -> usize {
+        self.width * if self.is_single { size_of::<f32>() } else { size_of::<f64>() }
+    }
+
+    /// Keeps those of the rows in `bytes` that have a level of at least `lowest`.
+    fn keep(&mut self, bytes: &[u8], levels: impl Iterator<Item = Option<u32>> + Clone, lowest: u32) {
+        let levels = levels.map(|level| level.filter(|level| *level >= lowest));
+        self.levels = levels.clone().flatten().collect();
+        self.bytes = Vec::with_capacity(self.levels.len() * self.row_bytes());
+        for (row, _) in bytes.chunks_exact(self.row_bytes()).zip(levels).filter(|(_, level)| level.is_some())
+        {
+            self.bytes.extend_from_slice(row);
+        }
     }
 
     fn thin(&mut self, lowest: u32) {
-        let kept: Vec<usize> = (0..self.levels.len()).filter(|row| self.levels[*row] >= lowest).collect();
-        if kept.len() < self.levels.len() {
-            let mut values = Vec::with_capacity(kept.len() * self.width);
-            for element in (0..self.width).map(|at| self.element(at)) {
-                values.extend(kept.iter().map(|row| element[*row]));
-            }
-            self.values = values;
-            self.levels.retain(|level| *level >= lowest);
+        if self.levels.iter().any(|level| *level < lowest) {
+            let (bytes, levels) = (take(&mut self.bytes), take(&mut self.levels));
+            self.keep(&bytes, levels.iter().copied().map(Some), lowest);
         }
+    }
+
+    /// Adds each row's values, from the element `first` on, to one of `elements` each.
+    fn copy_to(&self, first: usize, elements: &mut [SortKeys]) {
+        let (row_bytes, value_bytes) = (self.row_bytes(), self.row_bytes() / self.width);
+        for (at, row) in self.bytes.chunks_exact(row_bytes).enumerate() {
+            if let Some(ahead) = self.bytes.get((at + ROWS_AHEAD) * row_bytes + first * value_bytes..) {
+                prefetch_lines(&ahead[..ahead.len().min(elements.len() * value_bytes)]);
+            }
+            if self.is_single {
+                let values = elements.iter_mut().zip(&row.as_chunks().0[first..]);
+                values.for_each(|(keys, value)| keys.add(f32::from_ne_bytes(*value).into()));
+            } else {
+                let values = elements.iter_mut().zip(&row.as_chunks().0[first..]);
+                values.for_each(|(keys, value)| keys.add(f64::from_ne_bytes(*value)));
+            }
+        }
+    }
+}
+
+/// One element's values but NaN. Integers sort about twice as fast as floats do, so each is kept as one that has
+/// its order.
+struct SortKeys {
+    keys: Vec<i64>,
+    count: usize,
+}
+
+impl SortKeys {
+    /// It is its own inverse.
+    fn flip(bits: i64) -> i64 {
+        bits ^ ((bits >> 63).cast_unsigned() >> 1).cast_signed()
+    }
+
+    /// A NaN is written too, and then written over, because a branch on it could not be foreseen.
+    #[inline]
+    fn add(&mut self, value: f64) {
+        self.keys[self.count] = Self::flip(value.to_bits().cast_signed());
+        self.count += usize::from(!value.is_nan());
+    }
+
+    fn sorted(mut self) -> Vec<f64> {
+        self.keys.truncate(self.count);
+        self.keys.sort_unstable();
+        self.keys.into_iter().map(|key| f64::from_bits(Self::flip(key).cast_unsigned())).collect()
     }
 }
 
@@ -65,25 +123,19 @@ impl RowSample {
 
     fn sample_of(&self, piece: &ArrayRef, first_row: u64) -> Result<SampledRows> {
         let lowest = self.lowest_level.load(Ordering::Relaxed);
-        let with_level = |row: usize| (row, combine(0, first_row + row as u64).trailing_zeros());
         // A null tensor stays null. A null number is a missing value, as NaN is.
         let null_rows = piece.as_fixed_size_list_opt().and_then(Array::nulls);
-        let is_kept = |(row, level): &(usize, u32)| {
-            *level >= lowest && null_rows.is_none_or(|nulls| nulls.is_valid(*row))
+        let level_of = |row: usize| {
+            let level = combine(0, first_row + row as u64).trailing_zeros();
+            null_rows.is_none_or(|nulls| nulls.is_valid(row)).then_some(level)
         };
-        let (rows, levels): (Vec<usize>, Vec<u32>) = (0..piece.len()).map(with_level).filter(is_kept).unzip();
         let (floats, width) = floats_of(piece)?;
-        let mut values = Vec::with_capacity(rows.len() * width);
-        for at in 0..width {
-            match floats.as_primitive_opt::<Float32Type>().map(|own| own.values()) {
-                Some(floats) => values.extend(rows.iter().map(|row| f64::from(floats[row * width + at]))),
-                None => {
-                    let floats = floats.as_primitive::<Float64Type>().values();
-                    values.extend(rows.iter().map(|row| floats[row * width + at]));
-                }
-            }
-        }
-        Ok(SampledRows { levels, values, width })
+        let singles = floats.as_primitive_opt::<Float32Type>().map(|own| own.values().inner());
+        let bytes = singles.unwrap_or_else(|| floats.as_primitive::<Float64Type>().values().inner());
+        let mut sample =
+            SampledRows { levels: Vec::new(), bytes: Vec::new(), is_single: singles.is_some(), width };
+        sample.keep(bytes, (0..piece.len()).map(level_of), lowest);
+        Ok(sample)
     }
 
     fn add(&self, mut piece: SampledRows) {
@@ -116,15 +168,24 @@ impl Study for RowSample {
     }
 
     fn finish(&self) -> Result<Learned> {
-        let (pieces, rows) = std::mem::take(&mut *self.kept.lock());
-        let summary_of = |at: usize| {
-            let sorted = sorted_without_nan(pieces.iter().flat_map(|piece| piece.element(at)), rows);
+        let (pieces, rows) = take(&mut *self.kept.lock());
+        let summary_of = |(keys, at): (SortKeys, usize)| {
+            let sorted = keys.sorted();
             match sorted.first().into_iter().chain(sorted.last()).all(|value| value.is_finite()) {
                 true => Ok(summary(&self.method, &sorted, rows)),
                 false => Err(infinite_element(at)),
             }
         };
-        let summaries: Vec<Result<Vec<f64>>> = (0..pieces[0].width).into_par_iter().map(summary_of).collect();
+        let width = pieces[0].width;
+        let group = (width / (4 * rayon::current_num_threads())).clamp(1, ELEMENTS_AT_ONCE);
+        let summaries_from = |first: usize| {
+            let no_keys = |_| SortKeys { keys: vec![0; rows], count: 0 };
+            let mut elements: Vec<SortKeys> = (first..width.min(first + group)).map(no_keys).collect();
+            pieces.iter().for_each(|piece| piece.copy_to(first, &mut elements));
+            elements.into_iter().zip(first..).map(summary_of)
+        };
+        let firsts = (0..width).into_par_iter().step_by(group);
+        let summaries: Vec<Result<Vec<f64>>> = firsts.flat_map_iter(summaries_from).collect();
         let summaries: Vec<Vec<f64>> = summaries.into_iter().collect::<Result<_>>()?;
         let each = |at: usize| summaries.iter().map(|own| own[at]).collect();
         Ok(match self.method {
@@ -134,20 +195,6 @@ impl Study for RowSample {
             _ => Learned::Quantiles(summaries),
         })
     }
-}
-
-/// Integers sort about twice as fast as floats do, so each value is sorted as one that has its order.
-fn sorted_without_nan<'v>(values: impl Iterator<Item = &'v f64>, count: usize) -> Vec<f64> {
-    let flip = |bits: i64| bits ^ ((bits >> 63).cast_unsigned() >> 1).cast_signed();
-    let (mut keys, mut present) = (vec![0; count], 0);
-    // A NaN is written too, and then written over, because a branch on it could not be foreseen.
-    values.for_each(|value| {
-        keys[present] = flip(value.to_bits().cast_signed());
-        present += usize::from(!value.is_nan());
-    });
-    keys.truncate(present);
-    keys.sort_unstable();
-    keys.into_iter().map(|key| f64::from_bits(flip(key).cast_unsigned())).collect()
 }
 
 /// What `method` keeps of one element, which has the `sorted` values in `rows` rows. One with no value counts
