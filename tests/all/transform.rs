@@ -28,7 +28,10 @@ fn threads_get_the_rows_of_the_query_from_a_loaded_transform() {
             threads.spawn(move || assert_eq!(rows(&(0..125).map(apply).collect::<Vec<_>>()), expected));
         }
     });
-    assert_has(transform.apply(&row(0).project(&[0]).unwrap()).unwrap_err(), &["the field a is missing"]);
+    assert_has(
+        transform.apply(&row(0).project(&[0]).unwrap()).unwrap_err().to_string(),
+        &["the field a is missing"],
+    );
     let undone = transform.inverse("label", &Float64Array::from(vec![0.0, 1.0])).unwrap();
     assert_eq!(&*undone, &Float64Array::from(vec![0.0, 1497.0]));
 }
