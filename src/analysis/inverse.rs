@@ -112,8 +112,12 @@ impl<'p> Operands<'p> {
 
     /// Whether something that changes the units goes into `expr`.
     fn has_scaling(&self, expr: &'p Expr) -> bool {
-        let mut found =
-            all_dependencies_of(expr, self.node).iter().any(|dependency| dependency.is_in_subquery);
+        let dependencies = all_dependencies_of(expr, self.node);
+        let mut found = dependencies.iter().any(|dependency| dependency.is_in_subquery);
+        // Among several columns, as in `2 * a - b` or `weight / power(height, 2)`, a factor or a power is a part of
+        // the new quantity.
+        let has_one_column =
+            dependencies.windows(2).all(|pair| pair[0].table_column() == pair[1].table_column());
         visit_computation_of(expr, self.node, &mut |part, _| {
             found |= match part {
                 Expr::WindowFunction(window) => describes_its_partition(window),
@@ -122,10 +126,11 @@ impl<'p> Operands<'p> {
                     is_fitted_call(part)
                         || makes_ids(part)
                         || matches!(name, "ln" | "log" | "log2" | "log10" | "log1p" | "exp")
-                        || matches!(name, "power" | "pow" | "sqrt" | "cbrt" | "asinh" | "tanh" | "atan")
+                        || has_one_column
+                            && matches!(name, "power" | "pow" | "sqrt" | "cbrt" | "asinh" | "tanh" | "atan")
                 }
                 Expr::BinaryExpr(BinaryExpr { left, op: Operator::Multiply | Operator::Divide, right }) => {
-                    left.any_column_refs() != right.any_column_refs()
+                    has_one_column && left.any_column_refs() != right.any_column_refs()
                 }
                 _ => false,
             }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use colfeed::Transform;
-use colfeed::arrow::array::{ArrayRef, Float64Array, RecordBatch, StringArray};
+use colfeed::arrow::array::{ArrayRef, AsArray, Float64Array, RecordBatch, StringArray};
+use colfeed::arrow::datatypes::Float64Type;
 
 use crate::support::{Folder, assert_has, rows};
 
@@ -33,5 +34,6 @@ fn threads_get_the_rows_of_the_query_from_a_loaded_transform() {
         &["the field a is missing"],
     );
     let undone = transform.inverse("label", &Float64Array::from(vec![0.0, 1.0])).unwrap();
-    assert_eq!(&*undone, &Float64Array::from(vec![0.0, 1497.0]));
+    let undone = undone.as_primitive::<Float64Type>().values();
+    assert!(undone[0] == 0.0 && (undone[1] - 1497.0).abs() < 1e-9, "{undone:?}");
 }
