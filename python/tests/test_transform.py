@@ -351,6 +351,7 @@ X = "SELECT tensor(x) AS f, y AS label FROM"
     "sql",
     [
         f"{X} data WHERE id <= 3 UNION ALL {X} data WHERE id > 3",
+        f"WITH rows AS (FROM data) {X} rows UNION ALL {X} rows WHERE y = 1",
         f"{X} (SELECT * FROM data UNION ALL SELECT * FROM data WHERE y = 1)",
         "SELECT tensor(a.x) AS f, b.x AS label FROM data b JOIN data a ON b.id = a.id + 1",
         "SELECT tensor(x) AS f, tensor(w, fill => 0) AS w FROM data FULL JOIN dim ON dim.w = data.id",

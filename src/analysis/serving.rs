@@ -27,7 +27,7 @@ pub(crate) struct Serving {
     pub plan: Plan,
     /// The same after optimizing, which shows what it reads.
     pub optimized: LogicalPlan,
-    /// The training query with all its outputs, for the branches of unions that have the given rows.
+    /// The training query with all its outputs, and with one branch of each union on the main path.
     pub whole: Plan,
     /// Whether a row's values depend on other given rows, through a window or an aggregate.
     pub needs_table: bool,
@@ -49,22 +49,17 @@ fn reads(node: &LogicalPlan, scans: &[String]) -> bool {
     !all_nodes(node, |below| scan_at(below).is_none_or(|scan| !scans.contains(&scan.name)))
 }
 
-/// Leaves out the branches of unions on the main path that do not have the given rows, such as that of validation.
+/// Keeps of each union on the main path only the first branch that reads the given rows. Any other would add rows of
+/// its own, such as those of validation, or give the same rows again.
 fn given_branches(node: LogicalPlan, given: &[String]) -> Result<LogicalPlan> {
     if !reads(&node, given) {
         return Ok(node);
     }
     match node.map_children(|input| given_branches(input, given).map(Transformed::yes)).data()? {
-        LogicalPlan::Union(Union { mut inputs, schema }) => {
-            inputs.retain(|input| reads(input, given));
-            match &inputs[..] {
-                [only] => projected_as(
-                    &schema,
-                    only.schema().columns().into_iter().map(Expr::from),
-                    (**only).clone(),
-                ),
-                _ => Ok(LogicalPlan::Union(Union { inputs, schema })),
-            }
+        LogicalPlan::Union(Union { inputs, schema }) => {
+            let first = inputs.into_iter().find(|input| reads(input, given)).expect("the union reads them");
+            let columns = first.schema().columns().into_iter().map(Expr::from);
+            projected_as(&schema, columns, Arc::unwrap_or_clone(first))
         }
         other => Ok(other),
     }

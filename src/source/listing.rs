@@ -117,7 +117,7 @@ fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) ->
 
 fn matching_files(pattern: &str, workers: &ThreadPool) -> Result<Vec<PathBuf>> {
     let paths = glob::glob_with(pattern, MATCHING).map_err(|cause| Error::io(pattern, cause))?;
-    // glob panics on such a name, when it looks for a leading dot.
+    // glob panics on a name that is not UTF-8, when it looks for a leading dot.
     let paths = catch_expected_panic(|| paths.collect::<Result<Vec<PathBuf>, _>>())
         .map_err(|_| {
             Error::io_message(pattern, "a file or folder there has a name that is not UTF-8. Rename it")
