@@ -16,7 +16,7 @@ with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 # Builds the Python package in place, and installs it for that interpreter.
 develop = VIRTUAL_ENV="$${python%/bin/python}" "$$python" -m maturin develop $(1)
 
-.PHONY: demo test test-rust test-python lint doc bench reproduce release-check gpu-kit fuzz libtorch release
+.PHONY: demo test test-rust test-python lint doc bench reproduce dist release-check gpu-kit fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -61,6 +61,14 @@ reproduce: release
 	$(if $(MNIST),,$(error Set MNIST to a folder with MNIST's four IDX files))
 	$(call with,benches/requirements.txt) && "$$python" benches/reproduce.py \
 		--colfeed "$(TARGET)/release/colfeed" --folder "$(TARGET)/bench-data" --data "$(TEST_DATA)" --mnist "$(MNIST)"
+
+# A source distribution, and a wheel for every Linux that PyTorch's own wheels run on: glibc 2.28 and later.
+dist:
+	rm -f dist/colfeed-*
+	python="$$($(PYTHON) scripts/set_up.py tools scripts/requirements.txt)" && export PATH="$${python%/python}:$$PATH" \
+		&& maturin sdist --out dist \
+		&& maturin build --out dist --release --features cluster --zig --compatibility manylinux_2_28 \
+		&& auditwheel show dist/colfeed-*.whl
 
 release-check:
 	CARGO_TARGET_DIR="$(abspath $(TARGET))" $(PYTHON) scripts/release_check.py

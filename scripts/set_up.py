@@ -2,6 +2,7 @@
 
 set_up.py libtorch              finds or installs libtorch, and tells cargo where it is
 set_up.py python REQUIREMENTS   installs a requirements file beside torch, and prints the Python that has it
+set_up.py tools REQUIREMENTS    the same, in an environment that has no torch
 set_up.py seaweedfs             prints the path of an S3 server for the tests, or nothing if there is none
 """
 
@@ -23,9 +24,8 @@ NO_DEPENDENCIES = "  # no-deps"
 HEADING = "# Written by scripts/set_up.py, so that cargo finds libtorch.\n"
 
 
-def environment(requirements: list[str]) -> Path:
-    """The Python of a virtual environment that has torch and `requirements`."""
-    folder, requirements = CACHE / f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}", *requirements]
+def environment(folder: Path, requirements: list[str]) -> Path:
+    """The Python of a virtual environment in `folder` that has `requirements`."""
     python = folder / "bin" / "python"
     installed = folder / ("installed-" + hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:16])
     if not installed.exists():
@@ -43,6 +43,15 @@ def environment(requirements: list[str]) -> Path:
     return python
 
 
+def torch_environment(requirements: list[str]) -> Path:
+    return environment(CACHE / f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}", *requirements])
+
+
+def requirements_in(file: str) -> list[str]:
+    lines = Path(file).read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def own_torch() -> Path | None:
     try:
         torch = importlib.metadata.distribution("torch")
@@ -55,7 +64,8 @@ def own_torch() -> Path | None:
 
 def libtorch() -> Path:
     given = Path(os.environ["LIBTORCH"]).resolve() if "LIBTORCH" in os.environ else None
-    return given or own_torch() or next(environment([]).parents[1].glob("lib/python*/site-packages/torch"))
+    found = given or own_torch()
+    return found or next(torch_environment([]).parents[1].glob("lib/python*/site-packages/torch"))
 
 
 def set_up_libtorch() -> None:
@@ -84,8 +94,9 @@ def main() -> None:
         case ["seaweedfs"]:
             print(seaweedfs())
         case ["python", requirements]:
-            lines = Path(requirements).read_text(encoding="utf-8").splitlines()
-            print(environment([line for line in lines if line and not line.startswith("#")]))
+            print(torch_environment(requirements_in(requirements)))
+        case ["tools", requirements]:
+            print(environment(CACHE / "tools", requirements_in(requirements)))
         case _:
             sys.exit(__doc__)
 
