@@ -16,7 +16,7 @@ with = python="$$($(PYTHON) scripts/set_up.py python $(1))"
 # Builds the Python package in place, and installs it for that interpreter.
 develop = VIRTUAL_ENV="$${python%/bin/python}" "$$python" -m maturin develop $(1)
 
-.PHONY: demo test test-rust test-python lint doc bench reproduce dist release-check gpu-kit fuzz libtorch release
+.PHONY: demo test test-rust test-python test-arm lint doc bench reproduce dist release-check gpu-kit fuzz libtorch release
 
 demo: libtorch
 	cargo build --locked --release --bin colfeed --example make_wide_csv
@@ -38,6 +38,18 @@ test-rust: libtorch
 test-python:
 	$(call with,tests/requirements.txt) && $(call develop,--features cluster) \
 		&& COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" COLFEED_TEST_WEED="$$($(PYTHON) scripts/set_up.py seaweedfs)" "$$python" -m pytest
+
+# The parser's tests on 64-bit ARM. Any other machine needs Debian's gcc-aarch64-linux-gnu and qemu-user.
+ARM := aarch64-unknown-linux-gnu
+ARM_CRATES := --locked --target $(ARM) --package colfeed-csv --package colfeed-tensor
+ifneq ($(shell uname -m),aarch64)
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER = aarch64-linux-gnu-gcc
+test-arm: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER = qemu-aarch64 -L /usr/aarch64-linux-gnu
+endif
+test-arm:
+	test -d "$$(rustc --print target-libdir --target $(ARM))" || rustup target add $(ARM)
+	cargo clippy $(ARM_CRATES) --all-targets -- -D warnings
+	cargo test $(ARM_CRATES) --profile emulated --lib
 
 lint: libtorch doc
 	cargo fmt --all --check

@@ -2,115 +2,44 @@
 //! program should use it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::Fields;
-pub use colfeed_tensor::{Allocator, Region};
+pub use colfeed_tensor::Region;
 use colfeed_tensor::{OutputPool, rebased};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 pub use crate::exec::cancel::{abandonable, interruptible};
-use crate::exec::{RunContext, batch_pool};
-use crate::loader::{
-    BatchGatherer, CachedTable, Delivery, Handover, Loader, LoaderBuilder, ResidentTable, Transfer,
-};
-pub use crate::loader::{EpochPosition, HostColumn, HostTensor};
+pub use crate::loader::{Backend, ColumnData, EpochPosition, HostTensor};
+use crate::loader::{HostColumn, Loader, LoaderBuilder, ToDevices, Transfer};
 pub use crate::query::QuerySpec;
 pub use crate::source::{FileSnapshot, TableData};
 use crate::{Fit, Parameter, Query, Session, Transform};
 
-/// A batch in main memory, from which the Python package makes tensors or arrays.
-pub struct HostBatch {
-    /// With the resident transfer, it has an empty column in place of each that is selected.
-    pub batch: RecordBatch,
-    /// Each tensor belongs to this batch alone, so the consumer may write to it.
-    pub columns: Vec<HostColumn>,
-    /// With the resident transfer, what the selected columns are taken from.
-    pub table: Option<WholeTable>,
-}
-
-/// All of a loader's rows, for a device to keep.
-#[derive(Clone)]
-pub struct WholeTable {
-    table: Arc<ResidentTable>,
-    pool: OutputPool,
-}
-
-impl WholeTable {
-    /// The number of rows in each part of a source.
-    pub fn part_rows(&self, source: usize) -> Result<Vec<usize>> {
-        Ok(self.table.parts(source)?.iter().map(|part| part.len()).collect())
-    }
-
-    /// A copy of one part of a source.
-    pub fn copy(&self, source: usize, part: usize) -> Result<HostTensor> {
-        let shared =
-            HostTensor::of(&self.table.parts(source)?[part], &self.pool)?.expect("a source is numeric");
-        Ok(HostTensor { bytes: self.pool.filled(shared.bytes.iter().copied())?, ..shared })
-    }
-
-    /// The same for all copies of one table, and for no other table while this one lives.
-    pub fn id(&self) -> usize {
-        Arc::as_ptr(&self.table).addr()
-    }
-}
-
-impl BatchGatherer<HostBatch> for WholeTable {
-    fn fetch(&self, rows: &[u64], run: &RunContext) -> Result<Handover<HostBatch>> {
-        let (batch, columns) = self.table.batch(rows, run)?;
-        let batch = HostBatch { batch, columns, table: Some(self.clone()) };
-        Ok(Box::new(|| Ok(batch)))
-    }
-}
-
-/// The delivery for Python. It leaves batches in main memory, and the package moves them to a device.
-struct OnHost {
-    pool: OutputPool,
-    resident: bool,
-}
-
-impl Delivery<HostBatch> for OnHost {
-    fn pool(&self) -> &OutputPool {
-        &self.pool
-    }
-
-    fn stages_ahead(&self) -> bool {
-        false
-    }
-
-    fn stage(&self, batch: RecordBatch) -> Result<Handover<HostBatch>> {
-        let columns = batch.columns().iter().map(|column| HostColumn::of(column, &self.pool));
-        let columns = columns.collect::<Result<_>>()?;
-        Ok(Box::new(|| Ok(HostBatch { batch, columns, table: None })))
-    }
-
-    fn reside(
-        self: Arc<Self>,
-        table: &Arc<CachedTable>,
-    ) -> Result<Option<Box<dyn BatchGatherer<HostBatch>>>> {
-        if !self.resident {
-            return Ok(None);
-        }
-        let whole = |table| Box::new(WholeTable { table: Arc::new(table), pool: self.pool.clone() }) as _;
-        Ok(ResidentTable::new(table)?.map(whole))
-    }
-}
-
 /// Builds the loader for one of a rank's `DataLoader` workers, which take the rank's batches in turn. Without
 /// a `DataLoader`, pass worker 0 of 1.
 ///
-/// Batches are put together in `allocator`'s memory. That memory is reused as soon as a batch is dropped, so
-/// the caller must keep the batch for as long as a GPU may read it.
-pub fn loader(
+/// Its batches stay in main memory, whatever the transfer is, unless [`use_devices`] is called.
+pub fn loader<K: Backend>(
     mut builder: LoaderBuilder,
     (worker, workers): (usize, usize),
-    allocator: Option<Allocator>,
-) -> Result<Loader<HostBatch>> {
+    backend: K,
+) -> Result<Loader<K::Batch>> {
     builder.settings.ranks.worker = worker;
     builder.settings.ranks.workers = workers;
-    let resident = builder.settings.transfer == Transfer::Resident;
-    builder.build_with(OnHost { pool: allocator.map_or_else(batch_pool, OutputPool::reusing), resident })
+    let on_cpu = vec![None; builder.query.schema().fields().len()];
+    builder.build_with(ToDevices::new(backend, on_cpu, Transfer::Copy))
+}
+
+/// Sends each column to its GPU, or to the CPU for `None`, with the loader's transfer. It must come before the
+/// first epoch.
+pub fn use_devices<K: Backend>(loader: &mut Loader<K::Batch>, backend: K, column_gpus: Vec<Option<usize>>) {
+    loader.set_delivery(|transfer| ToDevices::new(backend, column_gpus, transfer));
+}
+
+/// The error for a step that a [`Backend`] could not carry out.
+pub fn device_error(message: String) -> Error {
+    Error::new(ErrorKind::Device, message)
 }
 
 /// See [`Transform::apply`]. `columns` has `count` values for each of the transform's fields. A row that the query
@@ -138,17 +67,13 @@ pub fn inverse_facts(transform: &Transform, column: &str) -> Result<(usize, bool
 
 /// A transform's result, in memory of its own. Without the copy, a column could be that of the caller's table or of
 /// a joined one, which the consumer must not write to.
-pub fn owned_batch(batch: RecordBatch) -> Result<HostBatch> {
+pub fn owned_columns<T>(batch: &RecordBatch, wrap: fn(HostTensor) -> T) -> Result<Vec<ColumnData<T>>> {
     let pool = OutputPool::lock_free();
-    let owned = |column: &ArrayRef| {
-        Ok(match HostColumn::of(&rebased(column)?, &pool)? {
-            HostColumn::Dense(shared) => {
-                HostColumn::Dense(HostTensor { bytes: pool.filled(shared.bytes.iter().copied())?, ..shared })
-            }
-            other => other,
-        })
+    let owned = |column: &ArrayRef| match HostColumn::of(&rebased(column)?, &pool)? {
+        HostColumn::Dense(shared) => Ok(ColumnData::Dense(wrap(shared.copied_into(&pool)?))),
+        other => other.try_map(|own| Ok(wrap(own))),
     };
-    Ok(HostBatch { columns: batch.columns().iter().map(owned).collect::<Result<_>>()?, batch, table: None })
+    batch.columns().iter().map(owned).collect()
 }
 
 /// The epoch and position that `loader` has reached.

@@ -28,6 +28,8 @@ from ._wrappers import refuse_second_sharding, second_batching_warning
 if TYPE_CHECKING:
     import torch
 
+    from ._devices import Device
+
 PICKLE_VERSION = 2
 
 
@@ -49,6 +51,10 @@ class _Built:
     query: _native.Query
     loader: _native.Loader
     convert: Callable[[Any], Any]
+    # What each name of a device stands for. It is empty unless batches are tensors.
+    devices: "dict[str, Device]"
+    # The GPUs in use, with that of `device` last. None until the first pass chooses them.
+    gpus: list[int] | None = None
 
 
 class Loader:
@@ -79,7 +85,7 @@ class Loader:
         cache_dir: The folder for a cache on disk, in place of `COLFEED_CACHE_DIR`.
         prefetch_bytes: How many bytes are parsed ahead. The default is 32 MiB.
         format: "numpy" gives arrays, and "arrow" a `pyarrow.RecordBatch`. Neither needs torch.
-        device: "cpu", "cuda", "cuda:N" or "auto".
+        device: "cpu", "cuda", "cuda:N" or "auto". "cuda" is the current GPU when the first pass begins.
         column_devices: Sends columns to devices of their own.
         transfer: How batches reach a GPU.
         map: A function of a batch, whose result the loop gets. It runs ahead, on several threads at a time.
@@ -171,6 +177,8 @@ class Loader:
         built = self._build()
         self._catch_up_with_workers()
         self._check_loaded_state()
+        if built.gpus is None:
+            built.gpus = _use_devices(built, self._settings)
         epoch = built.loader.epoch()
         self._record_move()
         moves_at_start = self._moves
@@ -178,7 +186,7 @@ class Loader:
         try:
             # An older pickle has no such setting.
             if (function := self._settings.get("map")) is not None:
-                yield from mapped(epoch, built.convert, function)
+                yield from mapped(epoch, built.convert, function, built.gpus)
             else:
                 while (batch := epoch.next_batch()) is not None:
                     yield built.convert(batch)
@@ -384,17 +392,18 @@ class Loader:
         built = self._built_here()
         if built and built.share == share:
             return built
-        convert, allocate = _converter(self._settings, self._source.warn_once)
+        convert = _converter(self._settings["format"])
+        devices = built.devices if built else _checked_devices(self._settings, self._source.warn_once)
         query = built.query if built else self._source.plan(self._files, **_fit_cache(self._settings))
         self._files = self._files or query.files()
         settings = self._settings | {"rank": share.rank, "world_size": share.world_size}
         worker = (share.worker, share.workers)
-        loader = _native.Loader(query, settings, worker, settings["format"] == "arrow", allocate)
+        loader = _native.Loader(query, settings, worker, settings["format"] == "arrow")
         if columns := set(self._settings["column_devices"]):
             for name in columns - {column[0] for column in loader.schema()}:
                 raise SettingError(f"column_devices names {name}, and the query has no such column")
         loader.move_to(*(built.loader.place() if built else self._position))
-        self._built = _Built(os.getpid(), share, query, loader, convert)
+        self._built = _Built(os.getpid(), share, query, loader, convert, devices)
         _register_with_torch()
         return self._built
 
@@ -421,21 +430,38 @@ def _devices(settings: Mapping[str, Any]) -> set[str]:
     return {settings["device"], *settings["column_devices"].values()}
 
 
-def _converter(
-    settings: Mapping[str, Any], warn: Callable[[str], None]
-) -> tuple[Callable[[Any], Any], Callable[[int], object] | None]:
-    """Returns the function that converts native batches, and the allocator of their memory, if any."""
-    if settings["format"] == "arrow":
-        return (lambda batch: batch), None
-    if settings["format"] == "numpy":
-        return as_numpy, None
+def _converter(format: str) -> Callable[[Any], Any]:
+    """The function that finishes native batches."""
+    if format == "arrow":
+        return lambda batch: batch
+    if format == "numpy":
+        return as_numpy
     try:
-        from ._tensors import Tensors
+        from ._views import as_tensors
     except ModuleNotFoundError as cause:
         cause.add_note('colfeed needs torch for tensors. Install it, or use format="numpy"')
         raise
-    tensors = Tensors(settings["device"], settings["column_devices"], settings["transfer"], warn)
-    return tensors, tensors.allocate
+    return as_tensors
+
+
+def _checked_devices(settings: Mapping[str, Any], warn: Callable[[str], None]) -> "dict[str, Device]":
+    if settings["format"] != "torch":
+        return {}
+    from ._devices import Device
+
+    return {name: Device(name, warn) for name in _devices(settings)}
+
+
+def _use_devices(built: _Built, settings: Mapping[str, Any]) -> list[int]:
+    """Chooses each column's GPU, and tells the native loader. Returns the value for `built.gpus`."""
+    gpus = {name: device.gpu() for name, device in built.devices.items()}
+    in_use = [gpus[name] for name in sorted(gpus, key=lambda name: name == settings["device"])]
+    if settings["transfer"] == "resident" or any(gpu is not None for gpu in in_use):
+        from ._torch_backend import Torch
+
+        names = (settings["column_devices"].get(name, settings["device"]) for name, *_ in built.loader.schema())
+        built.loader.use_devices(Torch(), [gpus[name] for name in names])
+    return [gpu for gpu in in_use if gpu is not None]
 
 
 def _distributed_ranks() -> tuple[int, int] | None:

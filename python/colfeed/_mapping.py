@@ -15,7 +15,7 @@ MAX_THREADS = 8
 
 
 def mapped(
-    epoch: "_native.Epoch", convert: Callable[[Any], Any], function: Callable[[Any], Any]
+    epoch: "_native.Epoch", convert: Callable[[Any], Any], function: Callable[[Any], Any], gpus: list[int]
 ) -> Iterator[Any]:
     """Yields what `function` makes of each batch, in order.
 
@@ -24,7 +24,7 @@ def mapped(
     """
     threads = min(epoch.hold_back(), MAX_THREADS)
     pool = ThreadPoolExecutor(threads, "colfeed-map")
-    results = _started(epoch, lambda batch: pool.submit(_on_own_stream(function), convert(batch)))
+    results = _started(epoch, lambda batch: pool.submit(_on_loops_streams(function, gpus), convert(batch)))
     ahead: deque[Future[Any]] = deque()
     try:
         while True:
@@ -52,15 +52,20 @@ def _started(epoch: "_native.Epoch", start: Callable[[Any], Future[Any]]) -> Ite
         yield failed
 
 
-def _on_own_stream(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A batch on a GPU is ready only on the loop's CUDA stream, and each thread has a stream of its own."""
+def _on_loops_streams(function: Callable[[Any], Any], gpus: list[int]) -> Callable[[Any], Any]:
+    """A batch on a GPU is ready only on the loop's CUDA stream, and each thread has a stream of its own.
+
+    Setting a stream also makes its GPU the current one, so the last of `gpus` is that for `function`.
+    """
     torch = sys.modules.get("torch")
     if not (torch and torch.cuda.is_initialized()):
         return function
-    stream = torch.cuda.current_stream()
+    streams = [torch.cuda.current_stream(gpu) for gpu in gpus] or [torch.cuda.current_stream()]
 
-    def on_stream(batch: Any) -> Any:
-        with torch.cuda.stream(stream):
-            return function(batch)
+    def on_streams(batch: Any) -> Any:
+        # They are not set back, which would open a CUDA context on GPU 0. The thread is ours alone.
+        for stream in streams:
+            torch.cuda.set_stream(stream)
+        return function(batch)
 
-    return on_stream
+    return on_streams

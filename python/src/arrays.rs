@@ -1,11 +1,9 @@
 //! Memory that crosses between Python and the library with no copy.
 
 use std::ffi::c_int;
-use std::ptr::NonNull;
-use std::sync::Arc;
 
 use colfeed::arrow::buffer::Buffer;
-use colfeed::binding::{Allocator, HostTensor, Region};
+use colfeed::binding::HostTensor;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -53,21 +51,4 @@ impl Elements {
             _ => Err(PyErr::fetch(this.py())),
         }
     }
-}
-
-/// An allocator that gets its memory from Python, which is how batches come to be in torch's pinned memory.
-/// `allocate(bytes)` must return a new contiguous torch tensor of that many bytes in main memory. It is
-/// called on the library's threads, which take the GIL to do so.
-pub fn allocator(allocate: Py<PyAny>) -> Allocator {
-    Arc::new(move |bytes| {
-        let region = |py: Python| -> PyResult<Region> {
-            let tensor = allocate.call1(py, (bytes,))?;
-            let address: usize = tensor.call_method0(py, "data_ptr")?.extract(py)?;
-            let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address)).expect("never 0 bytes");
-            // SAFETY: torch aligns a new tensor to 64, and nothing but the region refers to this one.
-            Ok(unsafe { Region::new(start, bytes, tensor) })
-        };
-        Python::try_attach(|py| region(py).map_err(|cause| format!("cannot get pinned memory: {cause}")))
-            .unwrap_or_else(|| Err("Python is shutting down".to_owned()))
-    })
 }

@@ -2,6 +2,8 @@
 //! `python/colfeed`. `_native.pyi` there declares its interface, and must change with it.
 
 mod arrays;
+mod backend;
+mod callbacks;
 mod loader;
 mod local;
 mod query;
@@ -19,7 +21,9 @@ mod _native {
     use super::*;
     #[pymodule_export]
     use crate::{
-        loader::{Loader, Selection},
+        arrays::Elements,
+        callbacks::{end_callbacks, forget_callbacks},
+        loader::Loader,
         query::{Fit, Query},
         tables::Table,
         transform::Transform,

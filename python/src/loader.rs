@@ -2,14 +2,14 @@
 
 use colfeed::arrow::array::ArrayRef;
 use colfeed::arrow::datatypes::{DataType, Field};
-use colfeed::binding::{self, EpochPosition, HostBatch, HostColumn};
+use colfeed::binding::{self, ColumnData, EpochPosition};
 use colfeed::{DiskCache, LoaderBuilder, Shuffle};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pyo3_arrow::{PyArray, PyRecordBatch};
 
-use crate::arrays::{Elements, allocator};
+use crate::backend::{Batch, Torch};
 use crate::local::ProcessLocal;
 use crate::query::Query;
 use crate::settings::{Given, Keywords, extract_setting};
@@ -24,7 +24,7 @@ type Column = (String, Option<String>, Vec<usize>, Vec<String>, Vec<Vocabulary>,
 /// A loader for one process, and for one rank and worker.
 #[pyclass(frozen, module = "colfeed._native")]
 pub struct Loader {
-    loader: ProcessLocal<colfeed::Loader<HostBatch>>,
+    loader: ProcessLocal<colfeed::Loader<Batch>>,
     caller: Caller,
     as_arrow: bool,
 }
@@ -66,22 +66,23 @@ fn configured(builder: LoaderBuilder, settings: &Keywords) -> PyResult<LoaderBui
 #[pymethods]
 impl Loader {
     /// `worker` is this `DataLoader` worker's number and the number of workers, or `(0, 1)`. With `as_arrow`,
-    /// batches are pyarrow record batches. `allocate` supplies the memory for batches.
+    /// batches are pyarrow record batches.
     #[new]
-    fn new(
-        query: &Query,
-        settings: Bound<PyDict>,
-        worker: (usize, usize),
-        as_arrow: bool,
-        allocate: Option<Py<PyAny>>,
-    ) -> PyResult<Self> {
+    fn new(query: &Query, settings: Bound<PyDict>, worker: (usize, usize), as_arrow: bool) -> PyResult<Self> {
         let py = settings.py();
         let caller = query.caller.clone();
         let builder = caller.call(py, &query.planned, |planned| Ok(planned.query.loader()))?;
         let builder = ProcessLocal::new(configured(builder, &Keywords(settings))?);
-        let build =
-            |builder: &mut LoaderBuilder| binding::loader(builder.clone(), worker, allocate.map(allocator));
+        let build = |builder: &mut LoaderBuilder| binding::loader(builder.clone(), worker, Torch(None));
         Ok(Self { loader: ProcessLocal::new(caller.call(py, &builder, build)?), caller, as_arrow })
+    }
+
+    /// Sends each column to its GPU, or to the CPU for `None`, through `backend`. No epoch may have begun.
+    fn use_devices(&self, py: Python, backend: Py<PyAny>, column_gpus: Vec<Option<usize>>) -> PyResult<()> {
+        self.caller.wait(py, &self.loader, |loader| {
+            binding::use_devices(loader, Torch(Some(backend)), column_gpus);
+            Ok(())
+        })
     }
 
     fn epoch(&self, py: Python) -> PyResult<Epoch> {
@@ -183,7 +184,7 @@ impl Loader {
 #[pyclass(frozen, module = "colfeed._native")]
 struct Epoch {
     /// `None` once the pass has been closed.
-    epoch: ProcessLocal<Option<colfeed::Epoch<HostBatch>>>,
+    epoch: ProcessLocal<Option<colfeed::Epoch<Batch>>>,
     caller: Caller,
     as_arrow: bool,
 }
@@ -197,7 +198,7 @@ impl Epoch {
         self.caller.warn(py)?;
         let batch =
             self.caller.wait(py, &self.epoch, |epoch| epoch.as_mut().and_then(Iterator::next).transpose())?;
-        batch.map(|batch| to_python(py, batch, self.as_arrow, &self.caller)).transpose()
+        batch.map(|batch| to_python(py, batch, self.as_arrow)).transpose()
     }
 
     fn hold_back(&self, py: Python) -> PyResult<usize> {
@@ -220,31 +221,20 @@ impl Epoch {
     }
 }
 
-/// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, a pair of
-/// them for a ragged one, a `Selection` for one that a device holds, and a list for any other.
-pub fn to_python<'py>(
-    py: Python<'py>,
-    HostBatch { batch, columns, table }: HostBatch,
-    as_arrow: bool,
-    caller: &Caller,
-) -> PyResult<Bound<'py, PyAny>> {
+/// Converts a batch to a pyarrow batch, or to a dict. That has `Elements` for a numeric column, or a tensor if
+/// a device has made it. It has a pair of those for a ragged column, and a list for any other.
+pub fn to_python(py: Python, Batch { arrow, columns }: Batch, as_arrow: bool) -> PyResult<Bound<PyAny>> {
     if as_arrow {
-        return PyRecordBatch::new(batch).into_pyarrow(py);
+        return PyRecordBatch::new(arrow).into_pyarrow(py);
     }
     let by_name = PyDict::new(py);
-    for ((field, array), column) in batch.schema_ref().fields().iter().zip(batch.columns()).zip(columns) {
+    for ((field, array), column) in arrow.schema_ref().fields().iter().zip(arrow.columns()).zip(columns) {
         let column = match column {
-            HostColumn::Dense(numbers) => Elements::from(numbers).into_bound_py_any(py)?,
-            HostColumn::Ragged { values, offsets } => {
-                (Elements::from(values), Elements::from(offsets)).into_bound_py_any(py)?
+            ColumnData::Dense(numbers) => numbers.to_python(py)?,
+            ColumnData::Ragged { values, offsets } => {
+                (values.to_python(py)?, offsets.to_python(py)?).into_bound_py_any(py)?
             }
-            HostColumn::Selected { source, rows } => {
-                let table = table.clone().expect("a resident batch has its table");
-                let (rows, table_id) = (Py::new(py, Elements::from(rows))?, table.id());
-                let table = ProcessLocal::quick_to_drop(table);
-                Selection { rows, source, table_id, table, caller: caller.clone() }.into_bound_py_any(py)?
-            }
-            HostColumn::Other => to_list(py, field, array)?,
+            ColumnData::Other => to_list(py, field, array)?,
         };
         by_name.set_item(field.name(), column)?;
     }
@@ -276,31 +266,5 @@ fn has_python_form(data_type: &DataType) -> bool {
         Struct(fields) => fields.iter().all(|field| has_python_form(field.data_type())),
         Dictionary(_, values) => has_python_form(values),
         _ => true,
-    }
-}
-
-/// A column of the resident transfer: some rows of a *source*, which the package uploads to a device once.
-#[pyclass(frozen, module = "colfeed._native")]
-pub struct Selection {
-    #[pyo3(get)]
-    rows: Py<Elements>,
-    #[pyo3(get)]
-    source: usize,
-    /// It changes if the loader stores its rows anew.
-    #[pyo3(get)]
-    table_id: usize,
-    table: ProcessLocal<binding::WholeTable>,
-    caller: Caller,
-}
-
-#[pymethods]
-impl Selection {
-    /// The number of rows in each part of the source.
-    fn part_rows(&self, py: Python) -> PyResult<Vec<usize>> {
-        self.caller.call(py, &self.table, |table| table.part_rows(self.source))
-    }
-
-    fn part(&self, py: Python, at: usize) -> PyResult<Elements> {
-        self.caller.call(py, &self.table, |table| table.copy(self.source, at)).map(Elements::from)
     }
 }

@@ -14,6 +14,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict, PyString};
 
+use crate::backend::Batch;
 use crate::loader::to_python;
 use crate::query::Fit;
 use crate::rows::{Cell, column};
@@ -114,8 +115,7 @@ impl Transform {
                     .zip(&self.keys)
                     .map(|(field, key)| self.column_of(&dicts, field, key.bind(py)));
                 let (columns, count) = (columns.collect::<PyResult<Vec<_>>>()?, dicts.len());
-                let apply =
-                    || binding::transform_columns(transform, &columns, count).and_then(binding::owned_batch);
+                let apply = || binding::transform_columns(transform, &columns, count).and_then(Batch::owned);
                 if count <= MAX_ROWS_WITH_GIL && binding::runs_on_caller(transform) {
                     let batch = apply().map_err(|error| exception(py, &error))?;
                     self.caller.warn(py).map(|()| batch)
@@ -125,15 +125,12 @@ impl Transform {
             }
             Rows::Table(table) => {
                 let table = table.get();
-                self.caller.call_shared(py, || {
-                    binding::owned_batch(transform.apply(&needed_columns(table, &self.fields)?)?)
-                })
+                self.caller
+                    .call_shared(py, || Batch::owned(transform.apply(&needed_columns(table, &self.fields)?)?))
             }
-            Rows::File(path) => {
-                self.caller.call_shared(py, || binding::owned_batch(transform.apply_to_file(path)?))
-            }
+            Rows::File(path) => self.caller.call_shared(py, || Batch::owned(transform.apply_to_file(path)?)),
         };
-        to_python(py, batch?, false, &self.caller)
+        to_python(py, batch?, false)
     }
 
     /// The number of values in a row of `column`, whether it is one-hot, and the keys that its inverse needs.

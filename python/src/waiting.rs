@@ -9,8 +9,20 @@ use pyo3::prelude::*;
 
 use crate::local::ProcessLocal;
 
-// The exception that a signal handler raised during this thread's current call, kept until it returns.
-thread_local!(static RAISED_BY_SIGNAL: Cell<Option<PyErr>> = const { Cell::new(None) });
+thread_local! {
+    /// Whether this thread is in a call from Python into the library.
+    static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
+    /// The exception that a signal handler or a callback has raised during that call.
+    static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Makes this thread's call into the library end with `exception`, in place of the library's own error. On a
+/// thread of the library it does nothing.
+pub fn raise_after_call(exception: PyErr) {
+    if IS_IN_CALL.get() {
+        RAISED.set(Some(exception));
+    }
+}
 
 /// The Python exception for `error`, with the file, line and column of the bad input if it has them.
 pub fn exception(py: Python, error: &colfeed::Error) -> PyErr {
@@ -125,7 +137,7 @@ impl Caller {
         else {
             return false;
         };
-        RAISED_BY_SIGNAL.set(Some(raised));
+        raise_after_call(raised);
         true
     }
 
@@ -138,9 +150,10 @@ impl Caller {
         work: impl FnOnce(&mut T) -> colfeed::Result<R> + Send,
     ) -> PyResult<R> {
         let caller = self.clone();
-        let outcome =
-            py.detach(|| binding::interruptible(move || caller.must_stop(), || value.with(work)))?;
-        let raised = RAISED_BY_SIGNAL.take();
+        let was_in_call = IS_IN_CALL.replace(true);
+        let outcome = py.detach(|| binding::interruptible(move || caller.must_stop(), || value.with(work)));
+        IS_IN_CALL.set(was_in_call);
+        let (raised, outcome) = (RAISED.take(), outcome?);
         self.show_progress(py)?;
         match raised {
             Some(raised) => Err(raised),

@@ -83,12 +83,16 @@ class Bucket:
         return sorted(info.path.removeprefix(f"{self.name}/") for info in found if info.is_file)
 
 
-@pytest.fixture
-def bucket(s3_server, monkeypatch):
+def use_s3_at(port, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in (s3_variables(s3_server) | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+    for name, value in (s3_variables(port) | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    use_s3_at(s3_server, monkeypatch)
     endpoint = {"endpoint_override": f"127.0.0.1:{s3_server}", "scheme": "http", "region": "us-east-1"}
     files = pa.fs.S3FileSystem(access_key=KEY, secret_key=SECRET, allow_bucket_creation=True, **endpoint)
     name = next(NAMES)
@@ -98,7 +102,10 @@ def bucket(s3_server, monkeypatch):
 
 @contextmanager
 def serving(answer):
-    """`answer` gets each request, and returns its status, headers and body. Yields the port."""
+    """`answer` gets each request, and returns its status, headers and body. Yields the port.
+
+    The body is bytes, or else pieces of bytes, which are sent with no Content-Length.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):
@@ -106,10 +113,12 @@ def serving(answer):
             status, headers, body = answer(self)
             with suppress(ConnectionError):
                 self.send_response_only(status)
-                for name, value in ({"Content-Length": len(body)} | headers).items():
+                is_whole = isinstance(body, bytes)
+                for name, value in (({"Content-Length": len(body)} if is_whole else {}) | headers).items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(body)
+                for piece in [body] if is_whole else body:
+                    self.wfile.write(piece)
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = respond
 

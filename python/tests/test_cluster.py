@@ -9,9 +9,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import colfeed
+import deltalake
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 from servers import s3_variables
 from support import COLFEED, command, counting, free_ports, rows_of, running, wait_for, write
 
@@ -108,6 +110,55 @@ def test_fitted_functions_and_splits_work(cluster):
     assert pq.read_table("flat").column_names == ["id", "a", "b", "word", "split"]
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        "impute(nullif(a % 50, 3), strategy => 'median') AS x, is_missing(nullif(b, 0)) AS gap",
+        "quantile_transform(a) AS q, bucketize(a, 9) AS bin, standardize(a, scale => 'iqr') AS robust",
+        "standardize(a) OVER (PARTITION BY b) AS by_group, one_hot(vocab(b, id % 3)) AS hot",
+        "target_encode(b, a) AS by_row, target_encode(id % 90, a, fold_by => id / 3) AS by_key",
+        "split(id, folds => 5, valid => 2, stratify => b) AS split, target_encode(b, a) AS encoded",
+        "negatives(vocab(id % 500, name => 'item', reserved => 1), 3) AS others",
+        "pad(range(id, id + b), 4) AS padded, ragged(range(id, id + b)) AS items",
+    ],
+)
+@pytest.mark.parametrize("table", ["t.csv", "t.parquet"])
+def test_each_feature_function_gives_the_local_values(cluster, columns, table):
+    pq.write_table(colfeed.query(f"SELECT * FROM '{counting(9000)}'").to_arrow(), "t.parquet", row_group_size=700)
+    assert same_as_local(cluster, f"SELECT id, {columns} FROM '{table}'", shards=4) == 4
+
+
+def test_parameters_and_asof_joins_reach_the_executors(cluster):
+    counting(9000)
+    write("prices.csv", "b,since,price\n" + "".join(f"{n % 7},{n * 90},{n}\n" for n in range(100)))
+    sql = """SELECT id, price FROM 't.csv' t ASOF JOIN 'prices.csv' p MATCH_CONDITION (t.id >= p.since)
+             ON t.b = p.b WHERE id >= {}"""
+    assert same_as_local(cluster, sql.format(0), shards=4) == 4
+    colfeed.export(sql.format("$first"), "some", cluster=cluster, shards=4, params={"first": 77})
+    assert rows_of("SELECT * FROM 'some'") == rows_of(sql.format(77))
+
+
+def test_a_delta_table_has_its_partitions_and_no_deleted_row(cluster):
+    rows = pa.table({"id": range(9000), "day": [id % 5 for id in range(9000)]})
+    deltalake.write_deltalake("table", rows, partition_by=["day"])
+    deltalake.DeltaTable("table").delete("id % 11 = 0")
+    assert same_as_local(cluster, "SELECT id, day FROM 'table' WHERE day > 0", shards=4) > 1
+    assert same_as_local(cluster, "SELECT id, day FROM read_delta('table', version => 0)", shards=4) > 1
+    pq.write_to_dataset(rows, "days", partition_cols=["day"])
+    assert same_as_local(cluster, "SELECT * FROM 'days' WHERE day < 4", shards=4) > 1
+
+
+@pytest.mark.parametrize("options", ["", ", size => 3, crop => 'random', flip => true, on_bad_image => 'blank'"])
+def test_images_are_found_from_the_folder_of_the_export(cluster, options):
+    Path("photos").mkdir()
+    for number in range(40):
+        Image.frombytes("RGB", (6, 6), random.Random(number).randbytes(108)).save(f"photos/{number}.png")
+    with pytest.raises(colfeed.SettingError, match="read_files"):
+        colfeed.export("SELECT image(path) AS x FROM read_files('photos')", "out", cluster=cluster)
+    colfeed.export("SELECT * FROM read_files('photos')", "files", shards=4)
+    assert same_as_local(cluster, f"SELECT name, image(path{options}) AS x FROM 'files'", shards=4) == 4
+
+
 def test_unions_and_joins_repeat_no_row(cluster):
     counting(5000)
     write("names.csv", "b,name\n0,zero\n1,one\n1,uno\n9,nine\n")
@@ -131,6 +182,7 @@ def test_unions_and_joins_repeat_no_row(cluster):
         "SELECT now() > TIMESTAMP '2020-01-01' AS late FROM 't.csv'",
         "SELECT 1 AS one FROM 't.csv' WHERE id IN (SELECT id FROM 't.csv' ORDER BY random() LIMIT 10)",
         "SELECT id, lag(a) OVER (ORDER BY id) AS before FROM 't.csv'",
+        "SELECT history(a, 3, pad => 0) OVER w AS x, future(a, 2) OVER w AS y FROM 't.csv' WINDOW w AS (ORDER BY id)",
     ],
 )
 def test_what_cannot_be_divided_runs_whole(cluster, sql):

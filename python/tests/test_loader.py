@@ -70,23 +70,6 @@ def test_a_tensor_is_at_the_address_that_the_library_gave():
     assert built.convert(batch)["features"].data_ptr() == address
 
 
-def test_batches_are_made_in_the_memory_that_the_allocator_gives():
-    """As pinned memory is, for a GPU."""
-    given = []
-
-    def allocate(size):
-        given.append(torch.empty(size, dtype=torch.uint8))
-        return given[-1]
-
-    loader = counter(50_000)
-    native = colfeed._native.Loader(loader._build().query, {"shuffle": True}, (0, 1), False, allocate)
-    epoch, count = native.epoch(), 0
-    while batch := epoch.next_batch():
-        assert batch["features"].address in [tensor.data_ptr() for tensor in given]
-        count += 1
-    assert count == 500 and len(given) < 50
-
-
 def test_a_resident_table_gives_the_same_batches():
     plain, resident = (counter(10_000, shuffle=True, transfer=transfer) for transfer in ("copy", "resident"))
     for one, other in zip(plain, resident, strict=True):

@@ -34,7 +34,6 @@ pub fn run() -> CommandResult {
         cpu_features().join(" ")
     )?;
     writeln!(out, "  {}", timings(tch::Device::Cpu))?;
-    // `resolve` also loads libtorch's CUDA library, so it has to come before the devices are counted.
     if let (Err(error), 0) = (Device::Cuda(None).resolve(), tch::Cuda::device_count()) {
         writeln!(out, "{error}")?;
     }
@@ -62,7 +61,9 @@ fn cpu_features() -> Vec<&'static str> {
         ("fma", is_x86_feature_detected!("fma")),
         ("avx512f", is_x86_feature_detected!("avx512f")),
     ];
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    let features = [("neon", std::arch::is_aarch64_feature_detected!("neon"))];
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let features = [("none that colfeed uses", true)];
     features.into_iter().filter(|(_, present)| *present).map(|(name, _)| name).collect()
 }

@@ -64,6 +64,14 @@ impl<T: Send + 'static> BackgroundTask<T> {
         true
     }
 
+    /// Calls `work` with the job's result, if the job has succeeded by now. It never waits.
+    pub fn if_done<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        match &mut *self.0.try_lock().ok()? {
+            TaskState::Done(Ok(result)) => Some(work(result)),
+            _ => None,
+        }
+    }
+
     /// Returns the job's result. It runs the job here if no thread has begun it, and waits if one has.
     pub fn finish(self) -> Result<T> {
         self.0.lock().expect("panics are caught").take_result().expect("only the owner takes the result")

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::output::{ExportTarget, StagedData, StagedFile};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::formats::export::UnfinishedMarker;
 use crate::store::{Bucket, Object, relative_key};
 
@@ -24,7 +24,18 @@ pub(super) fn check(target: &ExportTarget, bucket: &Arc<Bucket>, key: &str) -> R
     if bucket.is_web() {
         return Err(target.refusal("can only be read. Export to a path, or to s3://, gs:// or az://"));
     }
-    let object = bucket.find(key)?.filter(|object| object.version.bytes > 0);
+    let object = match bucket.find_if_allowed(key)? {
+        Ok(found) => found.filter(|object| object.version.bytes > 0),
+        // The store itself will refuse to replace an object: see `commit`.
+        Err(_) if !target.is_folder && (target.overwrite || bucket.has_conditional_completion()) => None,
+        Err(cause) => {
+            let needs = match target.is_folder {
+                true => "An export to a folder must be allowed to list it, though a single file need not",
+                false => "To write it without knowing whether it exists, allow overwriting",
+            };
+            return Err(Error::io_message(target.path.display(), format!("{cause}. {needs}")));
+        }
+    };
     if !target.is_folder {
         if key.is_empty() || object.is_none() && bucket.is_folder(key)? {
             return Err(target.not_a_file());
@@ -55,6 +66,12 @@ pub(super) fn commit(
     });
     let parts: Vec<_> = parts.collect();
     if !target.is_folder {
+        if let [only] = &parts[..]
+            && !target.overwrite
+            && bucket.find_if_allowed(key)?.is_err()
+        {
+            return target.check_file(!bucket.complete_if_absent(only.clone())?);
+        }
         return bucket.complete(&parts);
     }
     let names = |objects: &[Object]| {

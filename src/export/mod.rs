@@ -35,6 +35,9 @@ use crate::source::is_named_like_another_format;
 
 /// A file's name has five digits for the number of its shard.
 const MAX_SHARDS: usize = 100_000;
+/// How many times the size of its input an export is prepared to be. A bucket needs the size of the parts at
+/// the start, and that sets the largest file.
+const MAX_GROWTH: u64 = 4;
 
 /// A function that has other machines write a query's rows, and adds their files to the pending export. The
 /// `cluster` module supplies it, so that this module need not depend on that one.
@@ -164,8 +167,10 @@ impl Export {
         if !is_csv && is_named_like_another_format(path) {
             query.warn(&format!("{} will be Parquet, whatever its name says", path.display()));
         }
+        let max_file_bytes =
+            query.input_bytes().saturating_mul(MAX_GROWTH) / settings.shards.unwrap_or(1) as u64;
         restarting(|| {
-            let mut output = PendingExport::begin(path, is_folder, self.overwrite)?;
+            let mut output = PendingExport::begin(path, is_folder, self.overwrite, max_file_bytes)?;
             let seed = self.shuffle.then_some(self.seed);
             match &self.remote_writer {
                 Some(write_remotely) => write_remotely(query, settings, &mut output)?,

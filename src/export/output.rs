@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use super::{bucket, local};
 use crate::error::{Error, Result};
-use crate::store::{Bucket, Upload, Uploaded, is_url};
+use crate::store::{Bucket, Upload, Uploaded, is_url, part_bytes_for};
 
 /// Where an export is to go.
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,6 +77,8 @@ pub(crate) struct Staging {
     /// A random number in the names of a bucket's new files, which keeps them apart from those that they
     /// replace.
     id: u32,
+    /// The size of the parts in which a file is sent to a bucket.
+    part_bytes: usize,
     /// The connection to the bucket, and the target's key in it. Each process connects on first use.
     #[serde(skip)]
     bucket: OnceLock<Result<(Arc<Bucket>, String)>>,
@@ -138,7 +140,7 @@ impl Staging {
             }
             None => {
                 let (bucket, key) = self.bucket()?;
-                SinkTarget::Upload(bucket.upload(&within(&key))?)
+                SinkTarget::Upload(bucket.upload(&within(&key), self.part_bytes)?)
             }
         };
         Ok(Sink { shown, name, target })
@@ -180,8 +182,9 @@ pub(crate) struct PendingExport {
 }
 
 impl PendingExport {
-    /// Checks that the target may be written, and prepares a place to stage files.
-    pub(super) fn begin(path: &Path, is_folder: bool, overwrite: bool) -> Result<Self> {
+    /// Checks that the target may be written, and prepares a place to stage files. `max_file_bytes` is a
+    /// generous guess at the size of one file.
+    pub(super) fn begin(path: &Path, is_folder: bool, overwrite: bool, max_file_bytes: u64) -> Result<Self> {
         let target = ExportTarget { path: path.to_owned(), is_folder, overwrite };
         if !is_folder && path.to_string_lossy().ends_with('/') {
             return Err(target.not_a_file());
@@ -189,7 +192,13 @@ impl PendingExport {
         let staging_folder =
             if is_url(&path.to_string_lossy()) { None } else { Some(local::begin(&target)?) };
         let folder = staging_folder.as_ref().map(|staging_folder| staging_folder.path().to_owned());
-        let staging = Staging { target, folder, id: fastrand::u32(..), bucket: OnceLock::new() };
+        let staging = Staging {
+            target,
+            folder,
+            id: fastrand::u32(..),
+            part_bytes: part_bytes_for(max_file_bytes),
+            bucket: OnceLock::new(),
+        };
         if staging_folder.is_none() {
             let (bucket, key) = staging.bucket()?;
             bucket::check(&staging.target, &bucket, &key)?;

@@ -58,7 +58,7 @@ impl RowChunk {
     /// other column. A ragged column is never lent, because its offsets have to start from 0.
     pub fn lend(&self, rows: Range<u64>, pool: &OutputPool) -> Option<RecordBatch> {
         let inside = self.rows.start <= rows.start && rows.end <= self.rows.end;
-        let is_pooled = |bytes: &Buffer| pool.lease_of(bytes).is_some();
+        let is_pooled = |bytes: &Buffer| pool.owns(bytes);
         let has_ragged =
             self.batch.columns().iter().any(|column| RaggedType::of(column.data_type()).is_some());
         if !inside || has_ragged || !self.bytes.iter().flatten().all(is_pooled) || self.shares_numbers() {

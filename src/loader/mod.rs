@@ -7,6 +7,7 @@ mod blocks;
 mod builder;
 mod cache;
 mod chunks;
+mod device;
 mod epoch;
 mod numbers;
 mod order;
@@ -32,12 +33,14 @@ use parking_lot::{Mutex, MutexGuard};
 pub use builder::LoaderBuilder;
 pub use cache::{CacheEntry, DiskCache};
 
+pub use device::Backend;
+pub(crate) use device::ToDevices;
 pub use epoch::Epoch;
-pub use numbers::{HostColumn, HostTensor};
+pub(crate) use numbers::HostColumn;
+pub use numbers::{ColumnData, HostTensor};
 pub(crate) use order::RowOrder;
 pub use order::Shuffle;
 pub use progress::EpochPosition;
-pub(crate) use resident::ResidentTable;
 pub use sampling::Sample;
 pub use schema::{Column, Vocabulary};
 pub use settings::{CacheMode, Device, Transfer};
@@ -53,28 +56,37 @@ use crate::query::{BlockScan, Deferral, OutputForm, Query};
 use crate::sql::Plan;
 use blocks::BlockIndex;
 use progress::LoaderProgress;
+use resident::ResidentTable;
 use settings::LoaderSettings;
 use stored::StoredRows;
 
-/// The last step of delivering a batch. It runs on the consumer's thread, when the batch is taken, because
-/// work for a GPU has to be ordered with that thread's CUDA stream.
-pub(crate) type Handover<B> = Box<dyn FnOnce() -> Result<B> + Send>;
+/// A batch that is whole in main memory. Both methods run on the consumer's thread, because work for a GPU has
+/// to be ordered with that thread's CUDA stream. A batch that is never taken is dropped, sent or not.
+pub(crate) trait StagedBatch<B>: Send {
+    /// Queues the batch's copies to its GPUs, unless that has been done.
+    fn send(&mut self) -> Result<()>;
+
+    /// Gives the batch to the consumer.
+    fn finish(self: Box<Self>) -> Result<B>;
+}
+
+pub(crate) type Handover<B> = Box<dyn StagedBatch<B>>;
 
 /// Turns an Arrow batch into the `B` that the loader yields.
-///
-/// It does so in two steps. `stage` may run on any thread, for several batches at once and in any order. The
-/// [`Handover`] that it returns runs on the consumer's thread, or is dropped without being run if the batch
-/// is never taken.
 pub(crate) trait Delivery<B>: Send + Sync {
     /// The pool in whose memory the loader must put the numeric columns of each batch.
     fn pool(&self) -> &OutputPool;
 
-    /// Whether `stage` does work that should start before the batch is asked for, such as a copy to a GPU.
-    fn stages_ahead(&self) -> bool;
+    /// A pool for rows that are yet to be copied into batches. Unlike `pool`, it is never pinned.
+    fn ordinary_pool(&self) -> &OutputPool;
 
-    /// Does the part of the delivery that can be done ahead. Each numeric column of `batch` is in `pool`'s
-    /// memory and nothing else refers to it, so the consumer may be allowed to write to it.
-    fn stage(&self, batch: RecordBatch) -> Result<Handover<B>>;
+    /// Whether batches should be staged and [sent](StagedBatch::send) before they are asked for.
+    fn sends_ahead(&self) -> bool;
+
+    /// Does the part of the delivery that needs no device. It may run on any thread, for several batches at once
+    /// and in any order. Each numeric column of `batch` is in `pool`'s memory and nothing else refers to it, so
+    /// the consumer may be allowed to write to it.
+    fn stage(self: Arc<Self>, batch: RecordBatch) -> Result<Handover<B>>;
 
     /// Offers the whole stored table to the delivery, for the `resident` transfer. A delivery that returns a
     /// gatherer makes all batches through it. With `None`, the loader gathers them in main memory and calls
@@ -92,12 +104,26 @@ impl Delivery<RecordBatch> for AsArrow {
         &self.0
     }
 
-    fn stages_ahead(&self) -> bool {
+    fn ordinary_pool(&self) -> &OutputPool {
+        &self.0
+    }
+
+    fn sends_ahead(&self) -> bool {
         false
     }
 
-    fn stage(&self, batch: RecordBatch) -> Result<Handover<RecordBatch>> {
-        Ok(Box::new(|| Ok(batch)))
+    fn stage(self: Arc<Self>, batch: RecordBatch) -> Result<Handover<RecordBatch>> {
+        Ok(Box::new(batch))
+    }
+}
+
+impl StagedBatch<Self> for RecordBatch {
+    fn send(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<Self> {
+        Ok(*self)
     }
 }
 
@@ -183,6 +209,12 @@ impl<B: 'static> Loader<B> {
         if progress.current.begun || progress.current.epoch != epoch {
             progress.move_to(EpochPosition::before(epoch, 0));
         }
+    }
+
+    /// Replaces the delivery by one that `make` gives for the loader's transfer. No epoch may have begun.
+    pub(crate) fn set_delivery<D: Delivery<B> + 'static>(&mut self, make: impl FnOnce(Transfer) -> D) {
+        let shared = Arc::get_mut(&mut self.shared).expect("no epoch has begun");
+        shared.delivery = Arc::new(make(shared.settings.transfer));
     }
 
     pub(crate) fn query(&self) -> &Query {

@@ -7,6 +7,7 @@ use colfeed_tensor::{Dtype, OutputPool, RaggedType, TensorType, bytes_of};
 use crate::error::Result;
 
 /// A contiguous row-major array in main memory.
+#[derive(Clone)]
 pub struct HostTensor {
     /// The elements.
     pub bytes: Buffer,
@@ -30,28 +31,50 @@ impl HostTensor {
             Self { bytes: bytes_of(column), dtype, sizes }
         }))
     }
+
+    /// The same values in memory of `pool`.
+    pub(crate) fn copied_into(self, pool: &OutputPool) -> Result<Self> {
+        Ok(Self { bytes: pool.filled(self.bytes.iter().copied())?, ..self })
+    }
 }
 
-/// One column of a batch, on its way to a device.
-pub enum HostColumn {
+/// One column of a batch, whose tensors are of type `T`.
+pub enum ColumnData<T> {
     /// Numbers, tensors or booleans.
-    Dense(HostTensor),
+    Dense(T),
     /// Lists of any length.
     Ragged {
         /// The items of all the rows.
-        values: HostTensor,
+        values: T,
         /// The position of each row's first item, followed by the number of items.
-        offsets: HostTensor,
-    },
-    /// With the resident transfer, some rows of what the device holds.
-    Selected {
-        /// The number of one of the table's sources.
-        source: usize,
-        /// The numbers of its rows, as int64.
-        rows: HostTensor,
+        offsets: T,
     },
     /// Text, dates or the like, which stay an Arrow array.
     Other,
+}
+
+pub(crate) type HostColumn = ColumnData<HostTensor>;
+
+impl<T> ColumnData<T> {
+    /// The tensors, in the order in which [`Self::try_map`] visits them.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &T> {
+        let tensors = match self {
+            Self::Dense(only) => [Some(only), None],
+            Self::Ragged { values, offsets } => [Some(values), Some(offsets)],
+            Self::Other => [None, None],
+        };
+        tensors.into_iter().flatten()
+    }
+
+    pub(crate) fn try_map<U>(self, mut convert: impl FnMut(T) -> Result<U>) -> Result<ColumnData<U>> {
+        Ok(match self {
+            Self::Dense(only) => ColumnData::Dense(convert(only)?),
+            Self::Ragged { values, offsets } => {
+                ColumnData::Ragged { values: convert(values)?, offsets: convert(offsets)? }
+            }
+            Self::Other => ColumnData::Other,
+        })
+    }
 }
 
 impl HostColumn {
@@ -64,7 +87,7 @@ impl HostColumn {
         let items = HostTensor::of(lists.values(), pool)?.expect("the items are numbers");
         let offsets = pool.filled(lists.offsets().iter().copied())?;
         Ok(Self::Ragged {
-            values: HostTensor { bytes: pool.filled(items.bytes.iter().copied())?, ..items },
+            values: items.copied_into(pool)?,
             offsets: HostTensor {
                 bytes: offsets,
                 dtype: Dtype::Int64,

@@ -87,7 +87,6 @@ impl ResidentTable {
     }
 
     /// For each column, the source that it is selected from, if any.
-    #[cfg(feature = "torch")]
     pub fn sources_by_column(&self) -> impl Iterator<Item = Option<usize>> {
         self.columns.iter().map(|making| match making {
             Making::Rows(source) | Making::Windows { source, .. } => Some(*source),
@@ -100,7 +99,8 @@ impl ResidentTable {
         self.table.check_file().map(|()| &self.sources[source][..])
     }
 
-    /// The batch of `rows`, with an empty column in place of each that the device is to select.
+    /// The batch of `rows`, with an empty column in place of each that the device is to select. The
+    /// [`HostColumn`] of such a column has the numbers of its rows.
     pub fn batch(&self, rows: &[u64], run: &RunContext) -> Result<(RecordBatch, Vec<HostColumn>)> {
         let is_wanted = |at: usize| self.host_inputs.contains(&at);
         let stored = match self.host_inputs.is_empty() {
@@ -109,21 +109,20 @@ impl ResidentTable {
         };
         let column = |(at, making): (usize, &Making)| -> Result<(ArrayRef, HostColumn)> {
             let mut sizes = vec![rows.len() as i64];
-            let (source, bytes) = match *making {
-                Making::Rows(source) => (source, run.pool.filled(rows.iter().copied())?),
-                Making::Windows { source, padding_row } => {
+            let bytes = match *making {
+                Making::Rows(_) => run.pool.filled(rows.iter().copied())?,
+                Making::Windows { padding_row, .. } => {
                     let (window, input) = self.table.late.plain_window(at).expect("it was one before");
                     sizes.push(window.window().span.rows as i64);
-                    (source, window.row_numbers(stored.column(input), padding_row, &run.pool)?)
+                    window.row_numbers(stored.column(input), padding_row, &run.pool)?
                 }
                 Making::OnHost => {
                     let array = self.table.late.column(at, &stored, run)?;
                     return HostColumn::of(&array, &run.pool).map(|column| (array, column));
                 }
             };
-            let selected =
-                HostColumn::Selected { source, rows: HostTensor { bytes, dtype: Dtype::Int64, sizes } };
-            Ok((new_null_array(&DataType::Null, rows.len()), selected))
+            let row_numbers = HostTensor { bytes, dtype: Dtype::Int64, sizes };
+            Ok((new_null_array(&DataType::Null, rows.len()), HostColumn::Dense(row_numbers)))
         };
         let (arrays, columns) =
             run.metrics.gather.time(|| self.columns.iter().enumerate().map(column).collect::<Result<_>>())?;

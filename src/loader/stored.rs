@@ -31,7 +31,7 @@ impl<B> BatchGatherer<B> for FromHost<B> {
     fn fetch(&self, rows: &[u64], run: &RunContext) -> Result<Handover<B>> {
         let stored = self.table.gather(rows, &run.pool, &run.metrics)?;
         let batch = run.metrics.gather.time(|| self.table.late.batch(stored, run))?;
-        run.metrics.transfer.time(|| self.delivery.stage(batch))
+        run.metrics.transfer.time(|| self.delivery.clone().stage(batch))
     }
 }
 

@@ -112,6 +112,8 @@ pub(crate) struct RunRequest {
     pub workers: Option<Arc<ThreadPool>>,
     /// See [`RunContext::assignment`].
     pub assignment: Arc<ScanAssignment>,
+    /// See [`RunContext::working_folder`].
+    pub working_folder: Option<Arc<Path>>,
     /// See [`RunContext::epoch_key`].
     pub epoch_key: EpochKey,
     /// With this, the run gives stored rows in place of the late columns.
@@ -131,6 +133,7 @@ impl RunRequest {
             old_order: false,
             workers: None,
             assignment: Arc::default(),
+            working_folder: None,
             epoch_key: EpochKey::default(),
             deferral: None,
             report: Arc::default(),
@@ -320,6 +323,11 @@ impl Query {
     /// Whether the query reads the file at `path`, or one in the folder there.
     pub fn reads(&self, path: impl AsRef<Path>) -> bool {
         self.0.script.catalog.registry.tables.lock().reads(path.as_ref())
+    }
+
+    /// The size of all the files that the query reads, as they are stored.
+    pub(crate) fn input_bytes(&self) -> u64 {
+        self.tables().iter().flat_map(|table| table.origin().files()).map(|file| file.bytes()).sum()
     }
 
     /// The paths that the query reads, each with the name that the SQL uses for it: a table's name, or the

@@ -87,7 +87,8 @@ impl Query {
         for table in self.tables() {
             if let TableOrigin::Memory(name, _) = table.origin() {
                 return Err(Error::setting(format!(
-                    "executors cannot read {name}, which is in memory. Export it first"
+                    "executors cannot read {name}, which is in memory, as a list from read_files is too. \
+                     Export it without the cluster first, and name that export in the query"
                 )));
             }
         }

@@ -120,6 +120,10 @@ impl InputFile {
         Self { name: object.name(), content: FileContent::Remote(object), member: None }
     }
 
+    pub(super) fn object(&self) -> Option<&Object> {
+        if let FileContent::Remote(object) = &self.content { Some(object) } else { None }
+    }
+
     /// An input whose content `fill` writes to a temporary file.
     pub(super) fn spool(name: &str, fill: impl FnOnce(File) -> Result<()>) -> Result<Self> {
         let failed = |cause| copy_error(name, cause);

@@ -1,7 +1,6 @@
 //! Finds the files behind a path, a folder or a pattern.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use colfeed_common::counted;
 use rayon::ThreadPool;
@@ -9,15 +8,13 @@ use rayon::prelude::*;
 
 use super::archive::{is_archive, members, split_at_archive};
 use super::delta::DeltaFolder;
-use super::files::{InputFile, known_format, rank_as_data};
-use super::table_formats::{
-    TableFormat, has_strayed_into_log, tables_among, warning_about_local_files, warning_about_objects,
-};
+use super::files::{InputFile, rank_as_data};
+use super::remote_listing::{decoded, list_remote};
+use super::table_formats::{TableFormat, has_strayed_into_log, warning_about_local_files};
 use crate::error::{Error, Result, catch_expected_panic};
-use crate::formats::export::UnfinishedMarker;
-use crate::store::{Bucket, Object, is_url, relative_key};
+use crate::store::{Bucket, is_url};
 
-const WILDCARDS: [char; 3] = ['*', '?', '['];
+pub(super) const WILDCARDS: [char; 3] = ['*', '?', '['];
 pub(super) const MATCHING: glob::MatchOptions = glob::MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
@@ -49,7 +46,7 @@ pub(super) fn list(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>
             (delta, _) => return Ok(delta),
         };
     let mut unpacked = Vec::with_capacity(files.len());
-    for file in files {
+    for file in decoded(files)? {
         match is_zip(&file) {
             true => unpacked.extend(members(&file, within, warnings)?),
             false => unpacked.push(file),
@@ -126,7 +123,7 @@ fn matching_files(pattern: &str, workers: &ThreadPool) -> Result<Vec<PathBuf>> {
     Ok(workers.install(|| paths.into_par_iter().filter(|path| !path.is_dir()).collect()))
 }
 
-fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
+pub(super) fn require_match<T>(pattern: &str, matches: Vec<T>) -> Result<Vec<T>> {
     if matches.is_empty() { Err(Error::io_message(pattern, "no file matches")) } else { Ok(matches) }
 }
 
@@ -157,83 +154,4 @@ pub(super) fn data_files<T>(
         ));
     }
     Ok(known)
-}
-
-/// Like [`list_stored`], for a URL. Its key is tried as one object, and then as a folder or a pattern.
-fn list_remote(url: &str, warnings: &mut Vec<String>) -> Result<Listing> {
-    let (bucket, key) = Bucket::connect(url)?;
-    if bucket.is_web() {
-        let file = match bucket.find_on_web()? {
-            Some(object) => InputFile::remote(object),
-            // The server does not answer requests for ranges, so the whole file is downloaded once.
-            None => InputFile::spool(&bucket.name(""), |copy| bucket.download("", copy))?,
-        };
-        return Ok(Listing::Files(vec![file]));
-    }
-    let exact = if url.ends_with('/') { None } else { bucket.find(&key)? };
-    let wildcard = match key.find(WILDCARDS) {
-        // A folder's own name may have such a character in it.
-        Some(_) if bucket.is_folder(&key)? => None,
-        found => found,
-    };
-    let mut objects = match (exact, wildcard) {
-        // An empty object is how some tools mark a folder.
-        (Some(object), _) if object.version.bytes > 0 || known_format(Path::new(&key)).is_some() => {
-            vec![object]
-        }
-        (_, Some(wildcard)) => {
-            let pattern = glob::Pattern::new(&key).map_err(|cause| Error::io(url, cause))?;
-            let folder = key[..wildcard].rsplit_once('/').map_or("", |(folder, _)| folder);
-            let mut objects = list_finished(&bucket, folder, |key| pattern.matches_with(key, MATCHING))?;
-            let tables = tables_among(&objects);
-            objects.retain(|object| pattern.matches_with(&object.key, MATCHING));
-            objects.retain(|object| !has_strayed_into_log(&key, Path::new(&object.key)));
-            warnings.extend(warning_about_objects(url, &tables, &objects));
-            require_match(url, objects)?
-        }
-        (_, None) => match list_finished(&bucket, &key, |_| true)? {
-            none if none.is_empty() => {
-                return Err(Error::io_message(url, "there is no such object or folder"));
-            }
-            objects => {
-                let tables = tables_among(&objects);
-                if let Some(format) = tables.get(Path::new(&key)) {
-                    format.require_delta(url)?;
-                    return Ok(Listing::Delta(DeltaFolder::Remote(url.to_owned(), objects)));
-                }
-                let objects =
-                    data_files(url, objects, |object| relative_key(&key, &object.key).into(), warnings)?;
-                warnings.extend(warning_about_objects(url, &tables, &objects));
-                objects
-            }
-        },
-    };
-    objects.sort_by(|one, other| Path::new(&one.key).cmp(Path::new(&other.key)));
-    Ok(Listing::Files(objects.into_iter().map(InputFile::remote).collect()))
-}
-
-/// The objects under `folder`, without those of an export that has not finished (see [`UnfinishedMarker`]).
-/// It is an error if no complete export is left.
-///
-/// A marker counts only if `is_selected` accepts some key in the marker's own folder, so that a pattern is
-/// not held up by an export that it does not touch.
-fn list_finished(
-    bucket: &Arc<Bucket>,
-    folder: &str,
-    is_selected: impl Fn(&str) -> bool,
-) -> Result<Vec<Object>> {
-    let objects = bucket.list(folder)?;
-    let affects_selection = |marker: &Object| {
-        let beside = |object: &&Object| Path::new(&object.key).parent() == Path::new(&marker.key).parent();
-        objects.iter().filter(beside).any(|object| is_selected(&object.key))
-    };
-    let Some(marker) =
-        objects.iter().find(|object| UnfinishedMarker::is_at(&object.key) && affects_selection(object))
-    else {
-        return Ok(objects);
-    };
-    let unfinished =
-        Error::io_message(marker.name(), "an export to this folder has not finished. Run it again");
-    let whole = UnfinishedMarker::complete_files(folder, objects)?;
-    if whole.is_empty() { Err(unfinished) } else { Ok(whole) }
 }

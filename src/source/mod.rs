@@ -40,6 +40,7 @@ mod provider;
 mod pruning;
 mod ranged;
 mod registry;
+mod remote_listing;
 mod retyped;
 mod segments_ahead;
 mod snapshot;

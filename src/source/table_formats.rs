@@ -12,6 +12,7 @@ use crate::store::Object;
 const DELTA_LOG: &str = "_delta_log";
 const HUDI_FOLDER: &str = ".hoodie";
 const ICEBERG_FOLDER: &str = "metadata";
+pub(super) const METADATA_FOLDERS: [&str; 3] = [DELTA_LOG, HUDI_FOLDER, ICEBERG_FOLDER];
 
 /// A Delta table may have the metadata of the others too, for their readers. So the first here counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

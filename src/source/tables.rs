@@ -198,18 +198,22 @@ impl OpenTables {
         let of_tables = self.opened.values().filter(|table| table.version().is_some());
         let of_delta_tables = of_tables.flat_map(|table| table.origin().files());
         self.listed.values().flat_map(|files| files.iter()).chain(of_delta_tables).any(|file| {
-            match &file.content {
-                FileContent::Local(local) => local_target.as_ref().is_some_and(|target| {
-                    // For standard input, `local.path` is only our temporary copy. If the shell redirected it
-                    // from a file (`< data.csv`), /dev/stdin resolves to that file, which is the real input.
-                    let is_stdin = file.name == STANDARD_INPUT_NAME;
-                    let input = if is_stdin { Path::new("/dev/stdin") } else { local.path.as_path() };
-                    input.canonicalize().is_ok_and(|input| input.starts_with(target))
-                }),
-                FileContent::Remote(object) => remote_target.as_ref().is_some_and(|target| {
-                    without_scheme(&object.url()).is_some_and(|input| input.starts_with(target))
-                }),
-            }
+            let is_local_target = |local: &super::files::LocalFile| {
+                // For standard input, `local.path` is only our temporary copy. If the shell redirected it
+                // from a file (`< data.csv`), /dev/stdin resolves to that file, which is the real input.
+                let is_stdin = file.name == STANDARD_INPUT_NAME;
+                let input = if is_stdin { Path::new("/dev/stdin") } else { local.path.as_path() };
+                local_target
+                    .as_ref()
+                    .is_some_and(|target| input.canonicalize().is_ok_and(|own| own.starts_with(target)))
+            };
+            // An object that had to be copied is a local file with a URL for its name.
+            let url = file.object().map_or_else(|| file.name.clone(), |object| object.url());
+            matches!(&file.content, FileContent::Local(local) if is_local_target(local))
+                || remote_target
+                    .as_ref()
+                    .zip(without_scheme(&url))
+                    .is_some_and(|(target, own)| own.starts_with(target))
         })
     }
 }

@@ -1,13 +1,16 @@
 //! Downloads many small objects, each of them whole, over connections that they share.
 
 use std::collections::{HashMap, VecDeque};
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use object_store::client::{HttpClient, HttpConnector, ReqwestConnector};
-use object_store::http::HttpBuilder;
+use object_store::client::{HttpClient, HttpConnector};
 use object_store::{ClientOptions, ObjectStoreExt};
 
+use super::connect::{runtime, web_options};
+use super::encoding::{copy_decoded, refusal};
+use super::http::Connector;
 use super::{Bucket, PendingRequest, without_query};
 use crate::error::{Error, Result};
 use crate::exec::IoRuntime;
@@ -54,7 +57,7 @@ impl Connections {
         if !self.buckets.contains_key(&root) {
             self.buckets.insert(root.clone(), Bucket::connect(&root)?.0);
         }
-        Ok((self.buckets[&root].clone(), key))
+        Ok((self.buckets[&root].clone(), key.trim_matches('/')))
     }
 
     fn web_file(&mut self, url: &str) -> Result<Arc<Bucket>> {
@@ -62,17 +65,36 @@ impl Connections {
         let (client, runtime) = match &self.web {
             Some(web) => web,
             None => {
-                let client = ReqwestConnector::default().connect(&ClientOptions::new().with_allow_http(true));
-                self.web.insert((
-                    SharedClient(client.map_err(|cause| Error::io(name, cause))?),
-                    super::runtime()?,
-                ))
+                let client = Connector::default().connect(&web_options());
+                self.web.insert((SharedClient(client.map_err(|cause| Error::io(name, cause))?), runtime()?))
             }
         };
-        let store = HttpBuilder::new().with_url(url).with_http_connector(client.clone()).build();
-        let store = Arc::new(store.map_err(|_| Error::io_message(name, "it is not a valid address"))?);
-        let (root, runtime) = (url.to_owned(), runtime.clone());
-        Ok(Arc::new(Bucket { root, store, uploads: None, runtime, heads: Default::default() }))
+        Bucket::on_web(url, client.clone(), runtime.clone())
+    }
+}
+
+struct LimitedBuffer {
+    bytes: Vec<u8>,
+    max_bytes: u64,
+}
+
+impl LimitedBuffer {
+    fn check(&self, size: u64) -> io::Result<()> {
+        match size <= self.max_bytes {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("it has more than the limit of {} bytes", self.max_bytes))),
+        }
+    }
+}
+
+impl Write for LimitedBuffer {
+    fn write(&mut self, piece: &[u8]) -> io::Result<usize> {
+        self.check((self.bytes.len() + piece.len()) as u64)?;
+        self.bytes.write(piece)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -83,13 +105,14 @@ pub(crate) struct Downloader(Mutex<Connections>);
 impl Downloader {
     fn start(&self, url: &str, max_bytes: u64) -> Result<PendingRequest<Bytes>> {
         let (bucket, key) = self.0.lock().expect("nothing panics with it").bucket_of(url)?;
+        let name = bucket.name(key);
         Ok(bucket.start(key, |store, key| async move {
             let answer = store.get(&key).await?;
-            if answer.meta.size > max_bytes {
-                let source = format!("it has more than the limit of {max_bytes} bytes").into();
-                return Err(object_store::Error::NotSupported { source });
-            }
-            answer.bytes().await
+            let mut content = LimitedBuffer { bytes: Vec::new(), max_bytes };
+            // The stated size saves a download, but a server need not state one.
+            content.check(answer.meta.size).map_err(|cause| refusal(cause.to_string()))?;
+            copy_decoded(answer, &name, &mut content).await?.map_err(|cause| refusal(cause.to_string()))?;
+            Ok(content.bytes.into())
         }))
     }
 

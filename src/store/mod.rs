@@ -3,7 +3,11 @@
 //! The `object_store` crate is async, and its callers here are plain threads. So each [`Bucket`] runs its
 //! requests on a small runtime of its own, and a caller starts a request and waits for it later.
 
+mod connect;
 mod download;
+mod encoding;
+mod http;
+mod list;
 mod object;
 mod reader;
 mod upload;
@@ -11,30 +15,26 @@ mod upload;
 use std::collections::VecDeque;
 use std::io::Write;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
-use object_store::http::HttpBuilder;
-use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
-use object_store::{ClientConfigKey, ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
 
+use connect::CloudStore;
 pub(crate) use download::Downloader;
+pub(crate) use list::{Depth, Listed, as_prefix};
 pub(crate) use object::{Object, ObjectVersion, RangeRequest};
 pub(crate) use reader::RangeReader;
-pub(crate) use upload::{Upload, Uploaded};
+pub(crate) use upload::{Upload, Uploaded, part_bytes_for};
 
 use crate::error::{Error, Result};
 use crate::exec::IoRuntime;
 use crate::exec::cancel::{CancellationToken, DropGuard, receive, until_cancelled};
 
-/// The most threads in a bucket's runtime. They are enough to decrypt several gigabytes a second.
-const MAX_THREADS: usize = 4;
+const ODD_KEY: &str = "a key with // in it, or with a part that is . or .., cannot be reached. Rename the object, \
+                       or leave it out with a pattern";
 
 /// Whether `path` names something other than a local file.
 pub(crate) fn is_url(path: &str) -> bool {
@@ -49,12 +49,6 @@ pub(crate) fn without_query(path: &str) -> &str {
     if is_web { path.split(['?', '#']).next().unwrap_or_default() } else { path }
 }
 
-fn runtime() -> Result<Arc<IoRuntime>> {
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-    let stack_bytes = 2 << 20;
-    IoRuntime::new(threads, stack_bytes).map(Arc::new)
-}
-
 /// The path of `key` relative to `folder`. The key must lie under that folder.
 pub(crate) fn relative_key<'a>(folder: &str, key: &'a str) -> &'a str {
     key[folder.len()..].trim_start_matches('/')
@@ -66,8 +60,10 @@ pub(crate) struct Bucket {
     /// The bucket's URL, or the whole URL of a file on a web server.
     root: String,
     store: Arc<dyn ObjectStore>,
-    /// The same store, for multipart uploads. `None` for a web server, which is only read.
-    uploads: Option<Arc<dyn MultipartStore>>,
+    /// The same store, for listings and uploads. `None` for a web server, which is only read.
+    cloud: Option<Arc<dyn CloudStore>>,
+    /// What the user should know about the credentials. It is added to each error.
+    pub advice: Option<&'static str>,
     runtime: Arc<IoRuntime>,
     /// The requests for the first bytes of some objects, by key, with the newest first. See
     /// [`Object::head`].
@@ -92,66 +88,17 @@ impl<T> PendingRequest<T> {
 }
 
 impl Bucket {
-    /// Returns the bucket of `url`, and the key within it. The key is taken as it is written, with no
-    /// percent-decoding. Credentials come from the environment.
-    pub fn connect(url: &str) -> Result<(Arc<Self>, String)> {
-        fn with_uploads<S: ObjectStore + MultipartStore>(
-            store: S,
-        ) -> (Arc<dyn ObjectStore>, Option<Arc<dyn MultipartStore>>) {
-            let store = Arc::new(store);
-            (store.clone(), Some(store))
-        }
-        let (scheme, rest) = url.split_once("://").expect("a URL");
-        let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
-        let mut root = format!("{scheme}://{bucket}");
-        let mut key = key.trim_end_matches('/');
-        // Plain HTTP is used only where the user has written such an address.
-        let built = match scheme {
-            "s3" | "s3a" => {
-                AmazonS3Builder::from_env().with_url(&root).with_allow_http(true).build().map(with_uploads)
-            }
-            "az" | "abfs" | "abfss" => MicrosoftAzureBuilder::from_env()
-                .with_url(&root)
-                .with_allow_http(true)
-                .build()
-                .map(with_uploads),
-            "gs" => {
-                let allow_http = object_store::gcp::GoogleConfigKey::Client(ClientConfigKey::AllowHttp);
-                GoogleCloudStorageBuilder::from_env()
-                    .with_url(&root)
-                    .with_config(allow_http, "true")
-                    .build()
-                    .map(with_uploads)
-            }
-            "http" | "https" => {
-                root = url.to_owned();
-                key = "";
-                // The timeout is long because a server with no range requests sends the whole file in one
-                // answer.
-                let options =
-                    ClientOptions::new().with_allow_http(true).with_timeout(Duration::from_secs(3600));
-                let store = HttpBuilder::new().with_url(url).with_client_options(options).build();
-                store.map(|store| (Arc::new(store) as _, None))
-            }
-            _ => {
-                return Err(Error::io_message(
-                    url,
-                    "an address must start with s3://, gs://, az://, http:// or https://",
-                ));
-            }
-        };
-        let (store, uploads) = built.map_err(|cause| Error::io(url, cause))?;
-        let runtime = runtime()?;
-        Ok((Arc::new(Self { root, store, uploads, runtime, heads: Mutex::default() }), key.to_owned()))
-    }
-
     /// The client itself, for a library that makes its own requests.
     pub fn store(&self) -> Arc<dyn ObjectStore> {
         self.store.clone()
     }
 
     pub fn is_web(&self) -> bool {
-        self.uploads.is_none()
+        self.cloud.is_none()
+    }
+
+    fn cloud(&self) -> Arc<dyn CloudStore> {
+        self.cloud.clone().expect("a web server is neither listed nor written to")
     }
 
     pub fn url(&self, key: &str) -> String {
@@ -174,17 +121,30 @@ impl Bucket {
         T: Send + 'static,
         F: Future<Output = object_store::Result<T>> + Send + 'static,
     {
+        // `object_store` refuses most such keys, but would take a leading slash off, and reach another object.
+        let is_odd = !key.is_empty() && key.split('/').any(|part| matches!(part, "" | "." | ".."));
+        let request = match is_odd {
+            true => Err(encoding::refusal(ODD_KEY.to_owned())),
+            false => Key::parse(key).map(|key| request(self.store.clone(), key)).map_err(Into::into),
+        };
+        self.spawn(key, async { request?.await })
+    }
+
+    /// Like [`Self::start`], for a request that needs `key` only for its error.
+    fn spawn<T: Send + 'static>(
+        &self,
+        key: &str,
+        request: impl Future<Output = object_store::Result<T>> + Send + 'static,
+    ) -> PendingRequest<T> {
         let (sender, receiver) = mpsc::channel();
-        let name = self.name(key);
+        let (name, advice) = (self.name(key), self.advice);
         let query = self.root.split_once('?').map(|(_, query)| format!("?{query}"));
-        let request = Key::parse(key).map(|key| request(self.store.clone(), key));
         let outcome = async move {
-            async { request?.await }.await.map_err(|cause: object_store::Error| {
-                match query {
-                    // A URL's query may be a secret, so an error that quotes it is not kept as the source.
-                    Some(query) => Error::io_message(name, cause.to_string().replace(&query, "")),
-                    None => Error::io(name, cause),
-                }
+            request.await.map_err(|cause| match (query, advice) {
+                // A URL's query may be a secret, so an error that quotes it is not kept as the source.
+                (Some(query), _) => Error::io_message(name, cause.to_string().replace(&query, "")),
+                (_, Some(advice)) => Error::io_message(name, format!("{cause}. {advice}")),
+                _ => Error::io(name, cause),
             })
         };
         let token = CancellationToken::new();
@@ -196,59 +156,48 @@ impl Bucket {
         pending
     }
 
-    fn object(self: &Arc<Self>, meta: ObjectMeta) -> Object {
-        Object::new(self.clone(), meta.location.to_string(), ObjectVersion::of(&meta))
-    }
-
     /// The object with exactly this key, if there is one.
     pub fn find(self: &Arc<Self>, key: &str) -> Result<Option<Object>> {
+        self.find_if_allowed(key)?.map_err(|cause| Error::io(self.name(key), cause))
+    }
+
+    /// Like [`Self::find`]. The inner error is the store's refusal to say. S3 refuses for an absent object too,
+    /// unless the role may list the bucket.
+    pub fn find_if_allowed(self: &Arc<Self>, key: &str) -> Result<object_store::Result<Option<Object>>> {
         if key.is_empty() {
-            return Ok(None);
+            return Ok(Ok(None));
         }
+        let (bucket, has_advice) = (self.clone(), self.advice.is_some());
         let found = self.start(key, |store, key| async move {
-            match store.head(&key).await {
-                Err(object_store::Error::NotFound { .. }) => Ok(None),
-                other => other.map(Some),
+            match store.get_opts(&key, GetOptions::new().with_head(true)).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(Ok(None)),
+                Err(refusal @ object_store::Error::PermissionDenied { .. }) if !has_advice => {
+                    Ok(Err(refusal))
+                }
+                other => other.map(|answer| Ok(Some(Object::answering(bucket, &answer)))),
             }
         });
-        Ok(found.wait()?.map(|meta| self.object(meta)))
+        found.wait()
     }
 
     /// A web server's file, or `None` if it cannot be read in ranges. This asks for the first byte and does
     /// not use HEAD, because a signed URL allows only GET.
     pub fn find_on_web(self: &Arc<Self>) -> Result<Option<Object>> {
+        let bucket = self.clone();
         let found = self.start("", |store, key| async move {
             match store.get_opts(&key, GetOptions::new().with_range(Some(0..1))).await {
                 Err(object_store::Error::NotSupported { .. }) => Ok(None),
-                other => other.map(|answer| Some(answer.meta)),
+                other => other.map(|answer| Some(Object::answering(bucket, &answer))),
             }
         });
-        Ok(found.wait()?.map(|meta| self.object(meta)))
+        found.wait()
     }
 
-    /// Every object under the folder `prefix`, at any depth.
-    pub fn list(self: &Arc<Self>, prefix: &str) -> Result<Vec<Object>> {
-        let listed = self.start(prefix, |store, prefix| store.list(Some(&prefix)).try_collect::<Vec<_>>());
-        Ok(listed.wait()?.into_iter().map(|meta| self.object(meta)).collect())
-    }
-
-    /// Whether any object lies under `key`. A failed listing counts as no, so that a role which may write
-    /// but not list can still export.
-    pub fn is_folder(&self, key: &str) -> Result<bool> {
-        let first = |store: Arc<dyn ObjectStore>, key| async move { Ok(store.list(Some(&key)).next().await) };
-        Ok(self.start(key, first).wait()?.is_some_and(|first| first.is_ok()))
-    }
-
-    /// Copies a whole object in one request.
-    pub fn download(&self, key: &str, mut out: impl Write + Send + 'static) -> Result<()> {
+    /// Copies a whole object in one request, and undoes its `Content-Encoding`.
+    pub fn download(&self, key: &str, out: impl Write + Send + 'static) -> Result<()> {
+        let name = self.name(key);
         let copied = self.start(key, |store, key| async move {
-            let mut pieces = store.get(&key).await?.into_stream();
-            while let Some(piece) = pieces.try_next().await? {
-                if let Err(cause) = out.write_all(&piece) {
-                    return Ok(Err(cause));
-                }
-            }
-            Ok(Ok(()))
+            encoding::copy_decoded(store.get(&key).await?, &name, out).await
         });
         copied.wait()?.map_err(|cause| Error::io(format!("cannot copy {}", self.name(key)), cause))
     }

@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use object_store::{GetOptions, ObjectMeta};
+use object_store::{GetOptions, GetResult, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
+use super::encoding::{compression_of, refusal};
 use super::{Bucket, PendingRequest};
 use crate::error::{Error, FILE_CHANGED, Result};
 
 /// A range is fetched in *pieces* of this size, with one HTTP request each. A piece is large enough to pay
-/// for its request, and small enough to arrive within the client's 30 seconds on a slow line.
+/// for its request, and small enough that many can be in memory at once.
 pub(super) const PIECE_BYTES: u64 = 4 << 20;
 pub(super) const PIECES_AT_ONCE: usize = 8;
 /// The size of an object's *head*, its first bytes. The head is cached, because a file's start is read more
@@ -53,6 +54,8 @@ pub(crate) struct Object {
     bucket: Arc<Bucket>,
     pub key: String,
     pub version: ObjectVersion,
+    /// See [`Self::is_encoded`]. It is `None` if the object is known only from a listing.
+    is_encoded: Option<bool>,
 }
 
 /// A request for a range of an object, which any number of readers can wait for. Dropping it cancels it.
@@ -81,7 +84,26 @@ impl RangeRequest {
 
 impl Object {
     pub fn new(bucket: Arc<Bucket>, key: String, version: ObjectVersion) -> Self {
-        Self { bucket, key, version }
+        Self { bucket, key, version, is_encoded: None }
+    }
+
+    /// The object that `answer` came from.
+    pub(super) fn answering(bucket: Arc<Bucket>, answer: &GetResult) -> Self {
+        let key = answer.meta.location.to_string();
+        let is_encoded = Some(compression_of(answer, &bucket.name(&key)).is_some());
+        Self { bucket, key, version: ObjectVersion::of(&answer.meta), is_encoded }
+    }
+
+    /// Whether it is compressed by a `Content-Encoding`. Then it has no ranges, and needs [`Self::download`].
+    pub fn is_encoded(&self) -> Result<bool> {
+        match self.is_encoded {
+            Some(known) => Ok(known),
+            None => Ok(self.bucket.find(&self.key)?.is_some_and(|found| found.is_encoded == Some(true))),
+        }
+    }
+
+    pub fn download(&self, out: std::fs::File) -> Result<()> {
+        self.bucket.download(&self.key, out)
     }
 
     pub fn name(&self) -> String {
@@ -114,13 +136,19 @@ impl Object {
 
     /// Starts to fetch exactly `range`, which must lie inside the object.
     pub fn request(&self, range: Range<u64>) -> Arc<RangeRequest> {
-        let version = self.version.clone();
+        let (version, name) = (self.version.clone(), self.name());
         let end = range.end;
         let starts = range.clone().step_by(PIECE_BYTES as usize);
         let pending = self.bucket.start(&self.key, |store, key| async move {
             let piece = async |start: u64| {
                 let options = GetOptions::new().with_range(Some(start..end.min(start + PIECE_BYTES)));
                 let answer = store.get_opts(&key, options).await?;
+                if let Some(compression) = compression_of(&answer, &name) {
+                    return Err(refusal(format!(
+                        "its Content-Encoding is {compression}, and the first file of its table has none. \
+                         Store all the files alike"
+                    )));
+                }
                 match ObjectVersion::of(&answer.meta).matches(&version) {
                     true => answer.bytes().await.map(Some),
                     false => Ok(None),

@@ -5,17 +5,25 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use object_store::multipart::{MultipartStore, PartId};
+use object_store::multipart::PartId;
 use serde::{Deserialize, Serialize};
 
+use super::http::ONLY_IF_ABSENT;
 use super::{Bucket, PendingRequest};
 use crate::error::Result;
 
-const PART_BYTES: usize = 8 << 20;
-/// S3 takes at most 10,000 parts for an object, so the size of a part doubles after this many.
-const PARTS_OF_ONE_SIZE: usize = 1000;
-const PARTS_AT_ONCE: usize = 4;
+const MIN_PART_BYTES: u64 = 8 << 20;
+/// S3's limits for one object. R2 also wants all its parts but the last to be of one size.
+const MAX_PART_BYTES: u64 = 5 << 30;
+const MAX_PARTS: usize = 10_000;
+/// How much of one object is being sent at a time, unless a single part is larger.
+const BYTES_AT_ONCE: usize = 32 << 20;
 const COMPLETIONS_AT_ONCE: usize = 32;
+
+/// The size of the parts for an object that may reach `max_bytes`.
+pub(crate) fn part_bytes_for(max_bytes: u64) -> usize {
+    max_bytes.div_ceil(MAX_PARTS as u64).clamp(MIN_PART_BYTES, MAX_PART_BYTES) as usize
+}
 
 /// The parts of an object that the store has received, and that no reader can see yet. Pass it to
 /// [`Bucket::complete`] or [`Bucket::discard`].
@@ -35,16 +43,13 @@ pub(crate) struct Upload {
     uploaded: Uploaded,
     sending: VecDeque<PendingRequest<PartId>>,
     buffer: Vec<u8>,
+    part_bytes: usize,
     finished: bool,
 }
 
 impl Bucket {
-    fn uploads(&self) -> Arc<dyn MultipartStore> {
-        self.uploads.clone().expect("nothing is written to a web server")
-    }
-
-    pub fn upload(self: &Arc<Self>, key: &str) -> Result<Upload> {
-        let uploads = self.uploads();
+    pub fn upload(self: &Arc<Self>, key: &str, part_bytes: usize) -> Result<Upload> {
+        let uploads = self.cloud();
         let id = self.start(key, |_, key| async move { uploads.create_multipart(&key).await }).wait()?;
         let uploaded = Uploaded { key: key.to_owned(), id, parts: Vec::new() };
         Ok(Upload {
@@ -52,6 +57,7 @@ impl Bucket {
             uploaded,
             sending: VecDeque::new(),
             buffer: Vec::new(),
+            part_bytes,
             finished: false,
         })
     }
@@ -60,7 +66,7 @@ impl Bucket {
     pub fn complete(&self, objects: &[Uploaded]) -> Result<()> {
         let start = |Uploaded { key, id, parts }: Uploaded| {
             let parts = parts.into_iter().map(|content_id| PartId { content_id }).collect();
-            let uploads = self.uploads();
+            let uploads = self.cloud();
             self.start(&key, |_, key| async move { uploads.complete_multipart(&key, &id, parts).await })
         };
         for group in objects.chunks(COMPLETIONS_AT_ONCE) {
@@ -72,10 +78,29 @@ impl Bucket {
         Ok(())
     }
 
+    /// Whether [`Self::complete_if_absent`] can be used.
+    pub fn has_conditional_completion(&self) -> bool {
+        self.root.starts_with("s3")
+    }
+
+    /// Makes one object visible, unless its key is taken. Returns whether it did.
+    pub fn complete_if_absent(&self, Uploaded { key, id, parts }: Uploaded) -> Result<bool> {
+        let (uploads, parts) =
+            (self.cloud(), parts.into_iter().map(|content_id| PartId { content_id }).collect());
+        let complete = |_, key| async move {
+            match ONLY_IF_ABSENT.scope((), uploads.complete_multipart(&key, &id, parts)).await {
+                // The crate does not tell this status from others here.
+                Err(refusal) if refusal.to_string().contains("412 Precondition Failed") => Ok(false),
+                other => other.map(|_| true),
+            }
+        };
+        self.start(&key, complete).wait()
+    }
+
     /// Deletes the parts. A failure is ignored: the parts then stay invisible until the bucket's lifecycle
     /// rules remove them.
     pub fn discard(&self, object: &Uploaded) {
-        let (uploads, id) = (self.uploads(), object.id.clone());
+        let (uploads, id) = (self.cloud(), object.id.clone());
         let _ =
             self.start(&object.key, |_, key| async move { uploads.abort_multipart(&key, &id).await }).wait();
     }
@@ -87,7 +112,7 @@ impl Upload {
     }
 
     fn send_buffer(&mut self) {
-        let uploads = self.bucket.uploads();
+        let uploads = self.bucket.cloud();
         let id = self.uploaded.id.clone();
         let index = self.parts_begun();
         let part = std::mem::take(&mut self.buffer).into();
@@ -117,12 +142,18 @@ impl Upload {
 
 impl Write for Upload {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let part_bytes = PART_BYTES << (self.parts_begun() / PARTS_OF_ONE_SIZE);
+        let part_bytes = self.part_bytes;
+        if self.parts_begun() == MAX_PARTS && !bytes.is_empty() {
+            return Err(io::Error::other(format!(
+                "an object has at most {MAX_PARTS} parts, which here is {} GB. Export more shards",
+                MAX_PARTS * part_bytes / 1_000_000_000
+            )));
+        }
         let taken = bytes.len().min(part_bytes - self.buffer.len());
         self.buffer.extend_from_slice(&bytes[..taken]);
         if self.buffer.len() == part_bytes {
             self.send_buffer();
-            self.wait_until(PARTS_AT_ONCE).map_err(io::Error::other)?;
+            self.wait_until((BYTES_AT_ONCE / part_bytes).max(1)).map_err(io::Error::other)?;
         }
         Ok(taken)
     }
@@ -137,6 +168,19 @@ impl Drop for Upload {
         if !self.finished {
             self.sending.clear();
             self.bucket.discard(&self.uploaded);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_parts_hold_any_object_that_s3_can() {
+        assert_eq!(part_bytes_for(0), 8 << 20);
+        for bytes in [1 << 30, 100 << 30, 5 << 40] {
+            assert!(part_bytes_for(bytes) as u64 * MAX_PARTS as u64 >= bytes);
         }
     }
 }

@@ -14,8 +14,7 @@ pub(super) struct ChosenDevice {
 }
 
 impl Device {
-    /// The `tch` device that this stands for, such as a `VarStore` needs. A GPU is tried out
-    /// first. Call this before anything in `tch` asks about CUDA: it loads libtorch's CUDA library.
+    /// The `tch` device that this stands for, such as a `VarStore` needs. A GPU is tried out first.
     ///
     /// # Errors
     ///
@@ -70,7 +69,7 @@ fn working_gpu(index: Option<usize>) -> Result<usize, String> {
     shim::load_cuda_library().map_err(|cause| format!("this libtorch has no CUDA support ({cause})"))?;
     let count = Cuda::device_count() as usize;
     if count == 0 {
-        return Err("CUDA finds no GPU, or no driver".to_owned());
+        return Err("CUDA finds no GPU, or no driver that is new enough. CUDA 13 needs driver 580".to_owned());
     }
     let current = shim::current_gpu().map_err(|cause| cause.to_string())?;
     let gpu = index.unwrap_or(current);

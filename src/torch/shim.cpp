@@ -13,6 +13,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <dlfcn.h>
+
 #include <memory>
 #include <string>
 
@@ -39,15 +41,19 @@ c10::Device gpu(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(i
 
 c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(c10::kCUDA); }
 
-// Tells the pinned allocator that `stream` uses this block. Once the block is freed, it is not reused until
-// `stream` has finished all the work that it had queued by then.
-void hold_for(const at::DataPtr& pinned, c10::Stream stream) {
-  const bool known = at::getHostAllocator(at::kCUDA)->record_event(pinned.get(), pinned.get_context(), stream);
-  TORCH_CHECK(known, "the buffer is not from the pinned allocator");
+// The linker drops libtorch_cuda, since nothing names a symbol in it. Loading it when a GPU is asked for is
+// too late: libtorch decides for good that there is no CUDA at the first seed or backward pass. So it is
+// loaded before `main`. That takes time, so it is done only on a machine that has NVIDIA's driver.
+__attribute__((constructor)) void load_cuda_before_main() {
+  if (dlopen("libcuda.so.1", RTLD_LAZY)) {
+    dlopen("libtorch_cuda.so", RTLD_LAZY);
+  }
 }
 
 }  // namespace
 
+// Each call on an event below holds a device guard. libtorch would otherwise switch to the event's GPU and
+// back in a way that opens a CUDA context on the thread's own GPU.
 extern "C" {
 
 // Makes a tensor over `data`, with no copy.
@@ -89,19 +95,26 @@ const char* colfeed_new_stream(int device, c10::Stream** out) {
   return attempt([&] { *out = new c10::Stream(cuda().getStreamFromGlobalPool(gpu(device))); });
 }
 
+const char* colfeed_current_stream(int device, c10::Stream** out) {
+  return attempt([&] { *out = new c10::Stream(cuda().getStream(gpu(device))); });
+}
+
 void colfeed_drop_stream(c10::Stream* stream) { delete stream; }
 
-// Queues a copy of `host`, which lies in `pinned`, on `stream`. `done` marks the end of the copy.
-const char* colfeed_upload(const at::Tensor* host, const at::DataPtr* pinned, const c10::Stream* stream,
-                           at::Tensor** out, c10::Event** done) {
+// Queues a copy of `host`, which lies in pinned memory, on `stream`.
+const char* colfeed_upload(const at::Tensor* host, const c10::Stream* stream, at::Tensor** out) {
   return attempt([&] {
     const c10::StreamGuard guard(*stream);
-    hold_for(*pinned, *stream);
-    auto copy = std::make_unique<at::Tensor>(host->to(host->options().device(stream->device()), /*non_blocking=*/true));
+    *out = new at::Tensor(host->to(host->options().device(stream->device()), /*non_blocking=*/true));
+  });
+}
+
+const char* colfeed_record(const c10::Stream* stream, c10::Event** out) {
+  return attempt([&] {
+    const c10::DeviceGuard guard(stream->device());
     auto event = std::make_unique<c10::Event>(c10::kCUDA);
     event->record(*stream);
-    *out = copy.release();
-    *done = event.release();
+    *out = event.release();
   });
 }
 
@@ -109,18 +122,27 @@ const char* colfeed_upload(const at::Tensor* host, const at::DataPtr* pinned, co
 // uses the tensor, which was allocated on the side stream.
 const char* colfeed_receive_upload(const at::Tensor* tensor, const c10::Event* done) {
   return attempt([&] {
+    const c10::DeviceGuard guard(tensor->device());
     const c10::Stream current = cuda().getStream(tensor->device());
     done->block(current);
     tensor->record_stream(current);
   });
 }
 
-void colfeed_drop_event(c10::Event* event) {
-  attempt([&] { delete event; });
+const char* colfeed_is_reached(const c10::Event* event, bool wait, bool* out) {
+  return attempt([&] {
+    const c10::DeviceGuard guard(gpu(event->device_index()));
+    if (wait) {
+      event->synchronize();
+    }
+    *out = event->query();
+  });
 }
 
-// Keeps `pinned` from being reused while the calling thread's stream may still read it.
-const char* colfeed_receive_mapped(const at::DataPtr* pinned, int device) {
-  return attempt([&] { hold_for(*pinned, cuda().getStream(gpu(device))); });
+void colfeed_drop_event(c10::Event* event) {
+  attempt([&] {
+    const c10::DeviceGuard guard(gpu(event->device_index()));
+    delete event;
+  });
 }
 }

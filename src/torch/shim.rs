@@ -10,6 +10,7 @@ use tch::Tensor;
 use torch_sys::C_tensor;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::loader::HostTensor;
 
 /// Null on success, and otherwise the error's message.
 type ShimError = *const c_char;
@@ -31,17 +32,13 @@ unsafe extern "C" {
     safe fn colfeed_pin(bytes: usize, device: c_int, pinned: &mut Handle, data: &mut *mut u8) -> ShimError;
     fn colfeed_unpin(pinned: Handle);
     safe fn colfeed_new_stream(device: c_int, out: &mut Handle) -> ShimError;
+    safe fn colfeed_current_stream(device: c_int, out: &mut Handle) -> ShimError;
     fn colfeed_drop_stream(stream: Handle);
-    fn colfeed_upload(
-        host: *const C_tensor,
-        pinned: Handle,
-        stream: Handle,
-        out: &mut *mut C_tensor,
-        done: &mut Handle,
-    ) -> ShimError;
+    fn colfeed_upload(host: *const C_tensor, stream: Handle, out: &mut *mut C_tensor) -> ShimError;
+    fn colfeed_record(stream: Handle, out: &mut Handle) -> ShimError;
     fn colfeed_receive_upload(tensor: *const C_tensor, done: Handle) -> ShimError;
+    fn colfeed_is_reached(event: Handle, wait: bool, out: &mut bool) -> ShimError;
     fn colfeed_drop_event(event: Handle);
-    fn colfeed_receive_mapped(pinned: Handle, device: c_int) -> ShimError;
 }
 
 fn check(failure: ShimError) -> Result<()> {
@@ -71,18 +68,9 @@ impl Drop for Owned {
     }
 }
 
-/// A block from libtorch's pinned allocator.
-pub(super) struct Pinned(Owned);
-
-/// A side stream of one GPU, on which uploads overlap with the consumer's kernels.
 pub(super) struct CudaStream(Owned);
 
-/// A tensor whose values are on their way to a GPU.
-pub(super) struct DeviceCopy {
-    tensor: Tensor,
-    /// The CUDA event that marks the end of the copy.
-    done: Owned,
-}
+pub(super) struct CudaEvent(Owned);
 
 /// A tensor over `bytes`, with no copy, that keeps them alive until its last view is dropped. With
 /// `mapped_on`, they are pinned memory and the tensor is on that GPU.
@@ -91,9 +79,7 @@ pub(super) struct DeviceCopy {
 /// Tensors are writable, so the caller must ensure one of two things: that nothing else reads `bytes` from
 /// now on, or that nothing writes to the tensor.
 pub(super) unsafe fn adopt(
-    bytes: Buffer,
-    dtype: Dtype,
-    sizes: &[i64],
+    HostTensor { bytes, dtype, sizes }: HostTensor,
     mapped_on: Option<usize>,
 ) -> Result<Tensor> {
     unsafe extern "C" fn release(owner: Handle) {
@@ -139,60 +125,69 @@ pub(super) fn current_gpu() -> Result<usize> {
     Ok(gpu as usize)
 }
 
-/// Allocates pinned memory through `gpu`. The region's owner is a [`Pinned`].
+/// Allocates pinned memory through `gpu`.
 pub(super) fn pin(bytes: usize, gpu: usize) -> Result<Region> {
     let (mut pinned, mut data) = (ptr::null_mut(), ptr::null_mut());
     check(colfeed_pin(bytes, gpu as c_int, &mut pinned, &mut data))?;
-    let pinned = Pinned(Owned { handle: pinned, delete: colfeed_unpin });
+    let pinned = Owned { handle: pinned, delete: colfeed_unpin };
     let data =
         NonNull::new(data).ok_or_else(|| Error::new(ErrorKind::Device, "there is no pinned memory left"))?;
     // SAFETY: CUDA aligns host allocations to at least 256, and the block is ours until `pinned` drops.
     Ok(unsafe { Region::new(data, bytes, pinned) })
 }
 
-impl Pinned {
-    /// Keeps this block from being reused while the calling thread's stream on `gpu` may still read it. Call
-    /// it on the thread that will use a tensor mapped from the block.
-    pub fn receive_mapped(&self, gpu: usize) -> Result<()> {
-        // SAFETY: the handle is a live pinned block.
-        check(unsafe { colfeed_receive_mapped(self.0.handle, gpu as c_int) })
-    }
-}
-
 impl CudaStream {
+    /// A stream of `gpu` other than its default one.
     pub fn new(gpu: usize) -> Result<Self> {
         let mut stream = ptr::null_mut();
         check(colfeed_new_stream(gpu as c_int, &mut stream))?;
         Ok(Self(Owned { handle: stream, delete: colfeed_drop_stream }))
     }
 
-    /// Queues a copy of `host` to this stream's GPU. `host` must lie in `pinned`, which is then not reused
-    /// until the copy is done.
-    pub fn upload(&self, host: &Tensor, pinned: &Pinned) -> Result<DeviceCopy> {
-        let (mut tensor, mut done) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: all three handles are live. On success the shim has made a new tensor and event.
+    /// The calling thread's stream on `gpu`.
+    pub fn current(gpu: usize) -> Result<Self> {
+        let mut stream = ptr::null_mut();
+        check(colfeed_current_stream(gpu as c_int, &mut stream))?;
+        Ok(Self(Owned { handle: stream, delete: colfeed_drop_stream }))
+    }
+
+    /// Queues a copy of `host` to this stream's GPU. Its memory must be kept until the copy is done.
+    pub fn upload(&self, host: &Tensor) -> Result<Tensor> {
+        let mut tensor = ptr::null_mut();
+        // SAFETY: both handles are live. On success the shim has made a new tensor.
         unsafe {
-            check(colfeed_upload(host.as_ptr(), pinned.0.handle, self.0.handle, &mut tensor, &mut done))?;
-            Ok(DeviceCopy {
-                tensor: Tensor::from_ptr(tensor),
-                done: Owned { handle: done, delete: colfeed_drop_event },
-            })
+            check(colfeed_upload(host.as_ptr(), self.0.handle, &mut tensor))?;
+            Ok(Tensor::from_ptr(tensor))
         }
     }
-}
 
-impl DeviceCopy {
-    /// Makes the calling thread's stream wait for the copy, and returns the tensor. The thread itself does
-    /// not block. Call it on the thread that will use the tensor.
-    pub fn receive(self) -> Result<Tensor> {
-        // SAFETY: both handles are live.
-        check(unsafe { colfeed_receive_upload(self.tensor.as_ptr(), self.done.handle) })?;
-        Ok(self.tensor)
+    /// An event that marks the end of the work that is queued now.
+    pub fn record(&self) -> Result<CudaEvent> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the handle is a live stream.
+        check(unsafe { colfeed_record(self.0.handle, &mut event) })?;
+        Ok(CudaEvent(Owned { handle: event, delete: colfeed_drop_event }))
     }
 }
 
-/// Loads `libtorch_cuda` for the life of the process. The linker drops that library, since nothing names a
-/// symbol in it, and without it CUDA looks absent.
+impl CudaEvent {
+    /// Makes the calling thread's stream wait for this event before it uses `uploaded`.
+    pub fn receive(&self, uploaded: &Tensor) -> Result<()> {
+        // SAFETY: both handles are live.
+        check(unsafe { colfeed_receive_upload(uploaded.as_ptr(), self.0.handle) })
+    }
+
+    /// With `wait`, the call blocks until the answer is yes.
+    pub fn is_reached(&self, wait: bool) -> Result<bool> {
+        let mut is_reached = false;
+        // SAFETY: the handle is a live event.
+        check(unsafe { colfeed_is_reached(self.0.handle, wait, &mut is_reached) })?;
+        Ok(is_reached)
+    }
+}
+
+/// Loads `libtorch_cuda` for the life of the process. Where a GPU could work, the shim has done so before
+/// `main`, so what this adds is the reason for a failure.
 pub(super) fn load_cuda_library() -> Result<(), libloading::Error> {
     // SAFETY: the library's initialisers only register its kernels with the libtorch that is
     // loaded already, and it is never unloaded.
@@ -212,7 +207,7 @@ mod tests {
         // SAFETY: the buffer owns `values`, and the test never writes to the tensor.
         let tensor = unsafe {
             let bytes = Buffer::from_custom_allocation(NonNull::from(&values[..]).cast(), 24, values);
-            adopt(bytes, Dtype::Float32, &[2, 3], None).unwrap()
+            adopt(HostTensor { bytes, dtype: Dtype::Float32, sizes: vec![2, 3] }, None).unwrap()
         };
         assert_eq!(tensor.data_ptr().addr(), address.addr());
 

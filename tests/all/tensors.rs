@@ -159,6 +159,27 @@ fn cuda_is_an_error_only_with_no_gpu_and_auto_says_what_it_chose() {
     assert_has(folder.warnings().concat(), &[if has_gpu { "auto chose cuda" } else { "auto chose cpu" }]);
 }
 
+/// The test runs itself again, with some other library in the place of NVIDIA's driver.
+#[test]
+fn cuda_is_found_by_a_program_that_seeds_first() {
+    if std::env::var_os("COLFEED_TEST_HAS_DRIVER").is_some() {
+        colfeed::tch::manual_seed(0);
+        let failure = Device::Cuda(None).resolve().err().map(|error| error.to_string()).unwrap_or_default();
+        return assert_eq!(colfeed::tch::utils::has_cudart(), !failure.contains("no CUDA support"));
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let library = maps.split_whitespace().find(|path| path.contains("/libgcc_s")).unwrap();
+    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so.1")).unwrap();
+    let paths =
+        format!("{}:{}", std::env::var("LD_LIBRARY_PATH").unwrap_or_default(), folder.path().display());
+    let run = std::process::Command::new(std::env::current_exe().unwrap())
+        .arg("cuda_is_found_by_a_program_that_seeds_first")
+        .envs([("COLFEED_TEST_HAS_DRIVER", "1"), ("LD_LIBRARY_PATH", &paths)])
+        .output();
+    assert_has(String::from_utf8_lossy(&run.unwrap().stdout), &["1 passed"]);
+}
+
 #[test]
 fn a_resident_table_gives_the_same_batches() {
     let folder = Folder::with(counting(70_000));

@@ -48,8 +48,8 @@
 //! `cut.rs` and `index.rs` both use this scanner, so they agree on where rows end. The rules for quotes
 //! are stated on [`Syntax`], and written twice more as scalar code: `CommentScanner` in
 //! `comments.rs` tracks quotes to recognise comment lines, and `quotes.rs` removes them from a cell. A new
-//! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs`, `avx2/mod.rs` and
-//! `avx512.rs`.
+//! special byte also needs `Simd::masks` and `Simd::plain_mask`, in `simd.rs`, `avx2/mod.rs`,
+//! `avx512.rs` and `neon/mod.rs`.
 //!
 //! # Tests
 //!

@@ -9,8 +9,8 @@
 //!   in order, and can then be decoded independently, on any thread.
 //! - A **step** is the part of a chunk that is handled at one time: the rows that end in the next 32 KiB or
 //!   so. The decoder finds a step's cells and then parses them while they are still in the CPU's cache.
-//! - A **kernel** is an inner loop written for one instruction set, such as AVX2. Some kernels find
-//!   delimiters, quotes and line ends in a **block** of 64 bytes. Others parse eight numbers at once.
+//! - A **kernel** is an inner loop written for one instruction set, such as AVX2 or NEON. Some kernels find
+//!   delimiters, quotes and line ends in a **block** of 64 bytes. Others parse numbers, up to eight at once.
 //! - A cell is **declined** when a number kernel leaves it unparsed, because it is not an ordinary
 //!   decimal, or might not come out exact. That is not an error: the **slow path** then reads that one cell
 //!   with scalar code. The portable number kernels decline every cell.
@@ -37,6 +37,8 @@ mod ids;
 mod index;
 mod keys;
 mod lookalike;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod numbers;
 mod profile;
 mod quotes;

@@ -7,6 +7,8 @@ pub(crate) use colfeed_tensor::set_bits;
 
 #[cfg(target_arch = "x86_64")]
 use crate::avx2;
+#[cfg(target_arch = "aarch64")]
+use crate::neon;
 
 /// Where the special bytes are in a block of 64: bit `i` stands for byte `i`.
 #[derive(Clone, Copy)]
@@ -47,6 +49,23 @@ pub(crate) struct Unparsed {
 /// The spare slots that [`Simd::positions`] needs at the end of its output: enough for one more block. They
 /// let it store a fixed number of positions at once, of which only the first few are real.
 pub(crate) const SCRATCH: usize = 64;
+
+/// For each byte value, the positions of its set bits, packed one to a byte with the lowest first.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) static BIT_POSITIONS: [u64; 256] = {
+    let mut table = [0; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        let (mut bits, mut shift) = (byte, 0);
+        while bits != 0 {
+            table[byte] |= (bits.trailing_zeros() as u64) << shift;
+            bits &= bits - 1;
+            shift += 8;
+        }
+        byte += 1;
+    }
+    table
+};
 
 /// The operations on blocks of 64 bytes that each instruction set provides.
 ///
@@ -137,6 +156,8 @@ impl Kernels for InstructionSet {
     fn run<P: TextPass>(self, pass: P) -> P::Output {
         match self {
             Self::Portable => pass.run(Portable),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(proof) => pass.run(proof),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(proof) => proof.vectorise(
                 #[inline(always)]
@@ -157,6 +178,8 @@ impl Kernels for InstructionSet {
             Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
                 avx2::parse_f32(proof, cells, point, out, unparsed)
             }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(proof) => neon::parse_f32(proof, cells, point, out, unparsed),
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }
@@ -168,6 +191,8 @@ impl Kernels for InstructionSet {
             Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
                 avx2::parse_f64(proof, cells, point, out, unparsed)
             }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(proof) => neon::parse_f64(proof, cells, point, out, unparsed),
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }
@@ -179,6 +204,8 @@ impl Kernels for InstructionSet {
             Self::Avx2(proof) | Self::Avx512(Avx512 { avx2: proof, .. }) => {
                 avx2::parse_i64(proof, cells, out, unparsed)
             }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(proof) => neon::parse_i64(proof, cells, out, unparsed),
         };
         unparsed.declined.extend(done as u32..out.len() as u32);
     }

@@ -49,6 +49,15 @@ fn avx512_is_compared_beside_avx2() {
     assert_eq!(names, ["portable", "avx2", "avx2+avx512"]);
 }
 
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn neon_is_compared() {
+    assert_eq!(
+        InstructionSet::available().map(InstructionSet::name).collect::<Vec<_>>(),
+        ["portable", "neon"]
+    );
+}
+
 /// A reader that gives a few bytes at a time, so that reads end at every kind of position.
 struct Trickle {
     text: Cursor<Vec<u8>>,
@@ -241,6 +250,7 @@ fn number_cells() -> impl Strategy<Value = Vec<String>> {
         pattern("\"-?[0-9]{0,9}(\\.[0-9]{1,9})?\""),
         pattern("[-0-9.:/]{0,26}"),
         pattern("1677721[4-9]|900719925474099[1-4]"),
+        pattern("-?0{0,16}\\.?0{0,14}[0-9]{1,20}"),
         near_halfway().boxed(),
         near_halfway_with_exponent().boxed(),
     ];
@@ -274,7 +284,7 @@ proptest! {
     }
 
     #[test]
-    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+    #[cfg_attr(not(has_vector_kernels), ignore = "needs AVX2 or NEON")]
     fn only_a_cell_in_quotes_loses_its_first_and_last_byte(
         cells in prop::collection::vec(prop_oneof![30 => "\"[0-9]{0,5}\"", 1 => "[0-9]{0,4}|1[0-9]\"| \"12\"|\"12\" |\"1\"23|\"1\"2\"|\"1\"\"2\""], 0..200),
         width in 1..20usize,
@@ -283,7 +293,7 @@ proptest! {
     }
 
     #[test]
-    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+    #[cfg_attr(not(has_vector_kernels), ignore = "needs AVX2 or NEON")]
     fn columns_in_any_order_keep_their_values(
         cells in prop::collection::vec(prop_oneof![0..10u32, 0..1000u32], 40),
         columns in prop::collection::vec(0..6usize, 0..40),
@@ -299,7 +309,7 @@ proptest! {
     }
 
     #[test]
-    #[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+    #[cfg_attr(not(has_vector_kernels), ignore = "needs AVX2 or NEON")]
     fn other_dtypes_are_the_same_on_every_kernel(cells in number_cells()) {
         fn same<T: Element>(cells: &[String]) -> Vec<Option<Vec<T>>> {
             same_on_all_kernels(|instruction_set| parse_as::<T>(cells, 1, instruction_set))
@@ -317,7 +327,7 @@ proptest! {
 
 /// Without this, the tests above would pass with kernels that decline everything.
 #[test]
-#[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+#[cfg_attr(not(has_vector_kernels), ignore = "needs AVX2 or NEON")]
 fn vector_kernels_take_ordinary_numbers_themselves() {
     fn declined<T: ParseInBulk>(cell: &str) -> usize {
         let text = format!("1,{}\r\n", [cell; 64].join(","));
@@ -337,7 +347,7 @@ fn vector_kernels_take_ordinary_numbers_themselves() {
 }
 
 #[test]
-#[cfg_attr(not(built_on_avx2), ignore = "needs AVX2")]
+#[cfg_attr(not(has_vector_kernels), ignore = "needs AVX2 or NEON")]
 fn a_numeric_null_leaves_the_other_cells_to_the_kernels() {
     let mut layout = layout(16);
     layout.dialect.nulls = Some(vec!["-999".to_owned()]);

@@ -50,11 +50,13 @@ pub use notes::{Notes, RowNote};
 pub use number::{is_usual_null, parse_integer, parse_number};
 pub use pack::{Packed, Packer, Packing, is_packable, list_item, pack};
 pub use picker::{RowPicker, bytes_of};
-pub use pool::{Allocator, Lease, OutputBuffer, OutputPool, Region};
+pub use pool::{Allocator, OutputBuffer, OutputPool, Region};
 pub use projection::ScanProjection;
 pub use ragged::RaggedType;
 pub use rebase::{has_offsets, rebased};
 pub use row_writer::RowWriter;
+#[cfg(target_arch = "aarch64")]
+pub use simd::Neon;
 #[cfg(target_arch = "x86_64")]
 pub use simd::{Avx2, Avx512};
 pub use simd::{InstructionSet, prefetch, prefetch_lines, set_bits};

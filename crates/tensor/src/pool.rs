@@ -4,7 +4,7 @@
 //! the heap, or from an [`Allocator`], such as one of pinned memory for a GPU.
 //!
 //! [`OutputPool::buffer`] lends a [`Region`] of memory as an [`OutputBuffer`], which is written and then
-//! frozen into an Arrow buffer with no copy. The loan is a [`Lease`], which ends when the last slice of
+//! frozen into an Arrow buffer with no copy. The loan is a `Lease`, which ends when the last slice of
 //! that buffer is dropped.
 
 use std::any::Any;
@@ -13,7 +13,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use arrow_buffer::{ArrowNativeType, Buffer, MutableBuffer, ScalarBuffer};
 use parking_lot::Mutex;
@@ -30,7 +30,7 @@ const MIN_IDLE_BUFFERS: usize = 4;
 pub struct Region {
     start: NonNull<u8>,
     bytes: usize,
-    owner: Box<dyn Any + Send + Sync>,
+    _owner: Box<dyn Any + Send + Sync>,
 }
 
 // SAFETY: a region is plain memory with a `Send + Sync` owner. It is written only through the one
@@ -57,14 +57,14 @@ impl Region {
     /// # Safety
     /// As for [`Self::new`], and the bytes must be initialised.
     pub unsafe fn initialised(start: NonNull<u8>, bytes: usize, owner: impl Any + Send + Sync) -> Self {
-        Self { start, bytes, owner: Box::new(owner) }
+        Self { start, bytes, _owner: Box::new(owner) }
     }
 
     pub fn on_heap(bytes: usize) -> Self {
         let mut buffer = MutableBuffer::from_len_zeroed(bytes);
         let start = NonNull::from(buffer.as_slice_mut()).cast();
         // Arrow aligns its buffers to at least 32, and moving one does not move its bytes.
-        Self { start, bytes, owner: Box::new(buffer) }
+        Self { start, bytes, _owner: Box::new(buffer) }
     }
 }
 
@@ -76,8 +76,6 @@ pub type Allocator = Arc<dyn Fn(usize) -> Result<Region, String> + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct OutputPool {
     allocator: Option<Allocator>,
-    /// Whether a region is dropped when its lease ends, and not kept for reuse.
-    gives_back: bool,
     /// Whether it leaves `state` alone. See [`Self::lock_free`].
     is_lock_free: bool,
     /// How many bytes it keeps for reuse beyond `MAX_IDLE_BYTES`.
@@ -90,19 +88,13 @@ struct PoolState {
     /// The regions that are ready for reuse, by size.
     idle: HashMap<usize, Vec<Region>>,
     idle_bytes: usize,
-    /// The regions on loan, by start address.
-    lent: BTreeMap<usize, LentRegion>,
-}
-
-/// What the pool remembers of a region on loan, in order to find its lease from an address.
-struct LentRegion {
-    bytes: usize,
-    lease: Weak<Lease>,
+    /// The size of each region on loan, by its start address.
+    lent: BTreeMap<usize, usize>,
 }
 
 /// A region on loan. The Arrow buffers over the region share its lease, and dropping the last of them
 /// returns the region to the pool.
-pub struct Lease {
+struct Lease {
     region: Option<Region>,
     pool: OutputPool,
 }
@@ -113,11 +105,6 @@ impl RefUnwindSafe for Lease {}
 impl Lease {
     fn region(&self) -> &Region {
         self.region.as_ref().expect("taken only on drop")
-    }
-
-    /// The owner that the pool's allocator gave with this memory.
-    pub fn owner<T: Any>(&self) -> Option<&T> {
-        self.region().owner.downcast_ref()
     }
 }
 
@@ -130,7 +117,7 @@ impl Drop for Lease {
         state.lent.remove(&region.start.addr().get());
         let max_idle_bytes =
             MAX_IDLE_BYTES.max(MIN_IDLE_BUFFERS * region.bytes).saturating_add(self.pool.extra_idle_bytes);
-        if !self.pool.gives_back && state.idle_bytes + region.bytes <= max_idle_bytes {
+        if state.idle_bytes + region.bytes <= max_idle_bytes {
             state.idle_bytes += region.bytes;
             state.idle.entry(region.bytes).or_default().push(region);
         }
@@ -138,12 +125,6 @@ impl Drop for Lease {
 }
 
 impl OutputPool {
-    /// A pool that keeps nothing for reuse. It is for an allocator that knows better when its memory is
-    /// free again, such as libtorch's for pinned memory, which a GPU may still be copying from.
-    pub fn giving_back_to(allocator: Allocator) -> Self {
-        Self { gives_back: true, ..Self::reusing(allocator) }
-    }
-
     /// A pool that keeps the allocator's regions for reuse.
     pub fn reusing(allocator: Allocator) -> Self {
         Self { allocator: Some(allocator), ..Self::default() }
@@ -185,8 +166,7 @@ impl OutputPool {
         assert!(region.bytes / size_of::<T>() >= len);
         let address = region.start.addr().get();
         let lease = Arc::new(Lease { region: Some(region), pool: self.clone() });
-        let entry = LentRegion { bytes, lease: Arc::downgrade(&lease) };
-        self.state.lock().lent.insert(address, entry);
+        self.state.lock().lent.insert(address, bytes);
         Ok(OutputBuffer { lease, len, values: PhantomData })
     }
 
@@ -197,12 +177,11 @@ impl OutputPool {
         Some(region)
     }
 
-    /// The lease behind `buffer`, if its memory came from this pool.
-    pub fn lease_of(&self, buffer: &Buffer) -> Option<Arc<Lease>> {
+    /// Whether `buffer`'s memory came from this pool.
+    pub fn owns(&self, buffer: &Buffer) -> bool {
         let address = buffer.as_ptr().addr();
         let state = self.state.lock();
-        let (start, LentRegion { bytes, lease }) = state.lent.range(..=address).next_back()?;
-        if address < start + bytes { lease.upgrade() } else { None }
+        state.lent.range(..=address).next_back().is_some_and(|(start, bytes)| address < start + bytes)
     }
 }
 
@@ -270,11 +249,11 @@ mod tests {
         let address = whole.as_ptr();
         let tail = whole.slice(990, 10);
         drop(whole);
-        assert!(pool.lease_of(tail.inner()).is_some());
+        assert!(pool.owns(tail.inner()));
         let other = pool.buffer::<f32>(1000).unwrap();
         assert_ne!(other.as_ptr(), address);
         drop(tail);
         assert_eq!(pool.buffer::<f32>(1000).unwrap().as_ptr(), address);
-        assert!(pool.lease_of(&Buffer::from_vec(vec![1u8])).is_none());
+        assert!(!pool.owns(&Buffer::from_vec(vec![1u8])));
     }
 }

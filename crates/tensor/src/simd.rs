@@ -15,6 +15,8 @@ pub enum InstructionSet {
     /// AVX-512 finds separators. All other loops use AVX2.
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 impl InstructionSet {
@@ -22,7 +24,9 @@ impl InstructionSet {
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let vector = [Avx2::detect().map(Self::Avx2), Avx512::detect().map(Self::Avx512)];
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        let vector = [Neon::detect().map(Self::Neon)];
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let vector = [None];
         std::iter::once(Self::Portable).chain(vector.into_iter().flatten())
     }
@@ -42,6 +46,8 @@ impl InstructionSet {
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx2+avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
         }
     }
 
@@ -54,6 +60,9 @@ impl InstructionSet {
             Self::Portable => work(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(avx2) | Self::Avx512(Avx512 { avx2, .. }) => avx2.vectorise(work),
+            // The compiler uses NEON in all code for this target.
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => work(),
         }
     }
 }
@@ -113,6 +122,20 @@ impl Avx512 {
         }
         // SAFETY: `self` shows that the CPU has these features.
         unsafe { with_features(work) }
+    }
+}
+
+/// Proof that the CPU has NEON, as every 64-bit ARM CPU that runs Linux or macOS does.
+#[cfg(target_arch = "aarch64")]
+#[derive(Clone, Copy, Debug)]
+pub struct Neon(());
+
+#[cfg(target_arch = "aarch64")]
+impl Neon {
+    fn detect() -> Option<Self> {
+        // The kernels take the first byte of text for the lowest of a lane.
+        (std::arch::is_aarch64_feature_detected!("neon") && cfg!(target_endian = "little"))
+            .then_some(Self(()))
     }
 }
 

@@ -7,6 +7,8 @@ use crate::{Element, InstructionSet};
 pub(crate) fn transpose<T: Element>(columns: &[&[T]], out: &mut [T], width: usize, set: InstructionSet) {
     let done = match set {
         InstructionSet::Portable => 0,
+        #[cfg(target_arch = "aarch64")]
+        InstructionSet::Neon(_) => 0,
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx2(proof) | InstructionSet::Avx512(crate::Avx512 { avx2: proof, .. }) => {
             match size_of::<T>() {

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, LargeStringArray};
 use arrow::compute::cast;
@@ -44,13 +46,15 @@ pub(super) fn can_hold_images(data_type: &DataType) -> bool {
 pub(super) struct ImageFiles {
     contents: LargeBinaryArray,
     paths: LargeStringArray,
+    /// What relative paths start from. `None` stands for the working folder.
+    folder: Option<Arc<Path>>,
     /// By row, what its URL gave.
     downloads: HashMap<usize, Result<Bytes>>,
 }
 
 impl ImageFiles {
     /// It downloads all that `input` has URLs for, many at a time.
-    pub fn of(input: &ArrayRef, downloader: &Downloader) -> Result<Self> {
+    pub fn of(input: &ArrayRef, folder: Option<Arc<Path>>, downloader: &Downloader) -> Result<Self> {
         let (contents, paths) = match input.as_struct_opt() {
             Some(pair) => {
                 let field = |name| also_null(&pair[name], pair.logical_nulls());
@@ -70,7 +74,7 @@ impl ImageFiles {
         let rows: Vec<usize> = (0..input.len()).filter(is_remote).collect();
         let urls: Vec<&str> = rows.iter().map(|row| paths.value(*row)).collect();
         let downloads = rows.into_iter().zip(downloader.get_all(&urls, MAX_FILE_BYTES)?).collect();
-        Ok(Self { contents, paths, downloads })
+        Ok(Self { contents, paths, folder, downloads })
     }
 
     fn path(&self, row: usize) -> Option<&str> {
@@ -97,14 +101,17 @@ impl ImageFiles {
         buffer.clear();
         match path.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,")) {
             Some((_, text)) => BASE64_STANDARD.decode_vec(text, buffer).map_err(|cause| cause.to_string())?,
-            None => read(path.strip_prefix("file://").unwrap_or(path), buffer)
-                .map_err(|cause| cause.to_string())?,
+            None => {
+                let folder = self.folder.as_deref().unwrap_or(Path::new(""));
+                read(&folder.join(path.strip_prefix("file://").unwrap_or(path)), buffer)
+                    .map_err(|cause| cause.to_string())?
+            }
         }
         Ok(buffer)
     }
 }
 
-fn read(path: &str, buffer: &mut Vec<u8>) -> io::Result<()> {
+fn read(path: &Path, buffer: &mut Vec<u8>) -> io::Result<()> {
     // This comes first, because opening a pipe would wait for a writer.
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {

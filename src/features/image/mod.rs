@@ -257,7 +257,10 @@ impl FunctionKernel for Image {
     fn evaluate(&self, args: &[ColumnarValue], rows: usize, run: &RunContext) -> Result<ArrayRef> {
         let args = arrays(args, rows)?;
         let (address, drawing) = args[1..].split_at(usize::from(self.call.table.is_some()));
-        let files = run.metrics.read.time(|| ImageFiles::of(&args[0], &self.downloader))?;
+        let files = run
+            .metrics
+            .read
+            .time(|| ImageFiles::of(&args[0], run.working_folder.clone(), &self.downloader))?;
         if let Some(side) = self.unknown_side {
             self.learn_side(side, &files, rows)?;
         }

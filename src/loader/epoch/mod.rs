@@ -60,9 +60,9 @@
 //!   that far past the end of the next window.
 //! - The consumer's thread, which calls `next`, does all the planning.
 //! - A batch's task copies the rows, computes any late columns (see `late`), and calls [`Delivery::stage`](super::Delivery::stage). If the batch is
-//!   planned ahead, and has much to copy or a transfer to start, the task is offered to the query's workers.
+//!   planned ahead, and has much to copy or goes to a GPU, the task is offered to the query's workers.
 //!   The consumer's thread runs any task that no worker has begun by the time that its batch is needed.
-//! - The task returns a [`Handover`], which always runs on the consumer's thread.
+//! - The task returns a [`Handover`], which is sent and finished on the consumer's thread.
 
 mod steps;
 
@@ -78,6 +78,7 @@ use colfeed_tensor::bytes_per_row;
 use self::steps::Step;
 use super::blocks::BlockStream;
 use super::chunks::{RowChunk, concatenate, gather_consecutive};
+use super::device::BATCHES_SENT_AHEAD;
 use super::order::RowOrder;
 use super::stats::Clock;
 use super::stored::StoredRows;
@@ -204,8 +205,11 @@ impl<B: 'static> Epoch<B> {
         let source = if shared.block_scan.is_some() {
             RowSource::Blocks(None)
         } else if shared.cache == CacheMode::Off {
+            // The rows of a shuffle window are all copied into batches, so pinning them would be a waste.
+            let pool =
+                if order.is_sequential() { shared.delivery.pool() } else { shared.delivery.ordinary_pool() };
             let mut rows = StreamedRows::new(shared.query.start(RunRequest {
-                pool: shared.delivery.pool().clone(),
+                pool: pool.clone(),
                 // Without a shuffle, chunks that end where batches end can be lent with no copy.
                 row_multiple: if order.is_sequential() { batch_size } else { 1 },
                 prefetch_bytes: shared.settings.prefetch_bytes,
@@ -300,7 +304,7 @@ impl<B: 'static> Epoch<B> {
         let bytes = rows * bytes_per_row(schema.fields());
         self.shared.progress.lock().fix_schema(schema)?;
         let is_large_copy = copies_rows && bytes >= MIN_BACKGROUND_BYTES;
-        let is_worth_offering = self.shared.delivery.stages_ahead() || is_large_copy;
+        let is_worth_offering = self.shared.delivery.sends_ahead() || is_large_copy;
         if !wait && is_worth_offering {
             task.start_on(self.shared.query.thread_pool());
         }
@@ -434,10 +438,22 @@ impl<B: 'static> Epoch<B> {
         }
     }
 
+    /// Queues the copies of this batch and then those of the next few, as far as they have been made.
+    fn send_and_finish(&self, mut handover: Handover<B>) -> Result<B> {
+        handover.send()?;
+        for later in self.ahead.iter().take(BATCHES_SENT_AHEAD) {
+            later.task.if_done(|made| made.handover.send()).transpose()?;
+        }
+        handover.finish()
+    }
+
     /// Finishes `planned`, and moves this pass past it.
     fn hand_over(&mut self, planned: PlannedBatch<B>) -> Result<FinishedBatch<B>> {
         let MadeBatch { handover, warnings } = planned.task.finish()?;
-        let batch = handover()?;
+        let batch = match self.shared.delivery.sends_ahead() {
+            true => self.shared.metrics.transfer.time(|| self.send_and_finish(handover))?,
+            false => handover.finish()?,
+        };
         self.position = planned.next_position;
         match &mut self.source {
             RowSource::Streamed(rows) => rows.release_before(self.order.oldest_row(self.position)),

@@ -6,23 +6,7 @@ use std::arch::x86_64::*;
 
 use colfeed_tensor::Avx2;
 
-use crate::simd::{CellSpans, Masks, SCRATCH, Simd, Unparsed};
-
-/// For each byte value, the positions of its set bits, packed one to a byte with the lowest first.
-static BIT_POSITIONS: [u64; 256] = {
-    let mut table = [0; 256];
-    let mut byte = 0;
-    while byte < 256 {
-        let (mut bits, mut shift) = (byte, 0);
-        while bits != 0 {
-            table[byte] |= (bits.trailing_zeros() as u64) << shift;
-            bits &= bits - 1;
-            shift += 8;
-        }
-        byte += 1;
-    }
-    table
-};
+use crate::simd::{BIT_POSITIONS, CellSpans, Masks, SCRATCH, Simd, Unparsed};
 
 /// Handles the cells in whole groups of eight, and returns how many that is. The caller declines the rest.
 pub(super) fn parse_f32(
