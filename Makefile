@@ -82,10 +82,11 @@ dist:
 		&& maturin build --out dist --release --features cluster --zig --compatibility manylinux_2_28 \
 		&& auditwheel show dist/colfeed-*.whl
 
-release-check:
-	CARGO_TARGET_DIR="$(abspath $(TARGET))" $(PYTHON) scripts/release_check.py
+# CHECKS picks some of the parts that scripts/release_check.py lists.
+release-check: dist
+	CARGO_TARGET_DIR="$(abspath $(TARGET))" COLFEED_TEST_DATA="$(abspath $(TEST_DATA))" $(PYTHON) scripts/release_check.py $(CHECKS)
 
-# All that benches/gpu/check.py needs on a machine that has only PyTorch 2.11.
+# All that benches/gpu/check.py needs on a machine that has only PyTorch 2.11 and numpy.
 gpu-kit: libtorch
 	cargo build --locked --release --example gpu_probe
 	$(call with,tests/requirements.txt) && $(call develop,--release)

@@ -1,6 +1,11 @@
 """Installs colfeed in each way that the docs give, outside the checkout, and runs the README's jobs.
 
-release_check.py [python] [cargo]
+release_check.py [wheel] [source] [cargo] [released]
+
+wheel      the wheel in dist/, which `make dist` builds: its tag, and the time to a first batch
+source     the source distribution there, and pip's install from git
+cargo      the crate, as a command and as a dependency
+released   the tests of earlier releases
 
 It checks the last commit. CARGO_TARGET_DIR, if it is set, saves building DataFusion again and again.
 """
@@ -12,14 +17,21 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 
-from set_up import TORCH_VERSION, libtorch
+from released_tests import check_released_tests
+from set_up import CACHE, TORCH_VERSION, environment, libtorch, requirements_in
 
 ROOT = Path(__file__).resolve().parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 SQL = "sql/wide_no_leak.sql"
 INNER_CRATES = ("colfeed-common", "colfeed-tensor", "colfeed-csv", "colfeed-image")
+PARTS = ("wheel", "source", "cargo", "released")
+MAX_SECONDS_TO_FIRST_BATCH = 60
+FIRST_BATCH = f"""import colfeed
+batch = next(iter(colfeed.Loader(open("{SQL}").read(), {{"data": "dataset.csv"}}, format="numpy")))
+print(batch["features"].shape)"""
 
 
 def run(*command: str | Path, **variables: str) -> str:
@@ -29,8 +41,12 @@ def run(*command: str | Path, **variables: str) -> str:
     ).stdout
 
 
-def example(language: str, page: str = README) -> str:
-    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)[0]
+def examples(language: str, page: str = README) -> list[str]:
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def built(pattern: str) -> Path:
+    return next((ROOT / "dist").glob(pattern), None) or sys.exit(f"dist/ has no {pattern}. Run make dist")
 
 
 def learns(output: str) -> None:
@@ -45,20 +61,41 @@ def exports(colfeed: Path) -> None:
         sys.exit(f"{colfeed} exported another number of rows")
 
 
-def check_python(url: str, commit: str) -> None:
-    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", "./checkout")
-    Path("example.py").write_text(example("python"), encoding="utf-8")
-    for torch in (f"torch=={TORCH_VERSION}", "torch"):
-        run(sys.executable, "-m", "venv", "--clear", "venv")
-        for package in (next(Path("wheels").glob("*-abi3-*.whl")), f"git+{url}@{commit}"):
-            run("venv/bin/pip", "install", "--quiet", torch, package)
-            learns(run("venv/bin/python", "example.py"))
-            exports(Path("venv/bin/colfeed"))
-            print(
-                package, "works with", run("venv/bin/python", "-c", "import torch; print(torch.__version__)")
-            )
-            run("venv/bin/pip", "uninstall", "--quiet", "--yes", "colfeed")
-    shutil.rmtree("venv")
+def works_in_python(*packages: str | Path) -> None:
+    """Installs `packages` in the environment `venv`, and runs the README's programs there."""
+    run("venv/bin/pip", "install", "--quiet", *packages)
+    for program in examples("python"):
+        Path("example.py").write_text(program, encoding="utf-8")
+        learns(run("venv/bin/python", "example.py"))
+    exports(Path("venv/bin/colfeed"))
+    print(packages[-1], "works with", run("venv/bin/python", "-c", "import torch; print(torch.__version__)"))
+    run("venv/bin/pip", "uninstall", "--quiet", "--yes", "colfeed")
+
+
+def check_wheel() -> None:
+    wheel, tools = built("*.whl"), environment(CACHE / "tools", requirements_in(str(ROOT / "scripts/requirements.txt")))
+    report = " ".join(run(tools, "-m", "auditwheel", "show", wheel).split())
+    needed = re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)_', report)
+    if "manylinux_2_28" not in wheel.name or not needed or int(needed[1]) > 28:
+        sys.exit(f"the wheel is not one for manylinux_2_28: {report}")
+    start = time.monotonic()
+    run(sys.executable, "-m", "venv", "--clear", "venv")
+    # With this PATH there is no compiler to fall back on.
+    run("venv/bin/pip", "install", "--quiet", "--no-cache-dir", wheel, PATH="venv/bin")
+    if (shape := run("venv/bin/python", "-c", FIRST_BATCH, PATH="venv/bin")) != "(100, 1616)\n":
+        sys.exit(f"the first batch has the shape {shape}")
+    seconds = time.monotonic() - start
+    print(f"{seconds:.1f} s from a new environment to a first batch")
+    if seconds > MAX_SECONDS_TO_FIRST_BATCH:
+        sys.exit(f"that is over {MAX_SECONDS_TO_FIRST_BATCH} s")
+    works_in_python(f"torch=={TORCH_VERSION}", wheel)
+    works_in_python("--upgrade", "torch", wheel)
+
+
+def check_source(url: str, commit: str) -> None:
+    run(sys.executable, "-m", "venv", "venv")
+    for package in (built("colfeed-*.tar.gz"), f"git+{url}@{commit}"):
+        works_in_python("--no-cache-dir", "torch", package)
 
 
 def packaged_crate() -> Path:
@@ -96,7 +133,7 @@ def check_cargo(url: str) -> None:
         learns(run(colfeed, *train))
 
     Path("dependent/src").mkdir(parents=True)
-    needs = example("toml", (ROOT / "docs/loader.md").read_text(encoding="utf-8")).replace("URL", url)
+    needs = examples("toml", (ROOT / "docs/rust.md").read_text(encoding="utf-8"))[0].replace("URL", url)
     # With the same profiles and versions, the dependencies need not be built again.
     profiles = "[profile" + (ROOT / "Cargo.toml").read_text(encoding="utf-8").split("[profile", 1)[1]
     manifest = f'[package]\nname = "dependent"\nedition = "2024"\n\n{needs}\n{profiles}'
@@ -119,8 +156,8 @@ def write_dataset() -> None:
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["python", "cargo"]
-    if not set(parts) <= {"python", "cargo"}:
+    parts = sys.argv[1:] or PARTS
+    if not set(parts) <= set(PARTS):
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         target = os.path.abspath(os.environ.get("CARGO_TARGET_DIR") or Path(folder, "target"))
@@ -128,13 +165,18 @@ def main() -> None:
         os.chdir(folder)
         run("git", "clone", "--quiet", ROOT, "checkout")
         shutil.copytree("checkout/sql", "sql")
+        shutil.copy("checkout/examples/customers.csv", ".")
         write_dataset()
         url = Path(folder, "checkout").as_uri()
-        if "python" in parts:
-            check_python(url, run("git", "-C", "checkout", "rev-parse", "HEAD").strip())
+        if "wheel" in parts:
+            check_wheel()
+        if "source" in parts:
+            check_source(url, run("git", "-C", "checkout", "rev-parse", "HEAD").strip())
         if "cargo" in parts:
             check_cargo(url)
-    print("every install works")
+        if "released" in parts:
+            check_released_tests(built("*.whl"))
+    print("passed:", *parts)
 
 
 if __name__ == "__main__":

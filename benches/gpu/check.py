@@ -1,12 +1,17 @@
-"""Checks and times the CUDA paths. `make gpu-kit` packs it with all that it needs but PyTorch 2.11.
+"""Checks and times the CUDA paths. `make gpu-kit` packs it with all that it needs but PyTorch 2.11 and numpy.
+
+PyPI's PyTorch 2.11 is built for CUDA 13, which needs NVIDIA's driver 580 or later.
 
 Each probe is a process that gets FILE DEVICE TRANSFER BATCHES, and prints JSON lines. At a "pause" it
 waits for a line, while its memory is measured. Its last line says whether "kept" and "dropped" batches
 equalled the CPU's, and has the seconds of a shuffled, cached epoch: "read" with a step that only adds
 up the batch, "fed" with a training step, and "alone" with that step on a batch that is there already.
+
+After those, each case of cases.py is run in a process of its own.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import random
@@ -93,6 +98,22 @@ def transfers(rust: Path, path: Path, device: str, batches: int) -> bool:
     return passed
 
 
+def cases(rust: Path, path: Path, device: str) -> bool:
+    """Returns whether none failed. A case exits with 77 if this machine cannot run it."""
+    python: list[Any] = [sys.executable, HERE / "cases.py"]
+    names = subprocess.run(python, stdout=PIPE, text=True, check=True).stdout.split()
+    commands = {name: [*python, name, path, device] for name in names}
+    commands["rust_seeds_first"] = [rust, path, "seeded", device]
+    if device != "cpu" and torch.cuda.device_count() > 1:
+        commands["rust_on_a_second_gpu"] = [rust, path, "alone-on", "cuda:1"]
+    print("\n| Case | Result |\n|---|---|")
+    statuses = []
+    for name, command in commands.items():
+        statuses.append(subprocess.run(command).returncode)
+        row(name.replace("_", " "), {0: "passed", 77: "cannot run here"}.get(statuses[-1], "FAILED"))
+    return set(statuses) <= {0, 77}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--probe", type=Path, default=HERE / "gpu_probe", help="probe.rs, built")
@@ -100,7 +121,9 @@ def main() -> None:
     args = parser.parse_args()
     device, rows, batches = ("cpu", 200, 8) if args.rehearse else ("cuda:0", 30_000, 10_000)
     if not args.rehearse and not torch.cuda.is_available():
-        sys.exit(f"nothing was checked: torch {torch.__version__} finds no CUDA GPU here")
+        sys.exit(f"nothing was checked: torch {torch.__version__} finds no CUDA GPU here. CUDA 13 needs driver 580")
+    if not importlib.util.find_spec("numpy"):
+        sys.exit("nothing was checked: colfeed needs numpy. Run pip install numpy")
     print(f"{'the CPU' if args.rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     libraries = [str(Path(torch.__file__).with_name("lib")), os.environ.get("LD_LIBRARY_PATH", "")]
     with tempfile.TemporaryDirectory() as folder:
@@ -108,6 +131,7 @@ def main() -> None:
         path = Path(folder, "wide.csv")
         write_table(path, rows)
         passed = transfers(args.probe, path, device, batches)
+        passed &= cases(args.probe, path, device)
         print("\n| Threads | Scan, s |\n|---|---|")
         for threads in (1, 2, 4, 8, 16):
             row(threads, f"{probe([args.probe, path, threads], 'cpu')['scan']:.3f}")

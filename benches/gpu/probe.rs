@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use colfeed::tch::nn::{self, Module, OptimizerConfig};
 use colfeed::tch::{self, Kind, Tensor};
-use colfeed::{Batch, Device, Loader, LoaderBuilder, Session, Shuffle};
+use colfeed::{Batch, Device, Loader, LoaderBuilder, Session, Shuffle, Transfer};
 use serde_json::json;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -92,6 +92,34 @@ fn time(mut loader: Loader<Batch>, device: tch::Device) -> Result<[f64; 3]> {
     Ok([read, fed, alone])
 }
 
+/// Whether CUDA has a context on this GPU, by the driver's own word.
+fn has_context(gpu: i32) -> Result<bool> {
+    type GetState = unsafe extern "C" fn(device: i32, flags: &mut u32, is_active: &mut i32) -> i32;
+    let (mut flags, mut is_active) = (0, 0);
+    // SAFETY: libtorch has loaded this library already, and the type is that of CUDA's header.
+    let status = unsafe {
+        libloading::Library::new("libcuda.so.1")?.get::<GetState>(b"cuDevicePrimaryCtxGetState")?(
+            gpu,
+            &mut flags,
+            &mut is_active,
+        )
+    };
+    if status == 0 { Ok(is_active != 0) } else { Err(format!("the driver gave status {status}").into()) }
+}
+
+/// Reads an epoch with each transfer, in a program that has seeded libtorch and run a backward pass first.
+fn after_seeding(path: &str, device: Device) -> Result<()> {
+    tch::manual_seed(0);
+    Tensor::ones([2], tch::kind::FLOAT_CPU).set_requires_grad(true).sum(Kind::Float).backward();
+    let builder = Session::new().table("data", path).sql(SQL)?.loader().device(device);
+    for transfer in [Transfer::Copy, Transfer::Mapped, Transfer::Resident] {
+        each_batch(&mut builder.clone().transfer(transfer).build_tensors()?, |batch| {
+            assert_eq!(Device::from(batch["features"].device()), device);
+        })?;
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match &args[..] {
@@ -99,6 +127,11 @@ fn main() -> Result<()> {
             let session = Session::new().threads(threads.parse()?).table("data", path);
             let scan = || each_batch(&mut session.sql(SQL)?.loader().build_tensors()?, |_| ());
             println!("{}", json!({"scan": median_seconds(tch::Device::Cpu, scan)?}));
+        }
+        [path, case, device] if case == "seeded" => after_seeding(path, device.parse()?)?,
+        [path, case, device] if case == "alone-on" => {
+            after_seeding(path, device.parse()?)?;
+            assert!(!has_context(0)?, "a loader on {device} has opened a context on GPU 0");
         }
         [path, device, transfer, batches] => {
             let device = device.parse::<Device>()?.resolve()?;
@@ -116,7 +149,12 @@ fn main() -> Result<()> {
                 json!({"kept": right[0], "dropped": right[1], "read": read, "fed": fed, "alone": alone})
             );
         }
-        _ => return Err("usage: gpu_probe FILE THREADS, or gpu_probe FILE DEVICE TRANSFER BATCHES".into()),
+        _ => {
+            return Err(
+                "usage: gpu_probe FILE (THREADS | seeded DEVICE | alone-on DEVICE | DEVICE TRANSFER BATCHES)"
+                    .into(),
+            );
+        }
     }
     Ok(())
 }

@@ -58,7 +58,6 @@ pub(crate) fn export(
         schema_hash: schema_hash(query)?,
         settings: settings.clone(),
         staging: output.staging.clone(),
-        working_folder: std::env::current_dir().ok().filter(|folder| folder.to_str().is_some()),
     };
     let cluster = Cluster { query, url: with_scheme(url), job: job.encode()? };
     cluster.wait_for_an_executor()?;

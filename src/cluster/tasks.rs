@@ -1,6 +1,5 @@
 //! What an executor is asked to do, and how it does it.
 
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use arrow::ipc::writer::StreamWriter;
@@ -27,8 +26,6 @@ pub(super) struct ExportJob {
     pub schema_hash: u64,
     pub settings: ExportSettings,
     pub staging: Staging,
-    /// The client's, so that a relative path of an image means the same file everywhere.
-    pub working_folder: Option<PathBuf>,
 }
 
 /// One piece of work for an executor.
@@ -93,7 +90,6 @@ struct PlannedJob {
     query: Query,
     settings: ExportSettings,
     staging: Staging,
-    working_folder: Option<Arc<Path>>,
 }
 
 /// Runs an executor's tasks. It keeps the latest job planned, so that the tasks of that job share one plan
@@ -105,27 +101,20 @@ impl TaskRunner {
     fn planned(&self, job: &Arc<[u8]>) -> Result<Arc<PlannedJob>> {
         let mut last = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         if last.as_ref().is_none_or(|last| last.job != *job) {
-            let ExportJob { spec, schema_hash: expected_schema, settings, staging, working_folder } =
-                ExportJob::decode(job)?;
+            let ExportJob { spec, schema_hash: expected_schema, settings, staging } = ExportJob::decode(job)?;
             // The client has given the warnings of planning, and each task's reply has those of its run.
             let query = Session::new().on_warning(|_| ()).plan(spec)?;
             if schema_hash(&query)? != expected_schema {
                 return Err(Error::data("the query has other columns here than where it was started"));
             }
-            *last = Some(Arc::new(PlannedJob {
-                job: job.clone(),
-                query,
-                settings,
-                staging,
-                working_folder: working_folder.map(Arc::from),
-            }));
+            *last = Some(Arc::new(PlannedJob { job: job.clone(), query, settings, staging }));
         }
         Ok(last.clone().expect("set above"))
     }
 
     /// Runs one task of the encoded `job`. Both the task and the reply are JSON.
     pub fn run(&self, job: &Arc<[u8]>, task: &str) -> Result<String> {
-        let PlannedJob { query, settings, staging, working_folder, .. } = &*self.planned(job)?;
+        let PlannedJob { query, settings, staging, .. } = &*self.planned(job)?;
         let divided = query.plan_in(&OutputForm::AsQueried)?.divisible().unwrap_or_default().scans;
         let table = |scan: &str| {
             let found = divided.iter().find(|(name, _)| name == scan);
@@ -140,11 +129,8 @@ impl TaskRunner {
                 for (scan, _) in &assignment {
                     table(scan)?;
                 }
-                let request = RunRequest {
-                    assignment: Arc::new(assignment),
-                    working_folder: working_folder.clone(),
-                    ..RunRequest::new(OutputForm::AsQueried)
-                };
+                let request =
+                    RunRequest { assignment: Arc::new(assignment), ..RunRequest::new(OutputForm::AsQueried) };
                 let mut written = Vec::new();
                 let mut shards = Shards::new(query, settings, staging, &mut written);
                 shards.number = number;

@@ -1,7 +1,6 @@
 //! What one run of a query shares among its scans and functions.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -47,8 +46,6 @@ pub(crate) struct RunContext {
     pub epoch_key: EpochKey,
     /// The part of the input to read. As a rule it is empty, which means all input.
     pub assignment: Arc<ScanAssignment>,
-    /// What the relative paths of images start from, if that is not this process's working folder.
-    pub working_folder: Option<Arc<Path>>,
     /// In a run of a transform, what the scans of its stand-in table read.
     pub given_rows: Option<Arc<GivenRows>>,
     /// Whether `workers` must be left alone, because the run may be in a forked child that does not have them.
@@ -72,7 +69,6 @@ impl RunContext {
             memory_limit: None,
             epoch_key: EpochKey::default(),
             assignment: Arc::default(),
-            working_folder: None,
             given_rows: None,
             stays_on_caller: false,
             report: Arc::default(),

@@ -112,8 +112,6 @@ pub(crate) struct RunRequest {
     pub workers: Option<Arc<ThreadPool>>,
     /// See [`RunContext::assignment`].
     pub assignment: Arc<ScanAssignment>,
-    /// See [`RunContext::working_folder`].
-    pub working_folder: Option<Arc<Path>>,
     /// See [`RunContext::epoch_key`].
     pub epoch_key: EpochKey,
     /// With this, the run gives stored rows in place of the late columns.
@@ -133,7 +131,6 @@ impl RunRequest {
             old_order: false,
             workers: None,
             assignment: Arc::default(),
-            working_folder: None,
             epoch_key: EpochKey::default(),
             deferral: None,
             report: Arc::default(),

@@ -121,7 +121,6 @@ impl Query {
         let run = RunContext {
             metrics: request.metrics.clone(),
             assignment: request.assignment.clone(),
-            working_folder: request.working_folder.clone(),
             epoch_key: request.epoch_key,
             old_order: request.old_order && plan.has_fragile_order(),
             ..RunContext::new(request.workers.as_ref().unwrap_or(self.thread_pool()))

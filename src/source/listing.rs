@@ -91,9 +91,9 @@ fn list_stored(path: &Path, workers: &ThreadPool, warnings: &mut Vec<String>) ->
     }
     let mut paths = if path.is_dir() {
         if let Some(format) = TableFormat::of_folder(path) {
-            return format
-                .require_delta(&written)
-                .map(|()| Listing::Delta(DeltaFolder::Local(path.to_owned())));
+            return format.require_delta(&written).map(|()| {
+                Listing::Delta(DeltaFolder::Local { written: path.to_owned(), folder: path.to_owned() })
+            });
         }
         let paths = matching_files(&everything_under(&written), workers)?;
         let depth = path.components().filter(|part| part.as_os_str() != ".").count();

@@ -25,6 +25,9 @@ pub struct FileSnapshot {
     /// The version of each Delta table that was read with none named.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     delta_versions: Vec<(PathBuf, u64)>,
+    /// See [`OpenTables::working_folder`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    working_folder: Option<PathBuf>,
 }
 
 /// An [`InputFile`] in a form that can be serialised.
@@ -90,7 +93,10 @@ impl OpenTables {
                 .filter_map(|(key, table)| Some((key.clone(), table.widened()?.guessed_types()?.to_vec())))
                 .collect()
         };
-        Ok(FileSnapshot { listed, types, delta_versions: self.latest_versions.clone().into_iter().collect() })
+        let delta_versions = self.latest_versions.clone().into_iter().collect();
+        let working_folder =
+            std::env::current_dir().ok().filter(|folder| !nearby && folder.to_str().is_some());
+        Ok(FileSnapshot { listed, types, delta_versions, working_folder })
     }
 }
 
@@ -100,6 +106,7 @@ impl FileSnapshot {
         let mut tables = OpenTables {
             fixed: self.types.into_iter().collect(),
             latest_versions: self.delta_versions.into_iter().collect(),
+            working_folder: self.working_folder.map(Arc::from),
             ..OpenTables::default()
         };
         for (written, files) in self.listed {

@@ -72,6 +72,9 @@ pub(crate) struct OpenTables {
     pub(super) fixed: HashMap<(PathBuf, TableReader), Vec<ColumnType>>,
     /// The version that each Delta table had when it was first opened with none named.
     pub(super) latest_versions: HashMap<PathBuf, u64>,
+    /// On an executor, the working folder of the process that started the export. The paths that a snapshot does
+    /// not list, which are those of Delta tables and images, start from there if they are relative.
+    pub working_folder: Option<Arc<Path>>,
     /// The warnings that came up while tables were opened.
     pub warnings: Vec<String>,
 }
@@ -95,6 +98,15 @@ impl OpenTables {
         let table = match self.listed.get(path).cloned() {
             _ if key.1 == TableReader::Files => self.open_file_list(path, workers)?,
             Some(files) => self.open_files(&key, files, workers)?,
+            None if let Some(working_folder) = self.working_folder.clone()
+                && path.is_relative()
+                && !path.to_string_lossy().contains("://") =>
+            {
+                self.open_delta(
+                    &key,
+                    DeltaFolder::Local { written: path.to_owned(), folder: working_folder.join(path) },
+                )?
+            }
             None => match list(path, workers, &mut self.warnings)? {
                 Listing::Delta(folder) => self.open_delta(&key, folder)?,
                 Listing::Files(files) => {

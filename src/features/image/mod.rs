@@ -5,6 +5,7 @@
 
 mod files;
 
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -64,6 +65,8 @@ impl ImageOptions {
 #[derive(Clone)]
 pub(crate) struct ImageCall {
     pub options: ImageOptions,
+    /// What relative paths start from, if that is not this process's working folder.
+    pub working_folder: Option<Arc<Path>>,
     /// The image's expression, as messages show it.
     pub label: String,
     pub table: Option<Arc<dyn Table>>,
@@ -260,7 +263,7 @@ impl FunctionKernel for Image {
         let files = run
             .metrics
             .read
-            .time(|| ImageFiles::of(&args[0], run.working_folder.clone(), &self.downloader))?;
+            .time(|| ImageFiles::of(&args[0], self.call.working_folder.clone(), &self.downloader))?;
         if let Some(side) = self.unknown_side {
             self.learn_side(side, &files, rows)?;
         }

@@ -27,7 +27,11 @@ use crate::store::{Bucket, Object};
 
 /// A folder that has a Delta log.
 pub(in crate::source) enum DeltaFolder {
-    Local(PathBuf),
+    Local {
+        /// The path as the query has it, for `_file` and messages.
+        written: PathBuf,
+        folder: PathBuf,
+    },
     /// The folder's URL, and the objects under it.
     Remote(String, Vec<Object>),
 }
@@ -41,7 +45,7 @@ struct Replayed {
 impl DeltaFolder {
     fn name(&self) -> String {
         match self {
-            Self::Local(path) => path.display().to_string(),
+            Self::Local { written, .. } => written.display().to_string(),
             Self::Remote(url, _) => url.clone(),
         }
     }
@@ -49,8 +53,8 @@ impl DeltaFolder {
     /// The folder as `delta_kernel` takes it, and the store to read it through.
     fn root(&self) -> Result<(Url, Arc<dyn ObjectStore>)> {
         match self {
-            Self::Local(path) => {
-                let path = path.canonicalize().map_err(|cause| Error::io(self.name(), cause))?;
+            Self::Local { folder, .. } => {
+                let path = folder.canonicalize().map_err(|cause| Error::io(self.name(), cause))?;
                 Ok((
                     Url::from_directory_path(path).expect("it is absolute"),
                     Arc::new(LocalFileSystem::new()),
@@ -80,7 +84,7 @@ impl DeltaFolder {
             })
         })?;
         let objects: HashMap<&str, &Object> = match &self {
-            Self::Local(_) => HashMap::new(),
+            Self::Local { .. } => HashMap::new(),
             Self::Remote(_, objects) => objects.iter().map(|object| (object.key.as_str(), object)).collect(),
         };
         let files = urls.iter().map(|url| self.file_at(url, &root, &objects)).collect::<Result<_>>()?;
@@ -97,8 +101,10 @@ impl DeltaFolder {
         };
         let relative = percent_decode_str(relative).decode_utf8_lossy();
         let found = match self {
-            Self::Local(folder) => {
-                Some(folder.join(&*relative)).filter(|path| path.is_file()).map(|path| InputFile::at(&path))
+            Self::Local { written, folder } => {
+                let name = written.join(&*relative).to_string_lossy().into_owned();
+                let path = Some(folder.join(&*relative)).filter(|path| path.is_file());
+                path.map(|path| Ok(InputFile { name, ..InputFile::at(&path)? }))
             }
             Self::Remote(..) => {
                 let key = percent_decode_str(&url.path()[1..]).decode_utf8_lossy();

@@ -45,7 +45,8 @@ impl ExprBinder<'_, '_> {
             args.extend(self.row_identity());
         }
         let (label, table) = (shorten(&text, 100), address.map(|address| address.table));
-        Ok(self.call(Call::Image(ImageCall { options, label, table, sides }), args))
+        let working_folder = self.binder.catalog.registry.tables.lock().working_folder.clone();
+        Ok(self.call(Call::Image(ImageCall { options, label, table, sides, working_folder }), args))
     }
 }
 
