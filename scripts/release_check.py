@@ -73,7 +73,10 @@ def works_in_python(*packages: str | Path) -> None:
 
 
 def check_wheel() -> None:
-    wheel, tools = built("*.whl"), environment(CACHE / "tools", requirements_in(str(ROOT / "scripts/requirements.txt")))
+    wheel, tools = (
+        built("*.whl"),
+        environment(CACHE / "tools", requirements_in(str(ROOT / "scripts/requirements.txt"))),
+    )
     report = " ".join(run(tools, "-m", "auditwheel", "show", wheel).split())
     needed = re.search(r'consistent with the following platform tag: "manylinux_2_(\d+)_', report)
     if "manylinux_2_28" not in wheel.name or not needed or int(needed[1]) > 28:
@@ -144,17 +147,6 @@ def check_cargo(url: str) -> None:
     learns(run(*command, **with_torch, LD_LIBRARY_PATH=str(libtorch() / "lib")))
 
 
-def write_dataset() -> None:
-    """Col29 is a class from 0 to 3, which lifts a quarter of the other columns."""
-    lines = [[f"Col{column}" for column in range(1, 1624)]]
-    for row in range(2000):
-        lines.append(
-            [str(row * column % 7 / 100 + (column % 4 == row % 4) / 10)[:5] for column in range(1, 1624)]
-        )
-        lines[-1][28] = str(row % 4)
-    Path("dataset.csv").write_text("".join(",".join(line) + "\n" for line in lines), encoding="utf-8")
-
-
 def main() -> None:
     parts = sys.argv[1:] or PARTS
     if not set(parts) <= set(PARTS):
@@ -165,8 +157,7 @@ def main() -> None:
         os.chdir(folder)
         run("git", "clone", "--quiet", ROOT, "checkout")
         shutil.copytree("checkout/sql", "sql")
-        shutil.copy("checkout/examples/customers.csv", ".")
-        write_dataset()
+        run(sys.executable, "checkout/examples/make_tables.py")
         url = Path(folder, "checkout").as_uri()
         if "wheel" in parts:
             check_wheel()

@@ -44,12 +44,23 @@ def outcomes(command: list[str | Path], pattern: str, folder: Path, **variables:
 def check_released_tests(wheel: Path) -> None:
     python = torch_environment(requirements_in(str(ROOT / "tests/requirements.txt")))
     package = Path("wheel-alone").resolve()
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", package, wheel], check=True)
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", package, wheel], check=True
+    )
     data = Path(os.environ.get("COLFEED_TEST_DATA", "absent"))
     for version, commit in RELEASES.items():
         folder = Path(f"released-{version}")
         with_tests_of(commit, folder)
-        rust: list[str | Path] = ["cargo", "test", "--locked", "--features", "cluster", "--test", "all", "--examples"]
+        rust: list[str | Path] = [
+            "cargo",
+            "test",
+            "--locked",
+            "--features",
+            "cluster",
+            "--test",
+            "all",
+            "--examples",
+        ]
         if (data / "housing.data").exists():
             rust += ["--", "--include-ignored"]
         in_rust = r"^test (?P<name>\S+) \.\.\. (?P<outcome>ok|FAILED)"
@@ -60,6 +71,6 @@ def check_released_tests(wheel: Path) -> None:
         lines = requirements_in(str(ROOT / "tests/released.txt"))
         excused = {line.removeprefix(f"{version} ") for line in lines if line.startswith(f"{version} ")}
         failed = {name for name, has_passed in passed.items() if not has_passed}
-        print(f"{version}: {len(passed) - len(failed)} tests pass, and {len(failed & excused)} differ as expected")
+        print(f"{version}: {len(passed) - len(failed)} tests pass, and {len(failed & excused)} are excused")
         if unexpected := failed - excused:
             sys.exit(f"these tests of {version} fail: {', '.join(sorted(unexpected))}")

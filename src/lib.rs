@@ -71,3 +71,8 @@ pub use sql::Parameter;
 #[cfg(feature = "torch")]
 pub use torch::{Batch, Ragged};
 pub use transform::{Transform, TransformBuilder};
+
+/// Runs the example in the manual's page on Rust.
+#[cfg(all(doctest, feature = "torch"))]
+#[doc = include_str!("../docs/rust.md")]
+struct RustPage;

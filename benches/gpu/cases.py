@@ -1,6 +1,7 @@
-"""The cases of check.py that need a process each: `cases.py NAME FILE DEVICE`. With no arguments, it lists them.
+"""The cases of check.py that need a process each: `cases.py NAME FILE DEVICE`.
 
-A case passes by exiting with 0. python/tests/test_devices.py has most of them for a stand-in device.
+With no arguments, it lists them. A case passes by exiting with 0. python/tests/test_devices.py has most of
+them for a stand-in device.
 """
 
 import gc
@@ -119,7 +120,8 @@ def dropped_loader_frees_pinned_memory(path: Path, device: str) -> None:
 
 @case
 def exit_in_mid_epoch(path: Path, device: str) -> None:
-    job = f"import colfeed, sys; b = iter(colfeed.Loader({SQL!r}, {{'data': sys.argv[1]}}, device=sys.argv[2])); next(b)"
+    made = f"colfeed.Loader({SQL!r}, {{'data': sys.argv[1]}}, device=sys.argv[2])"
+    job = f"import colfeed, sys; batches = iter({made}); next(batches)"
     for _ in range(2 if device == "cpu" else 20):
         subprocess.run([sys.executable, "-c", job, path, device], check=True, cwd=Path(__file__).parent)
 

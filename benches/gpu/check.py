@@ -121,7 +121,9 @@ def main() -> None:
     args = parser.parse_args()
     device, rows, batches = ("cpu", 200, 8) if args.rehearse else ("cuda:0", 30_000, 10_000)
     if not args.rehearse and not torch.cuda.is_available():
-        sys.exit(f"nothing was checked: torch {torch.__version__} finds no CUDA GPU here. CUDA 13 needs driver 580")
+        sys.exit(
+            f"nothing was checked: torch {torch.__version__} finds no CUDA GPU. CUDA 13 needs driver 580"
+        )
     if not importlib.util.find_spec("numpy"):
         sys.exit("nothing was checked: colfeed needs numpy. Run pip install numpy")
     print(f"{'the CPU' if args.rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}\n")

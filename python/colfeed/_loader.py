@@ -459,7 +459,9 @@ def _use_devices(built: _Built, settings: Mapping[str, Any]) -> list[int]:
     if settings["transfer"] == "resident" or any(gpu is not None for gpu in in_use):
         from ._torch_backend import Torch
 
-        names = (settings["column_devices"].get(name, settings["device"]) for name, *_ in built.loader.schema())
+        names = (
+            settings["column_devices"].get(name, settings["device"]) for name, *_ in built.loader.schema()
+        )
         built.loader.use_devices(Torch(), [gpus[name] for name in names])
     return [gpu for gpu in in_use if gpu is not None]
 

@@ -81,7 +81,7 @@ class Torch:
 
 
 class _Mapping:
-    """Presents pinned memory to torch as a CUDA array. torch keeps it until the tensor's last view is gone."""
+    """Presents pinned memory to torch as a CUDA array. torch keeps it until the last view is gone."""
 
     def __init__(self, host: Elements) -> None:
         self._host = host

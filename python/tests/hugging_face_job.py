@@ -36,7 +36,7 @@ class Model(torch.nn.Module):
 
 
 class LoaderTrainer(Trainer):
-    """The form that docs/python.md shows."""
+    """The form that docs/recipes.md shows."""
 
     def get_train_dataloader(self):
         return self.train_dataset

@@ -2,8 +2,8 @@
 
 It does the worst that CUDA's rules allow, so that a missing wait gives a wrong value on every run:
 
-- Work on a stream is put off until something forces it: a read of a result, a wait for an event, or forced work
-  on another stream that waits for this one. Polling an event forces nothing.
+- Work on a stream is put off until something forces it: a read of a result, a wait for an event, or forced
+  work on another stream that waits for this one. Polling an event forces nothing.
 - A copy from pinned memory reads that memory only when it is run, and does not keep it alive.
 - New device memory, and pinned memory that has been freed, is filled with POISON.
 """
@@ -17,6 +17,7 @@ from collections import deque
 from contextlib import contextmanager
 
 import numpy as np
+
 import torch
 
 POISON = 0xFF

@@ -46,7 +46,9 @@ class Store:
             return 301, {"x-amz-bucket-region": self.region}, b""
         if "list-type" in query:
             return self.list(query) if "list" in self.allowed else (403, {}, b"")
-        return self.read(request, key) if request.command in ("GET", "HEAD") else self.write(request, key, query)
+        return (
+            self.read(request, key) if request.command in ("GET", "HEAD") else self.write(request, key, query)
+        )
 
     def list(self, query):
         prefix, names = query.get("prefix", ""), set()
@@ -61,7 +63,8 @@ class Store:
                 entries.append(f"<CommonPrefixes>{tag('Prefix', name)}</CommonPrefixes>")
                 continue
             facts = tag("Size", len(self.objects[name])) + tag("ETag", self.etag(name))
-            entries.append(f"<Contents>{tag('Key', name)}{facts}{tag('LastModified', '2020-01-01T00:00:00Z')}</Contents>")
+            facts += tag("LastModified", "2020-01-01T00:00:00Z")
+            entries.append(f"<Contents>{tag('Key', name)}{facts}</Contents>")
         more = tag("NextContinuationToken", start + size) if start + size < len(names) else ""
         return xml("ListBucketResult", *sorted(entries), more)
 

@@ -124,7 +124,9 @@ def test_fitted_functions_and_splits_work(cluster):
 )
 @pytest.mark.parametrize("table", ["t.csv", "t.parquet"])
 def test_each_feature_function_gives_the_local_values(cluster, columns, table):
-    pq.write_table(colfeed.query(f"SELECT * FROM '{counting(9000)}'").to_arrow(), "t.parquet", row_group_size=700)
+    pq.write_table(
+        colfeed.query(f"SELECT * FROM '{counting(9000)}'").to_arrow(), "t.parquet", row_group_size=700
+    )
     assert same_as_local(cluster, f"SELECT id, {columns} FROM '{table}'", shards=4) == 4
 
 
@@ -148,7 +150,9 @@ def test_a_delta_table_has_its_partitions_and_no_deleted_row(cluster):
     assert same_as_local(cluster, "SELECT * FROM 'days' WHERE day < 4", shards=4) > 1
 
 
-@pytest.mark.parametrize("options", ["", ", size => 3, crop => 'random', flip => true, on_bad_image => 'blank'"])
+@pytest.mark.parametrize(
+    "options", ["", ", size => 3, crop => 'random', flip => true, on_bad_image => 'blank'"]
+)
 def test_images_are_found_from_the_folder_of_the_export(cluster, options):
     Path("photos").mkdir()
     for number in range(40):
@@ -182,7 +186,7 @@ def test_unions_and_joins_repeat_no_row(cluster):
         "SELECT now() > TIMESTAMP '2020-01-01' AS late FROM 't.csv'",
         "SELECT 1 AS one FROM 't.csv' WHERE id IN (SELECT id FROM 't.csv' ORDER BY random() LIMIT 10)",
         "SELECT id, lag(a) OVER (ORDER BY id) AS before FROM 't.csv'",
-        "SELECT history(a, 3, pad => 0) OVER w AS x, future(a, 2) OVER w AS y FROM 't.csv' WINDOW w AS (ORDER BY id)",
+        "SELECT history(a, 3) OVER w AS x, future(a, 2) OVER w AS y FROM 't.csv' WINDOW w AS (ORDER BY id)",
     ],
 )
 def test_what_cannot_be_divided_runs_whole(cluster, sql):

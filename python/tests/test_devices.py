@@ -6,10 +6,11 @@ from pathlib import Path
 
 import colfeed
 import pytest
-import torch
 from PIL import Image
 from stand_in_device import StandIn
-from support import counter, counting, python, wait_for, write
+from support import ROOT, counter, counting, python, wait_for, write
+
+import torch
 
 TRANSFERS = ["copy", "mapped", "resident"]
 ROWS = 60_000
@@ -46,7 +47,9 @@ def test_every_kind_of_column_arrives_as_on_the_cpu(cuda, monkeypatch, transfer,
         Image.new("RGB", (6, 6), (shade, 50, 60)).save(f"{shade}.png")
     tables, places = {"t": counting(3000)}, {"flag": "cpu", "past": "cuda:1"}
     expected = list(colfeed.Loader(EVERY_KIND, tables, **order))
-    loader = colfeed.Loader(EVERY_KIND, tables, device="cuda", column_devices=places, transfer=transfer, **order)
+    loader = colfeed.Loader(
+        EVERY_KIND, tables, device="cuda", column_devices=places, transfer=transfer, **order
+    )
     found = list(loader)
     assert [str(found[0][name].device) for name in ("id", "flag", "past")] == ["cuda:0", "cpu", "cuda:1"]
     for batch, right in zip(found, expected, strict=True):
@@ -100,7 +103,8 @@ import atexit, os, time
 atexit.register(lambda: cuda.threads_pinning and os._exit(3))
 import colfeed, stand_in_device
 cuda = stand_in_device.StandIn(setattr, seconds_to_pin=0.3)
-batches = iter(colfeed.Loader("SELECT tensor(a, b) AS x FROM 't.csv'", batch_size=10_000, shuffle=True, device="cuda"))
+sql = "SELECT tensor(a, b) AS x FROM 't.csv'"
+batches = iter(colfeed.Loader(sql, batch_size=10_000, shuffle=True, device="cuda"))
 next(batches)
 print(len(cuda.blocks))
 """
@@ -150,7 +154,9 @@ def test_a_shuffle_window_is_not_pinned(cuda):
 
 def test_copies_are_queued_ahead_and_a_wide_batch_waits_for_none(cuda):
     columns = ", ".join(f"id + {at} AS c{at}" for at in range(50))
-    batches = iter(colfeed.Loader(f"SELECT {columns} FROM t", {"t": counting(ROWS)}, cache="memory", device="cuda"))
+    batches = iter(
+        colfeed.Loader(f"SELECT {columns} FROM t", {"t": counting(ROWS)}, cache="memory", device="cuda")
+    )
     for _ in range(5):
         next(batches)
         # The workers make the next batches meanwhile.
@@ -171,3 +177,16 @@ def test_an_error_of_torch_keeps_its_type_and_loses_no_row(cuda, monkeypatch):
         for _ in batches:
             taken += 1
     assert loader.state_dict()["position"] == 100 * taken
+
+
+@pytest.mark.parametrize(
+    "case", ["every_kind_of_column", "cpu_column_copied_without_blocking", "exit_in_mid_epoch"]
+)
+def test_the_cases_of_the_gpu_kit_can_be_rehearsed(case):
+    script = ROOT / "benches/gpu/cases.py"
+    assert case in python(script).split()
+    header = ",".join(f"Col{column}" for column in range(1, 1624))
+    table = write(
+        "wide.csv", header + "\n" + "".join(",".join([str(row)] * 1623) + "\n" for row in range(250))
+    )
+    python(script, case, Path(table).resolve(), "cpu")

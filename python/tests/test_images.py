@@ -4,7 +4,6 @@ import base64
 import io
 import os
 import pickle
-import shutil
 import struct
 import zlib
 from pathlib import Path
@@ -407,15 +406,3 @@ def test_a_name_that_is_not_utf8_is_the_stated_cause(images):
     Path(os.fsdecode(b"images/\xe9.png")).touch()
     with pytest.raises(colfeed.IoError, match="not UTF-8"):
         rows_of(f"SELECT * {FILES}")
-
-
-def test_the_queries_in_the_manual_run(images):
-    for folder in ("photos", "train", "val"):
-        shutil.copytree("images", folder)
-    shutil.copy(path_of(0), "photos/class 0/a.jpg"), shutil.copy(path_of(1), "photos/class 0/b.jpg")
-    write("train.csv", "file,breed\nclass 0/00.png,1\n")
-    cells = [{"bytes": encoded(picture(0)), "path": "a.png"}]
-    pq.write_table(pa.table({"image": cells, "label": [0]}), "train.parquet")
-    page = (ROOT / "docs/images.md").read_text()
-    queries = [page.split('"""')[1], *page.split("```sql")[1].split("```")[0].split(";")[:-1]]
-    assert [colfeed.query(sql).to_numpy()["features"].shape[1:] for sql in queries] == [(3, 224, 224)] * 4

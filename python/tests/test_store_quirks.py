@@ -163,7 +163,11 @@ def test_a_slow_web_server_is_waited_for(monkeypatch):
 
 @pytest.mark.parametrize("slash", ["/", ""])
 def test_the_markers_of_folders_are_not_files(store, slash):
-    store.objects = {f"out.parquet{slash}": b"", f"out.parquet/a.parquet{slash}": b"", "out.parquet/z.parquet/": b""}
+    store.objects = {
+        f"out.parquet{slash}": b"",
+        f"out.parquet/a.parquet{slash}": b"",
+        "out.parquet/z.parquet/": b"",
+    }
     store.objects |= {"out.parquet/a.parquet/0.parquet": parquet(0), "out.parquet/b.parquet": parquet(3)}
     for path in ("out.parquet", "out.parquet/", "out.parquet/**/*.parquet"):
         assert ids_at(f"{S3}/{path}") == list(range(6))
@@ -192,7 +196,12 @@ def test_an_odd_key_matters_only_if_it_holds_rows_of_the_table(store):
 
 @pytest.mark.parametrize(
     "pattern, days",
-    [("*.csv", [99]), ("logs/2*/a.csv", [2, 20, 21]), ("l*/2?/*.csv", [20, 21]), ("logs/1[01]/**/*.csv", [10, 11])],
+    [
+        ("*.csv", [99]),
+        ("logs/2*/a.csv", [2, 20, 21]),
+        ("l*/2?/*.csv", [20, 21]),
+        ("logs/1[01]/**/*.csv", [10, 11]),
+    ],
 )
 def test_a_pattern_lists_only_where_it_could_match(store, pattern, days):
     store.objects = {f"logs/{day}/a.csv": csv(day, 1) for day in range(22)} | {"top.csv": csv(99, 1)}
@@ -236,7 +245,12 @@ def test_an_export_is_sent_in_equal_parts(store, scheme):
 
 def test_a_profile_is_never_ignored_in_silence(store, monkeypatch):
     def metadata_service(request):
-        keys = {"AccessKeyId": "a", "SecretAccessKey": "b", "Token": "c", "Expiration": "2999-01-01T00:00:00Z"}
+        keys = {
+            "AccessKeyId": "a",
+            "SecretAccessKey": "b",
+            "Token": "c",
+            "Expiration": "2999-01-01T00:00:00Z",
+        }
         return 200, {}, json.dumps(keys).encode() if request.path.endswith("/role") else b"role"
 
     store.objects = {"t.csv": Path(counting(1)).read_bytes()}

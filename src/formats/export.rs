@@ -11,7 +11,7 @@ use crate::store::{Object, RangeReader, relative_key};
 
 /// The key in a Parquet file's metadata that shows it to be an export. Its value is the format version.
 pub(crate) const VERSION_KEY: &str = "colfeed.format_version";
-/// The version of the layout that docs/export.md describes.
+/// The version of the layout that docs/formats.md describes.
 pub(crate) const FORMAT_VERSION: &str = "1";
 
 /// A JSON file that stands in each folder of an export while the export's files appear in a bucket.

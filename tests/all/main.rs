@@ -11,6 +11,7 @@ mod hashing;
 mod layers;
 mod limits;
 mod loader;
+mod manual;
 mod ranks;
 mod ready_queries;
 mod real_files;

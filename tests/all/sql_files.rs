@@ -6,7 +6,7 @@
 
 use crate::support::Folder;
 
-fn run(script: &str) {
+pub fn run(script: &str) {
     let folder = Folder::new();
     let sections =
         script.split("\n== ").skip(1).map(|section| section.split_once('\n').unwrap_or((section, "")));
@@ -66,24 +66,3 @@ sql_files!(
     traps,
     types
 );
-
-/// Runs a page's examples. A block of CSV is the table `first_table`, unless its name follows the language.
-fn run_page(page: &str, first_table: &str) {
-    let section = |block: &str| {
-        let (language, body) = block.split_once('\n').unwrap();
-        let title = match language.split_once(' ').unwrap_or((language, first_table)) {
-            ("csv", table) => format!("file {table}.csv"),
-            ("sql", _) => "query".to_owned(),
-            ("text", _) => "result".to_owned(),
-            _ => return String::new(),
-        };
-        format!("\n== {title}\n{body}")
-    };
-    run(&page.split("```").skip(1).step_by(2).map(section).collect::<String>());
-}
-
-#[test]
-fn the_examples_in_the_reference() {
-    run_page(include_str!("../../docs/sql.md"), "shop");
-    run_page(include_str!("../../docs/sequences.md"), "sales");
-}

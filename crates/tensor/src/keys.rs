@@ -3,6 +3,7 @@
 //! Most keys are short, and a general table would follow a pointer to compare each. Here a slot holds a key of
 //! up to 11 bytes itself, so a lookup reads one cache line. For a longer key the slot holds a hash, and a
 //! match is confirmed against the stored bytes. Many keys are looked up together, in a [`KeyGroup`].
+//! The table is on ordinary pages, because huge ones made it no faster.
 
 use std::ops::Range;
 

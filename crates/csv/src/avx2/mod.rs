@@ -1,4 +1,7 @@
 //! The AVX2 kernels. This file finds separators; `decimals` parses numbers.
+//!
+//! The two are separate passes because doing both in one was no faster. Nor was it faster to align the reads, or to
+//! find the separators' positions with `pdep` or with a larger table.
 
 mod decimals;
 
