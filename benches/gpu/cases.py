@@ -56,7 +56,8 @@ def pinned_bytes(which: str) -> int:
 
 
 def contexts() -> list[int]:
-    return [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
+    native: Any = torch._C
+    return [gpu for gpu in range(torch.cuda.device_count()) if native._cuda_hasPrimaryContext(gpu)]
 
 
 def write_png(path: Path) -> Path:

@@ -12,6 +12,7 @@ use crate::loader::{ColumnData, HostTensor};
 /// GPUs are given by their CUDA numbers. No method may open a CUDA context on any GPU but the one that it is
 /// given, whichever is current on the calling thread. [`Self::pin`] is called on the query's workers, and the
 /// methods for events on any thread. All others are called on the consumer's thread.
+#[expect(clippy::missing_errors_doc, reason = "each method fails only with its library's own error")]
 pub trait Backend: Send + Sync + 'static {
     /// A tensor in main memory or on a GPU.
     type Tensor: Send;
