@@ -1,6 +1,6 @@
 """Runs the tests of each earlier release against the last commit, to show that released programs still work.
 
-release_check.py calls it. Each release has a patch in tests/released, which says why its few changes are needed.
+release_check.py calls it. Each release has a patch in tests/released, which says why it is needed.
 """
 
 import io
