@@ -52,7 +52,10 @@ def keep_busy(device: str) -> None:
 
 
 def pinned_bytes(which: str) -> int:
-    return int(torch.cuda.host_memory_stats().get(f"active_bytes.{which}", 0))
+    """torch keeps freed blocks in a cache and counts them too, so that is emptied first."""
+    native: Any = torch._C
+    native._host_emptyCache()
+    return int(torch.cuda.host_memory_stats().get(f"allocated_bytes.{which}", 0))
 
 
 def contexts() -> list[int]:

@@ -25,7 +25,18 @@ pub fn attach<R>(work: impl FnOnce(Python) -> R) -> Option<R> {
     // The call is counted before the flag is read, so `end_callbacks` either sees it or is seen by it.
     CALLS_UNDER_WAY.fetch_add(1, SeqCst);
     let _counted = CallUnderWay;
-    if IS_EXITING.load(SeqCst) { None } else { Python::try_attach(work) }
+    if IS_EXITING.load(SeqCst) {
+        return None;
+    }
+    Python::try_attach(|py| {
+        // A drop can call this while an exception is on its way up, and any call into Python would destroy that.
+        let pending = PyErr::take(py);
+        let result = work(py);
+        if let Some(exception) = pending {
+            exception.restore(py);
+        }
+        result
+    })
 }
 
 /// Refuses new calls, and waits for those that are under way. The package registers it with `atexit`.

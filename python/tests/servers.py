@@ -18,6 +18,7 @@ import pytest
 from support import free_ports, running, wait_for
 
 KEY, SECRET = "test-key", "test-secret"
+PUBLIC = "open-to-all"
 NAMES = (f"bucket{number}" for number in itertools.count())
 
 
@@ -27,7 +28,8 @@ def s3_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     keys = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": [f"{action}:{PUBLIC}" for action in ("Read", "Write", "List")]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     names = [
         f"{service}.port{kind}" for service in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
     ]

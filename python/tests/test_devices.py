@@ -105,14 +105,18 @@ import colfeed, stand_in_device
 cuda = stand_in_device.StandIn(setattr, seconds_to_pin=0.3)
 sql = "SELECT tensor(a, b) AS x FROM 't.csv'"
 batches = iter(colfeed.Loader(sql, batch_size=10_000, shuffle=True, device="cuda"))
-next(batches)
-print(len(cuda.blocks))
+# Each batch is kept, so that the workers must go on pinning.
+kept = []
+while not cuda.threads_pinning:
+    kept.append(next(batches))
+    time.sleep(0.05)
+print(len(kept))
 """
 
 
 def test_no_thread_is_inside_torch_when_python_exits(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    counting(200_000)
+    counting(500_000)
     assert int(python(write("job.py", EXITS_IN_MID_EPOCH))) > 0
 
 
@@ -163,6 +167,19 @@ def test_copies_are_queued_ahead_and_a_wide_batch_waits_for_none(cuda):
         time.sleep(0.2)
     assert 50 * 5 < cuda.copies_queued <= 50 * 7
     assert not any(stream.done for stream in cuda.streams[2:])
+
+
+@pytest.mark.parametrize("transfer", TRANSFERS)
+def test_an_exception_survives_the_drop_of_a_batch_and_its_loader(cuda, transfer):
+    def used_loader():
+        loader = counter(300, device="cuda", transfer=transfer)
+        list(loader)
+        return loader
+
+    with pytest.raises(KeyError):
+        next(iter(counter(300, device="cuda", transfer=transfer)))["typo"]
+    with pytest.raises(KeyError):
+        print(used_loader(), {}["typo"])
 
 
 def test_an_error_of_torch_keeps_its_type_and_loses_no_row(cuda, monkeypatch):

@@ -63,6 +63,17 @@ def test_a_web_server_need_not_say_how_long_its_answer_is(has_ranges):
         assert ids_at(f"http://127.0.0.1:{port}/t.csv") == list(range(900_000))
 
 
+def test_a_range_with_no_length_that_is_cut_at_a_line_end_is_an_error():
+    content = csv(0, 900_000)
+
+    def answer(request):
+        status, headers, body = in_ranges(request, content)
+        return status, headers, [body[: body.index(b"\n", 1 << 20) + 1] if len(body) > 2 << 20 else body]
+
+    with serving(answer) as port, pytest.raises(colfeed.IoError, match="bytes of a range"):
+        ids_at(f"http://127.0.0.1:{port}/t.csv")
+
+
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_an_answer_in_chunks_is_whole_or_an_error(is_cut):
     def answer(request):
@@ -171,6 +182,7 @@ def test_the_markers_of_folders_are_not_files(store, slash):
     store.objects |= {"out.parquet/a.parquet/0.parquet": parquet(0), "out.parquet/b.parquet": parquet(3)}
     for path in ("out.parquet", "out.parquet/", "out.parquet/**/*.parquet"):
         assert ids_at(f"{S3}/{path}") == list(range(6))
+    assert ids_at(f"{S3}/out.parquet/*.parquet") == [3, 4, 5]
 
 
 def test_a_delta_table_may_have_markers_and_a_pattern_still_warns_of_it(store):
@@ -178,7 +190,7 @@ def test_a_delta_table_may_have_markers_and_a_pattern_still_warns_of_it(store):
     store.objects = {str(path): path.read_bytes() for path in Path("table").rglob("*") if path.is_file()}
     store.objects |= {"table/": b"", "table/_delta_log/": b""}
     assert ids_at(f"{S3}/table") == [1, 2]
-    for pattern in ("table/part-*", "table/*.parquet", "t*/*.parquet"):
+    for pattern in ("table/part-*", "table/*.parquet", "t*/*.parquet", "*/part-*.parquet"):
         rows, warnings = read_with_warnings(f"SELECT id FROM '{S3}/{pattern}'")
         assert rows == [(1,), (2,)] and "of the Delta table" in warnings[0]
 
@@ -192,6 +204,10 @@ def test_an_odd_key_matters_only_if_it_holds_rows_of_the_table(store):
     store.objects["t/more//b.csv"] = csv(3)
     with pytest.raises(colfeed.IoError, match="t/more//b.csv: .*cannot be reached"):
         ids_at(f"{S3}/t")
+    for name in ("b\tc", "b\rc"):
+        store.objects = {"d/a/1.csv": csv(0), f"d/{name}/1.csv": csv(3)}
+        with pytest.raises(colfeed.IoError, match="illegal character"):
+            ids_at(f"{S3}/d/*/*.csv")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from servers import forward, in_ranges, s3_variables, serving
+from servers import PUBLIC, forward, in_ranges, s3_variables, serving
 from support import command, counting, ids, rows_of, write
 
 ROWS = 700_000
@@ -34,6 +35,33 @@ def test_every_format_reads_as_it_does_locally(bucket):
         bucket.put(f"a b/100%/{name}", Path(name).read_bytes())
         sql = "SELECT *, _line FROM t"
         assert rows_of(sql, {"t": f"{bucket.url}/a b/100%/{name}"}) == rows_of(sql, {"t": name})
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_public_bucket_is_read_and_written(bucket, monkeypatch, scheme):
+    """Google's XML API is a form of S3's, so the same server answers its client."""
+    bucket.files.create_dir(PUBLIC)
+    with bucket.files.open_output_stream(f"{PUBLIC}/{scheme}/a b.csv") as out:
+        out.write(large_csv())
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{bucket.port}")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    account = {"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": True}
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
+
+    def without_token(request):
+        del request.headers["Authorization"]
+        return forward(request, bucket.port)
+
+    root = f"{scheme}://{PUBLIC}/{scheme}"
+    with serving(without_token) as port:
+        monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{port}")
+        for path in (root, f"{root}/a b.csv", f"{root}/*.csv"):
+            assert rows_of(TOTALS.format(path)) == EXPECTED
+        colfeed.export(f"SELECT id FROM '{root}/a b.csv' LIMIT 9000", f"{root}-out.parquet")
+    exported = pq.read_table(f"{PUBLIC}/{scheme}-out.parquet", filesystem=bucket.files)
+    assert exported["id"].to_pylist() == list(range(9000))
 
 
 def test_a_listing_of_many_pages_is_whole_and_in_order(bucket):

@@ -96,23 +96,21 @@ fn walk(bucket: &Arc<Bucket>, url: &str, root: &str, key: &str) -> Result<Vec<Ob
             objects.extend(bucket.list_prefixes(&folders, Depth::All)?.objects);
             break;
         }
-        let start = before_wildcard(part);
-        let within = |name: &str| folders.iter().map(|folder| format!("{folder}{name}")).collect::<Vec<_>>();
-        let Listed { objects: found, folders: mut inner } =
-            bucket.list_prefixes(&within(start), Depth::OneLevel)?;
+        // Narrowing a listing by the start of a name hides the markers and the metadata, which then need requests of
+        // their own. That pays only at the first level, where there is one folder and it may be the whole bucket.
+        let start = if level == 0 { before_wildcard(part) } else { "" };
+        let prefixes: Vec<_> = folders.iter().map(|folder| format!("{folder}{start}")).collect();
+        let Listed { objects: mut found, folders: mut inner } =
+            bucket.list_prefixes(&prefixes, Depth::OneLevel)?;
+        let known: BTreeSet<&String> = inner.iter().collect();
+        found.retain(|object| object.version.bytes > 0 || !known.contains(&as_prefix(&object.key)));
         objects.extend(found);
-        // Below the first level there may be thousands of folders, so those are not searched for metadata.
         let mut beside = Vec::new();
-        for name in METADATA_FOLDERS.map(as_prefix) {
-            let is_hidden_by_prefix = level == 0 && !name.starts_with(start);
-            beside.extend(
-                within(&name).into_iter().filter(|folder| is_hidden_by_prefix || inner.contains(folder)),
-            );
+        for name in METADATA_FOLDERS.map(as_prefix).into_iter().chain([UnfinishedMarker::NAME.to_owned()]) {
+            let within = folders.iter().map(|folder| format!("{folder}{name}"));
+            beside.extend(within.filter(|prefix| !name.starts_with(start) || known.contains(prefix)));
         }
         objects.extend(bucket.list_prefixes(&beside, Depth::FirstPage)?.objects);
-        if !UnfinishedMarker::NAME.starts_with(start) && (level == 0 || level + 1 == parts.len()) {
-            objects.extend(bucket.list_prefixes(&within(UnfinishedMarker::NAME), Depth::FirstPage)?.objects);
-        }
         let pattern = glob::Pattern::new(part).map_err(|cause| Error::io(url, cause))?;
         inner.retain(|folder| {
             folder.rsplit('/').nth(1).is_some_and(|name| pattern.matches_with(name, MATCHING))

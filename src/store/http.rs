@@ -20,6 +20,8 @@ const MIN_UPLOAD_BYTES_PER_SECOND: u64 = 64 << 10;
 
 /// A character for private use, which marks a part of a listed key that `object_store` would refuse.
 const ODD_PART: &str = "\u{10FFFD}";
+/// A control character in a listed key is replaced by the one this much higher, which is for private use too.
+const CONTROL_OFFSET: u32 = 0x10_FF00;
 
 tokio::task_local! {
     /// Where this is set, S3 is asked to refuse a write if the object exists.
@@ -110,11 +112,15 @@ impl HttpService for Client {
 fn with_odd_parts_marked(xml: &str) -> String {
     static KEY: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"<(Key|Name|Prefix)>([^<]+)<").expect("a valid pattern"));
-    static CONTROL: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"[\x00-\x1f\x7f]|&#(x0*1?[0-9a-fA-F]|0*[12]?[0-9]);").expect("a valid pattern")
-    });
+    static REFERENCE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"&#(x?)([0-9a-fA-F]+);").expect("a valid pattern"));
+    let shifted = |code: u32| char::from_u32(CONTROL_OFFSET + code).filter(|_| code < 0x20 || code == 0x7f);
     let marked = |found: &Captures| {
-        let key = CONTROL.replace_all(&found[2], "\u{FFFD}");
+        let key = REFERENCE.replace_all(&found[2], |number: &Captures| {
+            let code = u8::from_str_radix(&number[2], if number[1].is_empty() { 10 } else { 16 });
+            code.ok().and_then(|code| shifted(code.into())).map_or_else(|| number[0].to_owned(), String::from)
+        });
+        let key: String = key.chars().map(|own| shifted(own.into()).unwrap_or(own)).collect();
         let is_odd = |part: &str| matches!(part, "" | "." | "..");
         let parts =
             key.split('/').map(|part| if is_odd(part) { [ODD_PART, part].concat() } else { part.to_owned() });
@@ -125,5 +131,8 @@ fn with_odd_parts_marked(xml: &str) -> String {
 
 /// The true key of an object or a folder in a listing. A folder's ends with a slash, as does its marker's.
 pub(super) fn listed_key(key: &object_store::path::Path) -> String {
-    key.as_ref().replace(ODD_PART, "")
+    let control = |own: char| {
+        char::from_u32(u32::from(own).checked_sub(CONTROL_OFFSET)?).filter(char::is_ascii_control)
+    };
+    key.as_ref().replace(ODD_PART, "").chars().map(|own| control(own).unwrap_or(own)).collect()
 }

@@ -149,9 +149,16 @@ impl Object {
                          Store all the files alike"
                     )));
                 }
-                match ObjectVersion::of(&answer.meta).matches(&version) {
-                    true => answer.bytes().await.map(Some),
-                    false => Ok(None),
+                if !ObjectVersion::of(&answer.meta).matches(&version) {
+                    return Ok(None);
+                }
+                // If the server has stated no length, nothing else would notice that its answer was cut short.
+                let wanted = answer.range.end - answer.range.start;
+                match answer.bytes().await? {
+                    bytes if bytes.len() as u64 == wanted => Ok(Some(bytes)),
+                    bytes => {
+                        Err(refusal(format!("the server sent {} bytes of a range of {wanted}", bytes.len())))
+                    }
                 }
             };
             let requests: Vec<_> = starts.map(piece).collect();
