@@ -26,6 +26,9 @@ class LoaderTrainer(transformers.Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return self.eval_dataset
 
+    def num_examples(self, loader: colfeed.Loader) -> int:
+        return loader.rows
+
 
 class SaveLoaderState(transformers.TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:

@@ -8,6 +8,7 @@ use arrow::datatypes::Fields;
 pub use colfeed_tensor::Region;
 use colfeed_tensor::{OutputPool, rebased};
 
+pub use crate::error::type_name;
 use crate::error::{Error, ErrorKind, Result};
 pub use crate::exec::cancel::{abandonable, interruptible};
 pub use crate::loader::{Backend, ColumnData, EpochPosition, HostTensor};

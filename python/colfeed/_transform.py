@@ -71,14 +71,18 @@ class Transform:
         """Takes predictions back to the units of the query's `column`, or to the names of its classes.
 
         Args:
-            values: An array or a tensor, with a first axis for the rows. The result is an array of its
-                shape, of float64 or of texts. For a one-hot column it has the class with the highest value.
+            values: A numpy array or a `torch.Tensor`, with a first axis for the rows. The result is an array
+                of its shape, of float64 or of texts. For a one-hot column it has the class with the highest
+                value.
             rows: For a column that is scaled by group, the rows with those keys, or one row for all.
         """
         width, is_one_hot, keys = self._native.inverse_facts(column)
         doubles = _doubles(column, values)
         if width > 1 and math.prod(doubles.shape[1:]) != width:
-            raise DataError(f"{column} has {width} values a row, so it cannot have the shape {doubles.shape}")
+            raise DataError(
+                f"{column} has {width} values a row, so inverse needs a shape such as (rows, {width}), and "
+                f"not {doubles.shape}. A single row needs that first axis too"
+            )
         if isinstance(rows, str | os.PathLike):
             raise SettingError("inverse takes its rows as dicts or as a table, and not as a path")
         key_rows = _native_rows(rows, lambda: keys) if keys and rows is not None else None

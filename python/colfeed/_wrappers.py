@@ -12,7 +12,7 @@ from ._errors import SettingError
 
 TRAINER_ADVICE = (
     "With Hugging Face's Trainer, return the loader itself from get_train_dataloader() in a subclass, "
-    "and do not pass it as train_dataset"
+    "as the manual's recipe does"
 )
 
 

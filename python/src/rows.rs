@@ -10,6 +10,7 @@ use colfeed::arrow::array::{
 };
 use colfeed::arrow::buffer::{NullBuffer, OffsetBuffer};
 use colfeed::arrow::datatypes::{DataType, Field, Fields};
+use colfeed::binding::type_name;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString};
 
@@ -143,8 +144,9 @@ pub fn column(py: Python, field: &str, cells: Vec<Cell>, trained: &DataType) -> 
             py,
             "DataError",
             format!(
-                "the field {field} has a list, a dict or bytes where training had {trained}. For \
-                 many rows, give a list of dicts or a table"
+                "the field {field} has a list, a dict or bytes where training had {}. For many rows, give a list \
+                 of dicts or a table",
+                type_name(trained)
             ),
         )),
     }

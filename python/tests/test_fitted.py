@@ -308,3 +308,10 @@ def test_a_stored_fit_of_version_3_opens(own_folder):
 def test_a_bad_call_names_its_cause(table, expression, cause):
     with pytest.raises(colfeed.Error, match=cause):
         table_of(f"SELECT {expression} AS v FROM 't'")
+
+
+def test_the_place_for_unseen_text_is_not_named_like_a_category():
+    write("t.csv", "floor,city\n1,Oslo\n2,Lima\n3,Oslo\n")
+    loader = colfeed.Loader("SELECT one_hot(vocab(floor, city)) AS x FROM 't.csv'")
+    floors = ["floor=1", "floor=2", "floor=3", "floor=<id 3>"]
+    assert loader.schema["x"].sources == [*floors, "city=Lima", "city=Oslo", "city=2"]

@@ -302,7 +302,7 @@ def test_inverse_gives_class_names_and_keeps_shapes(table):
     np.testing.assert_allclose(transform.inverse("x", arrays["x"]), table[["age", "visits"]], atol=1e-4)
     for column, values, message in [
         ("label", [0.3], "argmax"),
-        ("x", [0.1, 0.2], "2 values a row"),
+        ("x", [0.1, 0.2], r"2 values a row.*\(rows, 2\)"),
         ("label_lossy", [1], "abs.* cannot be undone"),
         ("label_grouped", [1], "scaled for each city"),
         ("lable", [1], "no column lable"),
@@ -421,3 +421,9 @@ def test_a_label_that_cannot_be_undone_does_not_come_back_unchanged(label):
     query = colfeed.query(f"SELECT x, {label} AS label FROM t", {"t": pa.table({"x": [1], "y": [2.5]})})
     with pytest.raises(colfeed.SettingError, match="cannot be undone"):
         query.transform().inverse("label", [1])
+
+
+def test_a_dict_of_columns_is_refused_with_the_type_in_the_words_of_sql(table):
+    transform = colfeed.query("SELECT vocab(city) AS x FROM t", {"t": "t"}).transform()
+    with pytest.raises(colfeed.DataError, match="training had VARCHAR.*list of dicts"):
+        transform({"city": ["Oslo", "Lima"]})

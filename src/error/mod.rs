@@ -13,7 +13,7 @@ pub use colfeed_common::Location;
 
 pub(crate) use from_datafusion::execution_error;
 pub(crate) use panics::{catch_expected_panic, catch_panic};
-pub(crate) use wording::type_name;
+pub use wording::type_name;
 
 /// The result of a colfeed call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -32,7 +32,7 @@ static TYPE_NAMES: LazyLock<Rewordings> = LazyLock::new(|| {
 });
 
 /// The name of a type for use in a message, such as BIGINT for `Int64`.
-pub(crate) fn type_name(data_type: &DataType) -> String {
+pub fn type_name(data_type: &DataType) -> String {
     rewritten(data_type.to_string(), &TYPE_NAMES)
 }
 

@@ -22,6 +22,7 @@ pub(crate) enum WarningKind {
     RepeatedHeaders(String),
     SeparatorRows(String),
     TotalRows(String),
+    /// The example ends with the advice, because that depends on why the first cell is missing.
     MissingCells(String),
     RoundedIntegers(String),
     BlankLines(String),
@@ -154,11 +155,9 @@ impl WarningCounts {
                     "read {} with Total in front as data, the first at {first}. To drop such rows, use WHERE",
                     count("row")
                 ),
-                WarningKind::MissingCells(_) => format!(
-                    "{} became NaN, the first at {first}. \
-                     To give missing cells a value, use tensor(..., fill => 0)",
-                    count("missing cell")
-                ),
+                WarningKind::MissingCells(_) => {
+                    format!("{} became NaN, the first at {first}", count("missing cell"))
+                }
                 WarningKind::RoundedIntegers(_) => {
                     format!(
                         "{first}. To keep large integers exact, give them a tensor(..., dtype => 'int64') of their own"

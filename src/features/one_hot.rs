@@ -1,5 +1,7 @@
 //! `one_hot`, which turns ids into a tensor.
 
+use std::collections::HashSet;
+
 use arrow::array::{Array, ArrayRef, AsArray, ListArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
@@ -78,12 +80,20 @@ fn marks(id: Undoing, count: usize) -> Vec<Undoing> {
     then(vec![id; count], Step::Marks)
 }
 
-/// An element for each of the first `count` ids of `id`, with a name such as `sex=Male`.
+/// An element for each of the first `count` ids of `id`, with a name such as `sex=Male`. An id that has no
+/// text, such as that of unseen text, is named by its number.
 fn classes_of(id: &ElementOrigin, count: usize) -> impl Iterator<Item = ElementOrigin> {
     let texts = id.ids.as_ref().map(|ids| ids.values()).unwrap_or_default();
     let reserved = id.ids.as_ref().map_or(0, |ids| ids.options.reserved);
+    // A category can be a number too, and two elements must not have one name.
+    let numeric: HashSet<String> =
+        texts.iter().filter(|text| text.parse::<usize>().is_ok()).cloned().collect();
     (0..count).map(move |at| {
-        let class = texts.get(at).filter(|_| at >= reserved).cloned().unwrap_or_else(|| at.to_string());
+        let class = match texts.get(at).filter(|_| at >= reserved) {
+            Some(text) => text.clone(),
+            None if numeric.contains(&at.to_string()) => format!("<id {at}>"),
+            None => at.to_string(),
+        };
         ElementOrigin { name: format!("{}={class}", id.name), ..id.clone() }
     })
 }

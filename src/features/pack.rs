@@ -32,6 +32,7 @@ use crate::source::{RowAddress, Table};
 
 const NULL_TENSOR: &str = "the value is missing, because the whole tensor is NULL, as a window is that lacks some of its rows. Drop \
     such rows with QUALIFY or WHERE ... IS NOT NULL, or fill the window with pad => 0";
+pub(super) const FILL_ADVICE: &str = "To give missing cells a value, use tensor(..., fill => 0)";
 
 /// What one part of a tensor is made from.
 #[derive(Clone)]
@@ -374,6 +375,9 @@ impl PackBatch<'_> {
             let (part, column) = self.column(offset + element as usize);
             self.error(row, part, &column, "").to_string().trim_end_matches(": ").to_owned()
         };
+        let is_null_tensor = |row: usize, part: usize| {
+            TensorType::of(self.args[part].data_type()).is_some() && self.args[part].is_null(row)
+        };
         let mut missing_cells = 0;
         let mut first_missing = None;
         let mut first_rounded = None;
@@ -382,9 +386,7 @@ impl PackBatch<'_> {
         {
             if let Some((element, message)) = &note.fault {
                 let (part, column) = self.column(offset + *element as usize);
-                let is_null_tensor =
-                    TensorType::of(self.args[part].data_type()).is_some() && self.args[part].is_null(row);
-                let advised = match is_null_tensor {
+                let advised = match is_null_tensor(row, part) {
                     true => Some(NULL_TENSOR.to_owned()),
                     false => self.advice_for_words(offset + *element as usize, message),
                 };
@@ -396,9 +398,11 @@ impl PackBatch<'_> {
             first_rounded = first_rounded.or(note.first_rounded.map(|element| (row, element)));
         }
         if let Some((row, element)) = first_missing {
-            self.run
-                .report
-                .count(WarningKind::MissingCells(topic()), missing_cells, || position(row, element));
+            let example = || match is_null_tensor(row, self.column(offset + element as usize).0) {
+                true => format!("{}: {NULL_TENSOR}", position(row, element)),
+                false => format!("{}. {FILL_ADVICE}", position(row, element)),
+            };
+            self.run.report.count(WarningKind::MissingCells(topic()), missing_cells, example);
         }
         if let Some((row, element)) = first_rounded {
             let dtype = self.pack.tensor.dtype;

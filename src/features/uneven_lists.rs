@@ -13,6 +13,7 @@ use colfeed_tensor::{
 };
 use datafusion::logical_expr::{ColumnarValue, Expr};
 
+use super::pack::FILL_ADVICE;
 use super::row_windows::check_padding;
 use super::texts::items_of;
 use super::{ElementOrigin, FunctionKernel, IdSpace, MAX_ELEMENTS, call};
@@ -96,7 +97,7 @@ impl Items {
             }
         }
         if missing > 0 {
-            let place = || format!("an item of a list in {function}()");
+            let place = || format!("an item of a list in {function}(). {FILL_ADVICE}");
             run.report.count(WarningKind::MissingCells(function.to_owned()), missing, place);
         }
         Ok(Self { elements: packed.elements, rows })
