@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -120,11 +119,16 @@ def cluster(bench: Bench) -> None:
         for _ in range(2):
             start("executor", "--scheduler", url, "--slots=1")
         cases = {"one process": ["--shards=1"], "a scheduler and two executors": ["--cluster", url]}
-        times = {
-            case: [seconds_of(export(bench, job, output, *flags)) for _ in range(ROUNDS // 2)]
-            for case, flags in cases.items()
-        }
+        rounds = [
+            {case: seconds_of(export(bench, job, output, *flags)) for case, flags in cases.items()}
+            for _ in range(ROUNDS // 2)
+        ]
+    # The cluster wrote last, so these are its files.
+    exported = bench.epochs("SELECT features, label FROM data", output, "--checksum")[0]
+    scanned = bench.epochs(job.sql(), job.path, "--checksum")[0]
+    if exported["rows"] != scanned["rows"] or not math.isclose(exported["checksum"], scanned["checksum"]):
+        sys.exit(f"the cluster's export has {exported}, and the input {scanned}")
     shutil.rmtree(output)
-    local, *_ = seconds = [statistics.median(own) for own in times.values()]
+    local, *_ = seconds = list(median(rounds).values())
     rows = ([case, f"{own:.1f}", f"{own / local:.2f}x"] for case, own in zip(cases, seconds, strict=True))
     table("wide-int ten times over to Parquet, all on this machine", ["Run by", "Seconds", "Time"], rows)
