@@ -26,8 +26,8 @@ class LoaderTrainer(transformers.Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return self.eval_dataset
 
-    def num_examples(self, loader: colfeed.Loader) -> int:
-        return loader.rows
+    def num_examples(self, dataloader: Any) -> int:
+        return int(dataloader.rows)
 
 
 class SaveLoaderState(transformers.TrainerCallback):

@@ -181,7 +181,8 @@ def test_a_plain_history_keeps_datafusions_order_of_ties():
 def test_short_windows_and_null_values_become_nan_with_one_warning(settings):
     write("t.csv", "t,v\n1,1.5\n2,\n3,3.5\n4,4.5\n")
     sql = "SELECT history(v, 2) OVER (ORDER BY t) AS w FROM 't.csv'"
-    with pytest.warns(colfeed.ColfeedWarning, match="4 missing cells became NaN.*QUALIFY.*pad => 0") as caught:
+    advice = "4 missing cells became NaN.*QUALIFY.*pad => 0"
+    with pytest.warns(colfeed.ColfeedWarning, match=advice) as caught:
         got = np.concatenate([batch["w"] for batch in colfeed.Loader(sql, batch_size=3, **settings)])
     assert len(caught) == 1
     np.testing.assert_array_equal(got, [[np.nan, np.nan], [1.5, np.nan], [np.nan, 3.5], [3.5, 4.5]])
