@@ -142,10 +142,10 @@ def test_each_footer_in_a_bucket_is_fetched_once(bucket, monkeypatch):
         pq.write_table(
             table.slice(number * 100, 100), f"{bucket.name}/t/{number:02}.parquet", filesystem=bucket.files
         )
-    requests = []
+    requests = {"GET": [], "HEAD": []}
 
     def counting(request):
-        requests.append(request.path)
+        requests[request.command].append(request.path)
         return forward(request, bucket.port)
 
     with serving(counting) as port:
@@ -153,5 +153,10 @@ def test_each_footer_in_a_bucket_is_fetched_once(bucket, monkeypatch):
         loader = colfeed.Loader(f"SELECT id FROM '{bucket.url}/t' WHERE id >= 6850", batch_size=1000)
         for _ in range(2):
             assert [batch["id"].tolist() for batch in loader] == [list(range(6850, 7000))]
-    by_file = [sum(path.endswith(f"{number:02}.parquet") for path in requests) for number in range(70)]
-    assert by_file == [1] * 68 + [3, 3]
+
+    def by_file(method):
+        return [requests[method].count(f"/{bucket.name}/t/{number:02}.parquet") for number in range(70)]
+
+    assert by_file("GET") == [1] * 68 + [3, 3]
+    # A listing does not show a Content-Encoding, so the first file is asked for its headers.
+    assert by_file("HEAD") == [1] + [0] * 69
