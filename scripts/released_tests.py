@@ -7,6 +7,7 @@ import io
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -29,15 +30,28 @@ def with_tests_of(version: str, folder: Path) -> None:
     subprocess.run(["git", "apply", ROOT / f"tests/released/{version}.patch"], cwd=folder, check=True)
 
 
+def site_packages(python: Path) -> Path:
+    return next(python.parents[1].glob("lib/python*/site-packages"))
+
+
+def python_with(wheel: Path) -> Path:
+    """The Python of a new environment that has `wheel`, and borrows the packages that the tests need.
+
+    The tests look for the `colfeed` command beside their interpreter. The environment of `make test` will not
+    do, because it has either no such command or that of a development build.
+    """
+    lender = torch_environment(requirements_in(str(ROOT / "tests/requirements.txt")))
+    python = Path("released-venv/bin/python").absolute()
+    subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", wheel], check=True)
+    (site_packages(python) / "borrowed.pth").write_text(f"{site_packages(lender)}\n", encoding="utf-8")
+    return python
+
+
 def check_released_tests(wheel: Path) -> None:
     """The Python tests get `wheel`, and the Rust tests and examples are compiled against today's crate."""
-    python = torch_environment(requirements_in(str(ROOT / "tests/requirements.txt")))
-    package = Path("wheel-alone").resolve()
-    subprocess.run(
-        [python, "-m", "pip", "install", "--quiet", "--no-deps", "--target", package, wheel], check=True
-    )
+    python = python_with(wheel)
     variables = os.environ | {
-        "PYTHONPATH": str(package),
         "LIBTORCH": str(libtorch()),
         "COLFEED_TEST_PYTHON": str(python),
         "COLFEED_TEST_WEED": seaweedfs(),
