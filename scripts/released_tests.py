@@ -11,7 +11,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from set_up import libtorch, requirements_in, seaweedfs, torch_environment
+from set_up import libtorch, requirements_in, seaweedfs, site_packages, torch_environment
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASES = {"0.1.0": "7e21e05"}
@@ -28,10 +28,6 @@ def with_tests_of(version: str, folder: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     subprocess.run(["git", "apply", ROOT / f"tests/released/{version}.patch"], cwd=folder, check=True)
-
-
-def site_packages(python: Path) -> Path:
-    return next(python.parents[1].glob("lib/python*/site-packages"))
 
 
 def python_with(wheel: Path) -> Path:

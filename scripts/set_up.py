@@ -47,6 +47,10 @@ def torch_environment(requirements: list[str]) -> Path:
     return environment(CACHE / f"torch-{TORCH_VERSION}", [f"torch=={TORCH_VERSION}", *requirements])
 
 
+def site_packages(python: Path) -> Path:
+    return next(python.parents[1].glob("lib/python*/site-packages"))
+
+
 def requirements_in(file: str) -> list[str]:
     lines = Path(file).read_text(encoding="utf-8").splitlines()
     return [line for line in lines if line and not line.startswith("#")]
@@ -65,7 +69,7 @@ def own_torch() -> Path | None:
 def libtorch() -> Path:
     given = Path(os.environ["LIBTORCH"]).resolve() if "LIBTORCH" in os.environ else None
     found = given or own_torch()
-    return found or next(torch_environment([]).parents[1].glob("lib/python*/site-packages/torch"))
+    return found or site_packages(torch_environment([])) / "torch"
 
 
 def set_up_libtorch() -> None:
