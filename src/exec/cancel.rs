@@ -17,7 +17,8 @@ use std::time::{Duration, Instant};
 
 pub(crate) use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::error::{Error, ErrorKind, Result, catch_panic, no_thread};
+use super::detached::spawn_detached;
+use crate::error::{Error, ErrorKind, Result, catch_panic};
 
 /// How often blocking code asks whether it must stop: too short a time for a person to notice, and long
 /// enough for the asking to cost nothing.
@@ -99,6 +100,6 @@ pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 
     let _cancel_on_return = token.clone().drop_guard();
     let (sender, receiver) = mpsc::channel();
     let run = move || drop(sender.send(run_cancellable(token, work)));
-    std::thread::Builder::new().spawn(run).map_err(no_thread)?;
+    spawn_detached(std::thread::Builder::new(), run)?;
     receive(&receiver)?.expect("panics are caught")
 }

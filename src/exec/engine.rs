@@ -12,6 +12,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::IoRuntime;
 use super::cancel::{CancellationToken, receive, run_cancellable, until_cancelled};
+use super::detached::spawn_detached;
 use crate::error::{Error, Result, no_thread};
 
 /// The stack is large because planning and evaluation recurse as deep as the SQL nests. The part of it that
@@ -124,11 +125,16 @@ impl Engine {
         let token = CancellationToken::new();
         let (sender, receiver) = mpsc::channel();
         thread::scope(|scope| {
-            // The scope waits for the thread, so a caller that is interrupted has to stop the work first.
-            let _cancel_on_return = token.clone().drop_guard();
+            let cancel_on_drop = token.clone().drop_guard();
             let run = move || drop(sender.send(self.run(work, token)));
-            Self::query_thread().spawn_scoped(scope, run).map_err(no_thread)?;
-            receive(&receiver)?.expect("`run` catches panics")
+            let thread = Self::query_thread().spawn_scoped(scope, run).map_err(no_thread)?;
+            let outcome = receive(&receiver);
+            // A caller that was interrupted has to stop the work before it waits for the thread.
+            drop(cancel_on_drop);
+            // The scope would wait too, but it would detach the thread first. `super::detached` says why that
+            // is not safe.
+            thread.join().expect("`run` catches panics");
+            outcome?.expect("the thread sends its result before it ends")
         })
     }
 
@@ -140,6 +146,6 @@ impl Engine {
         on_end: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<()> {
         let engine = self.clone();
-        Self::query_thread().spawn(move || on_end(engine.run(work, token))).map(drop).map_err(no_thread)
+        spawn_detached(Self::query_thread(), move || on_end(engine.run(work, token)))
     }
 }

@@ -22,6 +22,7 @@ mod assignment;
 mod batches;
 pub(crate) mod cancel;
 mod context;
+mod detached;
 mod engine;
 mod metrics;
 mod ordered;
