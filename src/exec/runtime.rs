@@ -25,6 +25,7 @@ impl IoRuntime {
         builder.worker_threads(threads).thread_name("colfeed-io").thread_stack_size(stack_bytes).enable_all();
         builder.on_thread_stop({
             let detaching = detaching.clone();
+            // Taking the lock makes the thread wait until a drop that is under way has detached it.
             move || drop(detaching.lock())
         });
         Ok(Self { runtime: Some(builder.build().map_err(no_thread)?), detaching })
